@@ -1,0 +1,57 @@
+"""An auto-scheduler that turns ONNX networks into tuned Triton kernels.
+
+Names are imported when first used, so `load` brings in neither Ray, XGBoost nor onnx.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from ansorlite.errors import Error
+
+if TYPE_CHECKING:
+    from ansorlite import tasks
+    from ansorlite.compiler.api import compile, extract_tasks
+    from ansorlite.compiler.kernel import Kernel
+    from ansorlite.compiler.model import Model, load
+    from ansorlite.ir import define
+    from ansorlite.search.single import auto_schedule
+    from ansorlite.search.whole import tune_network
+    from ansorlite.tasks.task import Task
+
+__all__ = [
+    "Error",
+    "Kernel",
+    "Model",
+    "Task",
+    "auto_schedule",
+    "compile",
+    "define",
+    "extract_tasks",
+    "load",
+    "tasks",
+    "tune_network",
+]
+
+_MODULES = {"define": "ir.define", "tasks": "tasks"}
+_HOMES = {
+    "Kernel": "compiler.kernel",
+    "Model": "compiler.model",
+    "Task": "tasks.task",
+    "auto_schedule": "search.single",
+    "compile": "compiler.api",
+    "extract_tasks": "compiler.api",
+    "load": "compiler.model",
+    "tune_network": "search.whole",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name in _MODULES:
+        return import_module(f"{__name__}.{_MODULES[name]}")
+    if name in _HOMES:
+        return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

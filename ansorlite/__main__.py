@@ -1,0 +1,3 @@
+from ansorlite.cli.main import main
+
+main()

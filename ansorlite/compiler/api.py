@@ -1,0 +1,57 @@
+"""Compiling a network without tuning it."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from ansorlite.compiler.assembly import assemble, plan_of, spaces_of
+from ansorlite.compiler.choosing import choose
+from ansorlite.compiler.machine import Machine, machine_for
+from ansorlite.compiler.model import Model, OpenModel
+from ansorlite.compiler.network import Network, open_network
+from ansorlite.frontend.source import Source
+from ansorlite.plan.records import Log, PathLike
+from ansorlite.runtime.archive import Package
+from ansorlite.tasks.task import Task, tasks_of
+
+
+def extract_tasks(
+    network: Source,
+    *,
+    inputs: Mapping[str, Any] | None = None,
+    shapes: Mapping[str, Any] | None = None,
+    precision: str | None = None,
+    outputs: Sequence[str] | None = None,
+) -> list[Task]:
+    """The distinct fused subgraphs of a network, each weighted by how often it occurs."""
+    return tasks_of(open_network(network, inputs, shapes, precision, outputs).program)
+
+
+def compile(
+    network: Source,
+    *,
+    inputs: Mapping[str, Any] | None = None,
+    shapes: Mapping[str, Any] | None = None,
+    precision: str | None = None,
+    outputs: Sequence[str] | None = None,
+    log: PathLike | None = None,
+    device: str | None = None,
+    target: str | None = None,
+) -> Model:
+    """Compile with the best schedules that the log knows, and default ones for the rest."""
+    machine = machine_for(device, target, untuned=log is None)
+    records = Log(log, must_exist=True)
+    opened = open_network(network, inputs, shapes, precision, outputs)
+    if not opened.is_open:
+        return _compiled(opened, machine, records)
+    names = [y.name for y in opened.model.graph.output if outputs is None or y.name in outputs]
+    return OpenModel(
+        opened.types, names, lambda sizes: _compiled(opened.sized(sizes), machine, records)
+    )
+
+
+def _compiled(network: Network, machine: Machine, log: Log) -> Model:
+    program, target = network.program, machine.target
+    plan = plan_of(program, target, choose(log, program, spaces_of(program, target), target))
+    return Model(assemble(plan, machine, log) if machine.has_gpu else Package(plan, {}), machine)

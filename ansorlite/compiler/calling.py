@@ -1,0 +1,40 @@
+"""The calling convention of models and kernels: NumPy in gives NumPy out, tensors give tensors."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from ansorlite.errors import Error
+from ansorlite.runtime.tensors import as_tensor, to_numpy
+
+
+def by_name(names: Sequence[str], values: Sequence[Any]) -> dict[str, Any]:
+    if len(values) != len(names):
+        raise Error(f"the inputs are {list(names)}, but {len(values)} were given")
+    return dict(zip(names, values, strict=True))
+
+
+def tensors_for(types: Mapping[str, str], given: Mapping[str, Any]) -> dict[str, torch.Tensor]:
+    if not isinstance(given, Mapping):
+        raise Error(f"the inputs must be a dict with the names {list(types)}")
+    if given.keys() != types.keys():
+        raise Error(f"the inputs are {list(types)}, not {list(given)}")
+    return {name: as_tensor(given[name], name, dtype) for name, dtype in types.items()}
+
+
+def like(results: Mapping[str, torch.Tensor], given: Iterable[Any]) -> dict[str, Any]:
+    """Results of the kind, and on the device, of the first input that is not NumPy's."""
+    tensor = next((x for x in given if not isinstance(x, np.ndarray | np.generic)), None)
+    if tensor is None:
+        return {name: to_numpy(result) for name, result in results.items()}
+    where = (tensor if isinstance(tensor, torch.Tensor) else torch.from_dlpack(tensor)).device
+    return {name: result.to(where) for name, result in results.items()}
+
+
+def unwrapped(results: Mapping[str, Any]) -> Any:
+    values = tuple(results.values())
+    return values[0] if len(values) == 1 else values

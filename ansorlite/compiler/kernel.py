@@ -1,0 +1,68 @@
+"""One tuned kernel, called directly on the caller's tensors."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from ansorlite.compiler import calling
+from ansorlite.compiler.machine import Machine
+from ansorlite.compiler.report import Trial
+from ansorlite.runtime.archive import Package
+from ansorlite.runtime.device import Scratch
+from ansorlite.runtime.tensors import concrete, packed, symbol_sizes, torch_type
+
+
+class Kernel:
+    """Made by `auto_schedule`."""
+
+    def __init__(
+        self,
+        package: Package,
+        machine: Machine,
+        history: Sequence[Trial] = (),
+        latency_us: float | None = None,
+        predicted_us: float | None = None,
+    ) -> None:
+        (self._launch,), self._device = package.plan.launches, machine.device
+        self._binary = package.binaries.get(self._launch.spec.digest)
+        #: Every trial of the run, in the order in which they ended.
+        self.history = list(history)
+        #: As measured on the GPU; None without one.
+        self.latency_us = latency_us
+        #: The cost model's figure, given only when nothing could be measured.
+        self.predicted_us = predicted_us
+
+    @property
+    def source(self) -> str:
+        return self._launch.spec.source
+
+    @property
+    def schedule(self) -> str:
+        return str(self._launch.schedule)
+
+    def __call__(self, *inputs: Any) -> Any:
+        """Weights that the kernel wants packed are packed on every call; a `Model` does it once."""
+        definition, spec, where = self._launch.definition, self._launch.spec, self._device.where
+        types = {x.name: x.dtype for x in definition.inputs}
+        given = calling.tensors_for(types, calling.by_name(list(types), inputs))
+        declared = {x.name: x.shape for x in definition.inputs}
+        sizes = symbol_sizes(declared, {name: tensor.shape for name, tensor in given.items()})
+        tensors = [tensor.to(where).contiguous() for tensor in given.values()]
+        for slot, packing in enumerate(spec.packings):
+            if packing is not None or tensors[slot].data_ptr() % 16:
+                tensors[slot] = packed(tensors[slot], packing)
+        results = {
+            y.name: torch.empty(concrete(y.shape, sizes), dtype=torch_type(y.dtype), device=where)
+            for y in definition.outputs
+        }
+        tensors += results.values()
+        self._device.bind(spec, self._binary, tensors, sizes, Scratch(where))()
+        return calling.unwrapped(calling.like(results, inputs))
+
+    def __repr__(self) -> str:
+        if self.latency_us is not None:
+            return f"Kernel({self.schedule}, {self.latency_us:.2f} us measured)"
+        return f"Kernel({self.schedule}, not measured)"

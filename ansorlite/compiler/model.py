@@ -1,0 +1,151 @@
+"""A compiled network."""
+
+from __future__ import annotations
+
+import os
+import threading
+import warnings
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+
+from ansorlite.compiler import calling
+from ansorlite.compiler.assembly import assemble, retargeted
+from ansorlite.compiler.machine import Machine, machine_for
+from ansorlite.errors import Error
+from ansorlite.runtime import archive
+from ansorlite.runtime.archive import Package
+from ansorlite.runtime.engine import Engine
+from ansorlite.runtime.tensors import as_tensor
+
+if TYPE_CHECKING:
+    from ansorlite.compiler.report import Report
+
+
+class Model:
+    """Made by `compile`, `tune_network` and `load`. Calls from several threads take turns."""
+
+    #: What tuning did and found; None for a model that was only compiled or loaded.
+    report: Report | None = None
+
+    def __init__(self, package: Package, machine: Machine) -> None:
+        self._package, self._machine = package, machine
+        plan = package.plan
+        self._types = {name: plan.buffers[buffer].dtype for name, buffer in plan.inputs.items()}
+        self._output_types = {name: plan.buffers[b].dtype for name, b in plan.outputs.items()}
+
+    @property
+    def inputs(self) -> list[str]:
+        return list(self._types)
+
+    @property
+    def outputs(self) -> list[str]:
+        return list(self._output_types)
+
+    @property
+    def sources(self) -> list[str]:
+        """The Triton source of each launch, in order."""
+        return [launch.spec.source for launch in self._package.plan.launches]
+
+    @cached_property
+    def _engine(self) -> Engine:
+        return Engine(self._package.plan, self._machine.device, self._package.binaries)
+
+    def run(
+        self, inputs: Mapping[str, Any], out: Mapping[str, Any] | None = None
+    ) -> dict[str, Any]:
+        """The outputs by name. Those named in `out` are written into the arrays given there."""
+        tensors = calling.tensors_for(self._types, inputs)
+        if not out:
+            return calling.like(self._engine.run(tensors, {}), inputs.values())
+        if unknown := [name for name in out if name not in self._output_types]:
+            raise Error(f"out has {unknown}, but the outputs are {self.outputs}")
+        results = self._engine.run(tensors, {name: self._target(name, out[name]) for name in out})
+        fresh = calling.like({n: r for n, r in results.items() if n not in out}, inputs.values())
+        return {name: out[name] if name in out else fresh[name] for name in results}
+
+    def _target(self, name: str, array: Any) -> torch.Tensor:
+        flags = array.flags if isinstance(array, np.ndarray) else None
+        if flags and not (flags.writeable and flags.c_contiguous and array.dtype.isnative):
+            raise Error(f"the array for {name!r} must be writable and contiguous")
+        return as_tensor(array, name, self._output_types[name])
+
+    def __call__(self, *inputs: Any) -> Any:
+        """Inputs by position. One output comes back as it is, several as a tuple."""
+        return calling.unwrapped(self.run(calling.by_name(self.inputs, inputs)))
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        package = self._package
+        if not package.binaries:  # The interpreter ran it without any.
+            package = assemble(package.plan, self._machine)
+        archive.save(package, Path(path))
+
+    def __repr__(self) -> str:
+        plan = self._package.plan
+        return (
+            f"Model({self.inputs} -> {self.outputs}, {len(plan.launches)} kernels "
+            f"for {plan.target.name}, on {self._machine.device.where})"
+        )
+
+
+class OpenModel(Model):
+    """A network with open dimensions, which is compiled for each set of sizes that it is given."""
+
+    def __init__(
+        self,
+        types: Mapping[str, str],
+        outputs: list[str],
+        specialise: Callable[[Mapping[str, tuple[int, ...]]], Model],
+    ) -> None:
+        self._types, self._outputs, self._specialise = dict(types), outputs, specialise
+        self._models: dict[object, Model] = {}
+        self._lock = threading.Lock()
+
+    @property
+    def outputs(self) -> list[str]:
+        return list(self._outputs)
+
+    @property
+    def sources(self) -> list[str]:
+        return [source for model in self._models.values() for source in model.sources]
+
+    def run(
+        self, inputs: Mapping[str, Any], out: Mapping[str, Any] | None = None
+    ) -> dict[str, Any]:
+        shapes = {
+            name: tuple(x.shape) for name, x in calling.tensors_for(self._types, inputs).items()
+        }
+        with self._lock:
+            if (key := tuple(shapes.values())) not in self._models:
+                self._models[key] = self._specialise(shapes)
+        return self._models[key].run(inputs, out)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        raise Error("a model with open dimensions cannot be saved; give each a size in shapes")
+
+    def __repr__(self) -> str:
+        return f"Model({self.inputs} -> {self.outputs}, with open dimensions)"
+
+
+def load(path: str | os.PathLike[str], *, device: str | None = None) -> Model:
+    """Open a saved model. It holds code, so open only files that you trust.
+
+    Kernels that were never checked on this GPU are checked now.
+    """
+    package, machine = archive.load(Path(path)), machine_for(device, None)
+    plan = package.plan
+    if machine.has_gpu and package.checked_on != machine.target.name:
+        binaries = package.binaries
+        if plan.target.interpreted or plan.target.arch != machine.target.arch:
+            warnings.warn(
+                f"{path} was built for {plan.target.name}; rebuilding it for {machine.target.name}",
+                stacklevel=2,
+            )
+            plan, binaries = retargeted(plan, machine.target), {}
+        package = assemble(replace(plan, target=machine.target), machine, binaries=binaries)
+    return Model(package, machine)

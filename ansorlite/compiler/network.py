@@ -1,0 +1,111 @@
+"""A user's network with its options: the program that it becomes, and inputs to try it on."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import onnx
+
+from ansorlite.compiler import calling
+from ansorlite.errors import Error
+from ansorlite.frontend import source
+from ansorlite.frontend.importer import check_operators, import_graph
+from ansorlite.ir import dtypes
+from ansorlite.ir.graph import Program
+from ansorlite.measure.samples import index_limits
+from ansorlite.runtime.tensors import Array, to_numpy
+from ansorlite.tasks import networks
+from ansorlite.tasks.extract import extract
+
+
+@dataclass(frozen=True)
+class Network:
+    model: onnx.ModelProto
+    #: The file, if there is one: weights of over 2 GB can be passed on in no other way.
+    path: str | None
+    ports: Sequence[source.Port]
+    ranges: Mapping[str, source.Range]
+    precision: str | None
+    outputs: Sequence[str] | None
+    given: Mapping[str, Array] | None = None
+
+    @property
+    def types(self) -> dict[str, str]:
+        return {port.name: port.dtype for port in self.ports}
+
+    @property
+    def is_open(self) -> bool:
+        return bool(source.open_dimensions(self.ports))
+
+    def sized(self, shapes: Mapping[str, Sequence[int]]) -> Network:
+        sizes = source.sizes_from(self.ports, shapes, self.ranges)
+        return replace(self, ports=source.with_sizes(self.ports, sizes))
+
+    @cached_property
+    def program(self) -> Program:
+        return extract(import_graph(self.model, self.ports, self.outputs), self.precision)
+
+    @cached_property
+    def samples(self) -> Mapping[str, Array]:
+        """The user's inputs, or else valid ones: indices within their tables, masks of ones."""
+        if self.given is not None:
+            return self.given
+        limits: dict[str, int] = {}
+        for call in self.program.calls:
+            for x, limit in index_limits(call.definition).items():
+                buffer = call.inputs[call.definition.inputs.index(x)]
+                limits[buffer] = min(limits.get(buffer, limit), limit)
+        random, samples = np.random.default_rng(0), {}
+        for port in self.ports:
+            shape, buffer = [int(d) for d in port.dims], self.program.inputs[port.name]
+            values: Any = np.ones(shape)
+            if port.dtype in dtypes.FLOATS:
+                values = random.standard_normal(shape)
+            elif buffer in limits:
+                values = random.integers(
+                    min(limits[buffer], dtypes.limits(port.dtype)[1]), size=shape
+                )
+            samples[port.name] = np.asarray(values).astype(dtypes.to_numpy(port.dtype))
+        return samples
+
+
+def open_network(
+    network: source.Source,
+    inputs: Mapping[str, Any] | None = None,
+    shapes: Mapping[str, Any] | None = None,
+    precision: str | None = None,
+    outputs: Sequence[str] | None = None,
+) -> Network:
+    """A string that is no file's path may be the name of a built-in network."""
+    dtypes.checked_precision(precision)
+    if isinstance(network, str) and not os.path.isfile(network):
+        if network in networks.NETWORKS:
+            network, inputs, shapes = _built_in(network, inputs, dict(shapes or {}))
+        elif not os.path.exists(network):
+            names = ", ".join(networks.NETWORKS)
+            raise Error(f"{network!r} is neither a file nor a built-in network ({names})")
+    model = source.read(network)
+    path = os.fspath(network) if isinstance(network, str | os.PathLike) else None
+    check_operators(model, outputs)
+    opened = Network(
+        model, path, *source.apply_shapes(source.ports(model), shapes or {}), precision, outputs
+    )
+    if inputs is None:
+        return opened
+    given = {name: to_numpy(x) for name, x in calling.tensors_for(opened.types, inputs).items()}
+    return replace(opened.sized({name: x.shape for name, x in given.items()}), given=given)
+
+
+def _built_in(
+    name: str, inputs: Mapping[str, Any] | None, shapes: dict[str, Any]
+) -> tuple[bytes, Mapping[str, Any], dict[str, Any]]:
+    batch = shapes.pop("batch", len(next(iter(inputs.values()))) if inputs else 1)
+    if not isinstance(batch, int) or batch < 1:
+        raise Error(f"the batch of a built-in network is one positive size, not {batch!r}")
+    example = networks.example(name, batch)
+    return example.to_onnx(), inputs or example.inputs, shapes

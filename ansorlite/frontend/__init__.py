@@ -1,0 +1,1 @@
+"""ONNX to a graph of definitions, and the passes that choose how tensors are stored."""

@@ -1,0 +1,114 @@
+"""Constant folding: stages that depend on no input are evaluated with NumPy."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from ansorlite.errors import Unsupported
+from ansorlite.ir import dtypes, scalars
+from ansorlite.ir.expr import Apply, Const, Load, Loaded, NotNegative, Position, Reduce
+from ansorlite.ir.index import Axis, Div, Index, Mod, Product, highest
+from ansorlite.ir.node import Visit, rewriter, walk
+from ansorlite.ir.structure import span
+from ansorlite.ir.tensor import Tensor, constant, topological
+
+Array = np.ndarray[Any, Any]
+
+#: Up to this many elements are folded even when the result is larger than what it came from.
+SMALL = 1 << 16
+
+
+def is_known(tensor: Tensor) -> bool:
+    return all(leaf.value is not None or leaf.body is not None for leaf in _cone(tensor))
+
+
+def value_of(tensor: Tensor, what: str = "this input") -> Array:
+    """The elements of a tensor that depends on none of the network's inputs."""
+    if not is_known(tensor):
+        raise Unsupported(f"{what} must be known when the model is built, but depends on an input")
+    values: dict[Tensor, Array] = {}
+    for stage in _cone(tensor):
+        values[stage] = _evaluate(stage, values) if stage.value is None else stage.value
+    return values[tensor]
+
+
+def integers(given: Tensor | list[int] | None, what: str) -> list[int]:
+    """Axes or sizes, which newer opsets give as an input and older ones as an attribute."""
+    if isinstance(given, Tensor):
+        return [int(number) for number in value_of(given, what).flat]
+    return list(given or ())
+
+
+def folded(tensor: Tensor) -> Tensor:
+    """A constant in the stage's place, if it can be had without growing or copying weights."""
+    if tensor.body is None or tensor.value is not None:
+        return tensor
+    if not all(source.value is not None or _is_formula(source) for source in tensor.sources):
+        return tensor
+    work = span(_axes(tensor))
+    given = sum(highest(source.size) for source in tensor.sources)
+    if work > SMALL and (tensor.is_view or work > given):
+        return tensor
+    if tensor.is_view and (given > SMALL or not tensor.sources):
+        return tensor
+    return constant(value_of(tensor))
+
+
+def _is_formula(tensor: Tensor) -> bool:
+    return tensor.body is not None and not tensor.sources
+
+
+def _cone(tensor: Tensor) -> list[Tensor]:
+    return topological([tensor], stop=lambda t: t.value is not None)
+
+
+def _axes(stage: Tensor) -> list[Axis]:
+    return [*stage.axes, *(axis for total in stage.reductions for axis in total.axes)]
+
+
+def _evaluate(stage: Tensor, values: dict[Tensor, Array]) -> Array:
+    """Every axis, reduced or not, is one dimension of a broadcast grid."""
+    axes = _axes(stage)
+    shape = [highest(axis.extent) for axis in axes]
+    grid = dict(zip(axes, np.indices(shape, sparse=True), strict=True))
+
+    def rule(node: Any, visit: Visit) -> Any:
+        match node:
+            case Axis():
+                return grid[node]
+            case Index(terms, offset):
+                return offset + sum(visit(atom) * coefficient for atom, coefficient in terms)
+            case Div(operand, divisor):
+                return visit(operand) // divisor
+            case Mod(operand, divisor):
+                return visit(operand) % divisor
+            case Product(factors):
+                return np.prod(np.broadcast_arrays(*map(visit, factors)), axis=0)
+            case Loaded(value, extent):
+                return np.clip(visit(value), 0, extent - 1)
+            case Const(number, dtype):
+                return np.array(number).astype(dtypes.in_registers(dtype))
+            case Position(index):
+                return visit(index)
+            case NotNegative(index):
+                return visit(index) >= 0
+            case Load(tensor):
+                taken = np.take(values[tensor].reshape(-1), visit(node.offset), mode="clip")
+                return np.asarray(taken).astype(dtypes.in_registers(tensor.dtype))
+            case Apply(op, operands, dtype):
+                return scalars.compute(op, [visit(operand) for operand in operands], dtype)
+            case Reduce(op, over, body):
+                ufunc: Any = scalars.OPERATIONS[scalars.COMBINERS[op]]
+                full = np.broadcast_arrays(visit(body), *(grid[axis] for axis in over))[0]
+                return ufunc.reduce(full, tuple(map(axes.index, over)), keepdims=True)
+        raise AssertionError(node)
+
+    dtype = dtypes.to_numpy(stage.dtype)
+    outer = shape[: stage.rank]
+    if 0 in outer or any(isinstance(n, Load) and n.tensor.size == 0 for n in walk(stage.body)):
+        return np.zeros(outer, dtype)
+    with np.errstate(all="ignore"):
+        padded = outer + [1] * (len(axes) - stage.rank)
+        return np.broadcast_to(rewriter(rule)(stage.body), padded).reshape(outer).astype(dtype)

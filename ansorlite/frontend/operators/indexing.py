@@ -1,0 +1,52 @@
+"""Operators whose indices come from data."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+from ansorlite.errors import Error
+from ansorlite.frontend.operators.shapes import replaced, static
+from ansorlite.frontend.registry import lowers
+from ansorlite.ir import dtypes
+from ansorlite.ir.expr import FALSE, Expr, all_of, apply, cast, const
+from ansorlite.ir.index import Ix
+from ansorlite.ir.tensor import Tensor, compute
+
+
+def look_up(x: Tensor, indices: Sequence[Ix | Expr]) -> Expr:
+    """Negative indices count from the end. One out of range gives NaN (0 if not a float)."""
+    resolved, conditions = list(indices), []
+    for dim, (index, extent) in enumerate(zip(indices, static(x), strict=True)):
+        if isinstance(index, Expr):
+            wide = cast(index, "int64")
+            resolved[dim] = apply("where", wide < 0, wide + extent, wide)
+            conditions += [wide >= -extent, wide < extent]
+    if (valid := all_of(conditions)) is FALSE:
+        raise Error(f"an index is out of range for the shape {list(x.shape)}")
+    missing = const(math.nan if x.dtype in dtypes.FLOATS else 0, x.dtype)
+    return apply("where", valid, x[resolved], missing)
+
+
+@lowers("Gather")
+def gather(x: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
+    dim = x.dim(axis)
+    end = dim + indices.rank
+    shape = x.shape[:dim] + indices.shape + x.shape[dim + 1 :]
+    return compute(shape, lambda *i: look_up(x, [*i[:dim], indices[i[dim:end]], *i[end:]]))
+
+
+@lowers("GatherElements")
+def gather_elements(x: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
+    return compute(indices.shape, lambda *i: look_up(x, replaced(i, x.dim(axis), indices[i])))
+
+
+@lowers("GatherND")
+def gather_nd(x: Tensor, indices: Tensor, *, batch_dims: int = 0) -> Tensor:
+    depth, end = static(indices)[-1], indices.rank - 1
+
+    def element(*i: Ix) -> Expr:
+        picked = [indices[(*i[:end], k)] for k in range(depth)]
+        return look_up(x, [*i[:batch_dims], *picked, *i[end:]])
+
+    return compute(indices.shape[:-1] + x.shape[batch_dims + depth :], element)

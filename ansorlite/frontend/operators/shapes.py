@@ -1,0 +1,214 @@
+"""Operators that make constants, or show the same elements in another shape."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from ansorlite.errors import Error, Unsupported
+from ansorlite.frontend.folding import integers, value_of
+from ansorlite.frontend.registry import lowers
+from ansorlite.ir.expr import Expr, Operand, apply, cast, const, inside, less, position
+from ansorlite.ir.index import Ix, highest, product
+from ansorlite.ir.tensor import Tensor, broadcast_shape, compute, constant
+
+Ints = Tensor | list[int] | None
+
+
+def static(x: Tensor) -> list[int]:
+    return [highest(extent) for extent in x.shape]
+
+
+def replaced(indices: Sequence[Ix], dim: int, index: Ix | Expr) -> list[Ix | Expr]:
+    return [*indices[:dim], index, *indices[dim + 1 :]]
+
+
+@lowers("Constant")
+def literal(
+    *,
+    value: Tensor | None = None,
+    value_float: float | None = None,
+    value_floats: list[float] | None = None,
+    value_int: int | None = None,
+    value_ints: list[int] | None = None,
+) -> Tensor:
+    if value is not None:
+        return value
+    if value_float is not None or value_floats is not None:
+        return constant(np.array(value_floats if value_float is None else value_float, np.float32))
+    return constant(np.array(value_ints if value_int is None else value_int, np.int64))
+
+
+@lowers("ConstantOfShape")
+def constant_of_shape(shape: Tensor, *, value: Tensor | None = None) -> Tensor:
+    fill = 0.0 if value is None else value[[0] * value.rank]
+    return compute(integers(shape, "the shape"), lambda *_: fill)
+
+
+@lowers("Range")
+def arange(start: Tensor, limit: Tensor, delta: Tensor, *, stash_type: int = 1) -> Tensor:
+    first, last, step = (value_of(x, "each bound").item() for x in (start, limit, delta))
+    count = max(math.ceil((last - first) / step), 0)
+    return compute([count], lambda i: cast(position(i) * step + first, start.dtype))
+
+
+@lowers("Shape")
+def shape_of(x: Tensor, *, start: int = 0, end: int | None = None) -> Tensor:
+    return constant(np.array(x.shape[start:end], np.int64))
+
+
+@lowers("Size")
+def size_of(x: Tensor) -> Tensor:
+    return constant(np.array(x.size, np.int64))
+
+
+@lowers("Reshape")
+def reshape(x: Tensor, shape: Tensor, *, allowzero: int = 0) -> Tensor:
+    given = enumerate(integers(shape, "the shape"))
+    sizes = [x.shape[dim] if size == 0 and not allowzero else size for dim, size in given]
+    rest = product(size for size in sizes if size != -1)
+    return x.reshape([x.size // rest if size == -1 else size for size in sizes])
+
+
+@lowers("Flatten")
+def flatten(x: Tensor, *, axis: int = 1) -> Tensor:
+    return x.reshape([product(x.shape[:axis]), product(x.shape[axis:])])
+
+
+@lowers("Squeeze")
+def squeeze(x: Tensor, axes: Ints = None) -> Tensor:
+    ones = [dim for dim, extent in enumerate(x.shape) if extent == 1]
+    dropped = ones if axes is None else [x.dim(axis) for axis in integers(axes, "axes")]
+    return x.reshape([extent for dim, extent in enumerate(x.shape) if dim not in dropped])
+
+
+@lowers("Unsqueeze")
+def unsqueeze(x: Tensor, axes: Ints) -> Tensor:
+    added, shape = integers(axes, "axes"), list(x.shape)
+    for dim in sorted(range(x.rank + len(added))[axis] for axis in added):
+        shape.insert(dim, 1)
+    return x.reshape(shape)
+
+
+@lowers("Transpose")
+def transpose(x: Tensor, *, perm: list[int] | None = None) -> Tensor:
+    return x.transpose(*(reversed(range(x.rank)) if perm is None else perm))
+
+
+@lowers("Expand")
+def expand(x: Tensor, shape: Tensor) -> Tensor:
+    full = broadcast_shape(x.shape, integers(shape, "the shape"))
+    return compute(full, lambda *i: x.broadcast_at(i))
+
+
+@lowers("Tile")
+def tile(x: Tensor, repeats: Tensor) -> Tensor:
+    shape = [e * n for e, n in zip(x.shape, integers(repeats, "repeats"), strict=True)]
+    return compute(shape, lambda *i: x[[k % (e or 1) for k, e in zip(i, x.shape, strict=True)]])
+
+
+@lowers("Slice", since=10)
+def strided_slice(
+    x: Tensor, starts: Ints, ends: Ints, axes: Ints = None, steps: Ints = None
+) -> Tensor:
+    firsts, lasts = integers(starts, "starts"), integers(ends, "ends")
+    dims = integers(axes, "axes") or range(len(firsts))
+    strides = integers(steps, "steps") or [1] * len(firsts)
+    ranges = [range(extent) for extent in static(x)]
+    for axis, first, last, step in zip(dims, firsts, lasts, strides, strict=True):
+        whole = ranges[x.dim(axis)]
+        # Going backwards from before the front, ONNX starts at 0 where Python gives nothing.
+        ranges[x.dim(axis)] = whole[max(first, -len(whole)) : last : step]
+    return compute(
+        [len(taken) for taken in ranges],
+        lambda *i: x[[k * taken.step + taken.start for k, taken in zip(i, ranges, strict=True)]],
+    )
+
+
+@lowers("Split")
+def split(
+    x: Tensor, split: Ints = None, *, outputs: int, axis: int = 0, num_outputs: int | None = None
+) -> list[Tensor]:
+    extent = static(x)[x.dim(axis)]
+    share = -(-extent // (num_outputs or outputs))
+    sizes = integers(split, "split") or [
+        max(min(share, extent - n * share), 0) for n in range(outputs)
+    ]
+    if sum(sizes) != extent:
+        raise Error(f"parts of {sizes} do not add up to {extent}")
+    edges = itertools.pairwise(itertools.accumulate(sizes, initial=0))
+    return [strided_slice(x, [first], [last], [axis]) for first, last in edges]
+
+
+@lowers("Concat")
+def concat(*given: Tensor, axis: int) -> Tensor:
+    dim = given[0].dim(axis)
+    parts = [part for part in given if part.size != 0] or list(given)
+    if len({(part.dtype, *replaced(part.shape, dim, 0)) for part in parts}) > 1:
+        raise Error(f"{list(given)} cannot be joined along axis {axis}")
+    starts = list(itertools.accumulate((static(part)[dim] for part in parts), initial=0))
+
+    def pick(i: Sequence[Ix], low: int, high: int) -> Expr:
+        if high - low == 1:
+            return parts[low][replaced(i, dim, i[dim] - starts[low])]
+        middle = (low + high) // 2  # Halving keeps the formula shallow however many parts it has.
+        return apply(
+            "where", less(i[dim], starts[middle]), pick(i, low, middle), pick(i, middle, high)
+        )
+
+    shape = [starts[-1] if d == dim else extent for d, extent in enumerate(parts[0].shape)]
+    return compute(shape, lambda *i: pick(i, 0, len(parts)))
+
+
+def at_or(x: Tensor, indices: Sequence[Ix], fill: Operand) -> Expr:
+    """An element, or `fill` where the indices lie outside the tensor."""
+    return apply("where", inside(indices, x.shape), x[indices], fill)
+
+
+@lowers("Pad", since=11)
+def pad(
+    x: Tensor,
+    pads: Tensor,
+    value: Tensor | None = None,
+    axes: Ints = None,
+    *,
+    mode: str = "constant",
+) -> Tensor:
+    amounts = integers(pads, "pads")
+    dims = [x.dim(axis) for axis in integers(axes, "axes")] or list(range(x.rank))
+    before, after = [0] * x.rank, [0] * x.rank
+    for dim, a, b in zip(dims, amounts[: len(dims)], amounts[len(dims) :], strict=True):
+        before[dim], after[dim] = a, b
+    if mode not in ("constant", "edge", "reflect", "wrap") or (
+        mode != "constant" and min(amounts, default=0) < 0
+    ):
+        raise Unsupported(f"mode {mode!r} is not supported with the pads {amounts}")
+
+    def folded_back(index: Ix, extent: int) -> Ix | Expr:
+        if mode == "wrap" or extent == 1:
+            return index % extent
+        if mode == "edge":
+            return position(index)  # Indices that are values are clamped.
+        return extent - 1 - abs(position(index % (2 * extent - 2) - (extent - 1)))
+
+    def element(*i: Ix) -> Expr:
+        moved = [k - a for k, a in zip(i, before, strict=True)]
+        if mode == "constant":
+            return at_or(x, moved, const(0, x.dtype) if value is None else value[[0] * value.rank])
+        padded = zip(moved, static(x), before, after, strict=True)
+        return x[[folded_back(k, extent) if a or b else k for k, extent, a, b in padded]]
+
+    return compute([e + a + b for e, a, b in zip(x.shape, before, after, strict=True)], element)
+
+
+@lowers("Trilu", since=14)
+def triangle(x: Tensor, k: Tensor | None = None, *, upper: int = 1) -> Tensor:
+    def element(*i: Ix) -> Expr:
+        distance, limit = position(i[-1] - i[-2]), 0 if k is None else k[[0] * k.rank]
+        kept = distance >= limit if upper else distance <= limit
+        return apply("where", kept, x[i], const(0, x.dtype))
+
+    return compute(x.shape, element)

@@ -1,0 +1,151 @@
+"""Reading an ONNX file, and settling the shapes of its inputs."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import onnx
+import onnx.inliner
+from google.protobuf.message import DecodeError
+
+from ansorlite.errors import Error, Unsupported
+from ansorlite.ir import dtypes
+
+Source: TypeAlias = "str | os.PathLike[str] | bytes | onnx.ModelProto"
+Range = tuple[int, int]
+#: A dimension is a size, or the name of one that is not settled yet.
+Dims = tuple[int | str, ...]
+
+
+@dataclass(frozen=True)
+class Port:
+    """An input of the network."""
+
+    name: str
+    dtype: str
+    dims: Dims
+
+
+def read(source: Source) -> onnx.ModelProto:
+    label = str(source) if isinstance(source, str | os.PathLike) else "the model"
+    try:
+        if isinstance(source, onnx.ModelProto):
+            model = source
+        elif isinstance(source, bytes):
+            model = onnx.load_model_from_string(source)
+        elif isinstance(source, str | os.PathLike):
+            model = onnx.load(Path(source), format="protobuf")
+        else:
+            raise Error(f"a network is a path, bytes or a ModelProto, not {type(source).__name__}")
+    except (OSError, DecodeError, onnx.checker.ValidationError, ValueError) as error:
+        raise Error(f"cannot read {label} as ONNX: {error}") from error
+    if not model.graph.output:
+        raise Error(f"{label} is not an ONNX model with outputs")
+    return onnx.inliner.inline_local_functions(model) if model.functions else model
+
+
+def dtype_of(element_type: int) -> str:
+    try:
+        return dtypes.checked(onnx.helper.tensor_dtype_to_np_dtype(element_type).name)
+    except KeyError:
+        raise Unsupported(f"ONNX element type {element_type} is not supported") from None
+
+
+def ports(model: onnx.ModelProto) -> list[Port]:
+    """The inputs that the caller gives. An input that has an initializer counts as a weight."""
+    weights = {tensor.name for tensor in model.graph.initializer}
+    found = []
+    for value in model.graph.input:
+        if value.name in weights:
+            continue
+        if not value.type.tensor_type.HasField("shape"):
+            raise Unsupported(f"input {value.name!r} is not a tensor of known rank")
+        dims = tuple(
+            dim.dim_value
+            if dim.HasField("dim_value") and dim.dim_value >= 0
+            else dim.dim_param or f"{value.name}[{number}]"
+            for number, dim in enumerate(value.type.tensor_type.shape.dim)
+        )
+        found.append(Port(value.name, dtype_of(value.type.tensor_type.elem_type), dims))
+    return found
+
+
+def apply_shapes(
+    inputs: Sequence[Port], shapes: Mapping[str, Any]
+) -> tuple[list[Port], dict[str, Range]]:
+    """The inputs with the user's `shapes` filled in, and the ranges of what is still open."""
+    by_name = {port.name: port for port in inputs}
+    settings: dict[str, Any] = {}
+    for name, entries in shapes.items():
+        if name not in by_name:
+            settings[name] = entries
+            continue
+        port = by_name[name]
+        if not isinstance(entries, Sequence) or len(entries) != len(port.dims):
+            raise Error(f"the shape of {name!r} needs {len(port.dims)} entries, not {entries!r}")
+        dims = list(port.dims)
+        for number, (own, entry) in enumerate(zip(port.dims, entries, strict=True)):
+            if isinstance(own, int):
+                if entry != own:
+                    raise Error(f"dimension {number} of {name!r} is {own} in the file, not {entry}")
+            elif isinstance(entry, str):
+                dims[number] = entry
+            elif settings.setdefault(own, entry) != entry:
+                raise Error(f"{own!r} cannot be both {settings[own]} and {entry}")
+        by_name[name] = Port(name, port.dtype, tuple(dims))
+    symbols = {d for port in [*inputs, *by_name.values()] for d in port.dims if isinstance(d, str)}
+    if unknown := sorted(set(settings) - symbols):
+        raise Error(
+            f"unknown names in shapes: {unknown}; the file has the inputs {list(by_name)} "
+            f"and the dimensions {sorted(symbols)}"
+        )
+    ranges = {name: _as_range(name, setting) for name, setting in settings.items()}
+    sizes = {name: low for name, (low, high) in ranges.items() if low == high}
+    return with_sizes(list(by_name.values()), sizes), ranges
+
+
+def sizes_from(
+    inputs: Sequence[Port], given: Mapping[str, Sequence[int]], ranges: Mapping[str, Range]
+) -> dict[str, int]:
+    """The sizes that the shapes of actual inputs give to the open dimensions."""
+    if sorted(given) != sorted(port.name for port in inputs):
+        raise Error(f"the inputs are {[port.name for port in inputs]}, not {list(given)}")
+    sizes: dict[str, int] = {}
+    for port in inputs:
+        shape = list(given[port.name])
+        wanted = [
+            sizes.setdefault(dim, size) if isinstance(dim, str) else dim
+            for dim, size in zip(port.dims, shape, strict=False)
+        ]
+        if len(shape) != len(port.dims) or shape != wanted:
+            expected = [sizes.get(d, d) if isinstance(d, str) else d for d in port.dims]
+            raise Error(f"input {port.name!r} must have the shape {expected}, not {shape}")
+    for name, size in sizes.items():
+        low, high = ranges.get(name, (size, size))
+        if not low <= size <= high:
+            raise Error(f"dimension {name!r} is {size}, outside its range of {low} to {high}")
+    return sizes
+
+
+def with_sizes(inputs: Sequence[Port], sizes: Mapping[str, int]) -> list[Port]:
+    return [
+        Port(p.name, p.dtype, tuple(sizes.get(d, d) if isinstance(d, str) else d for d in p.dims))
+        for p in inputs
+    ]
+
+
+def open_dimensions(inputs: Sequence[Port]) -> list[str]:
+    return list(dict.fromkeys(d for port in inputs for d in port.dims if isinstance(d, str)))
+
+
+def _as_range(name: str, setting: Any) -> Range:
+    match setting:
+        case int(size) if size >= 0:
+            return size, size
+        case (int(low), int(high)) if 0 <= low <= high:
+            return low, high
+    raise Error(f"dimension {name!r} needs a size or a (low, high) range, not {setting!r}")

@@ -1,0 +1,1 @@
+"""What is computed: index arithmetic, expressions, tensors, definitions and graphs."""

@@ -1,0 +1,148 @@
+"""A definition: what one kernel computes, in a canonical form that is free of names."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from ansorlite.errors import Error
+from ansorlite.ir import dtypes, serial
+from ansorlite.ir.expr import Apply, Expr, Load, Reduce
+from ansorlite.ir.formula import formula
+from ansorlite.ir.index import Axis, Symbol, highest, symbols_in
+from ansorlite.ir.node import Visit, rewriter, walk
+from ansorlite.ir.tensor import Tensor, topological
+
+
+@dataclass(frozen=True, eq=False)
+class Definition:
+    """A small graph of stages. Only inputs and outputs are stored; other stages never round."""
+
+    inputs: tuple[Tensor, ...]
+    outputs: tuple[Tensor, ...]
+    #: Sets the type of tensor-core operands. None leaves each product in its own type.
+    precision: str | None = None
+
+    @cached_property
+    def stages(self) -> tuple[Tensor, ...]:
+        order = topological(self.outputs, stop=lambda tensor: False)
+        return tuple(tensor for tensor in order if tensor.body is not None)
+
+    @cached_property
+    def symbols(self) -> tuple[Symbol, ...]:
+        tensors = self.inputs + self.stages
+        return symbols_in(*((tensor.shape, tensor.body) for tensor in tensors))
+
+    @cached_property
+    def as_json(self) -> dict[str, Any]:
+        tensors = self.inputs + self.stages
+        outputs = [tensors.index(output) for output in self.outputs]
+        return {**serial.encode(tensors), "outputs": outputs, "precision": self.precision}
+
+    @staticmethod
+    def from_json(data: dict[str, Any]) -> Definition:
+        tensors = serial.decode(data)
+        inputs = tuple(tensor for tensor in tensors if tensor.body is None)
+        outputs = tuple(tensors[number] for number in data["outputs"])
+        return Definition(inputs, outputs, dtypes.checked_precision(data["precision"]))
+
+    @cached_property
+    def key(self) -> str:
+        return hashlib.sha256(json.dumps(self.as_json, sort_keys=True).encode()).hexdigest()[:20]
+
+    @cached_property
+    def flops(self) -> int:
+        """Arithmetic operations, with symbols at their highest."""
+
+        def count(body: Expr | None) -> int:
+            nodes = walk(body, stop=lambda node: isinstance(node, Reduce))
+            inner = (highest(n.extent) * (1 + count(n.body)) for n in nodes if type(n) is Reduce)
+            own = (n for n in nodes if isinstance(n, Apply) and n.dtype in dtypes.FLOATS)
+            return sum(inner) + sum(node.op not in ("where", "cast") for node in own)
+
+        return sum(highest(stage.size) * count(stage.body) for stage in self.stages)
+
+    def operand_type(self, dtype: str) -> str:
+        """The type in which a product of that nominal type goes to the tensor cores."""
+        if self.precision is None or dtype == "float64":
+            return dtype
+        return "tf32" if self.precision == "tf32" else dtypes.PRECISIONS[self.precision]
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Definition) and self.key == other.key
+
+    def __hash__(self) -> int:
+        return hash(self.key)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Definition.from_json, (self.as_json,)
+
+    def __str__(self) -> str:
+        lines = [repr(tensor) for tensor in self.inputs + self.outputs]
+        for stage in self.stages:
+            assert stage.body is not None
+            lines.append(f"{stage.name}[{', '.join(map(str, stage.axes))}] = {formula(stage.body)}")
+        return "\n".join(lines)
+
+
+def canonical(
+    inputs: Sequence[Tensor], outputs: Sequence[Tensor], precision: str | None = None
+) -> Definition:
+    """Cut a definition out of a graph, and name its tensors and axes by their positions."""
+    if not outputs or len(set(inputs)) < len(inputs) or len(set(outputs)) < len(outputs):
+        raise Error("a definition needs at least one output, and lists each tensor once")
+    counts: Counter[str] = Counter()
+
+    def name(role: str) -> str:
+        counts[role] += 1
+        return role if counts[role] == 1 else f"{role}{counts[role]}"
+
+    renamed = {
+        x: Tensor(name("w" if x.constant else "x"), x.shape, x.dtype, constant=x.constant)
+        for x in inputs
+    }
+    for stage in topological(outputs, stop=lambda tensor: tensor in renamed):
+        if stage in renamed and stage not in outputs:
+            continue
+        if stage.body is None or stage in renamed:
+            raise Error(f"{stage!r} must be either listed as an input or computed from the inputs")
+        axes = tuple(Axis(f"i{dim}", extent) for dim, extent in enumerate(stage.shape))
+        body = _renamer(renamed, lambda: name("r"))(stage.at([axis.index for axis in axes]))
+        role = name("y" if stage in outputs else "t")
+        renamed[stage] = Tensor(role, stage.shape, stage.dtype, axes, body)
+    return Definition(
+        tuple(renamed[x] for x in inputs),
+        tuple(renamed[y] for y in outputs),
+        dtypes.checked_precision(precision),
+    )
+
+
+def _renamer(tensors: dict[Tensor, Tensor], axis_name: Callable[[], str]) -> Visit:
+    axes: dict[Axis, Axis] = {}
+
+    def rule(node: Any, visit: Visit) -> Any:
+        if isinstance(node, Load):
+            return Load(tensors[node.tensor], tuple(map(visit, node.indices)))
+        if isinstance(node, Reduce):
+            axes.update((a, Axis(axis_name(), a.extent)) for a in node.axes if a not in axes)
+            return Reduce(node.op, tuple(axes[a] for a in node.axes), visit(node.body))
+        return axes.get(node)
+
+    return rewriter(rule)
+
+
+def inliner(stages: Iterable[Tensor]) -> Visit:
+    """A rewrite that replaces reads of these stages by their formulas."""
+    chosen = set(stages)
+
+    def rule(node: Any, visit: Visit) -> Any:
+        if isinstance(node, Load) and node.tensor in chosen:
+            return visit(node.tensor.at([visit(index) for index in node.indices]))
+        return None
+
+    return rewriter(rule)

@@ -1,0 +1,89 @@
+"""A whole network, before and after it is cut into definitions."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from ansorlite.ir.definition import Definition
+from ansorlite.ir.index import Shape
+from ansorlite.ir.tensor import Tensor, topological
+
+
+@dataclass(frozen=True)
+class Graph:
+    """Stages between named inputs and outputs."""
+
+    inputs: Mapping[str, Tensor]
+    outputs: Mapping[str, Tensor]
+    #: The operator and the name of the node that each stage comes from.
+    origins: Mapping[Tensor, tuple[str, str]] = field(default_factory=dict)
+
+    @cached_property
+    def tensors(self) -> list[Tensor]:
+        return topological(self.outputs.values(), stop=lambda tensor: False)
+
+    @cached_property
+    def readers(self) -> dict[Tensor, list[Tensor]]:
+        readers: dict[Tensor, list[Tensor]] = {tensor: [] for tensor in self.tensors}
+        for stage in self.tensors:
+            for source in stage.sources:
+                readers[source].append(stage)
+        return readers
+
+
+@dataclass(frozen=True)
+class Buffer:
+    """A stored tensor: contiguous, in row-major order."""
+
+    shape: Shape
+    dtype: str
+
+
+@dataclass(frozen=True)
+class Call:
+    """One use of a definition, on named buffers."""
+
+    definition: Definition
+    inputs: tuple[str, ...]
+    outputs: tuple[str, ...]
+    #: The operators that were fused into it.
+    label: str = ""
+
+
+@dataclass(frozen=True)
+class Program:
+    """Calls in the order they run. `inputs` and `outputs` map the user's names to buffers."""
+
+    inputs: Mapping[str, str]
+    outputs: Mapping[str, str]
+    buffers: Mapping[str, Buffer]
+    constants: Mapping[str, np.ndarray[Any, Any]]
+    calls: tuple[Call, ...]
+
+    @cached_property
+    def weights(self) -> Counter[Definition]:
+        """How often each distinct definition is called, in order of first use."""
+        return Counter(call.definition for call in self.calls)
+
+    @cached_property
+    def key(self) -> str:
+        """A digest of the structure, shapes and precision; the values of weights play no part."""
+        calls = [(call.definition.key, call.inputs, call.outputs) for call in self.calls]
+        return hashlib.sha256(json.dumps(calls).encode()).hexdigest()[:20]
+
+    @staticmethod
+    def of(definition: Definition) -> Program:
+        """The program that calls one definition on its caller's tensors."""
+        inputs = tuple(x.name for x in definition.inputs)
+        outputs = tuple(y.name for y in definition.outputs)
+        buffers = {t.name: Buffer(t.shape, t.dtype) for t in definition.inputs + definition.outputs}
+        call = Call(definition, inputs, outputs)
+        return Program({x: x for x in inputs}, {y: y for y in outputs}, buffers, {}, (call,))

@@ -1,0 +1,376 @@
+"""Index arithmetic: affine forms over axes, symbols, div and mod, with known bounds.
+
+Every result is simplified, and a constant result is a plain `int`. Division rounds down. The
+operand of a `Div` or `Mod` is never negative, so a language that truncates computes the same.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property, reduce
+from typing import Any, TypeAlias
+
+from ansorlite.ir.node import Node, Visit, rewriter, walk
+
+Bounds = tuple[int, int]
+
+
+class Atom(Node):
+    """A term that affine arithmetic does not look into."""
+
+    @property
+    def bounds(self) -> Bounds:
+        """The lowest and highest values, both included."""
+        raise NotImplementedError
+
+    @cached_property
+    def text(self) -> str:
+        return str(self)
+
+    @property
+    def index(self) -> Ix:
+        low, high = self.bounds
+        return low if low == high else Index(((self, 1),), 0)
+
+
+@dataclass(frozen=True, eq=False)
+class Symbol(Atom):
+    """An extent that is known only when a kernel is launched."""
+
+    name: str
+    low: int
+    high: int
+
+    @property
+    def bounds(self) -> Bounds:
+        return self.low, self.high
+
+    def __str__(self) -> str:
+        return self.name
+
+
+@dataclass(frozen=True, eq=False)
+class Axis(Atom):
+    """A variable that runs from 0 up to its extent."""
+
+    name: str
+    extent: Ix
+
+    @cached_property
+    def bounds(self) -> Bounds:
+        return 0, max(highest(self.extent) - 1, 0)
+
+    @cached_property
+    def free(self) -> frozenset[Axis]:
+        return frozenset((self,))
+
+    def __str__(self) -> str:
+        return self.name
+
+
+@dataclass(frozen=True, eq=False)
+class Div(Atom):
+    operand: Index
+    divisor: Ix
+
+    @cached_property
+    def bounds(self) -> Bounds:
+        (low, high), (least, most) = self.operand.bounds, bounds(self.divisor)
+        return max(low, 0) // max(most, 1), high // max(least, 1)
+
+    def rebuild(self, visit: Visit) -> Any:
+        return visit(self.operand) // visit(self.divisor)
+
+    def __str__(self) -> str:
+        return f"({grouped(self.operand)} // {grouped(self.divisor)})"
+
+
+@dataclass(frozen=True, eq=False)
+class Mod(Atom):
+    operand: Index
+    divisor: Ix
+
+    @cached_property
+    def bounds(self) -> Bounds:
+        return 0, max(highest(self.divisor) - 1, 0)
+
+    def rebuild(self, visit: Visit) -> Any:
+        return visit(self.operand) % visit(self.divisor)
+
+    def __str__(self) -> str:
+        return f"({grouped(self.operand)} % {grouped(self.divisor)})"
+
+
+@dataclass(frozen=True, eq=False)
+class Product(Atom):
+    """Atoms multiplied together, as a symbolic stride makes them."""
+
+    factors: tuple[Atom, ...]
+
+    @cached_property
+    def bounds(self) -> Bounds:
+        lows, highs = zip(*(factor.bounds for factor in self.factors), strict=True)
+        return math.prod(lows), math.prod(highs)
+
+    def rebuild(self, visit: Visit) -> Any:
+        return product(_as_index(visit(factor)) for factor in self.factors)
+
+    def __str__(self) -> str:
+        return " * ".join(map(str, self.factors))
+
+
+@dataclass(frozen=True, eq=False)
+class Index(Node):
+    """`sum(atom * coefficient) + offset`. Every atom is non-negative."""
+
+    terms: tuple[tuple[Atom, int], ...]
+    offset: int
+
+    @cached_property
+    def bounds(self) -> Bounds:
+        low = high = self.offset
+        for atom, coefficient in self.terms:
+            least, most = atom.bounds if coefficient > 0 else atom.bounds[::-1]
+            low, high = low + least * coefficient, high + most * coefficient
+        return low, high
+
+    def rebuild(self, visit: Visit) -> Any:
+        scaled = ((_as_index(visit(atom)), coefficient) for atom, coefficient in self.terms)
+        return _weighted_sum(scaled, self.offset)
+
+    def __add__(self, other: Ix) -> Ix:
+        if not isinstance(other, int | Index):
+            return NotImplemented
+        return _weighted_sum(((self, 1), (other, 1)))
+
+    def __sub__(self, other: Ix) -> Ix:
+        if not isinstance(other, int | Index):
+            return NotImplemented
+        return _weighted_sum(((self, 1), (other, -1)))
+
+    def __rsub__(self, other: int) -> Ix:
+        return -self + other
+
+    def __neg__(self) -> Ix:
+        return self * -1
+
+    def __mul__(self, other: Ix) -> Ix:
+        if isinstance(other, int):
+            return _weighted_sum(((self, other),))
+        if not isinstance(other, Index):
+            return NotImplemented
+        pairs = [(_multiply(a, b), c * d) for a, c in self.terms for b, d in other.terms]
+        cross = [(self, other.offset), (other, self.offset)]
+        return _weighted_sum(pairs + cross, -self.offset * other.offset)
+
+    __radd__ = __add__
+    __rmul__ = __mul__
+
+    def __floordiv__(self, divisor: Ix) -> Ix:
+        return _divide(self, divisor)[0]
+
+    def __mod__(self, divisor: Ix) -> Ix:
+        return _divide(self, divisor)[1]
+
+    def __rfloordiv__(self, dividend: int) -> Ix:
+        return _divide(Index((), dividend), self)[0]
+
+    def __rmod__(self, dividend: int) -> Ix:
+        return _divide(Index((), dividend), self)[1]
+
+    def __str__(self) -> str:
+        return signed_sum([(atom.text, c) for atom, c in self.terms], self.offset)
+
+
+Ix: TypeAlias = "int | Index"
+Shape: TypeAlias = "tuple[Ix, ...]"
+
+
+def signed_sum(terms: Iterable[tuple[str, int]], offset: int = 0) -> str:
+    """Write `a * 2 - b + 1`."""
+    pieces = [(name if abs(c) == 1 else f"{name} * {abs(c)}", c) for name, c in terms]
+    if offset or not pieces:
+        pieces.append((str(abs(offset)), offset))
+    text = " ".join(f"{'-' if sign < 0 else '+'} {piece}" for piece, sign in pieces)
+    return text[2:] if text[0] == "+" else "-" + text[2:]
+
+
+def grouped(index: Ix) -> str:
+    """The index as text that can stand beside any operator."""
+    atom = lone_atom(index)
+    return str(index) if isinstance(index, int) or isinstance(atom, Axis | Symbol) else f"({index})"
+
+
+def bounds(index: Ix) -> Bounds:
+    return (index, index) if isinstance(index, int) else index.bounds
+
+
+def highest(index: Ix) -> int:
+    return bounds(index)[1]
+
+
+def terms(index: Ix) -> dict[Atom, int]:
+    return {} if isinstance(index, int) else dict(index.terms)
+
+
+def constant_part(index: Ix) -> int:
+    return index if isinstance(index, int) else index.offset
+
+
+def lone_atom(index: Ix) -> Atom | None:
+    """The atom that the index consists of, if it is nothing more."""
+    if isinstance(index, Index) and len(index.terms) == 1 and not index.offset:
+        atom, coefficient = index.terms[0]
+        return atom if coefficient == 1 else None
+    return None
+
+
+def product(values: Iterable[Ix]) -> Ix:
+    return reduce(lambda a, b: a * b, values, 1)
+
+
+def ceil_div(a: Ix, b: int) -> Ix:
+    return (a + (b - 1)) // b
+
+
+def strides(shape: Sequence[Ix]) -> Shape:
+    return tuple(product(shape[dim + 1 :]) for dim in range(len(shape)))
+
+
+def flatten(indices: Sequence[Ix], shape: Sequence[Ix]) -> Ix:
+    """The row-major position of an element."""
+    return _weighted_sum((i * s, 1) for i, s in zip(indices, strides(shape), strict=True))
+
+
+def unflatten(position: Ix, shape: Sequence[Ix]) -> Shape:
+    """The element at a row-major position. Past the end, the first long dimension overruns."""
+    first = next((dim for dim, extent in enumerate(shape) if extent != 1), 0)
+    return tuple(
+        0 if extent in (0, 1) or stride == 0
+        else position // stride if dim == first
+        else position // stride % extent
+        for dim, (extent, stride) in enumerate(zip(shape, strides(shape), strict=True))
+    )  # fmt: skip
+
+
+def evaluate(index: Ix, sizes: Mapping[str, int]) -> int:
+    """The value of an extent, given the sizes of its symbols."""
+    visit = rewriter(lambda node, _: sizes[node.name] if isinstance(node, Symbol) else None)
+    return int(visit(index))
+
+
+def symbols_in(*roots: Any) -> tuple[Symbol, ...]:
+    found = (node for node in walk(*roots) if isinstance(node, Symbol))
+    return tuple(sorted(found, key=str))
+
+
+def affine(coefficients: Mapping[Atom, int], offset: int = 0) -> Ix:
+    """The simplest index with these terms."""
+    kept = {atom: c for atom, c in coefficients.items() if c}
+    if len(kept) > 1 and (joined := _join_digits(kept, offset)) is not None:
+        return joined
+    if not kept:
+        return offset
+    return Index(tuple(sorted(kept.items(), key=lambda t: (-abs(t[1]), t[0].text))), offset)
+
+
+def _as_index(value: Atom | Ix) -> Ix:
+    return value.index if isinstance(value, Atom) else value
+
+
+def _weighted_sum(scaled: Iterable[tuple[Ix, int]], offset: int = 0) -> Ix:
+    coefficients: dict[Atom, int] = {}
+    for index, weight in scaled:
+        if isinstance(index, int):
+            offset += index * weight
+            continue
+        offset += index.offset * weight
+        for atom, coefficient in index.terms:
+            coefficients[atom] = coefficients.get(atom, 0) + coefficient * weight
+    return affine(coefficients, offset)
+
+
+def _factors(atom: Atom) -> tuple[Atom, ...]:
+    return atom.factors if isinstance(atom, Product) else (atom,)
+
+
+def _multiply(a: Atom, b: Atom) -> Ix:
+    return Product(tuple(sorted(_factors(a) + _factors(b), key=str))).index
+
+
+def _join_digits(kept: dict[Atom, int], offset: int) -> Ix | None:
+    """Undo one `a -> (a // d, a % d)`, where both digits stand at their proper weights."""
+    for atom, weight in kept.items():
+        if not isinstance(atom, Mod) or not isinstance(atom.divisor, int):
+            continue
+        operand, divisor = atom.operand, atom.divisor
+        upper = operand // divisor
+        wholes = [(upper, operand)] + [
+            (upper % other.divisor, operand % (divisor * other.divisor))
+            for other, c in kept.items()
+            if isinstance(other, Mod) and isinstance(other.divisor, int) and c == weight * divisor
+        ]
+        for digit, whole in wholes:
+            needed = terms(digit)
+            if needed and all(kept.get(a) == c * weight * divisor for a, c in needed.items()):
+                rest = {a: c for a, c in kept.items() if a is not atom and a not in needed}
+                rest_offset = offset - constant_part(digit) * weight * divisor
+                return affine(rest, rest_offset) + whole * weight
+    return None
+
+
+def _split(index: Index, divisor: int) -> tuple[Ix, Ix]:
+    """`index == whole * divisor + rest`, with every multiple of the divisor in `whole`."""
+    whole = {atom: c // divisor for atom, c in index.terms if c % divisor == 0}
+    rest = {atom: c for atom, c in index.terms if c % divisor}
+    carry, remainder = divmod(index.offset, divisor)
+    remaining = affine(rest, remainder)
+    borrow = bounds(remaining)[0] // divisor
+    return affine(whole, carry + borrow), remaining - borrow * divisor
+
+
+def _divide(index: Index, divisor: Ix) -> tuple[Ix, Ix]:
+    """The quotient and the remainder."""
+    if isinstance(divisor, Index):
+        return _divide_by_symbols(index, divisor)
+    if divisor <= 0:
+        raise ValueError(f"an index cannot be divided by {divisor}")
+    whole, rest = _split(index, divisor)
+    if isinstance(rest, int) or highest(rest) < divisor:
+        return whole, rest
+    # In (g * a + b) // (g * d) with b < g, b is too small to matter.
+    for common in sorted({math.gcd(c, divisor) for _, c in rest.terms} - {1}, reverse=True):
+        upper, lower = _split(rest, common)
+        if highest(lower) < common:
+            smaller = divisor // common
+            return whole + upper // smaller, upper % smaller * common + lower
+    match lone_atom(rest):
+        case Div(inner, int(first)):
+            return whole + inner // (first * divisor), Mod(rest, divisor).index
+        case Mod(inner, int(period)) if period % divisor == 0:
+            return whole + inner // divisor % (period // divisor), inner % divisor
+    return whole + Div(rest, divisor).index, Mod(rest, divisor).index
+
+
+def _divide_by_symbols(index: Index, divisor: Index) -> tuple[Ix, Ix]:
+    whole: Ix = 0
+    if len(divisor.terms) == 1 and not divisor.offset:
+        ((unit, scale),) = divisor.terms
+        for atom, coefficient in index.terms:
+            left = list(_factors(atom))
+            if coefficient % scale == 0 and all(
+                left.count(f) >= _factors(unit).count(f) for f in _factors(unit)
+            ):
+                for factor in _factors(unit):
+                    left.remove(factor)
+                whole += product(f.index for f in left) * (coefficient // scale)
+    rest = index - whole * divisor
+    axis = lone_atom(rest)
+    if rest == 0 or (isinstance(axis, Axis) and axis.extent == divisor):
+        return whole, rest
+    shift = max(0, -bounds(rest)[0])
+    shifted = rest + divisor * shift
+    operand = shifted if isinstance(shifted, Index) else Index((), shifted)
+    return whole - shift + Div(operand, divisor).index, Mod(operand, divisor).index

@@ -1,0 +1,78 @@
+"""The scalar operations, each defined by what NumPy does for it."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from ansorlite.ir import dtypes
+
+
+def _truncating_divide(a: Any, b: Any) -> Any:
+    return (a - np.fmod(a, b)) // b
+
+
+#: Operations whose result is a float whatever they are given.
+REAL: dict[str, Callable[..., Any]] = {
+    "div": np.divide,
+    "pow": np.power,
+    "exp": np.exp,
+    "expm1": np.expm1,
+    "log": np.log,
+    "log1p": np.log1p,
+    "sqrt": np.sqrt,
+    "erf": np.vectorize(math.erf, otypes=[np.float64]),
+    "tanh": np.tanh,
+    "sin": np.sin,
+    "cos": np.cos,
+    "floor": np.floor,
+    "ceil": np.ceil,
+    "round": np.rint,
+}
+#: Operations whose result is a bool.
+PREDICATES: dict[str, Callable[..., Any]] = {
+    "lt": np.less,
+    "le": np.less_equal,
+    "eq": np.equal,
+    "isnan": np.isnan,
+    "and": np.logical_and,
+    "or": np.logical_or,
+    "xor": np.logical_xor,
+    "not": np.logical_not,
+}
+OPERATIONS: dict[str, Callable[..., Any]] = {
+    "add": np.add,
+    "sub": np.subtract,
+    "mul": np.multiply,
+    "idiv": _truncating_divide,
+    "rem": np.fmod,  # Takes the sign of the dividend.
+    "neg": np.negative,
+    "abs": np.abs,
+    "max": np.maximum,  # Both pass NaN on.
+    "min": np.minimum,
+    "where": np.where,
+    **REAL,
+    **PREDICATES,
+}
+
+#: The operation that folds two values, for each kind of reduction.
+COMBINERS = {"sum": "add", "prod": "mul", "max": "max", "min": "min"}
+
+
+def compute(op: str, operands: list[Any], dtype: str) -> Any:
+    """Apply an operation to arrays, as a kernel would: 16-bit floats are held in 32 bits."""
+    with np.errstate(all="ignore"):
+        if op == "cast":
+            result = np.asarray(operands[0]).astype(dtypes.to_numpy(dtype))
+        else:
+            result = np.asarray(OPERATIONS[op](*operands))
+        return result.astype(dtypes.in_registers(dtype), copy=False)
+
+
+def identity(reduction: str, dtype: str) -> float:
+    """The result of reducing nothing."""
+    low, high = (-math.inf, math.inf) if dtype in dtypes.FLOATS else dtypes.limits(dtype)
+    return {"sum": 0, "prod": 1, "max": low, "min": high}[reduction]

@@ -1,0 +1,152 @@
+"""What fusion and the sketch rules both need to know about a formula. No operator is named."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass
+from functools import reduce
+from typing import Any
+
+from ansorlite.ir import dtypes
+from ansorlite.ir.expr import Apply, Const, Expr, Load, Loaded, Reduce, const
+from ansorlite.ir.index import Axis, flatten, highest, unflatten
+from ansorlite.ir.node import rewriter, substitute, walk
+
+
+def span(axes: Iterable[Axis]) -> int:
+    """How many combinations the axes have, with symbols at their highest."""
+    return math.prod(highest(axis.extent) for axis in axes)
+
+
+def outermost_reductions(*roots: Any) -> list[Reduce]:
+    nodes = walk(*roots, stop=lambda node: isinstance(node, Reduce))
+    return [node for node in nodes if isinstance(node, Reduce)]
+
+
+def loads_in(*roots: Any) -> list[Load]:
+    return [node for node in walk(*roots) if isinstance(node, Load)]
+
+
+def stride(load: Load, axis: Axis) -> int:
+    """How far the first step along an axis moves a load, in elements."""
+
+    def offset(step: int) -> int:
+        def rule(node: Any, _: Any) -> int | None:
+            if isinstance(node, Axis | Loaded):
+                return step if node is axis else 0
+            return None
+
+        return highest(rewriter(rule)(load.offset))
+
+    return abs(offset(1) - offset(0)) if axis in load.free else 0
+
+
+def factors(value: Expr) -> list[Expr]:
+    """The value as a product. Division by a number counts as a factor."""
+    match value:
+        case Apply("mul", (a, b)):
+            return factors(a) + factors(b)
+        case Apply("div", (a, Const(divisor))) if 1e-30 < abs(divisor) < 1e30:
+            return [*factors(a), const(1 / divisor, value.dtype)]
+    return [value]
+
+
+def multiply(values: Sequence[Expr], dtype: str) -> Expr:
+    return reduce(lambda a, b: a * b, values) if values else const(1, dtype)
+
+
+@dataclass(frozen=True)
+class Roles:
+    """The axes that make a sum of products a matrix product: no factor reads both kinds."""
+
+    rows: frozenset[Axis]
+    columns: frozenset[Axis]
+
+    def matches(self, other: Roles) -> bool:
+        return {self.rows, self.columns} == {other.rows, other.columns}
+
+
+def contraction(total: Reduce) -> Roles | None:
+    """The largest matrix product in a reduction, if there is one. Other axes are its batch."""
+    if total.op != "sum" or dtypes.in_registers(total.dtype) != "float32":
+        return None
+    summed = [f for f in factors(total.body) if not f.free.isdisjoint(total.axes)]
+    classes: dict[frozenset[Expr], set[Axis]] = {}
+    for axis in sorted(total.free, key=str):
+        if readers := frozenset(factor for factor in summed if axis in factor.free):
+            classes.setdefault(readers, set()).add(axis)
+    pairs = [
+        Roles(frozenset(classes[a]), frozenset(classes[b]))
+        for a, b in itertools.combinations(classes, 2)
+        if a.isdisjoint(b)
+    ]
+    return max(pairs, key=lambda roles: span(roles.rows | roles.columns), default=None)
+
+
+def operands(
+    total: Reduce, rows: Collection[Axis], columns: Collection[Axis]
+) -> tuple[Expr, Expr, Expr] | None:
+    """`left, right, scale` such that the reduction is `scale * sum(left * right)`."""
+    if total.op != "sum" or dtypes.in_registers(total.dtype) != "float32":
+        return None
+    left, right, scale = [], [], []
+    for factor in factors(total.body):
+        if factor.free.isdisjoint(total.axes):
+            scale.append(factor)
+        elif factor.free.isdisjoint(columns):
+            left.append(factor)
+        elif factor.free.isdisjoint(rows):
+            right.append(factor)
+        else:
+            return None
+    a, b, c = (multiply(group, total.dtype) for group in (left, right, scale))
+    return None if a.free.isdisjoint(rows) or b.free.isdisjoint(columns) else (a, b, c)
+
+
+@dataclass(frozen=True)
+class SoftmaxAverage:
+    """A reduction that is `sum(softmax(score) * value)`."""
+
+    score: Expr
+    value: Expr
+    #: Whether weights that are NaN, as on a row of -inf, count as zero.
+    guarded: bool
+
+
+def softmax_average(total: Reduce) -> SoftmaxAverage | None:
+    if total.op != "sum":
+        return None
+    parts = factors(total.body)
+    for number, part in enumerate(parts):
+        weight, guarded = _without_casts(part), False
+        match weight:
+            case Apply("where", (Apply("isnan", (tested,)), Const(0), kept)) if tested is kept:
+                weight, guarded = _without_casts(kept), True
+        match weight:
+            case Apply(
+                "div",
+                (
+                    Apply("exp", (Apply("sub", (score, Reduce("max") as peak)),)) as numerator,
+                    Reduce("sum") as denominator,
+                ),
+            ) if _runs_over(peak, score, total) and _runs_over(denominator, numerator, total):
+                value = multiply(parts[:number] + parts[number + 1 :], total.dtype)
+                return SoftmaxAverage(score, value, guarded)
+    return None
+
+
+def _without_casts(value: Expr) -> Expr:
+    while isinstance(value, Apply) and value.op == "cast" and value.dtype in dtypes.FLOATS:
+        value = value.operands[0]
+    return value
+
+
+def _runs_over(inner: Reduce, body: Expr, outer: Reduce) -> bool:
+    """Whether `inner` reduces the very values that `body` takes along the outer axes."""
+    if inner.extent != outer.extent or not inner.free.isdisjoint(outer.axes):
+        return False
+    place = flatten([a.index for a in outer.axes], [a.extent for a in outer.axes])
+    indices = unflatten(place, [axis.extent for axis in inner.axes])
+    return substitute(inner.body, dict(zip(inner.axes, indices, strict=True))) is body

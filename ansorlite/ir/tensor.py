@@ -1,0 +1,255 @@
+"""Tensors: inputs, constants, and stages that give a formula for each element."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from ansorlite.errors import Error
+from ansorlite.ir import dtypes
+from ansorlite.ir.expr import (
+    Apply,
+    Arithmetic,
+    Const,
+    Expr,
+    Load,
+    Loaded,
+    NotNegative,
+    Operand,
+    Position,
+    Reduce,
+    apply,
+    as_expr,
+    as_index,
+    cast,
+    conjuncts,
+    const,
+    position,
+    reduction,
+)
+from ansorlite.ir.index import Axis, Index, Ix, Shape, flatten, product, unflatten
+from ansorlite.ir.node import substitute, walk
+
+_serial = itertools.count()
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Tensor(Arithmetic):
+    """A stage has a `body` over its `axes`. Any other tensor is given from outside."""
+
+    name: str
+    shape: Shape
+    dtype: str
+    axes: tuple[Axis, ...] = ()
+    body: Expr | None = None
+    #: Known when the model is built, so it may be packed and fetched early.
+    constant: bool = False
+    value: np.ndarray[Any, Any] | None = None
+
+    @property
+    def rank(self) -> int:
+        return len(self.shape)
+
+    @cached_property
+    def size(self) -> Ix:
+        return product(self.shape)
+
+    @property
+    def indices(self) -> Shape:
+        return tuple(axis.index for axis in self.axes)
+
+    @cached_property
+    def sources(self) -> tuple[Tensor, ...]:
+        """The tensors that the body reads."""
+        return tuple(dict.fromkeys(n.tensor for n in walk(self.body) if isinstance(n, Load)))
+
+    @cached_property
+    def reductions(self) -> tuple[Reduce, ...]:
+        return tuple(node for node in walk(self.body) if isinstance(node, Reduce))
+
+    @cached_property
+    def is_view(self) -> bool:
+        """Whether reading this stage costs no more than index arithmetic."""
+        return self.body is not None and _is_view(self.body)
+
+    def at(self, indices: Sequence[Ix]) -> Expr:
+        """The stage's formula for one element."""
+        result: Expr = substitute(self.body, dict(zip(self.axes, indices, strict=True)))
+        return result
+
+    def __getitem__(self, key: Any) -> Expr:
+        given = tuple(key) if isinstance(key, tuple | list) else (key,)
+        if len(given) != self.rank:
+            raise Error(f"{self!r} takes {self.rank} indices, not {len(given)}")
+        indices = tuple(
+            0 if extent == 1 else as_index(i, extent) if isinstance(i, Expr) else i
+            for i, extent in zip(given, self.shape, strict=True)
+        )
+        return self.at(indices) if self.is_view else Load(self, indices)
+
+    def __repr__(self) -> str:
+        return f"{self.name}: {self.dtype}[{', '.join(map(str, self.shape))}]"
+
+    @classmethod
+    def operate(cls, op: str, *operands: Any) -> Any:
+        return elementwise(lambda *values: apply(op, *values), *operands)
+
+    def dim(self, axis: int) -> int:
+        """A dimension's number, counted from the front."""
+        if not -self.rank <= axis < self.rank:
+            raise Error(f"axis {axis} is out of range for a tensor of rank {self.rank}")
+        return axis % self.rank
+
+    def astype(self, dtype: str) -> Tensor:
+        return self if dtype == self.dtype else elementwise(lambda x: cast(x, dtype), self)
+
+    def reshape(self, shape: Sequence[Ix]) -> Tensor:
+        if product(shape) != self.size:
+            raise Error(f"cannot reshape {list(self.shape)} to {list(shape)}")
+        return compute(shape, lambda *i: self[unflatten(flatten(i, shape), self.shape)])
+
+    def transpose(self, *order: int) -> Tensor:
+        if sorted(order) != list(range(self.rank)):
+            raise Error(f"{list(order)} is not an order of {self.rank} dimensions")
+        shape = [self.shape[dim] for dim in order]
+        return compute(shape, lambda *i: self[[i[order.index(d)] for d in range(self.rank)]])
+
+    def broadcast_at(self, indices: Sequence[Ix]) -> Expr:
+        """The element that NumPy's broadcasting puts at these indices of a larger tensor."""
+        return self[indices[len(indices) - self.rank :]]
+
+    def reduce(
+        self,
+        op: str,
+        axes: int | Iterable[int] | None = None,
+        keepdims: bool = False,
+        then: Callable[[Expr, Ix], Expr] = lambda total, count: total,
+    ) -> Tensor:
+        """Reduce over some dimensions, and finish each result with `then(total, count)`."""
+        chosen = range(self.rank) if axes is None else [axes] if isinstance(axes, int) else axes
+        dims = sorted({self.dim(axis) for axis in chosen})
+        kept = [dim for dim in range(self.rank) if keepdims or dim not in dims]
+        extents = [self.shape[dim] for dim in dims]
+
+        def element(*outer: Ix) -> Expr:
+            def term(*inner: Ix) -> Expr:
+                at = dict(zip(kept, outer, strict=True)) | dict(zip(dims, inner, strict=True))
+                return self[[at[dim] for dim in range(self.rank)]]
+
+            return then(reduce_over(op, extents, term), product(extents))
+
+        return compute([1 if dim in dims else self.shape[dim] for dim in kept], element)
+
+    def sum(self, axes: int | Iterable[int] | None = None, keepdims: bool = False) -> Tensor:
+        return self.reduce("sum", axes, keepdims)
+
+    def max(self, axes: int | Iterable[int] | None = None, keepdims: bool = False) -> Tensor:
+        return self.reduce("max", axes, keepdims)
+
+    def mean(self, axes: int | Iterable[int] | None = None, keepdims: bool = False) -> Tensor:
+        op = "div" if self.dtype in dtypes.FLOATS else "idiv"
+        return self.reduce("sum", axes, keepdims, lambda total, count: apply(op, total, count))
+
+
+def _is_view(body: Expr) -> bool:
+    match body:
+        case Const() | Position() | NotNegative():
+            return True
+        case Load():
+            return not any(isinstance(node, Loaded) for node in walk(body))
+        case Apply("where", (condition, inner, Const())):
+            padding = all(isinstance(part, NotNegative) for part in conjuncts(condition))
+            return padding and _is_view(inner)
+    return False
+
+
+def _checked_shape(shape: Iterable[Ix]) -> Shape:
+    extents = tuple(int(e) if isinstance(e, np.integer) else e for e in shape)
+    if not all(isinstance(e, Index) or (isinstance(e, int) and e >= 0) for e in extents):
+        raise Error(f"{list(extents)} is not a shape: sizes are integers from 0 up")
+    return extents
+
+
+def fresh_axes(shape: Iterable[Ix]) -> tuple[Axis, ...]:
+    return tuple(Axis(f"a{next(_serial)}", extent) for extent in _checked_shape(shape))
+
+
+def placeholder(
+    shape: Sequence[Ix], dtype: str = "float32", *, name: str = "x", constant: bool = False
+) -> Tensor:
+    """An input. Mark weights as `constant`, so that kernels may have them packed."""
+    return Tensor(name, _checked_shape(shape), dtypes.checked(dtype), constant=constant)
+
+
+def constant(value: np.ndarray[Any, Any]) -> Tensor:
+    """A known tensor. One number, or integers in even steps, become a formula and need no load."""
+    dtype, axes = dtypes.checked(value.dtype.name), fresh_axes(value.shape)
+    body: Expr | None = None
+    if value.size == 1 or (value.size and dtype not in dtypes.FLOATS and np.ptp(value + 0) == 0):
+        body = const(value.flat[0], dtype)
+    elif value.size and dtype == "int64" and np.abs(value.astype(float)).max() < 2**31:
+        first = int(value.flat[0])
+        steps = [
+            int(value.take(min(1, extent - 1), dim).flat[0]) - first
+            for dim, extent in enumerate(value.shape)
+        ]
+        grids = np.indices(value.shape, sparse=True)
+        if np.array_equal(value, first + sum(g * s for g, s in zip(grids, steps, strict=True))):
+            body = position(first + sum(a.index * s for a, s in zip(axes, steps, strict=True)))
+    return Tensor("w", value.shape, dtype, axes, body, constant=True, value=value)
+
+
+def compute(shape: Sequence[Ix], element: Callable[..., Operand]) -> Tensor:
+    """The tensor whose element at `i, j, ...` is `element(i, j, ...)`."""
+    axes = fresh_axes(shape)
+    body = as_expr(element(*(axis.index for axis in axes)))
+    return Tensor("t", tuple(axis.extent for axis in axes), body.dtype, axes, body)
+
+
+def reduce_over(op: str, extents: Ix | Sequence[Ix], term: Callable[..., Operand]) -> Expr:
+    """The sum, product, maximum or minimum of `term(k, ...)` over all indices below `extents`."""
+    axes = fresh_axes([extents] if isinstance(extents, int | Index) else extents)
+    return reduction(op, axes, as_expr(term(*(axis.index for axis in axes))))
+
+
+def sum_over(extents: Ix | Sequence[Ix], term: Callable[..., Operand]) -> Expr:
+    return reduce_over("sum", extents, term)
+
+
+def broadcast_shape(*shapes: Sequence[Ix]) -> Shape:
+    result: list[Ix] = []
+    for extents in itertools.zip_longest(*(shape[::-1] for shape in shapes), fillvalue=1):
+        long = set(extents) - {1}
+        if len(long) > 1:
+            raise Error(f"the shapes {', '.join(str(list(s)) for s in shapes)} do not broadcast")
+        result.append(long.pop() if long else 1)
+    return tuple(reversed(result))
+
+
+def elementwise(function: Callable[..., Operand], *operands: Tensor | Operand) -> Tensor:
+    """Apply a function of scalars to tensors, which are broadcast together."""
+    shape = broadcast_shape(*(x.shape for x in operands if isinstance(x, Tensor)))
+    return compute(
+        shape,
+        lambda *i: function(*(x.broadcast_at(i) if isinstance(x, Tensor) else x for x in operands)),
+    )
+
+
+def topological(outputs: Iterable[Tensor], stop: Callable[[Tensor], bool]) -> list[Tensor]:
+    """The outputs and all that they read, sources first. Tensors that meet `stop` are leaves."""
+    order: dict[Tensor, None] = {}
+    stack = [(tensor, False) for tensor in reversed(list(outputs))]
+    while stack:
+        tensor, entered = stack.pop()
+        if entered:
+            order[tensor] = None
+        elif tensor not in order:
+            stack.append((tensor, True))
+            if not stop(tensor):
+                stack.extend((source, False) for source in reversed(tensor.sources))
+    return list(order)

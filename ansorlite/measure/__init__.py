@@ -1,0 +1,1 @@
+"""Checking kernels against an independent reference, and timing them on Ray workers."""

@@ -1,0 +1,128 @@
+"""Checking and timing one kernel at a time, in this process."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from random import Random
+from typing import Any
+
+import numpy as np
+import torch
+
+from ansorlite.errors import WrongAnswer
+from ansorlite.ir.definition import Definition
+from ansorlite.measure.oracle import Oracle
+from ansorlite.measure.timing import time_us
+from ansorlite.plan.kernel import Binary, KernelSpec, Packing
+from ansorlite.runtime.device import Device, Run, Scratch, arguments_of, grid_of
+from ansorlite.runtime.tensors import packed
+
+_ROUNDS = 5
+_ROUND_US = 200  # A round has about this much work, within the limits below.
+_MOST_LAUNCHES = 20
+_MOST_COPIED_BYTES = 256 << 20
+
+
+@dataclass(frozen=True)
+class Measurement:
+    outcome: str
+    times_us: tuple[float, ...] = ()
+    message: str = ""
+
+
+class Bench:
+    """One definition's sample inputs and right answers, on a device."""
+
+    def __init__(self, definition: Definition, device: Device) -> None:
+        self._definition, self._device = definition, device
+        self._oracle = Oracle(definition, device.where)
+        self._copies: dict[tuple[int, Packing | None], list[torch.Tensor]] = {}
+
+    def check(self, spec: KernelSpec, binary: Binary | None) -> str | None:
+        """What is wrong with the kernel, if anything."""
+        outputs = self._oracle.poisoned()
+        self._bind(spec, binary, outputs, Scratch(self._device.where))()
+        return self._oracle.complaint(outputs)
+
+    def check_sample(self, spec: KernelSpec, tiles: int) -> str | None:
+        """The same in the interpreter, for the first and last tiles and some between."""
+        from ansorlite.runtime.interpreter import interpret
+
+        oracle, count = self._oracle, grid_of(spec, self._oracle.sizes)[0]
+        chosen: Sequence[int] = range(count)
+        if count > tiles:
+            chosen = [0, *Random(0).sample(chosen[1:-1], tiles - 2), count - 1]
+        outputs = oracle.poisoned()
+        written = [torch.full_like(output, count <= tiles, dtype=torch.bool) for output in outputs]
+
+        def watch(tensor: torch.Tensor, elements: np.ndarray[Any, Any]) -> None:
+            for output, marks in zip(outputs, written, strict=True):
+                if tensor is output:
+                    marks.view(-1)[elements.astype(np.int64)] = True
+
+        scratch = Scratch(self._device.where)
+        values = arguments_of(spec, self._inputs(spec) + outputs, oracle.sizes, scratch)
+        try:
+            interpret(spec, values, chosen, watch)
+        except WrongAnswer as error:
+            return str(error)
+        if count and not any(marks.any() for marks in written):
+            return "the kernel wrote nothing"
+        return oracle.complaint(outputs, written)
+
+    def measure(
+        self, spec: KernelSpec, binary: Binary, flush: Run | None, thorough: bool = False
+    ) -> Measurement:
+        """Check, time, and check what the timed launches left.
+
+        With `flush`, each launch finds its weights in memory, not in the cache, as it would in a
+        network whose weights outgrow the cache.
+        """
+        outputs, scratch = self._oracle.poisoned(), Scratch(self._device.where)
+        once = self._bind(spec, binary, outputs, scratch)
+        once()
+        if complaint := self._oracle.complaint(outputs):
+            return Measurement("wrong", message=complaint)
+        effort = 10 if thorough else 1
+        alone = time_us([once], rounds=1)[0][0]
+        count = max(min(int(_ROUND_US / alone), _MOST_LAUNCHES), 2) * effort
+        runs = [once] * count
+        if flush is not None and self._weight_bytes:
+            count = max(min(count, _MOST_COPIED_BYTES // self._weight_bytes, _MOST_LAUNCHES), 1)
+            runs = [self._bind(spec, binary, outputs, scratch, copy) for copy in range(count)]
+        times = time_us(
+            [self._device.record(runs)], 1 + _ROUNDS * (3 if thorough else 1), before=flush
+        )
+        if complaint := self._oracle.complaint(outputs):
+            return Measurement("wrong", message=f"when launched again and again, {complaint}")
+        return Measurement("ok", tuple(round(time / count, 3) for time in times[0][1:]))
+
+    @cached_property
+    def _weight_bytes(self) -> int:
+        pairs = zip(self._definition.inputs, self._oracle.inputs, strict=True)
+        return sum(tensor.nbytes for x, tensor in pairs if x.constant)
+
+    def _inputs(self, spec: KernelSpec, copy: int = 0) -> list[torch.Tensor]:
+        tensors = list(self._oracle.inputs)
+        for slot, (x, packing) in enumerate(
+            zip(self._definition.inputs, spec.packings, strict=True)
+        ):
+            if x.constant:
+                copies = self._copies.setdefault((slot, packing), [])
+                while len(copies) <= copy:
+                    copies.append(packed(tensors[slot], packing))
+                tensors[slot] = copies[copy]
+        return tensors
+
+    def _bind(
+        self,
+        spec: KernelSpec,
+        binary: Binary | None,
+        outputs: Sequence[torch.Tensor],
+        scratch: Scratch,
+        copy: int = 0,
+    ) -> Run:
+        tensors = [*self._inputs(spec, copy), *outputs]
+        return self._device.bind(spec, binary, tensors, self._oracle.sizes, scratch)

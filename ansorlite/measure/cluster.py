@@ -1,0 +1,88 @@
+"""Starting an embedded Ray that talks to nothing but the loopback interface."""
+
+from __future__ import annotations
+
+import logging
+import os
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from ansorlite.errors import Error
+from ansorlite.runtime.build import cores
+
+#: Ray reads these when it is imported. The first makes it use 127.0.0.1 as the node's address,
+#: where it would otherwise find one by opening a socket towards a public name server.
+_LOOPBACK = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_USAGE_STATS_ENABLED": "0"}
+_QUIET = {"RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "0"}
+_OBJECT_STORE_BYTES = 1 << 30
+
+
+@contextmanager
+def ray_session(gpus: Sequence[int] = ()) -> Iterator[Any]:
+    """The `ray` module, ready for use. A session that the user started is used as it is."""
+    if "ray" in sys.modules and sys.modules["ray"].is_initialized():
+        yield sys.modules["ray"]
+        return
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")
+    chosen = ",".join(visible[number] if visible[0] else str(number) for number in gpus)
+    with _environment(_LOOPBACK | _QUIET):
+        import ray
+
+        with _off_the_network(), _environment({"CUDA_VISIBLE_DEVICES": chosen} if gpus else {}):
+            ray.init(
+                address="local",
+                include_dashboard=False,
+                num_cpus=cores(),
+                num_gpus=len(gpus),
+                object_store_memory=_OBJECT_STORE_BYTES,
+                log_to_driver=False,
+                logging_level=logging.ERROR,
+            )
+        try:
+            yield ray
+        finally:
+            ray.shutdown()
+
+
+@contextmanager
+def _environment(settings: Mapping[str, str]) -> Iterator[None]:
+    before = {name: os.environ.get(name) for name in settings}
+    os.environ.update(settings)
+    try:
+        yield
+    finally:
+        for name, value in before.items():
+            if value is None:
+                del os.environ[name]
+            else:
+                os.environ[name] = value
+
+
+@contextmanager
+def _off_the_network() -> Iterator[None]:
+    """Ray's API server asks cloud metadata addresses even with the dashboard off, so skip it.
+
+    The flag is set again here because the user may have imported Ray before we could set its
+    variable. Both are private names: if either is gone, Ray must not be started.
+    """
+    import ray
+    from ray._private import node, ray_constants
+
+    hooks = [(node.Node, "start_api_server", lambda *_, **__: None)]
+    flags = [(ray_constants, "ENABLE_RAY_CLUSTER", False)]
+    changes: list[tuple[Any, str, Any]] = [*hooks, *flags]
+    if not all(hasattr(owner, name) for owner, name, _ in changes):
+        raise Error(
+            f"Ray {ray.__version__} cannot be kept on the loopback interface; install a version "
+            "that ansorlite supports, or start Ray yourself before tuning"
+        )
+    originals = [(owner, name, getattr(owner, name)) for owner, name, _ in changes]
+    try:
+        for owner, name, value in changes:
+            setattr(owner, name, value)
+        yield
+    finally:
+        for owner, name, value in originals:
+            setattr(owner, name, value)

@@ -1,0 +1,108 @@
+"""What a kernel for a definition must give on sample inputs, element by element."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import torch
+
+from ansorlite.ir import dtypes
+from ansorlite.ir.definition import Definition
+from ansorlite.ir.expr import Apply, Reduce
+from ansorlite.ir.index import highest
+from ansorlite.ir.node import walk
+from ansorlite.measure.reference import evaluate
+from ansorlite.measure.samples import sample_inputs
+from ansorlite.runtime.tensors import torch_type
+
+#: The relative error of rounding once to each type. Tensor cores truncate to tf32.
+_ROUNDING = {"float16": 2**-11, "bfloat16": 2**-8, "tf32": 2**-10, "float32": 2**-24}
+_FLOOR = {"float32": 2**-17, "float64": 2**-40}  # Fast exp and division, and long sums.
+_MASK_VALUES = 1e30
+
+
+@dataclass(frozen=True)
+class _Expected:
+    value: torch.Tensor
+    #: None demands equality.
+    tolerance: torch.Tensor | None
+    dtype: str
+
+
+class Oracle:
+    def __init__(
+        self, definition: Definition, where: torch.device, sizes: Mapping[str, int] | None = None
+    ) -> None:
+        """Symbols are at their highest unless `sizes` says otherwise."""
+        self.sizes = dict(sizes or {symbol.name: symbol.high for symbol in definition.symbols})
+        for positive in (False, True):
+            self.inputs = sample_inputs(definition, self.sizes, where, positive=positive)
+            exact = evaluate(definition, self.inputs, self.sizes, where)
+            if not any(value.isnan().any() for value in exact):
+                break
+        single = evaluate(definition, self.inputs, self.sizes, where, torch.float32)
+        inner = _inner_error(definition)
+        self._expected = [
+            _expect(value, rough, output.dtype, inner)
+            for value, rough, output in zip(exact, single, definition.outputs, strict=True)
+        ]
+
+    def poisoned(self) -> list[torch.Tensor]:
+        """Fresh outputs in which every element is wrong, so that none can go unwritten."""
+        return [
+            (
+                torch.where(e.value.isnan(), 0.0, torch.nan)
+                if e.tolerance is not None
+                else ~e.value
+            ).to(torch_type(e.dtype))
+            for e in self._expected
+        ]
+
+    def complaint(
+        self, outputs: Sequence[torch.Tensor], written: Sequence[torch.Tensor] | None = None
+    ) -> str | None:
+        """What is wrong with the outputs, if anything. `written` limits which elements count."""
+        for number, (output, expected) in enumerate(zip(outputs, self._expected, strict=True)):
+            got, want = output.to(expected.value.dtype), expected.value
+            right = got == want
+            if expected.tolerance is not None:
+                right |= ((got - want).abs() <= expected.tolerance) | (got.isnan() & want.isnan())
+            wrong = ~right if written is None else ~right & written[number]
+            if wrong.any():
+                first = int(wrong.flatten().to(torch.uint8).argmax())
+                return (
+                    f"{int(wrong.sum())} of {wrong.numel()} elements of output {number} are wrong; "
+                    f"element {first} is {got.flatten()[first]:.6g}, not {want.flatten()[first]:.6g}"
+                )
+        return None
+
+
+def _inner_error(definition: Definition) -> float:
+    """The error that honest arithmetic leaves, relative to the size of a typical result."""
+    nodes = walk(*(stage.body for stage in definition.stages))
+    sums = [node for node in nodes if isinstance(node, Reduce) and node.op == "sum"]
+    length = max((highest(total.extent) for total in sums), default=1)
+    kinds = {node.dtype for node in nodes if isinstance(node, Apply) and node.op == "cast"}
+    for total in sums:
+        if isinstance(total.body, Apply) and total.body.op in ("mul", "div"):
+            kinds.add(definition.operand_type(total.dtype))
+    stored = {x.dtype for x in definition.inputs + definition.outputs} & set(dtypes.FLOATS)
+    floor = _FLOOR["float64" if stored == {"float64"} and "float32" not in kinds else "float32"]
+    rounding = max((_ROUNDING.get(kind, 0.0) for kind in kinds), default=0.0)
+    return floor + 12 * rounding + min(floor, _ROUNDING["float32"]) * 8 * length**0.5
+
+
+def _expect(exact: torch.Tensor, rough: torch.Tensor, dtype: str, inner: float) -> _Expected:
+    if dtype not in dtypes.FLOATS:
+        return _Expected(exact, None, dtype)
+    stored = exact.to(torch_type(dtype)).to(exact.dtype)
+    value = torch.where(stored.isinf(), stored, exact)
+    ordinary = value[value.abs() < _MASK_VALUES]
+    typical = ordinary.square().mean().sqrt() if ordinary.numel() else 0.0
+    # Where single precision itself strays, as next to a pole, so may a kernel.
+    stray = (rough - exact).abs().nan_to_num(0.0, 0.0)
+    tolerance = (2 * _ROUNDING.get(dtype, 0.0) + inner) * value.abs() + inner * typical + 8 * stray
+    tolerance = tolerance.nan_to_num(0.0, 0.0) + (2**-24 if dtype == "float16" else 2**-126)
+    held = torch_type(dtypes.in_registers(dtype))
+    return _Expected(value.to(held), tolerance.to(held), dtype)

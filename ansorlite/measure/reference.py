@@ -1,0 +1,218 @@
+"""The reference: a definition evaluated stage by stage with torch, in double precision.
+
+It shares nothing with the sketches: no inlining, no tiles, no packed weights, no flat offsets.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from functools import reduce
+from typing import Any
+
+import torch
+
+from ansorlite.ir import dtypes
+from ansorlite.ir.definition import Definition
+from ansorlite.ir.expr import Apply, Const, Expr, Load, Loaded, NotNegative, Position, Reduce
+from ansorlite.ir.index import Axis, Div, Index, Mod, Product, Symbol
+from ansorlite.ir.node import Visit, rewriter, walk
+from ansorlite.ir.tensor import Tensor
+from ansorlite.runtime.tensors import concrete, torch_type
+
+_CHUNK = 1 << 25  # Elements in the largest temporary.
+
+_RENAMED = {
+    "idiv": lambda a, b: torch.div(a, torch.where(b == 0, 1, b), rounding_mode="trunc"),
+    "rem": lambda a, b: torch.fmod(a, b if b.is_floating_point() else torch.where(b == 0, 1, b)),
+    "max": torch.maximum,
+    "min": torch.minimum,
+    "and": torch.logical_and,
+    "or": torch.logical_or,
+    "xor": torch.logical_xor,
+    "not": torch.logical_not,
+}
+_REDUCERS: dict[str, Callable[..., torch.Tensor]] = {
+    "sum": torch.sum,
+    "prod": torch.prod,
+    "max": torch.amax,
+    "min": torch.amin,
+}
+
+
+def evaluate(
+    definition: Definition,
+    inputs: Sequence[torch.Tensor],
+    sizes: Mapping[str, int],
+    where: torch.device,
+    real: torch.dtype = torch.float64,
+) -> list[torch.Tensor]:
+    """The outputs, with floats in the type `real` and integers in 64 bits."""
+    values = {
+        x: given.to(where, _held(x.dtype, real))
+        for x, given in zip(definition.inputs, inputs, strict=True)
+    }
+    for stage in definition.stages:
+        values[stage] = _Stage(stage, values, sizes, where, real).whole()
+    return [values[output] for output in definition.outputs]
+
+
+def _held(dtype: str, real: torch.dtype) -> torch.dtype:
+    if dtype in dtypes.FLOATS:
+        return torch.float64 if dtype == "float64" else real
+    return torch.bool if dtype == "bool" else torch.int64
+
+
+def _wrapped(value: torch.Tensor, dtype: str) -> torch.Tensor:
+    """Integers overflow as their own type does."""
+    if dtype not in dtypes.INTEGERS or dtypes.ITEMSIZE[dtype] == 8:
+        return value
+    low, high = dtypes.limits(dtype)
+    return (value - low) % (high - low + 1) + low
+
+
+def _factors(value: Expr) -> list[Expr]:
+    if isinstance(value, Apply) and value.op == "mul":
+        return [factor for operand in value.operands for factor in _factors(operand)]
+    return [value]
+
+
+class _Stage:
+    """Each axis of the stage, reduced or not, is one dimension of a broadcast grid."""
+
+    def __init__(
+        self,
+        stage: Tensor,
+        values: Mapping[Tensor, torch.Tensor],
+        sizes: Mapping[str, int],
+        where: torch.device,
+        real: torch.dtype,
+    ) -> None:
+        self.stage, self.values, self.sizes, self.where, self.real = (
+            stage,
+            values,
+            sizes,
+            where,
+            real,
+        )
+        summed = (axis for total in stage.reductions for axis in total.axes)
+        self.axes = list(dict.fromkeys([*stage.axes, *summed]))
+        self.ranges: dict[Axis, range] = {}
+
+    def whole(self) -> torch.Tensor:
+        extents = concrete(tuple(axis.extent for axis in self.axes), self.sizes)
+        dtype = _held(self.stage.dtype, self.real)
+        result = torch.empty(extents[: self.stage.rank], dtype=dtype, device=self.where)
+        temporaries = self._temporaries()
+        chunks = [dict(zip(self.axes, map(range, extents), strict=True))] if result.numel() else []
+        while chunks:
+            ranges = self.ranges = chunks.pop()
+            largest = max(temporaries, key=lambda axes: math.prod(len(ranges[a]) for a in axes))
+            own = [axis for axis in self.stage.axes if axis in largest and len(ranges[axis]) > 1]
+            if own and math.prod(len(ranges[axis]) for axis in largest) > _CHUNK:
+                axis = max(own, key=lambda axis: len(ranges[axis]))
+                half = len(ranges[axis]) // 2
+                chunks += [
+                    ranges | {axis: part} for part in (ranges[axis][:half], ranges[axis][half:])
+                ]
+            else:
+                value = self._grid(rewriter(self._value)(self.stage.body))
+                place = tuple(slice(ranges[a].start, ranges[a].stop) for a in self.stage.axes)
+                result[place] = value.reshape(value.shape[: self.stage.rank])
+        return result
+
+    def _temporaries(self) -> list[frozenset[Axis]]:
+        """The axes of each value that is held whole; einsum never forms a sum's full product."""
+        found = [frozenset(self.stage.axes)]
+        for total in self.stage.reductions:
+            parts = _factors(total.body) if total.op == "sum" else [total.body]
+            found += [node.free for node in walk(*parts)]
+        return found
+
+    def _grid(self, value: Any) -> torch.Tensor:
+        tensor = torch.as_tensor(value, device=self.where)
+        return tensor.reshape([1] * len(self.axes)) if tensor.ndim == 0 else tensor
+
+    def _along(self, axis: Axis) -> torch.Tensor:
+        taken = self.ranges[axis]
+        shape = [len(taken) if other is axis else 1 for other in self.axes]
+        return torch.arange(taken.start, taken.stop, device=self.where).reshape(shape)
+
+    def _value(self, node: Any, visit: Visit) -> Any:
+        match node:
+            case Axis():
+                return self._along(node)
+            case Symbol(name):
+                return self.sizes[name]
+            case Index(terms, offset):
+                return offset + sum(visit(atom) * coefficient for atom, coefficient in terms)
+            case Div(operand, divisor):
+                return visit(operand) // visit(divisor)
+            case Mod(operand, divisor):
+                return visit(operand) % visit(divisor)
+            case Product(factors):
+                return math.prod(map(visit, factors))
+            case Loaded(value, extent):
+                return visit(value).clamp(0, visit(extent) - 1)
+            case Const(number, dtype):
+                return self._grid(torch.tensor(number, dtype=_held(dtype, self.real)))
+            case Position(index):
+                return self._grid(visit(index))
+            case NotNegative(index):
+                return self._grid(visit(index) >= 0)
+            case Load(tensor, indices):
+                return self._load(self.values[tensor], [self._grid(visit(i)) for i in indices])
+            case Apply("cast", (operand,), dtype):
+                value = visit(operand)
+                rounded = value.to(torch_type(dtype)) if dtype in dtypes.FLOATS else value
+                return _wrapped(rounded.to(_held(dtype, self.real)), dtype)
+            case Apply(op, operands, dtype):
+                function: Any = _RENAMED.get(op) or getattr(torch, op)
+                return _wrapped(function(*map(visit, operands)), dtype)
+            case Reduce():
+                return _wrapped(self._reduce(node, visit), node.dtype)
+        raise AssertionError(node)
+
+    def _load(self, data: torch.Tensor, indices: list[torch.Tensor]) -> torch.Tensor:
+        """Indices outside the tensor are clamped: a condition discards what they give."""
+        if not data.numel():
+            return self._grid(data.new_zeros(()))
+        clamped = (i.clamp(0, extent - 1) for i, extent in zip(indices, data.shape, strict=True))
+        return self._grid(data[tuple(clamped)])
+
+    def _reduce(self, total: Reduce, visit: Visit) -> torch.Tensor:
+        dims = [self.axes.index(axis) for axis in total.axes]
+        parts = [visit(factor) for factor in _factors(total.body)]
+        if total.op == "sum" and len(parts) > 1 and all(p.is_floating_point() for p in parts):
+            dtype = reduce(torch.promote_types, (part.dtype for part in parts))
+            parts += [torch.ones_like(self._along(axis)) for axis in total.axes]
+            operands = []
+            for part in parts:
+                long = [dim for dim, size in enumerate(part.shape) if size != 1]
+                operands.append((part.to(dtype).reshape([part.shape[dim] for dim in long]), long))
+            shape = list(torch.broadcast_shapes(*(part.shape for part in parts)))  # type: ignore[no-untyped-call]
+            kept = [dim for dim, size in enumerate(shape) if size != 1 and dim not in dims]
+            result = _einsum(operands, kept)
+            return result.reshape([1 if dim in dims else size for dim, size in enumerate(shape)])
+        value = torch.broadcast_tensors(visit(total.body), *map(self._along, total.axes))[0]  # type: ignore[no-untyped-call]
+        for dim in dims:
+            value = _REDUCERS[total.op](value, dim, keepdim=True)
+        result = value
+        return result
+
+
+def _einsum(operands: list[tuple[torch.Tensor, list[int]]], kept: list[int]) -> torch.Tensor:
+    """Multiply pairs, always the one with the smallest result, as einsum alone might not."""
+    sizes = {d: n for tensor, dims in operands for d, n in zip(dims, tensor.shape, strict=True)}
+
+    def left_by(a: int, b: int) -> list[int]:
+        needed = {d for n, (_, dims) in enumerate(operands) if n not in (a, b) for d in dims}
+        return sorted({*operands[a][1], *operands[b][1]} & needed.union(kept))
+
+    while len(operands) > 1:
+        pairs = [(a, b) for b in range(len(operands)) for a in range(b)]
+        a, b = min(pairs, key=lambda pair: math.prod(sizes[d] for d in left_by(*pair)))
+        dims = left_by(a, b)
+        joined = torch.einsum(*operands[a], *operands[b], dims)
+        operands = [each for n, each in enumerate(operands) if n not in (a, b)] + [(joined, dims)]
+    return operands[0][0]

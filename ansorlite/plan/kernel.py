@@ -1,0 +1,102 @@
+"""A kernel: its source and how to launch it, and what compiling makes of it."""
+
+from __future__ import annotations
+
+import hashlib
+import math
+from dataclasses import dataclass
+from functools import cache, cached_property
+from importlib import metadata
+
+from ansorlite.ir.index import Ix
+from ansorlite.plan.target import Target
+
+#: The name of the function in every kernel's source.
+ENTRY = "kernel"
+
+
+@cache
+def toolchain() -> str:
+    """What turns source into machine code. Triton ships its own ptxas, so its version says all."""
+    return f"triton-{metadata.version('triton')}"
+
+
+@dataclass(frozen=True)
+class Packing:
+    """A strided view of a weight, which is copied out contiguously when the model is built."""
+
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    offset: int
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+
+@dataclass(frozen=True)
+class Window:
+    """A tensor seen as a matrix, from which the copy engine (TMA) moves whole blocks."""
+
+    rows: int
+    columns: int
+    block: tuple[int, int]
+
+
+@dataclass(frozen=True)
+class Argument:
+    """A parameter of the kernel.
+
+    Its `role` is "tensor" (number `slot` among the definition's inputs and outputs), "size" (a
+    symbol), "partials" (scratch) or "arrivals" (counters that are zero before and after a launch).
+    """
+
+    name: str
+    role: str
+    dtype: str
+    slot: int = 0
+    window: Window | None = None
+
+
+@dataclass(frozen=True)
+class KernelSpec:
+    source: str
+    arguments: tuple[Argument, ...]
+    #: Tiles, and the parts into which each tile's reduction is split.
+    grid: tuple[Ix, int]
+    warps: int
+    stages: int
+    #: For each input of the definition; None leaves it as it is.
+    packings: tuple[Packing | None, ...]
+    #: Bytes of scratch for each tile.
+    partial_bytes: int = 0
+    #: Whether it may start before the kernel ahead of it has ended.
+    overlapped: bool = False
+
+    @cached_property
+    def digest(self) -> str:
+        """Covers everything that decides what runs."""
+        launch = str(self.grid[0]), self.grid[1], self.warps, self.stages, self.overlapped
+        text = repr((self.source, self.arguments, launch, self.packings, self.partial_bytes))
+        return hashlib.sha256(text.encode()).hexdigest()[:20]
+
+
+@dataclass(frozen=True)
+class Binary:
+    """Machine code for one architecture, with what the driver needs to launch it."""
+
+    cubin: bytes
+    arch: int
+    toolchain: str
+    threads: int
+    shared_memory: int
+    registers: int
+    spilled_bytes: int
+    #: For each window argument: its swizzle mode and the box that one copy moves.
+    boxes: tuple[tuple[int, int, int], ...] = ()
+
+    def misfit(self, target: Target) -> str | None:
+        """Why the GPU cannot launch it, if it cannot."""
+        if self.shared_memory > target.shared_memory:
+            return f"needs {self.shared_memory} bytes of shared memory, of {target.shared_memory}"
+        return None

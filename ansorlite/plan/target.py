@@ -1,0 +1,63 @@
+"""The GPU that kernels are built for."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from ansorlite.errors import Error, Unsupported
+
+
+@dataclass(frozen=True)
+class Target:
+    #: The card's name as its driver gives it; records are kept under it.
+    name: str
+    #: The compute capability, as in sm_90.
+    arch: int
+    multiprocessors: int
+    #: Bytes of shared memory that one program can have.
+    shared_memory: int
+    l2_bytes: int
+    #: Nominal peaks, for estimates only: GB/s of memory, and TFLOP/s of dense fp16 products.
+    bandwidth: float
+    tensor_tflops: float
+
+    def __post_init__(self) -> None:
+        if self.arch < 80:
+            raise Unsupported(
+                f"{self.name} is sm_{self.arch}; ansorlite needs sm_80 or later, "
+                "because Triton uses no tensor cores on older GPUs"
+            )
+
+    @property
+    def interpreted(self) -> bool:
+        return self == INTERPRETER
+
+    @property
+    def has_dependent_launch(self) -> bool:
+        return self.arch >= 90 and not self.interpreted
+
+    @property
+    def has_descriptors(self) -> bool:
+        return self.arch >= 90 and not self.interpreted
+
+
+_KIB, _MIB = 1 << 10, 1 << 20
+TARGETS = {
+    "a100": Target("NVIDIA A100-SXM4-80GB", 80, 108, 163 * _KIB, 40 * _MIB, 2039, 312),
+    "a10": Target("NVIDIA A10", 86, 72, 99 * _KIB, 6 * _MIB, 600, 125),
+    "l4": Target("NVIDIA L4", 89, 58, 99 * _KIB, 48 * _MIB, 300, 121),
+    "rtx4090": Target("NVIDIA GeForce RTX 4090", 89, 128, 99 * _KIB, 72 * _MIB, 1008, 165),
+    "h100": Target("NVIDIA H100 80GB HBM3", 90, 132, 227 * _KIB, 50 * _MIB, 3350, 989),
+    "h200": Target("NVIDIA H200", 90, 132, 227 * _KIB, 60 * _MIB, 4800, 989),
+    "b200": Target("NVIDIA B200", 100, 148, 227 * _KIB, 126 * _MIB, 8000, 2250),
+}
+DEFAULT_TARGET = "h100"
+
+#: A step costs the interpreter the same whatever its tile, so it has room for huge ones.
+INTERPRETER = Target("Triton interpreter", 90, 1, 1 << 30, 50 * _MIB, 1, 1)
+
+
+def named_target(name: str) -> Target:
+    if name.lower() not in TARGETS:
+        raise Error(f"unknown target {name!r}; the targets are {', '.join(TARGETS)}")
+    return TARGETS[name.lower()]

@@ -1,0 +1,140 @@
+"""From source to machine code, with a cache on disk. Needs no GPU, and does not import torch."""
+
+from __future__ import annotations
+
+import json
+import linecache
+import os
+import re
+import subprocess
+import tempfile
+import threading
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from ansorlite.errors import Error
+from ansorlite.plan.kernel import ENTRY, Argument, Binary, KernelSpec, toolchain
+from ansorlite.runtime.files import replacing
+
+#: The interpreter patches Triton's language module, so nothing else may use it meanwhile.
+TRITON_LOCK = threading.RLock()
+
+_SHORT_TYPES = {"bool": "u8", "bfloat16": "bf16"}
+_SHORT_KINDS = {"float": "fp", "uint": "u", "int": "i"}
+
+
+class BuildError(Error):
+    """Triton could not compile a kernel."""
+
+
+def cores() -> int:
+    return len(os.sched_getaffinity(0))
+
+
+def cache_folder() -> Path:
+    base = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
+    return Path(os.environ.get("ANSORLITE_CACHE") or Path(base) / "ansorlite")
+
+
+def jit_function(source: str, name: str) -> Any:
+    """Define a kernel. Triton reads a function's text back, so `linecache` is given it."""
+    path = f"<ansorlite kernel {name}>"
+    linecache.cache[path] = (len(source), None, source.splitlines(keepends=True), path)
+    namespace: dict[str, Any] = {"__name__": f"ansorlite_kernel_{name}"}
+    exec(compile(source, path, "exec"), namespace)
+    return namespace[ENTRY]
+
+
+def _signature(argument: Argument) -> str:
+    kind = argument.dtype.rstrip("0123456789")
+    short = _SHORT_TYPES.get(argument.dtype) or argument.dtype.replace(kind, _SHORT_KINDS[kind])
+    if argument.window is not None:
+        return f"tensordesc<{short}{list(argument.window.block)}>"
+    return short if argument.role == "size" else f"*{short}"
+
+
+def compile_with_triton(spec: KernelSpec, arch: int) -> Any:
+    """Triton's own result, with every stage's text in `.asm`."""
+    import triton
+    from triton.backends.compiler import GPUTarget
+    from triton.compiler import ASTSource
+
+    signature = {argument.name: _signature(argument) for argument in spec.arguments}
+    aligned = {
+        (number,): [["tt.divisibility", 16]]
+        for number, kind in enumerate(signature.values())
+        if kind.startswith("*")
+    }
+    try:
+        source = ASTSource(jit_function(spec.source, spec.digest), signature, {}, aligned)
+        options = {"num_warps": spec.warps, "num_stages": spec.stages}
+        return triton.compile(source, target=GPUTarget("cuda", arch, 32), options=options)
+    except Exception as error:  # Triton raises many kinds, from Python and from C++.
+        cause = error.__cause__ or error
+        raise BuildError(f"{type(cause).__name__}: {str(cause).strip()[-400:]}") from error
+
+
+def _resources(cubin: bytes) -> tuple[int, int]:
+    """Registers for each thread, and bytes that did not fit in them."""
+    import triton
+
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        file.write(cubin)
+        file.flush()
+        command = [triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", file.name]
+        report = subprocess.run(command, capture_output=True, text=True, check=False).stdout
+    found = re.search(r"REG:(\d+) STACK:(\d+)", report)
+    if found is None:
+        raise BuildError(f"cuobjdump gave no resource report: {report!r}")
+    return int(found[1]), int(found[2])
+
+
+def describe(binary: Binary) -> dict[str, Any]:
+    """Everything but the code, as JSON."""
+    return {name: value for name, value in asdict(binary).items() if name != "cubin"}
+
+
+def restore(cubin: bytes, description: dict[str, Any]) -> Binary:
+    return Binary(cubin, **{**description, "boxes": tuple(map(tuple, description["boxes"]))})
+
+
+def build(spec: KernelSpec, arch: int) -> Binary:
+    path = cache_folder() / toolchain() / f"sm_{arch}" / spec.digest
+    try:
+        head, _, cubin = path.read_bytes().partition(b"\n")
+        size, description = json.loads(head)
+        if size == len(cubin):
+            return restore(cubin, description)
+    except (OSError, ValueError, TypeError, KeyError):
+        pass  # Absent or damaged: build it again.
+    compiled = compile_with_triton(spec, arch)
+    facts, cubin = compiled.metadata, compiled.asm["cubin"]
+    if facts.global_scratch_size or facts.profile_scratch_size:
+        raise BuildError("the kernel needs Triton's scratch memory, which is not provided")
+    boxes = tuple((box["swizzle"], *box["block_size"]) for box in facts.tensordesc_meta or ())
+    threads = 32 * facts.num_warps
+    binary = Binary(cubin, arch, toolchain(), threads, facts.shared, *_resources(cubin), boxes)
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with replacing(path) as file:
+            file.write(json.dumps([len(cubin), describe(binary)]).encode() + b"\n" + cubin)
+    except OSError:
+        pass  # A cache that cannot be written costs only time.
+    return binary
+
+
+def build_all(specs: Iterable[KernelSpec], arch: int) -> dict[str, Binary | BuildError]:
+    """Build in this process, on threads, by digest."""
+
+    def attempt(spec: KernelSpec) -> Binary | BuildError:
+        try:
+            return build(spec, arch)
+        except BuildError as error:
+            return error
+
+    distinct = {spec.digest: spec for spec in specs}
+    with TRITON_LOCK, ThreadPoolExecutor(min(cores(), 8)) as pool:
+        return dict(zip(distinct, pool.map(attempt, distinct.values()), strict=True))

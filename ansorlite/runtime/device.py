@@ -1,0 +1,86 @@
+"""Where kernels run. A device binds a kernel to tensors; the result can be launched many times."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Protocol
+
+import torch
+
+from ansorlite.errors import Error
+from ansorlite.ir.index import evaluate, highest
+from ansorlite.plan.kernel import Binary, KernelSpec
+
+Run = Callable[[], None]
+
+
+class Scratch:
+    """Working memory for split reductions. Kernels use it one after another."""
+
+    def __init__(self, where: torch.device) -> None:
+        self.partials = torch.empty(0, dtype=torch.float32, device=where)
+        self.arrivals = torch.zeros(0, dtype=torch.int32, device=where)
+
+    def make_room(self, spec: KernelSpec) -> None:
+        """Grow if need be. Launches that were bound before keep the memory that they have."""
+        tiles = highest(spec.grid[0]) if spec.partial_bytes else 0
+        if self.partials.nbytes < tiles * spec.partial_bytes:
+            self.partials = self.partials.new_empty(tiles * spec.partial_bytes // 4)
+        if len(self.arrivals) < tiles:
+            self.arrivals = self.arrivals.new_zeros(tiles)
+
+
+class Device(Protocol):
+    @property
+    def where(self) -> torch.device: ...
+
+    def bind(
+        self,
+        spec: KernelSpec,
+        binary: Binary | None,
+        tensors: Sequence[torch.Tensor],
+        sizes: Mapping[str, int],
+        scratch: Scratch,
+    ) -> Run:
+        """`tensors` are the definition's inputs, already packed, and then its outputs."""
+
+    def record(self, runs: Sequence[Run]) -> Run:
+        """The launches as one."""
+
+
+def arguments_of(
+    spec: KernelSpec, tensors: Sequence[torch.Tensor], sizes: Mapping[str, int], scratch: Scratch
+) -> list[Any]:
+    """The tensor or the number for each of a kernel's parameters."""
+    scratch.make_room(spec)
+    return [
+        tensors[argument.slot] if argument.role == "tensor"
+        else sizes[argument.name.removeprefix("size_")] if argument.role == "size"
+        else getattr(scratch, argument.role)
+        for argument in spec.arguments
+    ]  # fmt: skip
+
+
+def grid_of(spec: KernelSpec, sizes: Mapping[str, int]) -> tuple[int, int]:
+    tiles, parts = spec.grid
+    return tiles if isinstance(tiles, int) else evaluate(tiles, sizes), parts
+
+
+def open_device(name: str | None) -> Device:
+    """The default is the current GPU if there is one, and else the interpreter."""
+    name = str(name or ("cuda" if torch.cuda.is_available() else "cpu"))
+    if name == "cpu":
+        from ansorlite.runtime.interpreter import Interpreter
+
+        return Interpreter()
+    if not (found := re.fullmatch(r"cuda(?::(\d+))?", name)):
+        raise Error(f"unknown device {name!r}; use 'cuda', 'cuda:N' or 'cpu'")
+    if not torch.cuda.is_available():
+        raise Error("PyTorch finds no CUDA GPU; check the driver, or use the device 'cpu'")
+    number = int(found[1]) if found[1] else torch.cuda.current_device()
+    if number >= torch.cuda.device_count():
+        raise Error(f"there is no {name}: {torch.cuda.device_count()} GPUs are visible")
+    from ansorlite.runtime.gpu import gpu
+
+    return gpu(number)

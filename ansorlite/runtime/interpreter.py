@@ -1,0 +1,195 @@
+"""Running a kernel's very source on the CPU, in Triton's interpreter, with every access checked.
+
+The interpreter is completed through Triton's private names (3.6 to 3.8): it has no bounds checks,
+no libdevice and no launch hints, and its bfloat16 is wrong.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import cache, lru_cache, partial
+from typing import Any
+
+import numpy as np
+import torch
+import triton.language as tl
+from triton.language.extra import libdevice
+from triton.runtime import interpreter
+from triton.runtime.jit import JITFunction
+from triton.tools.tensor_descriptor import TensorDescriptor
+
+from ansorlite.errors import WrongAnswer
+from ansorlite.ir import dtypes, scalars
+from ansorlite.plan.kernel import Binary, KernelSpec
+from ansorlite.runtime.build import TRITON_LOCK, jit_function
+from ansorlite.runtime.device import Run, Scratch, arguments_of, grid_of
+
+_BFLOAT16 = dtypes.to_numpy("bfloat16")
+_LIBDEVICE = {
+    **{name: scalars.REAL[name] for name in ("pow", "expm1", "log1p", "tanh", "sin", "cos")},
+    "rint": np.rint,
+    "fmod": np.fmod,
+}
+_COMBINERS = {"maximum": np.maximum, "minimum": np.minimum, "multiply": np.multiply}
+
+#: Told the tensor and the elements of every store.
+Watcher = Callable[[torch.Tensor, np.ndarray[Any, Any]], None]
+
+
+class Interpreter:
+    where = torch.device("cpu")
+
+    def bind(
+        self,
+        spec: KernelSpec,
+        binary: Binary | None,
+        tensors: Sequence[torch.Tensor],
+        sizes: Mapping[str, int],
+        scratch: Scratch,
+    ) -> Run:
+        tiles = range(grid_of(spec, sizes)[0])
+        return partial(interpret, spec, arguments_of(spec, tensors, sizes, scratch), tiles)
+
+    def record(self, runs: Sequence[Run]) -> Run:
+        def run_all() -> None:
+            for run in runs:
+                run()
+
+        return run_all
+
+
+def interpret(
+    spec: KernelSpec, values: Sequence[Any], tiles: Iterable[int], watcher: Watcher | None = None
+) -> None:
+    """Run every part of the given tiles."""
+    tensors = [value for value in values if isinstance(value, torch.Tensor)]
+    with TRITON_LOCK:
+        kernel = _kernel(spec.source, spec.digest)
+        with _completed(kernel, _Memory(tensors, watcher)), np.errstate(all="ignore"):
+            arguments = list(map(_argument, spec.arguments, values))
+            builder = interpreter.interpreter_builder
+            builder.set_grid_dim(2**31 - 1, spec.grid[1], 1)
+            for tile in tiles:
+                for part in range(spec.grid[1]):
+                    builder.set_grid_idx(tile, part, 0)
+                    kernel(*arguments)
+
+
+_kernel = lru_cache(maxsize=256)(jit_function)
+
+
+@lru_cache(maxsize=1024)
+def _plain(function: Any) -> Any:
+    return interpreter.InterpretedFunction(function).rewrite()
+
+
+def _argument(argument: Any, value: Any) -> Any:
+    if window := argument.window:
+        matrix = value.view(window.rows, window.columns)
+        value = TensorDescriptor.from_tensor(matrix, list(window.block))
+    elif argument.dtype == "bool":
+        value = value.view(torch.uint8)
+    return interpreter._implicit_cvt(value)
+
+
+class _Memory:
+    """The tensors that a kernel was given; each access must stay inside one of them."""
+
+    def __init__(self, tensors: Sequence[torch.Tensor], watcher: Watcher | None) -> None:
+        self._spans = [(t.data_ptr(), t.data_ptr() + t.nbytes, t) for t in tensors]
+        self._watcher = watcher
+
+    def check(self, pointers: Any, mask: Any, action: str) -> None:
+        addresses = pointers.data[np.broadcast_to(np.asarray(mask.data, bool), pointers.data.shape)]
+        if not addresses.size:
+            return
+        low, high = int(addresses.min()), int(addresses.max())
+        for start, end, tensor in self._spans:
+            if start <= low and high < end:
+                if action == "writes" and self._watcher is not None:
+                    self._watcher(tensor, (addresses - np.uint64(start)) // tensor.element_size())
+                return
+        raise WrongAnswer(f"the kernel {action} outside its tensors")
+
+
+def _numbers(handle: Any) -> Any:
+    is_bits = handle.dtype.scalar == tl.bfloat16
+    return handle.data.view(_BFLOAT16).astype(np.float32) if is_bits else handle.data
+
+
+@cache
+def _via_numpy(function: Callable[..., Any]) -> Callable[..., Any]:
+    def call(*operands: Any) -> Any:
+        result = function(*(operand.handle.data for operand in operands))
+        dtype = operands[0].dtype.scalar
+        shape = np.broadcast_shapes(*([int(size) for size in x.shape] for x in operands))
+        kind = tl.block_type(dtype, list(shape)) if shape else dtype
+        return tl.tensor(interpreter.TensorHandle(result, dtype), kind)
+
+    return call
+
+
+@contextmanager
+def _completed(kernel: Any, memory: _Memory) -> Iterator[None]:
+    builder, handle = interpreter.interpreter_builder, interpreter.TensorHandle
+    load, store = builder.create_masked_load, builder.create_masked_store
+    cast, reduce, patch_tensor = (
+        builder.cast_impl,
+        interpreter.ReduceOps.apply_impl,
+        interpreter._patch_lang_tensor,
+    )
+
+    def checked_load(pointers: Any, mask: Any, *rest: Any, **options: Any) -> Any:
+        memory.check(pointers, mask, "reads")
+        return load(pointers, mask, *rest, **options)
+
+    def checked_store(pointers: Any, value: Any, mask: Any, *rest: Any) -> Any:
+        memory.check(pointers, mask, "writes")
+        return store(pointers, value, mask, *rest)
+
+    def exact_cast(source: Any, kind: Any) -> Any:
+        if kind.scalar == tl.bfloat16:
+            return handle(_numbers(source).astype(_BFLOAT16).view(np.uint16), tl.bfloat16)
+        if source.dtype.scalar == tl.bfloat16:
+            source = handle(_numbers(source), tl.float32)
+        return cast(source, kind)
+
+    def dot(a: Any, b: Any, plus: Any, *_: Any) -> Any:
+        left, right = (_numbers(operand).astype(np.float32) for operand in (a, b))
+        return handle(left @ right + plus.data, plus.dtype.scalar)
+
+    def quick_reduce(self: Any, operands: Any) -> Any:
+        if (ufunc := _COMBINERS.get(self.combine_fn.fn.__name__)) is None:
+            return reduce(self, operands)
+        data = operands[0].handle.data
+        return self.to_tensor(ufunc.reduce(data, self.axis, data.dtype), operands[0].dtype)
+
+    def indexable(tensor: Any, scope: Any) -> None:
+        patch_tensor(tensor, scope)
+        scope.set_attr(tensor, "__index__", lambda number: int(number.handle.data.item()))
+
+    replacements = [
+        (JITFunction, "__call__", lambda jitted, *a, **k: _plain(jitted.fn)(*a, **k)),
+        (builder, "options", dataclasses.replace(builder.options, sanitize_overflow=False)),
+        (builder, "create_masked_load", checked_load),
+        (builder, "create_masked_store", checked_store),
+        (builder, "cast_impl", exact_cast),
+        (builder, "create_dot", dot),
+        (interpreter.ReduceOps, "apply_impl", quick_reduce),
+        (tl.extra.cuda, "gdc_wait", lambda: None),
+        (tl.extra.cuda, "gdc_launch_dependents", lambda: None),
+        (tl, "inline_asm_elementwise", lambda *_: None),  # Only ever a prefetch.
+        *((libdevice, name, _via_numpy(function)) for name, function in _LIBDEVICE.items()),
+    ]
+    interpreter._patch_lang_tensor = indexable
+    scopes = [interpreter._patch_lang(function) for function in (tl.sum.fn, kernel.fn)]
+    interpreter._patch_lang_tensor = patch_tensor
+    try:
+        for owner, name, replacement in replacements:
+            scopes[-1].set_attr(owner, name, replacement)
+        yield
+    finally:
+        for scope in reversed(scopes):
+            scope.restore()

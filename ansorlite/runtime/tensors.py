@@ -1,0 +1,94 @@
+"""Moving data between NumPy and torch, which holds the memory that kernels work on."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from ansorlite.errors import Error
+from ansorlite.ir import dtypes
+from ansorlite.ir.index import Shape, Symbol, evaluate, lone_atom
+from ansorlite.plan.kernel import Packing
+
+Array = np.ndarray[Any, Any]
+
+
+def torch_type(dtype: str) -> torch.dtype:
+    result: torch.dtype = getattr(torch, dtype)
+    return result
+
+
+def type_name(tensor: torch.Tensor) -> str:
+    return str(tensor.dtype).removeprefix("torch.")
+
+
+def from_numpy(array: Array) -> torch.Tensor:
+    """Shares memory where it can; the result is only ever read."""
+    array = np.asarray(array, array.dtype.newbyteorder("="), order="C")
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "The given NumPy array is not writable")
+        if array.dtype.name == "bfloat16":
+            return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
+        return torch.from_numpy(array)
+
+
+def to_numpy(tensor: torch.Tensor) -> Array:
+    tensor = tensor.detach().cpu()
+    if tensor.dtype == torch.bfloat16:
+        return tensor.view(torch.int16).numpy().view(dtypes.to_numpy("bfloat16"))
+    return tensor.numpy()
+
+
+def as_tensor(value: Any, name: str, dtype: str) -> torch.Tensor:
+    """A caller's array as a tensor. It is never converted to another type."""
+    if isinstance(value, np.ndarray | np.generic):
+        given = value.dtype.name
+        tensor = from_numpy(np.asarray(value)) if given == dtype else None
+    elif hasattr(value, "__dlpack__"):
+        tensor = value.detach() if isinstance(value, torch.Tensor) else torch.from_dlpack(value)
+        given = type_name(tensor)
+    else:
+        raise Error(f"{name!r} must be a NumPy array or a tensor, not {type(value).__name__}")
+    if tensor is None or given != dtype:
+        raise Error(f"{name!r} must have the type {dtype}, not {given}")
+    return tensor
+
+
+def packed(weight: torch.Tensor, packing: Packing | None) -> torch.Tensor:
+    """A finished copy of a contiguous weight: overlapped kernels read it without waiting."""
+    if packing is not None:
+        start = int(weight.storage_offset()) + packing.offset
+        weight = weight.as_strided(packing.shape, packing.strides, start)
+    copy = weight.clone(memory_format=torch.contiguous_format)
+    if copy.is_cuda:
+        torch.cuda.current_stream(copy.device).synchronize()
+    return copy
+
+
+def concrete(shape: Shape, sizes: Mapping[str, int]) -> tuple[int, ...]:
+    return tuple(e if isinstance(e, int) else evaluate(e, sizes) for e in shape)
+
+
+def symbol_sizes(
+    declared: Mapping[str, Shape], given: Mapping[str, Sequence[int]]
+) -> dict[str, int]:
+    """The size of each symbol, from inputs whose shapes are checked against those declared."""
+    sizes: dict[str, int] = {}
+    for name, shape in declared.items():
+        for extent, size in zip(shape, given[name], strict=False):
+            if isinstance(symbol := lone_atom(extent), Symbol):
+                if not symbol.low <= size <= symbol.high:
+                    raise Error(
+                        f"dimension {symbol.name!r} of {name!r} is {size}, "
+                        f"outside its range of {symbol.low} to {symbol.high}"
+                    )
+                sizes.setdefault(symbol.name, size)
+    for name, shape in declared.items():
+        if len(shape) != len(given[name]) or concrete(shape, sizes) != tuple(given[name]):
+            wanted = ", ".join(str(sizes.get(str(extent), extent)) for extent in shape)
+            raise Error(f"{name!r} must have the shape [{wanted}], not {list(given[name])}")
+    return sizes

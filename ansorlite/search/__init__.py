@@ -1,0 +1,1 @@
+"""Evolution, the tuning loop, and the choice among finalists inside the network."""

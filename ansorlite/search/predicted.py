@@ -1,0 +1,130 @@
+"""Tuning without a GPU: search by the cost model, then compile and interpret the leaders."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+from ansorlite.compiler.choosing import measured, verdicts
+from ansorlite.compiler.machine import Machine
+from ansorlite.compiler.report import Trial
+from ansorlite.cost_model.model import CostModel, describe
+from ansorlite.errors import Error
+from ansorlite.ir.definition import Definition
+from ansorlite.measure.bench import Bench
+from ansorlite.measure.pool import Failure
+from ansorlite.measure.workers import Workers
+from ansorlite.plan.kernel import Binary
+from ansorlite.plan.records import Log
+from ansorlite.search.evolution import Evolution
+from ansorlite.search.options import Options
+from ansorlite.sketches.space import Candidate, Space
+from ansorlite.tasks.task import Task
+
+_ROUNDS = 4
+_LEADERS = 3  # Compiled at a time for each task.
+_MOST_TRIED = 24
+_SAMPLED_TILES = 4
+
+
+@dataclass(frozen=True)
+class Prediction:
+    candidate: Candidate
+    default_us: float
+    predicted_us: float
+
+
+class Predictor:
+    """Nothing here is measured, so nothing here is written to the log."""
+
+    def __init__(self, machine: Machine, workers: Workers, log: Log, options: Options) -> None:
+        self._machine, self._workers, self._log, self._options = machine, workers, log, options
+        self._model = CostModel(options.seed)
+        self._built: dict[str, Binary | Failure] = {}
+        self.history: list[Trial] = []
+
+    def choose(self, tasks: Sequence[Task], spaces: Mapping[Definition, Space]) -> list[Prediction]:
+        for task in tasks:
+            for record in self._log.trials.get(task.key, ()):
+                if record.gpu == self._machine.target.name:
+                    nest = spaces[task.definition].candidate(record.schedule).nest
+                    self._model.observe(task.key, describe(nest), record.latency_us)
+        self._model.retrain()
+        share = int(max(min(self._options.trial_limit / max(len(tasks), 1), _LEADERS), 1))
+        queues = []
+        for task in tasks:
+            queues.append(self._leaders(spaces[task.definition]))
+            self._build(queues[-1][: share if self._is_early() else 1])
+            self._options.tell("searching by the cost model")
+        return [
+            self._first_sound(task, spaces[task.definition], queue)
+            for task, queue in zip(tasks, queues, strict=True)
+        ]
+
+    def _is_early(self) -> bool:
+        """Past this, each task gets only what it cannot do without."""
+        return self._options.trials != 0 and self._options.elapsed < self._options.time_limit / 2
+
+    def _leaders(self, space: Space) -> list[Candidate]:
+        """What the log measured as fastest, then what the model expects to be, then the default."""
+        search = Evolution(space, self._model, self._options.seed)
+        for _ in range(_ROUNDS):
+            if self._is_early():
+                search.evolve()
+        known = verdicts(self._log, space.definition, space.target)
+        fastest = (candidate for candidate, _ in itertools.islice(measured(self._log, space), 1))
+        default = space.candidate()
+        bar = self._predict(default)
+        hopeful = (
+            candidate for candidate, time in search.ranked()[: _MOST_TRIED // 2] if time < bar
+        )
+        rest = (candidate for candidate, _ in search.ranked()[_MOST_TRIED // 2 :])
+        ordered = itertools.islice(itertools.chain(fastest, hopeful, [default], rest), _MOST_TRIED)
+        return [c for c in ordered if not known or known.get(c.spec.digest, "ok") == "ok"]
+
+    def _predict(self, candidate: Candidate) -> float:
+        return float(self._model.predict_us([describe(candidate.nest)])[0])
+
+    def _build(self, candidates: Sequence[Candidate]) -> None:
+        for candidate in candidates:
+            self._workers.build(
+                candidate.spec, partial(self._built.__setitem__, candidate.spec.digest), 4.0
+            )
+        self._workers.advance(0.0)
+
+    def _first_sound(self, task: Task, space: Space, queue: Sequence[Candidate]) -> Prediction:
+        bench, spilling = Bench(task.definition, self._machine.device), []
+        for candidate in queue:
+            outcome, message = self._try(candidate, bench)
+            seconds = self._options.elapsed
+            self.history.append(
+                Trial(task.name, str(candidate.schedule), outcome, None, seconds, message)
+            )
+            self._options.tell("compiling and interpreting", len(self.history))
+            if outcome == "ok":
+                return Prediction(
+                    candidate, self._predict(space.candidate()), self._predict(candidate)
+                )
+            spilling += [candidate] * (outcome == "spills")
+        for candidate in spilling:  # Slow is better than nothing.
+            if not bench.check_sample(candidate.spec, _SAMPLED_TILES):
+                return Prediction(
+                    candidate, self._predict(space.candidate()), self._predict(candidate)
+                )
+        raise Error(f"no schedule works for {task.name}; the last one: {self.history[-1].message}")
+
+    def _try(self, candidate: Candidate, bench: Bench) -> tuple[str, str]:
+        digest = candidate.spec.digest
+        while digest not in self._built:
+            if not self._workers.unfinished:
+                self._build([candidate])
+            self._workers.advance()
+        binary = self._built[digest]
+        if isinstance(binary, Failure):
+            return binary.outcome, binary.message
+        if binary.spilled_bytes:
+            return "spills", f"spills {binary.spilled_bytes} bytes for each thread"
+        complaint = bench.check_sample(candidate.spec, _SAMPLED_TILES)
+        return ("wrong", complaint) if complaint else ("ok", "")

@@ -1,0 +1,136 @@
+"""The tuning loop: searching, compiling, measuring and learning all go on at once."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+
+from ansorlite.compiler.choosing import by_speed, is_local, measured
+from ansorlite.compiler.report import Trial
+from ansorlite.cost_model.model import CostModel
+from ansorlite.ir.definition import Definition
+from ansorlite.measure.bench import Measurement
+from ansorlite.measure.workers import Workers
+from ansorlite.plan.kernel import toolchain
+from ansorlite.plan.records import Log, Record
+from ansorlite.search.evolution import Evolution
+from ansorlite.search.options import Options
+from ansorlite.sketches.space import Candidate, Space
+from ansorlite.tasks.scheduler import TaskScheduler
+from ansorlite.tasks.task import Task
+
+ROUND = 8
+_HINTS = 4
+_DEFAULT_PATIENCE = 4.0  # Every task needs one kernel, however slow the machine is to build it.
+
+
+class Tuner:
+    def __init__(
+        self,
+        tasks: Sequence[Task],
+        spaces: Mapping[Definition, Space],
+        workers: Workers,
+        log: Log,
+        options: Options,
+        *,
+        cold: bool = False,
+    ) -> None:
+        """`cold` says that kernels will find their weights in memory and not in the cache."""
+        self.tasks, self.workers, self.log, self.options = tasks, workers, log, options
+        self.model, self._cold = CostModel(options.seed), cold
+        self.searches = {
+            t.key: Evolution(spaces[t.definition], self.model, options.seed) for t in tasks
+        }
+        self.scheduler = TaskScheduler(tasks, options.scheduler, options.early_stopping)
+        self.history: list[Trial] = []
+        self.started = 0
+        self.stage = "searching"
+        self._trainer = ThreadPoolExecutor(1, "cost model")
+        self._training: Future[None] | None = None
+        for task in tasks:
+            self._resume(task)
+        self.model.retrain()
+
+    def _resume(self, task: Task) -> None:
+        """Records of this generator, GPU and toolchain are results; any others are only hints."""
+        search = self.searches[task.key]
+        records = [r for r in self.log.trials.get(task.key, ()) if is_local(r, self.workers.target)]
+        sample = by_speed(self.log, search.space)[:_HINTS] + records[-_HINTS:]
+        current = all(
+            search.space.candidate(record.schedule).spec.digest == record.kernel
+            for record in sample
+            if is_local(record, self.workers.target)
+        )
+        for record in records:
+            candidate = search.space.candidate(record.schedule)
+            if current or candidate.spec.digest == record.kernel:
+                search.exclude(candidate, record.kernel)
+                search.observe(candidate, record.latency_us)
+                self.scheduler.observe(task.key, record.latency_us)
+        search.suggest(record.schedule for record in by_speed(self.log, search.space)[:_HINTS])
+
+    def search(self, trials: float, until: float) -> None:
+        """Go on until that many trials have ended, or the run is `until` seconds old."""
+        builders = self.workers.builders
+        while self.options.elapsed < until:
+            # One round beyond the workers' own queues covers the time that the next search takes.
+            is_hungry = builders.room > -ROUND // 2 and self.workers.runners.room > -4 * ROUND
+            task = self.scheduler.pick() if is_hungry and self.started < trials else None
+            if task is not None:
+                candidates = self.searches[task.key].propose(int(min(ROUND, trials - self.started)))
+                self.scheduler.grant(task.key, len(candidates))
+                for candidate in candidates:
+                    self.attempt(task, candidate)
+            elif not self.workers.unfinished:
+                return
+            self.advance(0.0 if task else 0.05)
+
+    def attempt(
+        self, task: Task, candidate: Candidate, then: Callable[[], None] = lambda: None
+    ) -> None:
+        """Start a trial of a candidate that the task's search has let go of."""
+        is_first = not self.scheduler.progress[task.key].curve
+        self.started += 1
+
+        def ended(result: Measurement) -> None:
+            record = self.record(task, candidate, result)
+            self.searches[task.key].observe(candidate, record.latency_us)
+            self.scheduler.observe(task.key, record.latency_us)
+            facts = result.outcome, record.latency_us, self.options.elapsed, result.message
+            self.history.append(Trial(task.name, str(candidate.schedule), *facts))
+            then()
+
+        patience = _DEFAULT_PATIENCE if is_first else 1.0
+        self.workers.trial(
+            task.definition, candidate.spec, ended, cold=self._cold, patience=patience
+        )
+
+    def record(self, task: Task, candidate: Candidate, result: Measurement) -> Record:
+        where = self.workers.target.name, toolchain(), candidate.spec.digest
+        facts = result.outcome, result.times_us, result.message
+        record = Record(task.definition, candidate.schedule, *where, *facts)
+        self.log.append(record)
+        return record
+
+    def advance(self, seconds: float = 0.05) -> None:
+        self.workers.advance(seconds)
+        if self._training is not None and self._training.done():
+            self._training.result()
+            self._training = None
+        if self._training is None and self.model.is_stale:
+            self._training = self._trainer.submit(self.model.retrain)
+        total = sum(state.task.weight * state.best for state in self.scheduler.progress.values())
+        latency = total if math.isfinite(total) else None
+        self.options.tell(self.stage, len(self.history), latency, measured=True)
+
+    def wait(self, done: Callable[[], object]) -> None:
+        while not done():
+            self.advance()
+
+    def finalists(self, task: Task, count: int) -> list[Candidate]:
+        fastest = measured(self.log, self.searches[task.key].space)
+        return [candidate for _, (candidate, _) in zip(range(count), fastest, strict=False)]
+
+    def close(self) -> None:
+        self._trainer.shutdown()

@@ -1,0 +1,202 @@
+"""Tuning a whole network."""
+
+from __future__ import annotations
+
+import math
+import statistics
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from dataclasses import dataclass
+from typing import Any
+
+from ansorlite.compiler import verify
+from ansorlite.compiler.assembly import assemble, plan_of, spaces_of
+from ansorlite.compiler.choosing import choose, is_local, network_choice
+from ansorlite.compiler.machine import Machine, machine_for
+from ansorlite.compiler.model import Model
+from ansorlite.compiler.network import Network, open_network
+from ansorlite.compiler.report import Report, Status, TaskReport, Trial
+from ansorlite.cost_model.features import features
+from ansorlite.errors import Error, WrongAnswer
+from ansorlite.frontend.source import Source
+from ansorlite.ir.definition import Definition
+from ansorlite.measure.workers import Workers, hired
+from ansorlite.plan.kernel import toolchain
+from ansorlite.plan.records import Log, NetworkRecord, PathLike
+from ansorlite.runtime.tensors import Array
+from ansorlite.search.in_network import NetworkTuner
+from ansorlite.search.options import Options
+from ansorlite.search.predicted import Predictor
+from ansorlite.search.tuner import Tuner
+from ansorlite.sketches.space import Candidate, Space
+from ansorlite.tasks.task import Task, tasks_of
+
+_SEARCH_SHARE = 0.72  # Of the budget; the rest is spent inside the network.
+_CLOSING_SECONDS = 4.0  # Kept for building and checking the model.
+_MOST_INTERPRETED_STEPS = 5000
+
+
+@dataclass(frozen=True)
+class _Outcome:
+    chosen: list[Candidate]
+    tasks: tuple[TaskReport, ...]
+    history: Sequence[Trial]
+    before_us: float | None
+    after_us: float | None
+
+
+def tune_network(
+    network: Source,
+    *,
+    trials: int | None = None,
+    seconds: float | None = None,
+    inputs: Mapping[str, Any] | None = None,
+    shapes: Mapping[str, Any] | None = None,
+    precision: str | None = None,
+    outputs: Sequence[str] | None = None,
+    log: PathLike | None = None,
+    seed: int = 0,
+    task_scheduler: str = "gradient",
+    early_stopping: int | None = None,
+    device: str | None = None,
+    target: str | None = None,
+    progress: Callable[[Status], None] | None = None,
+) -> Model:
+    """Tune until `trials` new trials or `seconds` are spent (120 s if neither is given).
+
+    The result is compared with onnxruntime, and `model.report` says what was found.
+    """
+    options = Options(trials, seconds, seed, task_scheduler, early_stopping, progress)
+    machine, records = machine_for(device, target), Log(log)
+    options.tell("reading the network")
+    opened = open_network(network, inputs, shapes, precision, outputs)
+    program, samples = opened.program, opened.samples
+    tasks, spaces = tasks_of(program), spaces_of(program, machine.target)
+    if machine.has_gpu:
+        records.check_writable()
+    options.tell("starting workers")
+    with hired(machine.target, machine.gpus(device)) as workers, ThreadPoolExecutor(1) as side:
+        expected = side.submit(verify.reference_outputs, opened)
+        run = _by_measuring if machine.has_gpu else _by_predicting
+        outcome = run(opened, tasks, spaces, machine, workers, records, options)
+    options.tell(
+        "checking the network", len(outcome.history), outcome.after_us, measured=machine.has_gpu
+    )
+    plan = plan_of(program, machine.target, outcome.chosen)
+    model = Model(assemble(plan, machine, records, workers.binaries), machine)
+    steps = (
+        found.programs * (found.steps + 1)
+        for found in map(features, (c.nest for c in outcome.chosen))
+    )
+    error, note = None, "the whole network is too large to run in the interpreter"
+    if machine.has_gpu or sum(steps) <= _MOST_INTERPRETED_STEPS:
+        error, note = _checked(model.run(samples), expected.result, verify.tolerance(opened))
+    model.report = Report(
+        machine.target.name,
+        machine.has_gpu,
+        outcome.tasks,
+        tuple(outcome.history),
+        outcome.before_us,
+        outcome.after_us,
+        error,
+        note,
+        options.elapsed,
+    )
+    return model
+
+
+def _checked(
+    got: Mapping[str, Array], expected: Callable[[], Mapping[str, Array]], tolerance: float
+) -> tuple[float | None, str]:
+    try:
+        error = verify.relative_error(got, expected())
+    except Error as cause:
+        return None, str(cause)
+    if error > tolerance:
+        raise WrongAnswer(
+            f"the network differs from onnxruntime by {error:.2g} (relative L2; the limit is "
+            f"{tolerance:g}), although each kernel passed its own check. It may need a wider "
+            "precision, or sample inputs like its real ones"
+        )
+    return error, ""
+
+
+def _by_measuring(
+    network: Network,
+    tasks: Sequence[Task],
+    spaces: Mapping[Definition, Space],
+    machine: Machine,
+    workers: Workers,
+    log: Log,
+    options: Options,
+) -> _Outcome:
+    program, target = network.program, machine.target
+    cold = 2 * sum(weight.nbytes for weight in program.constants.values()) > target.l2_bytes
+    until = options.time_limit - min(_CLOSING_SECONDS, options.time_limit / 10)
+    earlier = network_choice(log, program, spaces, target)
+    with closing(Tuner(tasks, spaces, workers, log, options, cold=cold)) as tuner:
+        spent = min(options.elapsed, until)
+        searched = options.trial_limit * _SEARCH_SHARE
+        tuner.search(
+            math.ceil(searched) if options.trials else searched,
+            spent + (until - spent) * _SEARCH_SHARE,
+        )
+        tuner.stage = "choosing inside the network"
+        inside = NetworkTuner(
+            tuner, program, earlier or choose(log, program, spaces, target), network.samples
+        )
+        inside.improve(options.trial_limit, until)
+        workers.abandon()
+        chosen = inside.chosen
+        defaults = {definition: space.candidate() for definition, space in spaces.items()}
+        untuned = [defaults[call.definition] for call in program.calls]
+        times = inside.times([chosen, untuned], 21) or inside.times([chosen], 21) or []
+    after, before, *_ = [*map(statistics.median, times), None, None]
+    if times:
+        schedules, kernels = tuple(c.schedule for c in chosen), tuple(c.spec.digest for c in chosen)
+        rounded = tuple(round(time, 2) for time in times[0])
+        log.append(
+            NetworkRecord(program.key, target.name, toolchain(), schedules, kernels, rounded)
+        )
+    used = {
+        call.definition: candidate for call, candidate in zip(program.calls, chosen, strict=True)
+    }
+    reports = []
+    for task in tasks:
+        alone = {r.kernel: r.latency_us for r in log.trials[task.key] if is_local(r, target)}
+        first, last = defaults[task.definition], used[task.definition]
+        latencies = alone.get(first.spec.digest), alone.get(last.spec.digest)
+        reports.append(
+            TaskReport(task.name, task.weight, len(alone), *latencies, str(last.schedule))
+        )
+    return _Outcome(chosen, tuple(reports), tuner.history, before, after)
+
+
+def _by_predicting(
+    network: Network,
+    tasks: Sequence[Task],
+    spaces: Mapping[Definition, Space],
+    machine: Machine,
+    workers: Workers,
+    log: Log,
+    options: Options,
+) -> _Outcome:
+    predictor = Predictor(machine, workers, log, options)
+    found = dict(zip(tasks, predictor.choose(tasks, spaces), strict=True))
+    tried = Counter(trial.task for trial in predictor.history)
+    reports = tuple(
+        TaskReport(
+            t.name, t.weight, tried[t.name], p.default_us, p.predicted_us, str(p.candidate.schedule)
+        )
+        for t, p in found.items()
+    )
+    best = {task.definition: prediction.candidate for task, prediction in found.items()}
+    return _Outcome(
+        [best[call.definition] for call in network.program.calls],
+        reports,
+        predictor.history,
+        sum(task.weight * prediction.default_us for task, prediction in found.items()),
+        sum(task.weight * prediction.predicted_us for task, prediction in found.items()),
+    )

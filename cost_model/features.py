@@ -1,0 +1,178 @@
+"""What a scheduled nest will ask of its GPU, in terms that carry over between shapes."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, fields
+from functools import lru_cache
+
+from ansorlite.ir import dtypes
+from ansorlite.ir.expr import Apply, Expr, Load, Reduce
+from ansorlite.ir.index import Axis, highest, terms
+from ansorlite.ir.node import walk
+from ansorlite.ir.structure import span
+from ansorlite.sketches.nest import Nest, Tile
+from ansorlite.sketches.rules.contract import on_tensor_cores
+from ansorlite.sketches.rules.launch import largest_block, staged_bytes
+
+_SECTOR = 32  # Bytes: the least that a read of memory moves.
+_COSTLY = {"exp", "log", "erf", "tanh", "div", "sqrt", "pow", "sin", "cos", "log1p", "expm1"}
+
+
+@dataclass
+class Features:
+    """Amounts of work are for one program."""
+
+    programs: float = 0
+    #: Programs for each multiprocessor, and how many of them fit on one at a time.
+    load: float = 0
+    occupancy: float = 0
+    warps: float = 0
+    stages: float = 0
+    parts: float = 0
+    group: float = 0
+    block_rows: float = 0
+    block_columns: float = 0
+    block_depth: float = 0
+    steps: float = 0
+    elements_per_thread: float = 0
+    shared_bytes: float = 0
+    read_bytes: float = 0
+    #: Reads as whole sectors, and those too irregular for 16-byte instructions.
+    sector_bytes: float = 0
+    scalar_reads: float = 0
+    reads: float = 0
+    written_bytes: float = 0
+    tensor_flops: float = 0
+    plain_operations: float = 0
+    #: The share of the lanes that are not overhang.
+    useful: float = 0
+    products: float = 0
+    reductions: float = 0
+    #: The rows of the main accumulator as the tensor cores see it, and its columns.
+    product_rows: float = 0
+    product_columns: float = 0
+    swapped: float = 0
+    padded: float = 0
+    unrolled: float = 0
+    reduction_last: float = 0
+    windows: float = 0
+    early_loads: float = 0
+    overlap: float = 0
+    prefetch: float = 0
+    weight_bytes: float = 0
+    data_bytes: float = 0
+    flops: float = 0
+
+    def vector(self) -> list[float]:
+        return [getattr(self, name) for name in _NAMES]
+
+
+_NAMES = [field.name for field in fields(Features)]
+
+
+@dataclass(frozen=True)
+class _Read:
+    axes: frozenset[Axis]
+    itemsize: int
+    #: The axis along which it is contiguous, if any; packing makes weights so along any.
+    along: Axis | None
+    packed: bool
+
+
+@lru_cache(maxsize=4096)
+def _body(values: tuple[Expr, ...]) -> tuple[list[_Read], int]:
+    """The reads and the operations of one loop's body, without the loops inside it."""
+    nodes = walk(*values, stop=lambda node: isinstance(node, Reduce))
+    reads = []
+    for load in (node for node in nodes if isinstance(node, Load)):
+        unit = (a for a, step in terms(load.offset).items() if step == 1 and isinstance(a, Axis))
+        size = dtypes.ITEMSIZE[load.dtype]
+        reads.append(_Read(load.free, size, next(unit, None), load.tensor.constant))
+    return reads, sum(6 if n.op in _COSTLY else 1 for n in nodes if isinstance(n, Apply))
+
+
+def _count(
+    found: Features, values: tuple[Expr, ...], tiles: tuple[Tile, ...], loops: set[str]
+) -> int:
+    """Add one body's reads; return its operations."""
+    reads, operations = _body(values)
+    for read in reads:
+        own = [tile for tile in tiles if not read.axes.isdisjoint(tile.axes)]
+        repeats = math.prod(tile.steps for tile in own if tile.name in loops)
+        elements = repeats * math.prod(tile.block for tile in own)
+        run = max((tile.block for tile in own), default=1) if read.packed else 1
+        for tile in own:
+            if tile.axes[-1] is read.along:
+                extent = highest(tile.axes[-1].extent)
+                run = min(tile.block, extent if extent * read.itemsize % 16 == 0 else 1)
+        found.reads += repeats
+        found.read_bytes += elements * read.itemsize
+        found.sector_bytes += elements * max(read.itemsize, min(_SECTOR / run, _SECTOR / 2))
+        found.scalar_reads += elements * (run * read.itemsize < 16)
+    return operations
+
+
+def features(nest: Nest) -> Features:
+    definition, target, rows, columns = nest.definition, nest.target, *nest.tiles[-2:]
+    block = rows.block * columns.block
+    passes = columns.steps if columns.serial else 1
+    found = Features(
+        programs=nest.programs * nest.parts,
+        warps=nest.warps,
+        stages=nest.stages,
+        parts=nest.parts,
+        group=nest.group,
+        block_rows=rows.block,
+        block_columns=columns.block,
+        elements_per_thread=largest_block(nest) / (32 * nest.warps),
+        written_bytes=block * passes * sum(dtypes.ITEMSIZE[y.dtype] for y in definition.outputs),
+        useful=span(nest.axes) / max(nest.programs * block * passes, 1),
+        swapped=rows.rank > columns.rank,
+        reduction_last=nest.reduction_last,
+        windows=("none", "weights", "loads", "all").index(nest.windows),
+        early_loads=nest.early_loads,
+        overlap=("off", "late", "early", "first").index(nest.overlap),
+        prefetch=nest.prefetch,
+        flops=definition.flops,
+    )
+    loops = {sweep.tile.name for sweep in nest.sweeps.values()} | ({"n"} if passes > 1 else set())
+    found.plain_operations = block * passes * _count(found, nest.values, nest.tiles, loops)
+    for total, live in nest.reductions():
+        sweep = nest.sweeps[total]
+        tile, tiles = sweep.tile, (*live, sweep.tile)
+        steps = math.prod(each.steps for each in tiles if each.name in loops)
+        terms_in_all = steps * math.prod(each.block for each in tiles)
+        operations = _count(found, sweep.inner(total), tiles, loops)
+        if sweep.product_block and on_tensor_cores(nest, total):
+            found.tensor_flops += 2 * terms_in_all
+            found.plain_operations += operations * terms_in_all / max(sweep.product_block)
+        else:
+            found.plain_operations += (operations + 1) * terms_in_all
+        if sweep.product_block:
+            found.products += 1
+            found.product_rows, found.product_columns = sweep.product_block
+        if not getattr(sweep, "unrolled", False):
+            found.steps += steps
+        found.unrolled += getattr(sweep, "unrolled", False)
+        found.reductions += 1
+        found.padded += tile.padded
+        found.block_depth = max(found.block_depth, tile.block)
+        found.useful *= (span(tile.axes) / max(tile.steps * tile.parts * tile.block, 1)) ** (
+            1 / len(nest.sweeps)
+        )
+    for tensor in definition.inputs + definition.outputs:
+        size = highest(tensor.size) * dtypes.ITEMSIZE[tensor.dtype]
+        found.weight_bytes += size * tensor.constant
+        found.data_bytes += size * (not tensor.constant)
+    each, once = staged_bytes(nest)
+    found.shared_bytes = each * nest.stages + once
+    registers = 32 * nest.warps * min(40 + 1.5 * found.elements_per_thread, 255)
+    limits = (
+        65536 // registers,
+        target.shared_memory // (found.shared_bytes + 1024),
+        64 // nest.warps,
+    )
+    found.occupancy = max(min(*limits, 32), 1)
+    found.load = found.programs / target.multiprocessors
+    return found

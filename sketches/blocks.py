@@ -1,0 +1,170 @@
+"""What a lowered kernel is made of: expressions whose values are whole blocks.
+
+A value has one dimension for each lane that it depends on, in the order of the lanes' ranks.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+from ansorlite.ir.expr import TRUE, Const, Expr, all_of, apply
+from ansorlite.ir.index import Axis, Ix
+from ansorlite.ir.node import Node, free
+from ansorlite.ir.tensor import Tensor
+from ansorlite.plan.kernel import Window
+
+
+@dataclass(frozen=True, eq=False)
+class Lane(Axis):
+    """An axis whose positions are all computed at once."""
+
+    extent: int
+    rank: float
+
+
+def lanes_of(*nodes: Node | int) -> tuple[Lane, ...]:
+    found = {axis for node in nodes for axis in free(node) if isinstance(axis, Lane)}
+    return tuple(sorted(found, key=lambda lane: (lane.rank, lane.name)))
+
+
+@dataclass(frozen=True, eq=False)
+class Read(Expr):
+    """Elements at flat offsets, and `fill` where the mask is false."""
+
+    tensor: Tensor
+    offset: Ix
+    mask: Expr
+    fill: Const
+
+    @property
+    def dtype(self) -> str:
+        return self.tensor.dtype
+
+
+@dataclass(frozen=True, eq=False)
+class Transfer(Expr):
+    """A block that the copy engine moves; `lanes` run down and across the window."""
+
+    tensor: Tensor
+    window: Window
+    corner: tuple[Ix, Ix]
+    lanes: tuple[Lane, Lane]
+
+    @property
+    def dtype(self) -> str:
+        return self.tensor.dtype
+
+
+@dataclass(frozen=True, eq=False)
+class Across(Expr):
+    """A value reduced along one of its lanes."""
+
+    op: str
+    lane: Lane
+    value: Expr
+
+    @property
+    def dtype(self) -> str:
+        return self.value.dtype
+
+    @property
+    def bound(self) -> tuple[Axis, ...]:
+        return (self.lane,)
+
+
+@dataclass(frozen=True, eq=False)
+class Dot(Expr):
+    """`left @ right + plus` on the tensor cores, over lanes of rows, depth and columns."""
+
+    left: Expr
+    right: Expr
+    plus: Expr | None
+    lanes: tuple[Lane, Lane, Lane]
+    operand_type: str
+
+    @property
+    def dtype(self) -> str:
+        return "float32"
+
+    @property
+    def bound(self) -> tuple[Axis, ...]:
+        return (self.lanes[1],)
+
+
+@dataclass(frozen=True, eq=False)
+class Carried(Expr):
+    """A loop's variable, as it stands at the start of a step."""
+
+    name: str
+    step: Axis
+    lanes: tuple[Lane, ...]
+    start: Const
+
+    @property
+    def dtype(self) -> str:
+        return self.start.dtype
+
+
+@dataclass(frozen=True, eq=False)
+class Loop(Node):
+    step: Axis
+    carried: tuple[Carried, ...]
+    updates: tuple[Expr, ...]
+
+    @property
+    def bound(self) -> tuple[Axis, ...]:
+        return (self.step,)
+
+
+@dataclass(frozen=True, eq=False)
+class Result(Expr):
+    """A loop's variable after the last step."""
+
+    loop: Loop
+    number: int
+
+    @property
+    def dtype(self) -> str:
+        return self.loop.carried[self.number].dtype
+
+    @cached_property
+    def free(self) -> frozenset[Axis]:
+        scalars = self.loop.free.difference(lanes_of(self.loop))
+        return scalars.union(self.loop.carried[self.number].lanes)
+
+
+@dataclass(frozen=True)
+class Write:
+    #: Where the value goes, as the read or transfer that would fetch it back.
+    place: Read | Transfer
+    value: Expr
+
+
+def looped(carried: Sequence[Carried], update: Callable[..., Sequence[Expr]]) -> tuple[Result, ...]:
+    """The variables after `variables = update(*variables)` has run for every step."""
+    loop = Loop(carried[0].step, tuple(carried), tuple(update(*carried)))
+    return tuple(Result(loop, number) for number in range(len(carried)))
+
+
+def across(op: str, lane: Lane, value: Expr) -> Expr:
+    return value if lane.extent == 1 else Across(op, lane, value)
+
+
+def dot(a: Expr, b: Expr, plus: Expr | None, lanes: tuple[Lane, Lane, Lane], dtype: str) -> Dot:
+    """`a` spans the first two lanes and `b` the last two. The lower rank becomes the rows."""
+    if lanes[0].rank > lanes[2].rank:
+        return Dot(b, a, plus, lanes[::-1], dtype)
+    return Dot(a, b, plus, lanes, dtype)
+
+
+def masked(condition: Expr, value: Expr, fill: Const) -> Expr:
+    """`where(condition, value, fill)`, as part of the read where it can be."""
+    if (
+        isinstance(value, Read)
+        and value.fill.value == fill.value
+        and set(lanes_of(condition)) <= set(lanes_of(value.offset))
+    ):
+        return Read(value.tensor, value.offset, all_of([value.mask, condition]), value.fill)
+    return value if condition is TRUE else apply("where", condition, value, fill)

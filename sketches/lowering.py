@@ -1,0 +1,196 @@
+"""From a finished nest to writes of block expressions, ready for the printer."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import reduce
+from typing import Any
+
+from ansorlite.ir import dtypes, scalars
+from ansorlite.ir.expr import (
+    TRUE,
+    Apply,
+    Const,
+    Expr,
+    Load,
+    Reduce,
+    all_of,
+    apply,
+    const,
+    inside,
+    less,
+    within,
+)
+from ansorlite.ir.index import Axis, Ix, flatten, highest, product, unflatten
+from ansorlite.ir.node import Visit, rewriter
+from ansorlite.ir.tensor import Tensor
+from ansorlite.plan.kernel import Packing
+from ansorlite.sketches.blocks import Lane, Read, Write, lanes_of
+from ansorlite.sketches.nest import Nest, Tile
+from ansorlite.sketches.packing import packed_loads
+from ansorlite.sketches.windows import as_transfer
+
+
+def lane_of(tile: Tile) -> Lane:
+    return Lane(tile.name, tile.block, tile.rank)
+
+
+def step_of(tile: Tile) -> Axis:
+    return Axis(f"{tile.name}_step", tile.trips)
+
+
+@dataclass(frozen=True)
+class Lowered:
+    nest: Nest
+    program: Axis
+    part: Axis
+    #: Each tile of the grid: its number, and how that follows from the program's.
+    grid: Mapping[Tile, tuple[Axis, Ix]]
+    #: What each part of a split reduction leaves for the last one to arrive.
+    partials: tuple[Write, ...]
+    writes: tuple[Write, ...]
+    packings: Mapping[str, Packing | None]
+
+
+@dataclass
+class _Shared:
+    nest: Nest
+    program: Axis
+    part: Axis
+    packed: Mapping[Load, tuple[Load, Packing | None]]
+    partials: list[Write] = field(default_factory=list)
+    totals: dict[Any, Expr] = field(default_factory=dict)
+
+
+class Lowering:
+    """Lowers expressions inside a set of tiles; a sweep enters its own tile to lower its body."""
+
+    def __init__(
+        self,
+        shared: _Shared,
+        digits: Mapping[Axis, Ix],
+        places: Mapping[Axis, Ix],
+        guard: Expr = TRUE,
+    ) -> None:
+        self._shared, self._digits, self._places = shared, digits, places
+        # Two stages: the digits of a fused range must first add up again where they are adjacent.
+        self._fuse = self._indexer(digits)
+        self._place = self._indexer(places)
+        self._visit = rewriter(self._lower)
+        #: False on lanes that hang over the end of the innermost tile.
+        self.guard = guard
+
+    @property
+    def nest(self) -> Nest:
+        return self._shared.nest
+
+    def __call__(self, value: Expr) -> Expr:
+        result: Expr = self._visit(value)
+        return result
+
+    def enter(self, tile: Tile, step: Ix | None = None) -> Lowering:
+        """Go inside a tile, at a given step or else at its loop's variable."""
+        at = step_of(tile).index if step is None else step
+        if tile.parts > 1:
+            at += self._shared.part.index * tile.trips
+        place = Axis(f"{tile.name}_{len(self._places)}", tile.trips * tile.parts * tile.block)
+        digits = dict(zip(tile.axes, unflatten(place.index, tile.extents), strict=True))
+        places = {**self._places, place: at * tile.block + lane_of(tile).index}
+        guards = [within(place.index, product(tile.extents))]
+        if tile.padded:
+            guards.append(less(digits[tile.axes[-1]], tile.axes[-1].extent))
+        guard = self._indexer(places)(all_of(guards))
+        return Lowering(self._shared, {**self._digits, **digits}, places, guard)
+
+    def combined(self, op: str, partial: Expr, tile: Tile) -> Expr:
+        """The total over all parts of a split tile, always added up in the same order."""
+        if tile.parts == 1:
+            return partial
+        shared, lanes = self._shared, lanes_of(partial)
+        shape = [shared.program.extent, tile.parts, *(lane.extent for lane in lanes)]
+        scratch = Tensor(f"partials{len(shared.partials) or ''}", tuple(shape), "float32")
+
+        def slot(part: Ix) -> Read:
+            offset = flatten([shared.program.index, part, *(lane.index for lane in lanes)], shape)
+            return Read(scratch, offset, TRUE, const(0, "float32"))
+
+        shared.partials.append(Write(slot(shared.part.index), partial))
+        slots: list[Expr] = [slot(part) for part in range(tile.parts)]
+        return reduce(lambda a, b: apply(scalars.COMBINERS[op], a, b), slots)
+
+    def operand(self, value: Expr) -> Expr:
+        """A lowered operand of a product, moved by the copy engine if the nest asks for that."""
+        transfer, windows = as_transfer(value), self.nest.windows
+        if transfer is None or windows == "none":
+            return value
+        return value if windows == "weights" and not transfer.tensor.constant else transfer
+
+    def index(self, index: Ix) -> Ix:
+        result: Ix = self._place(self._fuse(index))
+        return result
+
+    def _indexer(self, values: Mapping[Axis, Ix]) -> Visit:
+        def rule(node: Any, _: Visit) -> Any:
+            if isinstance(node, Expr) and node.dtype != "bool":  # The value of a loaded index.
+                return self(node) if values is self._digits else node
+            return values.get(node)
+
+        return rewriter(rule)
+
+    def _lower(self, node: Any, visit: Visit) -> Any:
+        match node:
+            case Load():
+                return self._read(node, TRUE, const(0, node.dtype))
+            case Apply("where", (condition, Load() as load, Const() as fill)) if _fits(fill, load):
+                mask, read = visit(condition), visit(load)
+                if set(lanes_of(mask)) <= set(lanes_of(read.offset)):
+                    return self._read(load, mask, const(fill.value, load.dtype))
+            case Reduce():
+                key = node, *(self.index(axis.index) for axis in sorted(node.free, key=str))
+                if key not in self._shared.totals:
+                    self._shared.totals[key] = self.nest.sweeps[node].lower(node, self)
+                return self._shared.totals[key]
+        return None if isinstance(node, Expr) else self.index(node)
+
+    def _read(self, load: Load, condition: Expr, fill: Const) -> Read:
+        """Every read is masked by its tensor's bounds, unless they provably hold."""
+        if load in self._shared.packed:
+            load = self._shared.packed[load][0]
+        bounds = self._place(inside([self._fuse(i) for i in load.indices], load.tensor.shape))
+        return Read(load.tensor, self.index(load.offset), all_of([condition, bounds]), fill)
+
+
+def _fits(fill: Const, load: Load) -> bool:
+    """Whether the number survives in the tensor's own type."""
+    if load.dtype in dtypes.HALVES:
+        return fill.value == 0 or not math.isfinite(fill.value)
+    return fill.dtype == load.dtype or dtypes.in_registers(fill.dtype) == load.dtype
+
+
+def lower(nest: Nest) -> Lowered:
+    tiles = [tile for tile in nest.tiles if not tile.serial]
+    program, part = Axis("program", product(t.trips for t in tiles)), Axis("part", nest.parts)
+    numbers = list(unflatten(program.index, [tile.trips for tile in tiles]))
+    if nest.group > 1:
+        *batch, rows, columns = (tile.trips for tile in tiles)
+        shape = [*batch, rows // nest.group, columns, nest.group]
+        *numbers, band, column, row = unflatten(program.index, shape)
+        numbers += [band * nest.group + row, column]
+    grid = {t: (Axis(f"{t.name}_tile", t.trips), n) for t, n in zip(tiles, numbers, strict=True)}
+    shared = _Shared(nest, program, part, packed_loads(nest))
+    lowering, guards = Lowering(shared, {}, {}), []
+    for tile in nest.tiles:
+        lowering = lowering.enter(tile, None if tile.serial else grid[tile][0].index)
+        guards.append(lowering.guard)
+    writes = []
+    for store in nest.stores:
+        mask = all_of([*guards, lowering(store.when)])
+        output = store.place.tensor
+        place = Read(output, lowering.index(store.place.offset), mask, const(0, output.dtype))
+        transfer = as_transfer(place) if nest.windows == "all" else None
+        if highest(output.size):
+            writes.append(Write(transfer or place, lowering(store.value)))
+    packings = {load.tensor.name: packing for load, (_, packing) in shared.packed.items()}
+    return Lowered(nest, program, part, grid, tuple(shared.partials), tuple(writes), packings)

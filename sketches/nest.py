@@ -1,0 +1,174 @@
+"""The loop nest: what a kernel stores, and how its axes are cut into programs, loops and lanes.
+
+Rules turn one nest into another. A nest is cheap to make, so the search can score thousands;
+only those worth compiling are lowered and printed.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from functools import cached_property, lru_cache
+from typing import TYPE_CHECKING, Any, Self
+
+from ansorlite.ir.definition import Definition
+from ansorlite.ir.expr import Expr, Load, Reduce
+from ansorlite.ir.index import Axis, Ix, Shape, ceil_div, highest, product
+from ansorlite.ir.structure import loads_in, outermost_reductions, stride
+from ansorlite.plan.target import Target
+
+if TYPE_CHECKING:
+    from ansorlite.sketches.lowering import Lowering
+
+
+@dataclass(frozen=True)
+class Tile:
+    """Axes fused into one range, outermost first, and taken `block` positions at a time.
+
+    Tiles of the same name and size have the same lane, so their loads are shared.
+    """
+
+    name: str
+    axes: tuple[Axis, ...]
+    block: int = 1
+    #: Orders the dimensions of a block that spans several tiles.
+    rank: float = 0.0
+    #: Round the innermost axis up to whole blocks, so that no block straddles an outer axis.
+    padded: bool = False
+    #: How many programs share the steps.
+    parts: int = 1
+    #: A tile of the result whose steps one program takes in turn.
+    serial: bool = False
+
+    @cached_property
+    def extents(self) -> Shape:
+        extents = [axis.extent for axis in self.axes]
+        if self.padded:
+            extents[-1] = ceil_div(extents[-1], self.block) * self.block
+        return tuple(extents)
+
+    @cached_property
+    def trips(self) -> Ix:
+        """The steps that each part takes."""
+        return ceil_div(ceil_div(product(self.extents), self.block), self.parts)
+
+    @cached_property
+    def steps(self) -> int:
+        return highest(self.trips)
+
+
+@dataclass(frozen=True)
+class Sweep:
+    """How one reduction is carried out. Each rule brings its own kind."""
+
+    tile: Tile
+
+    def lower(self, total: Reduce, lowering: Lowering) -> Expr:
+        """The reduction as loops and operations on blocks."""
+        raise NotImplementedError
+
+    def inner(self, total: Reduce) -> tuple[Expr, ...]:
+        """The expressions that are computed at each step."""
+        return (total.body,)
+
+    @property
+    def staged(self) -> tuple[tuple[Expr, int], ...]:
+        """The operands that go to the tensor cores, with the elements in a block of each."""
+        return ()
+
+    @property
+    def product_block(self) -> tuple[int, int] | None:
+        """The rows and columns of the accumulator, if tensor cores fill it."""
+        return None
+
+    @property
+    def can_split(self) -> bool:
+        return True
+
+
+@dataclass(frozen=True)
+class Store:
+    #: Where the value goes, written as the load that would read it back.
+    place: Load
+    value: Expr
+    when: Expr
+
+
+@dataclass(frozen=True)
+class Nest:
+    definition: Definition
+    target: Target
+    #: Whether the kernel will run in a chain of kernels, and so may overlap its neighbours.
+    chained: bool
+    #: The axes of the result, in the order of its storage.
+    axes: tuple[Axis, ...]
+    stores: tuple[Store, ...]
+    #: They cover `axes`. The last two are the rows and the columns.
+    tiles: tuple[Tile, ...] = ()
+    sweeps: Mapping[Reduce, Sweep] = field(default_factory=dict)
+    #: How many row tiles are launched together before the next column tile.
+    group: int = 1
+    #: Whether packed weights are contiguous along the reduction, or else along the result.
+    reduction_last: bool = True
+    #: Which transfers the copy engine takes where it can: "none", "weights", "loads" or "all".
+    windows: str = "none"
+    #: Whether what the epilogue reads is loaded ahead of the loops.
+    early_loads: bool = False
+    #: When the next kernel may start: "off", "first", "early" or "late".
+    overlap: str = "off"
+    prefetch: bool = False
+    warps: int = 4
+    stages: int = 1
+
+    def but(self, **changes: Any) -> Self:
+        return replace(self, **changes)
+
+    def sweeping(self, total: Reduce, sweep: Sweep) -> Self:
+        return replace(self, sweeps={**self.sweeps, total: sweep})
+
+    @property
+    def values(self) -> tuple[Expr, ...]:
+        return tuple(store.value for store in self.stores)
+
+    @property
+    def outermost(self) -> tuple[Reduce, ...]:
+        return reductions_in(self.values)
+
+    @property
+    def programs(self) -> int:
+        """Tiles of the result, not counting the parts of a split reduction."""
+        return highest(product(tile.steps for tile in self.tiles if not tile.serial))
+
+    @property
+    def parts(self) -> int:
+        return max((sweep.tile.parts for sweep in self.sweeps.values()), default=1)
+
+    def reductions(self) -> Iterator[tuple[Reduce, tuple[Tile, ...]]]:
+        """Each reduction once, outer ones first, with the tiles that it varies over.
+
+        What lies inside a reduction that has no sweep yet is not listed.
+        """
+        waiting = [(total, self.tiles) for total in self.outermost]
+        seen = set()
+        for total, around in waiting:
+            if total not in seen:
+                seen.add(total)
+                live = tuple(tile for tile in around if not total.free.isdisjoint(tile.axes))
+                yield total, live
+                if sweep := self.sweeps.get(total):
+                    inner = reductions_in(sweep.inner(total))
+                    waiting += [(nested, (*live, sweep.tile)) for nested in inner]
+
+
+@lru_cache(maxsize=4096)
+def reductions_in(values: tuple[Expr, ...]) -> tuple[Reduce, ...]:
+    return tuple(outermost_reductions(*values))
+
+
+@lru_cache(maxsize=4096)
+def memory_order(total: Reduce) -> tuple[Axis, ...]:
+    """A reduction's axes, ordered as the data that they run over is stored."""
+    loads = loads_in(total)
+    given = [load for load in loads if not load.tensor.constant] or loads
+    steps = {axis: max((stride(load, axis) for load in given), default=0) for axis in total.axes}
+    return tuple(sorted(total.axes, key=lambda axis: -steps[axis]))

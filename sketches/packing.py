@@ -1,0 +1,44 @@
+"""Weights are rearranged when the model is built, into the order in which the kernel reads them."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+
+from ansorlite.ir.expr import TRUE, Load, inside
+from ansorlite.ir.index import Axis, constant_part, highest, strides, terms
+from ansorlite.ir.structure import loads_in, span
+from ansorlite.ir.tensor import Tensor
+from ansorlite.plan.kernel import Packing
+from ansorlite.sketches.nest import Nest
+
+
+def packed_loads(nest: Nest) -> dict[Load, tuple[Load, Packing | None]]:
+    """For each weight read in one regular pattern: the load from its packed copy, and the packing."""
+    results = [axis for tile in nest.tiles for axis in tile.axes]
+    summed = [axis for sweep in nest.sweeps.values() for axis in sweep.tile.axes]
+    order = list(dict.fromkeys(results + summed if nest.reduction_last else summed + results))
+    uses: dict[Tensor, list[Load]] = defaultdict(list)
+    for load in loads_in(*nest.values):
+        uses[load.tensor].append(load)
+    packed = {}
+    for weight, (load, *others) in uses.items():
+        steps = terms(load.offset)
+        axes = [axis for axis in order if axis in steps]
+        if weight.constant and not others and len(axes) == len(steps) and _is_regular(load, axes):
+            shape = tuple(highest(axis.extent) for axis in axes)
+            packing = Packing(shape, tuple(steps[a] for a in axes), constant_part(load.offset))
+            unchanged = packing.strides == strides(shape) and packing.size == weight.size
+            copy = Tensor(weight.name, shape, weight.dtype, constant=True)
+            packed[load] = Load(copy, tuple(a.index for a in axes)), None if unchanged else packing
+    return packed
+
+
+def _is_regular(load: Load, axes: list[Axis]) -> bool:
+    size = load.tensor.size
+    return (
+        isinstance(size, int)
+        and all(isinstance(axis.extent, int) for axis in axes)
+        and all(step > 0 for step in terms(load.offset).values())
+        and span(axes) <= size
+        and inside(load.indices, load.tensor.shape) is TRUE
+    )

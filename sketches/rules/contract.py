@@ -1,0 +1,191 @@
+"""The contract rule: a sum of products whose factors fall into rows and columns is a `tl.dot`.
+
+That covers matrix products, convolutions of any rank and einsums. Products that share their rows
+and columns fill accumulators side by side, and a product inside an operand becomes a dot too.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import lru_cache
+
+from ansorlite.ir import dtypes
+from ansorlite.ir.expr import Expr, Reduce, const
+from ansorlite.ir.index import Axis, highest
+from ansorlite.ir.structure import contraction, loads_in, operands, span
+from ansorlite.sketches.blocks import Carried, dot, lanes_of, looped, masked
+from ansorlite.sketches.choices import Choices, powers_of_two, round_up
+from ansorlite.sketches.lowering import Lowering, lane_of, step_of
+from ansorlite.sketches.nest import Nest, Sweep, Tile, memory_order, reductions_in
+from ansorlite.sketches.rules.map import COLUMNS, ROWS
+
+SMALLEST = 16  # Each side of a dot has at least this many elements.
+ZERO = const(0, "float32")
+
+Axes = tuple[Axis, ...]
+_operands = lru_cache(maxsize=4096)(operands)
+
+
+@dataclass(frozen=True)
+class Contract(Sweep):
+    """`scale * sum(left * right)`, where `left` varies over `rows` and `right` over `columns`."""
+
+    rows: Tile
+    columns: Tile
+    left: Expr
+    right: Expr
+    scale: Expr
+
+    def lower(self, total: Reduce, lowering: Lowering) -> Expr:
+        inside = lowering.enter(self.tile)
+        left, right = (
+            inside.operand(masked(inside.guard, inside(operand), ZERO))
+            for operand in (self.left, self.right)
+        )
+        lanes = lane_of(self.rows), lane_of(self.tile), lane_of(self.columns)
+        dtype = lowering.nest.definition.operand_type(total.dtype)
+        block: Expr = dot(left, right, None, lanes, dtype)
+        if self.tile.steps > 1:
+            running = Carried("acc", step_of(self.tile), lanes_of(lanes[0], lanes[2]), ZERO)
+            (block,) = looped([running], lambda acc: [dot(left, right, acc, lanes, dtype)])
+        return lowering.combined("sum", block, self.tile) * lowering(self.scale)
+
+    def inner(self, total: Reduce) -> tuple[Expr, ...]:
+        return self.left, self.right, self.scale
+
+    @property
+    def staged(self) -> tuple[tuple[Expr, int], ...]:
+        depth = self.tile.block
+        return (self.left, self.rows.block * depth), (self.right, self.columns.block * depth)
+
+    @property
+    def product_block(self) -> tuple[int, int]:
+        first, second = sorted((self.rows, self.columns), key=lambda tile: tile.rank)
+        return first.block, second.block
+
+
+@lru_cache(maxsize=1024)
+def main_product(totals: tuple[Reduce, ...], axes: Axes) -> tuple[Reduce, Axes, Axes] | None:
+    """The longest matrix product, its rows and its columns; the columns are stored innermost."""
+    found = [(total, roles) for total in totals if (roles := contraction(total))]
+    if not found:
+        return None
+    total, roles = max(found, key=lambda pair: span(pair[0].axes))
+    sides = [tuple(axis for axis in axes if axis in side) for side in (roles.rows, roles.columns)]
+    rows, columns = sorted(sides, key=lambda side: axes.index(side[-1]))
+    return total, rows, columns
+
+
+def operand_bytes(nest: Nest, total: Reduce) -> int:
+    return 2 if nest.definition.operand_type(total.dtype) in dtypes.HALVES else 4
+
+
+def on_tensor_cores(nest: Nest, total: Reduce) -> bool:
+    """Products in full fp32 run on the ordinary units, and want small blocks."""
+    return nest.definition.operand_type(total.dtype) != "float32"
+
+
+def sides(length: int, longest: int) -> list[int]:
+    return powers_of_two(SMALLEST, min(round_up(length), longest))
+
+
+def tile_product(
+    nest: Nest, choose: Choices, wanted: tuple[int, int] | None = None, may_swap: bool = True
+) -> Nest:
+    """Cut the result into the accumulators of its main product. Other axes are a batch."""
+    found = main_product(nest.outermost, nest.axes)
+    assert found is not None
+    total, rows, columns = found
+    batch = tuple(axis for axis in nest.axes if axis not in rows + columns)
+    longest, area = (256, 1 << 15) if on_tensor_cores(nest, total) else (128, 1 << 13)
+    area //= len(nest.outermost) if len(nest.outermost) < 3 else 4
+    wanted_m, wanted_n = wanted or _default_block(nest, span(batch), span(rows), span(columns))
+    if nest.target.interpreted:
+        longest, area, wanted_m, wanted_n = 1024, 1 << 19, 1024, 512
+    block_n = choose.among("block_n", sides(span(columns), longest), wanted_n)
+    block_m = choose.among("block_m", sides(span(rows), min(longest, area // block_n)), wanted_m)
+    # Tensor cores want 64 rows or more, which a skinny product has only as its columns.
+    swap = (
+        may_swap
+        and block_m < 64 <= block_n
+        and choose.whether("swap", default=not nest.target.interpreted)
+    )
+    m = Tile("m", rows, block_m, COLUMNS if swap else ROWS)
+    n = Tile("n", columns, block_n, ROWS if swap else COLUMNS)
+    groups = [1]
+    if (
+        isinstance(m.trips, int)
+        and n.steps > 1
+        and m.steps * n.steps > nest.target.multiprocessors // 2
+    ):
+        groups += [size for size in (2, 4, 7, 8, 16) if m.steps % size == 0]
+    return nest.but(tiles=(Tile("b", batch), m, n), group=choose.among("group", groups))
+
+
+def _default_block(nest: Nest, batch: int, rows: int, columns: int) -> tuple[int, int]:
+    """The largest block that still gives most multiprocessors a program."""
+    for m, n in (128, 128), (128, 64), (64, 64):
+        if batch * -(-rows // m) * -(-columns // n) >= 0.7 * nest.target.multiprocessors:
+            return m, n
+    return 64, 32
+
+
+def contract(nest: Nest, choose: Choices) -> Nest:
+    nest = tile_product(nest, choose)
+    return contract_all(nest, choose, nest.values, *nest.tiles[1:])
+
+
+def contract_all(
+    nest: Nest, choose: Choices, values: tuple[Expr, ...], rows: Tile, columns: Tile
+) -> Nest:
+    """Make a dot of each product in `values` that varies over these two tiles."""
+    for total in reductions_in(values):
+        if total in nest.sweeps or not (found := _operands(total, rows.axes, columns.axes)):
+            continue
+        depth = depth_tile(nest, choose, total, rows, columns)
+        nest = nest.sweeping(total, Contract(depth, rows, columns, *found))
+        nest = contract_all(nest, choose, found[:1], rows, depth)
+        nest = contract_all(nest, choose, found[1:2], depth, columns)
+    return nest
+
+
+def depth_tile(nest: Nest, choose: Choices, total: Reduce, rows: Tile, columns: Tile) -> Tile:
+    """The tile of a product's own axes, whose lane lies between its rows and its columns."""
+    name = f"k{len(nest.sweeps) + 1}" if nest.sweeps else "k"
+    axes, size = memory_order(total), operand_bytes(nest, total)
+    length, innermost = span(axes), highest(axes[-1].extent)
+    longest = min(
+        512 // size, nest.target.shared_memory // 2 // size // (rows.block + columns.block)
+    )
+    wanted = 128 // size
+    if reductions_in((total.body,)):  # An operand is itself an accumulator.
+        longest = min(longest, (1 << 14) // max(rows.block, columns.block))
+    if not on_tensor_cores(nest, total):
+        longest, wanted = 64, 16
+    elif length <= 128 or nest.programs <= nest.target.multiprocessors:
+        wanted *= 2
+    if len(axes) > 1 and innermost >= SMALLEST:
+        wanted = min(wanted, max(innermost & -innermost, 32))
+    if nest.target.interpreted:
+        longest = wanted = 512
+    block = choose.among(f"block_{name}", sides(length, longest), wanted)
+    ragged = len(axes) > 1 and axes[-1].extent % block != 0 and 2 * innermost > block
+    padded = ragged and choose.whether(f"pad_{name}", default=not nest.target.interpreted)
+    return Tile(name, axes, block, (rows.rank + columns.rank) / 2, padded)
+
+
+def choose_transfers(nest: Nest, choose: Choices) -> Nest:
+    """How operands travel: the packing of weights, and what the copy engine takes."""
+    products = [(t, sweep) for t, sweep in nest.sweeps.items() if sweep.product_block]
+    has_weights = any(_has_weights(operand) for _, sweep in products for operand, _ in sweep.staged)
+    if has_weights:
+        nest = nest.but(reduction_last=choose.whether("weights_along_k", default=True))
+    if nest.target.has_descriptors and all(on_tensor_cores(nest, t) for t, _ in products):
+        options = ["none", *["weights"] * has_weights, "loads", "all"]
+        nest = nest.but(windows=choose.among("descriptors", options))
+    return nest
+
+
+@lru_cache(maxsize=4096)
+def _has_weights(operand: Expr) -> bool:
+    return any(load.tensor.constant for load in loads_in(operand))

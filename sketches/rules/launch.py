@@ -1,0 +1,77 @@
+"""The last rule of every sketch: threads, pipeline depth, and overlap with the next kernel."""
+
+from __future__ import annotations
+
+import math
+
+from ansorlite.sketches.choices import Choices, powers_of_two
+from ansorlite.sketches.nest import Nest
+from ansorlite.sketches.rules.contract import on_tensor_cores, operand_bytes
+
+_STAGES = (1, 2, 3, 4, 5, 6, 8)
+_RESERVED = 2048  # Shared memory for barriers and reductions.
+
+
+def largest_block(nest: Nest) -> int:
+    """The most elements that any value holds in registers."""
+    sizes = [math.prod(tile.block for tile in nest.tiles)]
+    for total, live in nest.reductions():
+        sweep = nest.sweeps[total]
+        depth = 1 if sweep.product_block else sweep.tile.block
+        sizes.append(depth * math.prod(tile.block for tile in live))
+    return max(sizes)
+
+
+def staged_bytes(nest: Nest) -> tuple[int, int]:
+    """Shared memory for operands: what each stage of a pipeline needs, and what is loaded once."""
+    each, once = [0], 0
+    for total, live in nest.reductions():
+        sweep = nest.sweeps[total]
+        size = operand_bytes(nest, total) * sum(elements for _, elements in sweep.staged)
+        if any(tile.steps > 1 and tile not in nest.tiles for tile in live):
+            each[-1] += size
+        elif sweep.tile.steps > 1:
+            each.append(size)
+        else:
+            once += size
+    return max(each), once
+
+
+def launch(nest: Nest, choose: Choices) -> Nest:
+    if nest.target.interpreted:
+        return nest
+    elements = largest_block(nest)
+    products = [total for total, sweep in nest.sweeps.items() if sweep.product_block]
+    if products:
+        held = max(
+            elements, sum(math.prod(nest.tiles[n].block for n in (1, 2)) for _ in nest.outermost)
+        )
+        per_warp = 4096 if all(on_tensor_cores(nest, total) for total in products) else 1024
+        fewest = min(max(1 << (-(-held // per_warp) - 1).bit_length(), 2), 8)
+        options, wanted = powers_of_two(fewest, 8 if elements >= 2048 else 4), 4
+    else:
+        options = powers_of_two(max(elements // 2048, 1), min(max(elements // 32, 1), 16))
+        wanted = min(max(elements // 256, 1), 8)
+    nest = nest.but(warps=choose.among("warps", options, wanted))
+
+    each, once = staged_bytes(nest)
+    steps = max((nest.sweeps[total].tile.steps for total in products), default=1)
+    if each:
+        room = min((nest.target.shared_memory - once - _RESERVED) // each, steps + 1)
+        stages = [count for count in _STAGES if count <= max(room, 1)]
+        wanted = 4 if nest.programs <= nest.target.multiprocessors else 3
+        nest = nest.but(stages=choose.among("stages", stages[len(stages) > 2 :], wanted))
+    return _overlap(nest, choose)
+
+
+def _overlap(nest: Nest, choose: Choices) -> Nest:
+    """With programmatic dependent launch, a kernel fetches weights while the one before ends."""
+    if nest.sweeps:
+        small = nest.programs <= 2 * nest.target.multiprocessors
+        nest = nest.but(early_loads=choose.whether("early_loads", default=small))
+    if not (nest.chained and nest.target.has_dependent_launch):
+        return nest
+    overlap = choose.among("overlap", ("off", "late", "early", "first"), default="early")
+    has_weights = any(x.constant for x in nest.definition.inputs)
+    prefetch = overlap != "off" and has_weights and choose.whether("prefetch")
+    return nest.but(overlap=overlap, prefetch=prefetch)

@@ -1,0 +1,81 @@
+"""The reduce rule: any reduction, by accumulating blocks and then folding their lanes."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, replace
+from functools import reduce
+
+from ansorlite.ir import scalars
+from ansorlite.ir.expr import Expr, Reduce, apply, const
+from ansorlite.ir.structure import span
+from ansorlite.sketches.blocks import Carried, across, lanes_of, looped, masked
+from ansorlite.sketches.choices import Choices, powers_of_two, round_up
+from ansorlite.sketches.lowering import Lowering, lane_of, step_of
+from ansorlite.sketches.nest import Nest, Sweep, Tile, memory_order, reductions_in
+from ansorlite.sketches.rules.map import COLUMNS, block_limit
+
+#: The most steps that are written out one by one; a 7 x 7 window has this many.
+MOST_UNROLLED = 49
+
+
+@dataclass(frozen=True)
+class Accumulate(Sweep):
+    unrolled: bool = False
+
+    def lower(self, total: Reduce, lowering: Lowering) -> Expr:
+        tile, combiner = self.tile, scalars.COMBINERS[total.op]
+        nothing = const(scalars.identity(total.op, total.dtype), total.dtype)
+
+        def term(step: int | None = None) -> Expr:
+            inside = lowering.enter(tile, step)
+            return masked(inside.guard, inside(total.body), nothing)
+
+        if self.unrolled or tile.steps == 1:
+            block = reduce(lambda a, b: apply(combiner, a, b), map(term, range(tile.steps)))
+        else:
+            each = term()
+            running = Carried("acc", step_of(tile), lanes_of(each), nothing)
+            (block,) = looped([running], lambda acc: [apply(combiner, acc, each)])
+        return lowering.combined(total.op, across(total.op, lane_of(tile), block), tile)
+
+    @property
+    def can_split(self) -> bool:
+        return not self.unrolled
+
+
+def reduce_blocks(nest: Nest, choose: Choices) -> Nest:
+    """Give a sweep to every reduction that has none yet."""
+    while waiting := next((r for r in nest.reductions() if r[0] not in nest.sweeps), None):
+        total, live = waiting
+        nest = nest.sweeping(
+            total, _pass_over_row(nest, total, live) or _own(nest, total, live, choose)
+        )
+    return nest
+
+
+def _pass_over_row(nest: Nest, total: Reduce, live: tuple[Tile, ...]) -> Sweep | None:
+    """Use the lanes of the row that shares the result: a row that fits is then loaded once."""
+    row = nest.tiles[-1]
+    same_length = [axis.extent for axis in row.axes] == [a.extent for a in memory_order(total)]
+    if row.serial and same_length and all(tile.name != row.name for tile in live):
+        return Accumulate(replace(row, axes=memory_order(total)))
+    return None
+
+
+def _own(nest: Nest, total: Reduce, live: tuple[Tile, ...], choose: Choices) -> Sweep:
+    taken = {sweep.tile.name for sweep in nest.sweeps.values()}
+    name = next(f"r{n or ''}" for n in range(len(taken) + 1) if f"r{n or ''}" not in taken)
+    length, others = span(total.axes), math.prod(tile.block for tile in live)
+    room = max(block_limit(nest) // others, 1)
+    is_leaf = not reductions_in((total.body,))
+    is_window = is_leaf and length <= MOST_UNROLLED and isinstance(total.extent, int)
+    wanted = room if nest.target.interpreted else max(2048 // others, 1)
+    if is_window and (others >= 64 or not nest.reduction_last):
+        wanted = 1
+    elif not is_leaf:
+        wanted = min(wanted, 32)
+    block = choose.among(f"block_{name}", powers_of_two(1, min(round_up(length), room)), wanted)
+    tile = Tile(name, memory_order(total), block, COLUMNS + 1 + len(taken))
+    unrolled = is_window and tile.steps > 1 and choose.whether(f"unroll_{name}", default=True)
+    return Accumulate(tile, unrolled)

@@ -1,0 +1,35 @@
+"""The split rule: share long reductions among programs, when too few tiles leave the GPU idle."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from ansorlite.ir import dtypes
+from ansorlite.sketches.choices import Choices
+from ansorlite.sketches.nest import Nest
+
+_PARTS = (2, 3, 4, 6, 8, 9, 12, 16, 32, 64)
+_MOST_GATHERED = 1 << 16  # Elements that the last part to arrive has to read.
+
+
+def split_reduction(nest: Nest, choose: Choices) -> Nest:
+    sweeps = {total: nest.sweeps[total] for total in nest.outermost}
+    nested = sum(1 for _ in nest.reductions()) > len(sweeps)
+    if not sweeps or nested or nest.target.interpreted or any(t.serial for t in nest.tiles):
+        return nest
+    if not all(
+        s.can_split and dtypes.in_registers(t.dtype) == "float32" for t, s in sweeps.items()
+    ):
+        return nest
+    room = 4 * nest.target.multiprocessors // max(nest.programs, 1)
+    steps = [sweep.tile.steps for sweep in sweeps.values()]
+    area = nest.tiles[-2].block * nest.tiles[-1].block * len(sweeps)
+    options = [1] + [
+        parts
+        for parts in _PARTS
+        if parts <= min(room, *steps, _MOST_GATHERED // area)
+        and -(-max(steps) // parts) * (parts - 1) < max(steps)  # No part is left without work.
+    ]
+    parts = choose.among("split", options, default=max(min(room // 4, max(steps) // 4), 1))
+    split = {t: replace(s, tile=replace(s.tile, parts=parts)) for t, s in sweeps.items()}
+    return nest.but(sweeps=split) if parts > 1 else nest

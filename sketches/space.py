@@ -1,0 +1,86 @@
+"""The schedules that a definition can have on a target: its sketches, and their knobs."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from random import Random
+
+from ansorlite.ir.definition import Definition
+from ansorlite.ir.structure import span
+from ansorlite.plan.kernel import KernelSpec
+from ansorlite.plan.schedule import Answer, Schedule
+from ansorlite.plan.target import Target
+from ansorlite.sketches.choices import Choices
+from ansorlite.sketches.lowering import lower
+from ansorlite.sketches.nest import Nest
+from ansorlite.sketches.normalise import initial_nest
+from ansorlite.sketches.printer import print_kernel
+from ansorlite.sketches.rules.contract import choose_transfers, contract, main_product
+from ansorlite.sketches.rules.launch import launch
+from ansorlite.sketches.rules.map import map_elements
+from ansorlite.sketches.rules.reduce import reduce_blocks
+from ansorlite.sketches.rules.split import split_reduction
+from ansorlite.sketches.rules.stream import stream_softmax, streamed_form
+
+Rule = Callable[[Nest, Choices], Nest]
+
+#: A sketch is a sequence of rules.
+SKETCHES: dict[str, tuple[Rule, ...]] = {
+    "map": (map_elements, launch),
+    "reduce": (map_elements, reduce_blocks, split_reduction, launch),
+    "contract": (contract, reduce_blocks, split_reduction, choose_transfers, launch),
+    "stream": (stream_softmax, reduce_blocks, choose_transfers, launch),
+}
+
+_SKINNY = 8  # With a side this short, a dot is mostly padding, and plain sums may win.
+
+
+def sketches_for(nest: Nest) -> tuple[str, ...]:
+    """The sketches that suit a nest, the default first."""
+    if not nest.outermost:
+        return ("map",)
+    if streamed_form(nest.outermost, nest.axes):
+        return ("stream",)
+    if product := main_product(nest.outermost, nest.axes):
+        total, rows, columns = product
+        skinny = min(span(rows), span(columns), span(total.axes)) <= _SKINNY
+        return ("contract", "reduce") if skinny else ("contract",)
+    return ("reduce",)
+
+
+@dataclass(frozen=True, eq=False)
+class Candidate:
+    """A schedule with a legal answer for every knob that it has, and the nest that it gives."""
+
+    schedule: Schedule
+    options: Mapping[str, tuple[Answer, ...]]
+    nest: Nest
+
+    @cached_property
+    def spec(self) -> KernelSpec:
+        return print_kernel(lower(self.nest))
+
+
+class Space:
+    def __init__(self, definition: Definition, target: Target, *, chained: bool = False) -> None:
+        """`chained` says that the kernel will run inside a network."""
+        self.definition, self.target = definition, target
+        self._start = initial_nest(definition, target, chained)
+        self.sketches = sketches_for(self._start)
+
+    def candidate(
+        self, schedule: Schedule | None = None, random: Random | None = None
+    ) -> Candidate:
+        """The nearest legal schedule. Knobs without an answer are drawn, or take their defaults."""
+        sketch = schedule.sketch if schedule else None
+        if sketch not in self.sketches:
+            sketch = random.choice(self.sketches) if random else self.sketches[0]
+        choose, nest = Choices(schedule.knobs if schedule else {}, random), self._start
+        for rule in SKETCHES[str(sketch)]:
+            nest = rule(nest, choose)
+        return Candidate(Schedule.of(str(sketch), choose.answers), choose.options, nest)
+
+    def sample(self, random: Random) -> Candidate:
+        return self.candidate(None, random)

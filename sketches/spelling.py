@@ -1,0 +1,60 @@
+"""How Triton spells types, numbers and scalar operations."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+from ansorlite.ir import dtypes
+from ansorlite.ir.expr import Const
+
+_NATIVE = ("exp", "log", "sqrt", "erf", "floor", "ceil", "abs", "where")
+FUNCTIONS = {
+    **{op: f"tl.{op}" for op in _NATIVE},
+    **{op: f"libdevice.{op}" for op in ("pow", "expm1", "log1p", "tanh", "sin", "cos")},
+    "round": "libdevice.rint",
+}
+
+#: Functions that a kernel's source defines if it uses them. `tl.max` would drop a NaN.
+HELPERS = {
+    "maximum": "tl.maximum(a, b, propagate_nan=tl.PropagateNan.ALL)",
+    "minimum": "tl.minimum(a, b, propagate_nan=tl.PropagateNan.ALL)",
+    "multiply": "a * b",
+}
+COMBINERS = {"max": "maximum", "min": "minimum", "prod": "multiply"}
+
+PREFETCH = (
+    'tl.inline_asm_elementwise("prefetch.global.L2 [$1]; mov.u32 $0, 0;", "=r,l", '
+    "[{}], tl.int32, False, 1)"
+)
+
+
+def type_name(dtype: str) -> str:
+    return "tl.int1" if dtype == "bool" else f"tl.{dtype}"
+
+
+def literal(number: Const) -> str:
+    value = number.value
+    if number.dtype not in dtypes.FLOATS:
+        return repr(value)
+    if not math.isfinite(value):
+        return f'float("{value}")'
+    is_ordinary = number.dtype != "float64" and 1e-37 < abs(value) < 1e38
+    return str(np.float32(value)) if is_ordinary else repr(value)
+
+
+def is_plain(number: Const) -> bool:
+    """Whether Triton gives the bare literal the right type wherever it stands."""
+    magnitude = abs(number.value)
+    in_range = magnitude == 0 or not math.isfinite(magnitude) or 1e-37 < magnitude < 3.4028235e38
+    return dtypes.in_registers(number.dtype) == "float32" and in_range
+
+
+def function(op: str, dtype: str) -> str:
+    """The function for an operation on operands of that type."""
+    if op == "rem":
+        return "libdevice.fmod"
+    if op in ("max", "min"):
+        return COMBINERS[op] if dtype in dtypes.FLOATS else f"tl.{COMBINERS[op]}"
+    return FUNCTIONS[op]

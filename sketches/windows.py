@@ -1,0 +1,40 @@
+"""Which reads and writes the copy engine (TMA) can take over."""
+
+from __future__ import annotations
+
+from ansorlite.ir import dtypes
+from ansorlite.ir.expr import Expr, Loaded, conjuncts, inside
+from ansorlite.ir.index import highest, terms
+from ansorlite.ir.node import walk
+from ansorlite.plan.kernel import Window
+from ansorlite.sketches.blocks import Read, Transfer, lanes_of
+
+_ALIGNMENT = 16  # Bytes, for rows, blocks and corners alike.
+_LONGEST_SIDE = 256
+
+
+def as_transfer(read: Expr) -> Transfer | None:
+    """The same access as a block of a matrix, if its mask is exactly that matrix's edges."""
+    if not isinstance(read, Read) or read.fill.value != 0 or len(lanes_of(read)) != 2:
+        return None
+    steps, size = terms(read.offset), read.tensor.size
+    along, down = sorted(lanes_of(read), key=lambda lane: steps.get(lane, 0))
+    pitch, unit = steps.get(down, 0), _ALIGNMENT // dtypes.ITEMSIZE[read.dtype]
+    corner = read.offset - down.index * pitch - along.index
+    if (
+        read.dtype not in dtypes.FLOATS
+        or not isinstance(size, int)
+        or not 0 < pitch <= size < 2**31
+        or size % pitch
+        or lanes_of(corner)
+        or any(isinstance(node, Loaded) for node in walk(corner))
+        or any(number % unit != 0 for number in (pitch, along.extent, corner))
+        or max(highest(along.extent), highest(down.extent)) > _LONGEST_SIDE
+    ):
+        return None
+    row, column, rows = corner // pitch, corner % pitch, size // pitch
+    edges = inside([row + down.index, column + along.index], [rows, pitch])
+    if set(conjuncts(edges)) != set(conjuncts(read.mask)):
+        return None
+    window = Window(rows, pitch, (down.extent, along.extent))
+    return Transfer(read.tensor, window, (row, column), (down, along))

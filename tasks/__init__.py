@@ -1,0 +1,6 @@
+"""Tasks: from a catalogue, from your own definition, or cut from a network."""
+
+from ansorlite.tasks.catalogue import attention, conv2d, layer_norm, matmul, softmax
+from ansorlite.tasks.task import Task, define
+
+__all__ = ["Task", "attention", "conv2d", "define", "layer_norm", "matmul", "softmax"]

@@ -1,0 +1,219 @@
+"""Cutting a graph into calls of definitions on stored tensors."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ansorlite.frontend import storage
+from ansorlite.ir import dtypes
+from ansorlite.ir.definition import Definition, canonical, inliner
+from ansorlite.ir.expr import Load
+from ansorlite.ir.graph import Buffer, Call, Graph, Program
+from ansorlite.ir.index import Ix, highest
+from ansorlite.ir.node import Visit, rewriter
+from ansorlite.ir.structure import contraction, outermost_reductions
+from ansorlite.ir.tensor import Tensor, compute, placeholder, topological
+from ansorlite.tasks.fusion import stored_stages
+
+_UNREMARKABLE = {"Constant", "Identity", "Reshape", "Transpose", "Flatten", "Expand", "Cast"}
+
+
+@dataclass(frozen=True)
+class _Home:
+    """Where a tensor of the graph is stored, and where each of its elements lies there."""
+
+    buffer: Tensor
+    locate: Callable[[Sequence[Ix]], Sequence[Ix]] = tuple
+
+
+@dataclass(frozen=True)
+class _Kernel:
+    """A stored stage with all that is fused into it, in terms of buffers."""
+
+    root: Tensor
+    definition: Definition
+    inputs: tuple[Tensor, ...]
+    order: tuple[int, ...]
+    label: str
+
+
+def extract(graph: Graph, precision: str | None = None) -> Program:
+    """Fuse the graph's stages, choose each stored tensor's layout and type, and list the calls."""
+    return _Extraction(graph, dtypes.checked_precision(precision)).program()
+
+
+class _Extraction:
+    def __init__(self, graph: Graph, precision: str | None) -> None:
+        self.graph, self.precision = graph, precision
+        self.homes: dict[Tensor, _Home] = {}
+        self.buffers: dict[str, Buffer] = {}
+        self.constants: dict[str, np.ndarray[Any, Any]] = {}
+        self.calls: list[Call] = []
+        self.outputs = set(graph.outputs.values())
+        roots = stored_stages(graph)
+        self.stored = set(roots)
+        self.groups = {root: self._group(root) for root in roots}
+        self.operands = {
+            source
+            for group in self.groups.values()
+            for stage in group
+            if stage.reductions and len(stage.sources) > 1
+            for source in topological(stage.sources, stop=self._is_stored)
+        }
+
+    def program(self) -> Program:
+        for x in self.graph.inputs.values():
+            self.homes[x] = _Home(self._buffer("input", x.shape, x.dtype))
+        families: dict[frozenset[Tensor], list[Tensor]] = defaultdict(list)
+        for root in self.groups:
+            families[self._activations(root)].append(root)
+        for root in self.groups:
+            if root not in self.homes:
+                first = self._kernel(root)
+                self._call([first, *self._siblings(first, families[self._activations(root)])])
+        used = {name for call in self.calls for name in call.inputs}
+        unused = set(self.constants) - used
+        return Program(
+            {name: self.homes[x].buffer.name for name, x in self.graph.inputs.items()},
+            {name: self.homes[y].buffer.name for name, y in self.graph.outputs.items()},
+            {name: buffer for name, buffer in self.buffers.items() if name not in unused},
+            {name: value for name, value in self.constants.items() if name in used},
+            tuple(self.calls),
+        )
+
+    def _is_stored(self, tensor: Tensor) -> bool:
+        return tensor.body is None or tensor in self.stored
+
+    def _group(self, root: Tensor) -> list[Tensor]:
+        order = topological([root], stop=lambda t: t is not root and self._is_stored(t))
+        return [t for t in order if t is root or not self._is_stored(t)]
+
+    def _activations(self, root: Tensor) -> frozenset[Tensor]:
+        sources = (source for stage in self.groups[root] for source in stage.sources)
+        return frozenset(s for s in sources if self._is_stored(s) and not s.constant)
+
+    def _buffer(self, role: str, shape: Sequence[Ix], dtype: str) -> Tensor:
+        name = f"{role}{len(self.buffers)}"
+        self.buffers[name] = Buffer(tuple(shape), dtype)
+        return placeholder(shape, dtype, name=name, constant=role == "weight")
+
+    def _weight(self, value: np.ndarray[Any, Any], dtype: str) -> Tensor:
+        buffer = self._buffer("weight", value.shape, dtype)
+        self.constants[buffer.name] = value.astype(dtypes.to_numpy(dtype), order="C", copy=False)
+        return buffer
+
+    def _home(self, tensor: Tensor) -> _Home:
+        if tensor not in self.homes:
+            assert tensor.value is not None
+            dtype = storage.constant_type(tensor, self.precision)
+            self.homes[tensor] = _Home(self._weight(tensor.value, dtype))
+        return self.homes[tensor]
+
+    def _kernel(self, root: Tensor) -> _Kernel:
+        copies: dict[Tensor, Tensor] = {}
+        inputs: dict[Tensor, None] = {}
+
+        def on_buffers(node: Any, visit: Visit) -> Any:
+            if not isinstance(node, Load):
+                return None
+            indices = tuple(map(visit, node.indices))
+            if node.tensor in copies:
+                return Load(copies[node.tensor], indices)
+            home = self._home(node.tensor)
+            inputs[home.buffer] = None
+            return Load(home.buffer, tuple(home.locate(indices)))
+
+        for stage in self.groups[root]:
+            body = rewriter(on_buffers)(stage.body)
+            copies[stage] = Tensor("t", stage.shape, body.dtype, stage.axes, body)
+        result = copies[root]
+        order, dtype = tuple(range(root.rank)), root.dtype
+        if root not in self.outputs:
+            formula = inliner(copies.values())(result.body)
+            order = storage.dimension_order(result, formula)
+            feeds = root in self.operands
+            dtype = storage.result_type(root, formula, self.precision, feeds_product=feeds)
+        shape, axes = (tuple(whole[dim] for dim in order) for whole in (root.shape, root.axes))
+        output = Tensor("y", shape, dtype, axes, result.body)  # type: ignore[arg-type]
+        definition = canonical(list(inputs), [output], self.precision)
+        return _Kernel(root, definition, tuple(inputs), order, self._label(root, definition))
+
+    def _label(self, root: Tensor, definition: Definition) -> str:
+        origins = (self.graph.origins.get(stage, ("Copy",))[0] for stage in self.groups[root])
+        operators = list(dict.fromkeys(origins))
+        notable = [name for name in operators if name not in _UNREMARKABLE] or operators
+        if len(notable) > 4:
+            heavy = (s for s in self.groups[root] if s.reductions and s in self.graph.origins)
+            kept = {notable[-1], *(self.graph.origins[stage][0] for stage in heavy)}
+            notable = [name for name in notable if name in kept]
+        shape = "x".join(str(extent) for extent in definition.outputs[0].shape if extent != 1)
+        lengths = [highest(r.extent) for stage in definition.stages for r in stage.reductions]
+        return f"{'+'.join(notable)} {shape or 1}" + (f" over {max(lengths)}" if lengths else "")
+
+    def _siblings(self, first: _Kernel, family: Sequence[Tensor]) -> list[_Kernel]:
+        """The later kernels that are the same matrix product with other weights, as K and V are."""
+        totals = outermost_reductions(*(stage.body for stage in first.definition.stages))
+        if first.root in self.outputs or not any(map(contraction, totals)):
+            return []
+        others = (
+            self._kernel(root)
+            for root in family
+            if root not in self.homes and root not in self.outputs and root is not first.root
+            and root.shape == first.root.shape
+        )  # fmt: skip
+        return [
+            other
+            for other in others
+            if other.definition == first.definition
+            and other.inputs != first.inputs
+            and all(a is b or a.constant for a, b in zip(first.inputs, other.inputs, strict=True))
+        ]
+
+    def _call(self, kernels: Sequence[_Kernel]) -> None:
+        first = kernels[0]
+        definition, inputs, label = first.definition, list(first.inputs), first.label
+        if len(kernels) > 1:
+            for number, variants in enumerate(zip(*(k.inputs for k in kernels), strict=True)):
+                if len(set(variants)) > 1:
+                    values = np.stack([self.constants[variant.name] for variant in variants])
+                    inputs[number] = self._weight(values, variants[0].dtype)
+            definition = _side_by_side(definition, inputs, len(kernels))
+            label = f"{len(kernels)} x {label}"
+        (output,) = definition.outputs
+        result = self._buffer("result", output.shape, output.dtype)
+        self.calls.append(Call(definition, tuple(x.name for x in inputs), (result.name,), label))
+        for number, kernel in enumerate(kernels):
+
+            def locate(at: Sequence[Ix], number: int = number, kernel: _Kernel = kernel) -> Any:
+                ordered = [at[dim] for dim in kernel.order]
+                return [*ordered[:-1], number, ordered[-1]] if len(kernels) > 1 else ordered
+
+            self.homes[kernel.root] = _Home(result, locate)
+
+
+def _side_by_side(definition: Definition, inputs: Sequence[Tensor], count: int) -> Definition:
+    """Compute a definition `count` times, for inputs that have gained a leading dimension."""
+    copies = dict(zip(definition.inputs, inputs, strict=True))
+
+    def element(stage: Tensor, copy: Ix, indices: Sequence[Ix]) -> Any:
+        def rule(node: Any, visit: Visit) -> Any:
+            if not isinstance(node, Load):
+                return None
+            source = copies[node.tensor]
+            lead = (copy,) * (source.rank - node.tensor.rank)
+            return Load(source, (*lead, *map(visit, node.indices)))
+
+        return rewriter(rule)(stage.at(indices))
+
+    *inner, output = definition.stages
+    for stage in inner:
+        copies[stage] = compute((count, *stage.shape), lambda c, *i, s=stage: element(s, c, i))
+    shape = (*output.shape[:-1], count, output.shape[-1])
+    wide = compute(shape, lambda *i: element(output, i[-2], (*i[:-2], i[-1])))
+    stored = Tensor("y", shape, output.dtype, wide.axes, wide.body)
+    return canonical(inputs, [stored], definition.precision)

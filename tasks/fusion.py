@@ -1,0 +1,235 @@
+"""Which stages are stored. Every other stage is fused into the kernels that read it."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from dataclasses import dataclass, field, replace
+
+from ansorlite.ir.definition import inliner
+from ansorlite.ir.expr import Apply, Const, Load, Reduce
+from ansorlite.ir.graph import Graph
+from ansorlite.ir.index import Shape, highest
+from ansorlite.ir.node import substituter, walk
+from ansorlite.ir.structure import (
+    Roles,
+    contraction,
+    loads_in,
+    outermost_reductions,
+    softmax_average,
+    span,
+)
+from ansorlite.ir.tensor import Tensor
+
+MAX_STAGES = 48  # In one kernel: bounds the depth of its formula.
+MAX_PRODUCTS = 2  # Matrix products side by side in one kernel; each holds an accumulator.
+MAX_HEAD = 256  # The widest value that attention keeps in one tile.
+MAX_ROW = 1 << 16  # The longest row that one program makes several passes over.
+MAX_COPIED_OPERATIONS = 16  # In a stage that is computed again by each of its readers.
+
+
+@dataclass(eq=False)
+class _Group:
+    """A kernel in the making, grown from its result back towards its inputs."""
+
+    size: int
+    stages: int = 1
+    #: The roles of each fused matrix product; None for a reduction that tolerates no other.
+    anchors: list[Roles | None] = field(default_factory=list)
+    #: How many rows there are, once the kernel makes passes over rows.
+    rows: int | None = None
+
+
+@dataclass(frozen=True)
+class _Read:
+    group: _Group
+    indices: Shape
+    #: How often the read is repeated for each result, and whether it feeds a matrix product.
+    repeats: int = 1
+    in_product: bool = False
+
+
+def stored_stages(graph: Graph) -> list[Tensor]:
+    """The stages whose results go to memory, in the order of their computation."""
+    outputs = set(graph.outputs.values())
+    stages = [tensor for tensor in graph.tensors if tensor.body is not None]
+    streamed = {inner for stage in stages for inner in _attention_weights(stage, graph, outputs)}
+    epilogues, cheap = _epilogues(stages, graph, outputs, streamed), _cheap(stages)
+    reads: dict[Tensor, dict[_Read, None]] = defaultdict(dict)
+    stored = []
+    for stage in reversed(stages):
+        own = list(reads.pop(stage, ()))
+        if stage in outputs:
+            fused = False
+        elif stage in streamed:
+            fused, own = True, [replace(read, in_product=False) for read in own]
+        elif stage.reductions:
+            fused = _join_reduction(stage, own, alone=not streamed.isdisjoint(stage.sources))
+        else:
+            fused = _join_map(stage, own, stage in epilogues, stage in cheap)
+        if not fused:
+            stored.append(stage)
+            own = [_Read(_Group(highest(stage.size)), stage.indices)]
+            if stage.reductions:
+                _join_reduction(stage, own, alone=not streamed.isdisjoint(stage.sources))
+        for read in own:
+            read.group.stages += fused
+            for source, onward in _reads_by(stage, read):
+                reads[source][onward] = None
+    return stored[::-1]
+
+
+def is_product(stage: Tensor) -> bool:
+    return any(contraction(total) for total in stage.reductions)
+
+
+def _is_statistic(stage: Tensor) -> bool:
+    """Whether it reduces whole rows of one tensor, reading no element twice."""
+    if len(stage.reductions) != 1:
+        return False
+    (total,) = stage.reductions
+    work = highest(stage.size) * highest(total.extent)
+    return len(loads_in(total)) == 1 and highest(loads_in(total)[0].tensor.size) >= work
+
+
+def _reads_by(stage: Tensor, read: _Read) -> list[tuple[Tensor, _Read]]:
+    """The reads that a stage makes when it is computed for `read`."""
+    place = substituter(dict(zip(stage.axes, read.indices, strict=True)))
+    found = []
+
+    def collect(body: object, repeats: int, in_product: bool) -> None:
+        for node in walk(body, stop=lambda node: isinstance(node, Reduce)):
+            if isinstance(node, Reduce):
+                weighted = len(loads_in(node)) > 1
+                collect(node.body, repeats * highest(node.extent), in_product or weighted)
+            elif isinstance(node, Load) and node.tensor.body is not None:
+                indices = tuple(map(place, node.indices))
+                found.append((node.tensor, _Read(read.group, indices, repeats, in_product)))
+
+    collect(stage.body, read.repeats, read.in_product)
+    return found
+
+
+def _only_group(reads: list[_Read]) -> _Group | None:
+    groups = {read.group for read in reads}
+    group = groups.pop()
+    return None if groups or group.stages >= MAX_STAGES else group
+
+
+def _once_each(stage: Tensor, reads: list[_Read]) -> bool:
+    """Whether fusing the stage computes none of its elements twice."""
+    work = sum(read.group.size * read.repeats for read in reads)
+    return all(read.repeats == 1 for read in reads) and work <= highest(stage.size)
+
+
+def _join_reduction(stage: Tensor, reads: list[_Read], alone: bool) -> bool:
+    """Take the reduction into its readers' group if it suits the group's loops."""
+    group = _only_group(reads)
+    if group is None or any(read.in_product for read in reads):
+        return False
+    size = highest(stage.size)
+    if _is_statistic(stage):
+        length = highest(stage.reductions[0].extent)
+        per_row = group.size == size or (group.size == size * length and length <= MAX_ROW)
+        if group.anchors or not per_row or group.rows not in (None, size):
+            return False
+        if len({read.indices for read in reads}) > 1:
+            return False
+        group.rows = size
+        return True
+    if group.rows is not None or not _once_each(stage, reads):
+        return False
+    totals = [total for read in reads for total in outermost_reductions(stage.at(read.indices))]
+    anchors = group.anchors + [None if alone else contraction(total) for total in totals]
+    first = anchors[0] if anchors else None
+    if len(anchors) > 1 and not (
+        len(anchors) <= MAX_PRODUCTS and all(a and first and a.matches(first) for a in anchors)
+    ):
+        group.anchors = group.anchors or [None]
+        return False
+    group.anchors = anchors
+    return True
+
+
+def _join_map(stage: Tensor, reads: list[_Read], is_epilogue: bool, is_cheap: bool) -> bool:
+    group = _only_group(reads)
+    if any(read.group.stages >= MAX_STAGES for read in reads):
+        return False
+    if any(read.in_product for read in reads):
+        # Any other prologue would keep operands from going straight to the tensor cores.
+        return all(read.in_product for read in reads) and _only_scales(stage)
+    if is_epilogue:
+        # Left out of a kernel that cannot host its reduction, it ends that reduction's kernel.
+        return group is not None and group.rows is None and _once_each(stage, reads)
+    if is_cheap or group is None:
+        return is_cheap
+    return len(reads) <= 8 and all(r.repeats == 1 or group.rows is not None for r in reads)
+
+
+def _only_scales(stage: Tensor) -> bool:
+    """Whether it multiplies by a number, which can move out of a sum."""
+    match stage.body:
+        case Apply("mul" | "div", (Load(), Const())) | Apply("mul", (Const(), Load())):
+            return True
+    return False
+
+
+def _epilogues(
+    stages: list[Tensor], graph: Graph, outputs: set[Tensor], streamed: set[Tensor]
+) -> set[Tensor]:
+    """Maps that could run on a product's or a window's result before it is stored."""
+    hosts = {s for s in stages if s.reductions and not _is_statistic(s) and s not in streamed}
+    found: set[Tensor] = set()
+    for stage in stages:
+        if not stage.reductions and any(
+            (source in hosts or source in found)
+            and source not in outputs
+            and source.size == stage.size
+            and not any(reader.reductions for reader in graph.readers[source])
+            for source in stage.sources
+        ):
+            found.add(stage)
+    return found
+
+
+def _cheap(stages: list[Tensor]) -> set[Tensor]:
+    """Maps that cost less to compute again than to store: a few steps from small inputs."""
+    cost: dict[Tensor, int] = {}
+    for stage in stages:
+        computed = [source for source in stage.sources if source.body is not None]
+        if stage.reductions or any(source not in cost for source in computed):
+            continue
+        given = [source for source in stage.sources if source.body is None]
+        if sum(highest(source.size) for source in given) > highest(stage.size):
+            continue
+        own = sum(isinstance(node, Apply) for node in walk(stage.body))
+        if (total := own + sum(cost[source] for source in computed)) <= MAX_COPIED_OPERATIONS:
+            cost[stage] = total
+    return set(cost)
+
+
+def _attention_weights(stage: Tensor, graph: Graph, outputs: set[Tensor]) -> list[Tensor]:
+    """If the stage averages values by a softmax: the stages that compute only its weights."""
+    if len(stage.reductions) != 1 or _is_statistic(stage):
+        return []
+    (total,) = stage.reductions
+    for load in loads_in(total):
+        weights = load.tensor
+        if weights.body is None or span(total.free - load.free) > MAX_HEAD:
+            continue
+        sizes = weights.size, weights.size // total.extent
+        cone, waiting = [stage], [weights]
+        while waiting and len(cone) < MAX_STAGES // 2:
+            inner = waiting.pop(0)
+            private = inner not in outputs and all(r in cone for r in graph.readers[inner])
+            if inner in cone or inner.body is None or not private or inner.size not in sizes:
+                continue
+            if not inner.reductions or _is_statistic(inner):
+                cone.append(inner)
+                waiting.extend(inner.sources)
+            elif not any(s.reductions and not _is_statistic(s) for s in cone[1:]):
+                cone.append(inner)  # The product that makes the scores; its operands stay out.
+        if sum(map(_is_statistic, cone)) == 2:
+            whole = inliner(cone[1:])(total)
+            if isinstance(whole, Reduce) and softmax_average(whole):
+                return cone[1:]
+    return []

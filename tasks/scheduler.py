@@ -1,0 +1,104 @@
+"""The task scheduler: whose turn it is, so that trials go where they shorten the network most."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from ansorlite.errors import Error
+from ansorlite.ir.structure import contraction
+from ansorlite.tasks.task import Task
+
+STRATEGIES = ("gradient", "round-robin")
+
+_ALPHA = 0.2  # The weight of recent progress against hope.
+_BETA = 2.0  # A task is expected to get within this factor of its best relative's speed.
+_WINDOW = 24  # The trials over which recent progress is taken.
+_WARM_UP = 8  # Every task gets this many trials before any gradient counts.
+_NOISE = 0.005  # A smaller gain does not put off early stopping.
+
+
+def check_strategy(strategy: str) -> None:
+    if strategy not in STRATEGIES:
+        raise Error(f"unknown task scheduler {strategy!r}; choose from {', '.join(STRATEGIES)}")
+
+
+@dataclass
+class Progress:
+    """How one task has fared."""
+
+    task: Task
+    #: The best latency after each finished trial; infinite until one succeeds.
+    curve: list[float] = field(default_factory=list)
+    #: Trials that were handed out, finished or not.
+    granted: int = 0
+    last_gain: int = 0
+    exhausted: bool = False
+
+    @property
+    def best(self) -> float:
+        return self.curve[-1] if self.curve else math.inf
+
+
+class TaskScheduler:
+    def __init__(
+        self, tasks: Sequence[Task], strategy: str = "gradient", early_stopping: int | None = None
+    ) -> None:
+        """`early_stopping` retires a task after that many trials without a gain."""
+        check_strategy(strategy)
+        self.progress = {task.key: Progress(task) for task in tasks}
+        self._strategy, self._patience = strategy, early_stopping or math.inf
+        self._kinds = {task.key: _kind(task) for task in tasks}
+
+    def grant(self, key: str, trials: int) -> None:
+        """Note that trials were handed out. None at all means that the task's space is used up."""
+        self.progress[key].granted += trials
+        self.progress[key].exhausted = trials == 0
+
+    def observe(self, key: str, latency: float | None) -> None:
+        """Note a finished trial; a failed one has no latency."""
+        state = self.progress[key]
+        if latency is not None and latency < state.best * (1 - _NOISE):
+            state.last_gain = len(state.curve) + 1
+        state.curve.append(min(state.best, latency or math.inf))
+        state.granted = max(state.granted, len(state.curve))
+
+    def pick(self) -> Task | None:
+        """The task to try next, or None once all have stopped."""
+        live = [
+            state
+            for state in self.progress.values()
+            if not state.exhausted and len(state.curve) - state.last_gain < self._patience
+        ]
+        if not live:
+            return None
+        least = min(live, key=lambda state: state.granted)
+        if self._strategy == "round-robin" or least.granted < _WARM_UP:
+            return least.task
+        return max(live, key=lambda state: (self._gain(state), -state.granted)).task
+
+    def _gain(self, state: Progress) -> float:
+        """The expected drop in the network's latency for one more trial."""
+        best, trials = state.best, max(state.granted, 1)
+        if not math.isfinite(best):
+            # Still waiting for its first results, or every one failed: try a few more.
+            return math.inf if len(state.curve) == state.granted < 4 * _WARM_UP else 0.0
+        earlier = [value for value in state.curve[-_WINDOW - 1 :] if math.isfinite(value)]
+        waiting = state.granted - len(state.curve)
+        recent = (earlier[0] - best) / (_WINDOW + waiting)
+        fastest = max(
+            other.task.flops / other.best
+            for key, other in self.progress.items()
+            if self._kinds[key] == self._kinds[state.task.key]
+        )
+        # Both hopes fade as trials pass; small tasks never reach a large relative's speed.
+        lag = best - _BETA * state.task.flops / fastest if fastest else 0.0
+        hope = (best + max(lag, 0.0) / 2) / trials
+        return state.task.weight * (_ALPHA * recent + (1 - _ALPHA) * hope)
+
+
+def _kind(task: Task) -> tuple[bool, ...]:
+    """Tasks are similar if the same ones among their reductions are matrix products."""
+    stages = task.definition.stages
+    return tuple(contraction(total) is not None for stage in stages for total in stage.reductions)

@@ -1,0 +1,55 @@
+"""A task: one definition to find a kernel for, and how much it matters."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from ansorlite.errors import Error
+from ansorlite.ir.definition import Definition, canonical
+from ansorlite.ir.graph import Program
+from ansorlite.ir.index import lone_atom
+from ansorlite.ir.tensor import Tensor
+
+
+@dataclass(frozen=True, repr=False)
+class Task:
+    definition: Definition
+    name: str
+    #: How many times its network calls it.
+    weight: int = 1
+
+    @property
+    def key(self) -> str:
+        return self.definition.key
+
+    @property
+    def flops(self) -> int:
+        return self.definition.flops
+
+    def __repr__(self) -> str:
+        return f"Task({self.name!r}, weight={self.weight}, flops={self.flops:,})"
+
+
+def define(
+    inputs: Sequence[Tensor],
+    outputs: Tensor | Sequence[Tensor],
+    *,
+    name: str = "custom",
+    precision: str | None = None,
+) -> Task:
+    """The task of computing `outputs` from `inputs`, the placeholders, in a single kernel."""
+    results = [outputs] if isinstance(outputs, Tensor) else list(outputs)
+    if not all(isinstance(tensor, Tensor) for tensor in [*inputs, *results]):
+        raise Error("the inputs and outputs of a task are tensors from ansorlite.define")
+    definition = canonical(inputs, results, precision)
+    given = {lone_atom(extent) for x in inputs for extent in x.shape}
+    if hidden := [symbol.name for symbol in definition.symbols if symbol not in given]:
+        raise Error(f"each symbol must be the whole of an input's dimension; {hidden} are not")
+    return Task(definition, name)
+
+
+def tasks_of(program: Program) -> list[Task]:
+    """The distinct tasks of a network, in the order of their first calls."""
+    labels = {call.definition: call.label for call in reversed(program.calls)}
+    return [Task(d, labels[d], weight) for d, weight in program.weights.items()]
