@@ -32,7 +32,7 @@ class Example:
             "opset_version": opset,
             "dynamo": dynamo,
         }
-        with warnings.catch_warnings(), torch.no_grad():
+        with warnings.catch_warnings():
             warnings.simplefilter("ignore")
             if dynamo:
                 program = torch.onnx.export(self.module, arguments, verbose=False, **options)
@@ -93,6 +93,22 @@ def _image_classifier(module: nn.Module, batch: int, size: int) -> Example:
     return Example(module.eval(), {"input": torch.randn(batch, 3, size, size)})
 
 
+def _vit(batch: int) -> Example:
+    module = _need("torchvision").models.vit_b_16()
+    nn.init.normal_(
+        module.heads.head.weight, std=0.02
+    )  # It starts as zeros, and so would the output.
+    _vary_biases(module)
+    return Example(module.eval(), {"input": torch.randn(batch, 3, 224, 224)})
+
+
+def _vary_biases(module: nn.Module) -> None:
+    """Zero biases and unit gains would hide faults."""
+    for parameter in module.parameters():
+        if parameter.ndim == 1:
+            parameter.data += 0.05 * torch.randn_like(parameter)
+
+
 def _torchvision(name: str, batch: int) -> Example:
     return _image_classifier(_need("torchvision").models.get_model(name), batch, 224)
 
@@ -102,13 +118,23 @@ def bert(batch: int, sequence: int = 128, **configuration: Any) -> Example:
     transformers = _need("transformers")
     config = transformers.BertConfig(**configuration)
     model = transformers.BertModel(config, add_pooling_layer=False)
-    for parameter in model.parameters():
-        if parameter.ndim == 1:  # Zero biases and unit gains would hide faults.
-            parameter.data += 0.05 * torch.randn_like(parameter)
+    _vary_biases(model)
     mask = torch.ones(batch, sequence, dtype=torch.int64)
     mask[:, sequence - sequence // 8 :] = 0
     tokens = torch.randint(config.vocab_size, (batch, sequence))
     return Example(_Encoder(model).eval(), {"input_ids": tokens, "attention_mask": mask})
+
+
+def gpt2(batch: int, sequence: int = 128, **configuration: Any) -> Example:
+    """GPT-2's hidden states for a whole prompt, without a key-value cache."""
+    transformers = _need("transformers")
+    config = transformers.GPT2Config(use_cache=False, **configuration)
+    model = transformers.GPT2Model(config)
+    _vary_biases(model)
+    tokens = torch.randint(config.vocab_size, (batch, sequence))
+    return Example(
+        _Encoder(model).eval(), {"input_ids": tokens, "attention_mask": torch.ones_like(tokens)}
+    )
 
 
 NETWORKS: dict[str, Callable[[int], Example]] = {
@@ -117,6 +143,8 @@ NETWORKS: dict[str, Callable[[int], Example]] = {
     "resnet50": partial(_torchvision, "resnet50"),
     "mobilenet_v2": partial(_torchvision, "mobilenet_v2"),
     "bert": bert,
+    "gpt2": gpt2,
+    "vit_b_16": _vit,
 }
 
 

@@ -13,7 +13,8 @@ from ansorlite.errors import Error
 Network = Annotated[
     str,
     typer.Argument(
-        help="An ONNX file, or a built-in network: tiny, resnet18, resnet50, mobilenet_v2, bert."
+        help="An ONNX file, or a built-in network: tiny, resnet18, resnet50, mobilenet_v2, bert, "
+        "gpt2, vit_b_16."
     ),
 ]
 Inputs = Annotated[Path | None, typer.Option(help="Inputs by name, in an .npz file.")]

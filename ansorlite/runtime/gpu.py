@@ -25,6 +25,7 @@ _ELEMENT_TYPES = {
     torch.float32: driver.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_FLOAT32,
     torch.float64: driver.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_FLOAT64,
 }
+_TENSOR_MAP_BYTES = 128
 _TRITON_SCRATCH_POINTERS = 2  # Triton appends these to every kernel's parameters.
 
 
@@ -107,13 +108,14 @@ def _target(number: int) -> Target:
     """Peaks cannot be queried; an unknown card borrows those of its nearest relative."""
     card = torch.cuda.get_device_properties(number)
     arch, count = card.major * 10 + card.minor, card.multi_processor_count
+    opt_in = driver.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN
     relative = min(TARGETS.values(), key=lambda t: (t.name != card.name, abs(t.arch - arch)))
     return replace(
         relative,
         name=card.name,
         arch=arch,
         multiprocessors=count,
-        shared_memory=card.shared_memory_per_block_optin,
+        shared_memory=_call(driver.cuDeviceGetAttribute, opt_in, _call(driver.cuDeviceGet, number)),
         l2_bytes=card.L2_cache_size,
         tensor_tflops=relative.tensor_tflops * count / relative.multiprocessors,
     )
@@ -128,22 +130,34 @@ class _Function:
         _call(driver.cuFuncSetAttribute, self.handle, limit, binary.shared_memory)
 
 
+@cache
+def _encoder() -> Any:
+    """Called directly: cuda-bindings does not give the result the alignment that it must have."""
+    return ctypes.CDLL("libcuda.so.1").cuTensorMapEncodeTiled
+
+
 def _tensor_map(tensor: torch.Tensor, window: Window, box: tuple[int, int, int]) -> Any:
     swizzle, rows, columns = box
-    return _call(
-        driver.cuTensorMapEncodeTiled,
-        _ELEMENT_TYPES[tensor.dtype],
+    memory = ctypes.create_string_buffer(2 * _TENSOR_MAP_BYTES)
+    padding = -ctypes.addressof(memory) % _TENSOR_MAP_BYTES
+    tensor_map = (ctypes.c_char * _TENSOR_MAP_BYTES).from_buffer(memory, padding)
+    status = _encoder()(
+        tensor_map,
+        int(_ELEMENT_TYPES[tensor.dtype]),
         2,
-        tensor.data_ptr(),
-        [driver.cuuint64_t(window.columns), driver.cuuint64_t(window.rows)],
-        [driver.cuuint64_t(window.columns * tensor.element_size())],
-        [driver.cuuint32_t(columns), driver.cuuint32_t(rows)],
-        [driver.cuuint32_t(1), driver.cuuint32_t(1)],
-        driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
-        driver.CUtensorMapSwizzle(swizzle),
-        driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
-        driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
+        ctypes.c_void_p(tensor.data_ptr()),
+        (ctypes.c_uint64 * 2)(window.columns, window.rows),
+        (ctypes.c_uint64 * 1)(window.columns * tensor.element_size()),
+        (ctypes.c_uint32 * 2)(columns, rows),
+        (ctypes.c_uint32 * 2)(1, 1),
+        int(driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE),
+        swizzle,
+        int(driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B),
+        int(driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
     )
+    if status:
+        raise CudaError(f"cuTensorMapEncodeTiled failed with {driver.CUresult(status).name}")
+    return tensor_map
 
 
 class _Launch:
@@ -165,10 +179,7 @@ class _Launch:
             # The driver reads as many low bytes as each parameter has.
             self._parameters += map(ctypes.c_uint64, numbers)
         self._parameters += [ctypes.c_uint64(0) for _ in range(_TRITON_SCRATCH_POINTERS)]
-        addresses = [
-            ctypes.addressof(p) if isinstance(p, ctypes.c_uint64) else p.getPtr()
-            for p in self._parameters
-        ]
+        addresses = list(map(ctypes.addressof, self._parameters))
         self._addresses = (ctypes.c_void_p * len(addresses))(*addresses)
         config = self._config = driver.CUlaunchConfig()
         config.gridDimX, config.gridDimY, config.gridDimZ = *grid, 1

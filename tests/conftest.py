@@ -1,0 +1,40 @@
+import os
+import tempfile
+
+# Set before anything is imported: both libraries read these once.
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+os.environ["HF_HUB_OFFLINE"] = "1"
+_scratch = tempfile.TemporaryDirectory(prefix="ansorlite-tests-")
+os.environ["ANSORLITE_CACHE"] = os.path.join(_scratch.name, "kernels")
+os.environ["TRITON_CACHE_DIR"] = os.path.join(_scratch.name, "triton")
+
+import hypothesis  # noqa: E402
+import pytest  # noqa: E402
+import torch  # noqa: E402
+
+from ansorlite.measure.cluster import ray_session  # noqa: E402
+
+torch.set_num_threads(1)
+hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+hypothesis.settings.load_profile("seeded")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA GPU")
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    return request.param
+
+
+@pytest.fixture(scope="module")
+def ray():
+    """One embedded Ray for a module's tests. Without a card, its GPU is only a number to Ray."""
+    with pytest.MonkeyPatch.context() as patch:
+        paths = [os.path.dirname(__file__), *filter(None, [os.environ.get("PYTHONPATH")])]
+        patch.setenv("PYTHONPATH", os.pathsep.join(paths))
+        patch.setattr("ansorlite.measure.cluster.cores", lambda: min(os.cpu_count(), 4))
+        with ray_session(gpus=[0]) as module:
+            yield module

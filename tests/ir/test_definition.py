@@ -1,0 +1,57 @@
+import json
+import pickle
+
+import pytest
+
+import ansorlite as al
+from ansorlite.ir.definition import Definition
+from support import zoo
+
+d = al.define
+
+
+def scaled_sum(name, factor):
+    x = d.placeholder((4, 6), name=name)
+    return al.tasks.define([x], (x * factor).sum(1), name=name)
+
+
+def test_a_key_depends_on_what_is_computed_and_not_on_names():
+    assert scaled_sum("first", 2.0).key == scaled_sum("second", 2.0).key
+    assert scaled_sum("first", 2.0).key != scaled_sum("first", 3.0).key
+    assert scaled_sum("first", 0.0).key != scaled_sum("first", -0.0).key
+
+
+@pytest.mark.parametrize("name", zoo.NAMES)
+def test_a_definition_survives_strict_json_and_pickling(name):
+    definition = zoo.build(name)[0].definition
+    text = json.dumps(definition.as_json, allow_nan=False)
+    assert str(Definition.from_json(json.loads(text))) == str(definition)
+    assert pickle.loads(pickle.dumps(definition)).key == definition.key
+
+
+def test_a_stored_name_cannot_carry_code_into_a_kernel():
+    text = json.dumps(scaled_sum("x", 2.0).definition.as_json).replace('"x"', '"x\\nimport os"')
+    with pytest.raises(ValueError, match="is not a name"):
+        Definition.from_json(json.loads(text))
+
+
+def test_flops_count_a_multiplication_and_an_addition_for_each_term():
+    assert al.tasks.matmul(8, 16, 32).flops == 2 * 8 * 16 * 32
+
+
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [
+        (lambda x: al.tasks.define([], x + 1), "must be either listed as an input"),
+        (lambda x: al.tasks.define([x], x), "must be either listed as an input"),
+        (lambda x: al.tasks.define([x], x + 1, precision="fp8"), "unknown precision"),
+        (lambda x: x + d.placeholder((5,)), "do not broadcast"),
+        (lambda x: x[0], "takes 2 indices"),
+        (lambda x: x.sum(2), "axis 2 is out of range"),
+        (lambda x: d.placeholder((-1,)), "is not a shape"),
+        (lambda x: d.placeholder((1,), "complex64"), "not supported"),
+    ],
+)
+def test_a_bad_definition_is_an_error_that_names_the_cause(make, message):
+    with pytest.raises(al.Error, match=message):
+        make(d.placeholder((4, 6)))

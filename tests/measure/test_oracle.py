@@ -1,0 +1,70 @@
+"""The reference agrees with PyTorch, and the check catches small faults."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+import ansorlite as al
+from ansorlite.measure import reference
+from ansorlite.measure.bench import Bench
+from ansorlite.measure.oracle import Oracle
+from ansorlite.measure.samples import sample_inputs
+from ansorlite.plan.target import TARGETS
+from ansorlite.runtime.device import open_device
+from ansorlite.sketches.space import Space
+from support import zoo
+
+CPU = torch.device("cpu")
+
+
+@pytest.mark.parametrize("chunk", [1 << 25, 2000])
+@pytest.mark.parametrize("name", zoo.NAMES)
+def test_the_reference_agrees_with_pytorch_whole_and_in_chunks(name, chunk, monkeypatch):
+    monkeypatch.setattr(reference, "_CHUNK", chunk)
+    task, oracle = zoo.build(name)
+    sizes = {symbol.name: symbol.high - 1 for symbol in task.definition.symbols}
+    inputs = sample_inputs(task.definition, sizes, CPU)
+    expected = oracle(*(x.double() if x.is_floating_point() else x.long() for x in inputs))
+    got = reference.evaluate(task.definition, inputs, sizes, CPU)
+    wanted = list(expected) if isinstance(expected, tuple) else [expected]
+    torch.testing.assert_close(got, wanted, rtol=1e-6, atol=1e-6)
+
+
+def test_one_wrong_or_unwritten_element_is_caught():
+    oracle = Oracle(al.tasks.matmul(64, 64, 512).definition, CPU)
+    a, b = oracle.inputs
+    right = (a.float() @ b.float()).half()
+    assert oracle.complaint([right]) is None
+    for fault in right[5, 7] + 0.03, torch.nan:
+        wrong = right.clone()
+        wrong[5, 7] = fault
+        assert "1 of 4096 elements" in oracle.complaint([wrong])
+    assert "4096 of 4096" in oracle.complaint(oracle.poisoned())
+
+
+def test_one_dropped_term_of_a_long_sum_is_caught():
+    oracle = Oracle(al.tasks.matmul(32, 32, 4608).definition, CPU)
+    a, b = (x.float() for x in oracle.inputs)
+    assert oracle.complaint([(a[:, :-1] @ b[:-1]).half()])
+
+
+def test_inputs_are_made_positive_where_the_answers_would_be_nan():
+    x = al.define.placeholder((40,))
+    assert Oracle(al.tasks.define([x], al.define.log(x)).definition, CPU).inputs[0].min() > 0
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "complaint"),
+    [
+        ("tl.load(x_ptr + ", "tl.load(x_ptr + 9 + ", "reads outside its tensors"),
+        ("tl.store(y_ptr + ", "tl.store(y_ptr - 1 + ", "writes outside its tensors"),
+        ("tl.exp(", "tl.exp(1.01 * ", "are wrong"),
+    ],
+)
+def test_the_interpreter_catches_a_broken_kernel(old, new, complaint):
+    definition = al.tasks.softmax(6, 50, dtype="float32").definition
+    spec = Space(definition, TARGETS["h100"]).candidate().spec
+    assert old in spec.source
+    broken = replace(spec, source=spec.source.replace(old, new))
+    assert complaint in Bench(definition, open_device("cpu")).check_sample(broken, tiles=4)

@@ -1,0 +1,89 @@
+"""A failed, wrong or hung job costs only itself."""
+
+import os
+import time
+from contextlib import closing
+from dataclasses import replace
+
+import pytest
+
+import ansorlite as al
+from ansorlite.measure.pool import Failure, Job, Pool, SetUp, advance
+from ansorlite.measure.workers import Limits, hired
+from ansorlite.plan.target import TARGETS
+from ansorlite.runtime import build
+from ansorlite.runtime.device import open_device
+from ansorlite.sketches.space import Space
+
+
+def test_a_worker_that_dies_or_hangs_is_replaced_and_its_other_jobs_go_on(ray):
+    class Fragile:
+        def start(self):
+            self.base = None
+
+        def learn(self, base):
+            self.base = base
+
+        def work(self, what):
+            if what == "die":
+                os.abort()
+            if what == "hang":
+                time.sleep(25)
+            return self.base + what
+
+    jobs, results = [1, "die", 2, "hang", 3, "raise", 4], {}
+    actor = ray.remote(num_cpus=0)(Fragile)
+    with closing(Pool(ray, actor.remote, 1)) as pool:
+        for what in jobs:
+            keep = lambda result, what=what: results.update({what: result})  # noqa: E731
+            seconds = 1 if what == "hang" else 60
+            pool.submit(Job("work", (what,), seconds, keep, SetUp("base", "learn", (10,))))
+        while pool.unfinished:
+            advance(ray, [pool], 0.1)
+    outcomes = [r.outcome if isinstance(r, Failure) else r for r in map(results.get, jobs)]
+    assert outcomes == [11, "crash", 12, "timeout", 13, "crash", 14]
+    assert "TypeError" in results["raise"].message
+
+
+def test_builds_are_cached_and_failures_say_why(ray, monkeypatch):
+    target = TARGETS["h100"]
+    good = Space(al.tasks.matmul(64, 64, 256).definition, target).candidate().spec
+    bad, results = replace(good, source=good.source.replace("tl.dot", "tl.no_such_thing")), []
+    with hired(replace(target, shared_memory=64), []) as workers:
+        for spec in good, bad:
+            workers.build(spec, results.append, patience=5)
+            while workers.unfinished:
+                workers.advance()
+    assert [result.outcome for result in results] == ["too_large", "compile_error"]
+    assert "no_such_thing" in results[1].message
+    monkeypatch.setattr(build, "compile_with_triton", None)
+    assert build.build(good, 90).arch == 90
+
+
+CLOCK = 'tl.inline_asm_elementwise("mov.u64 $0, %globaltimer;", "=l", [], tl.int64, False, 1)'
+SPIN = f"""    now = {CLOCK}
+    end = now + 8_000_000_000
+    while now < end:
+        now = {CLOCK}
+"""
+
+
+@pytest.mark.gpu
+def test_wrong_faulting_and_hung_kernels_cost_only_themselves(ray):
+    """The hung kernel ends by itself after 8 s."""
+    target, definition = open_device("cuda").target, al.tasks.softmax(4, 64).definition
+    good = Space(definition, target).candidate().spec
+    sources = [
+        good.source.replace("tl.exp(", "tl.exp(1.1 * "),
+        good.source.replace("tl.store(y_ptr + ", "tl.store(y_ptr + (1 << 44) + "),
+        good.source + SPIN,
+        good.source,
+    ]
+    results = []
+    with hired(target, [0], Limits(run_seconds=4)) as workers:
+        for source in sources:
+            workers.trial(definition, replace(good, source=source), results.append)
+            while workers.unfinished:
+                workers.advance()
+    assert [result.outcome for result in results] == ["wrong", "crash", "timeout", "ok"]
+    assert min(results[-1].times_us) > 0

@@ -1,0 +1,112 @@
+"""Plans that the ONNX front end does not make yet: symbols, two outputs, a branch."""
+
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+
+import ansorlite as al
+from ansorlite.compiler.assembly import assemble, plan_of
+from ansorlite.compiler.machine import machine_for
+from ansorlite.compiler.network import open_network
+from ansorlite.ir.graph import Buffer, Program
+from ansorlite.plan.plan import If, capacity
+from ansorlite.sketches.space import Space
+from support import zoo
+from support.graphs import normal
+
+d = al.define
+
+
+def plan_for(task, machine):
+    default = Space(task.definition, machine.target, chained=True).candidate()
+    return plan_of(Program.of(task.definition), machine.target, [default])
+
+
+def saved_and_loaded(plan, machine, device, folder):
+    al.Model(assemble(plan, machine), machine).save(folder / "model.ansor")
+    return al.load(folder / "model.ansor", device=device)
+
+
+def test_one_kernel_serves_every_size_of_a_symbolic_extent(device, tmp_path):
+    machine = machine_for(device, None)
+    plan = plan_for(zoo.build("symbolic_matmul")[0], machine)
+    model = saved_and_loaded(plan, machine, device, tmp_path)
+    for rows, depth in (45, 70), (1, 1), (0, 9), (17, 33):
+        a, b = normal(2, rows, depth, dtype=np.float16), normal(depth, 24, dtype=np.float16)
+        np.testing.assert_allclose(model(a, b), a.astype(float) @ b, rtol=2e-3, atol=2e-3)
+    with pytest.raises(al.Error, match="'rows' of 'x' is 46, outside its range of 0 to 45"):
+        model(normal(2, 46, 5, dtype=np.float16), normal(5, 24, dtype=np.float16))
+    with pytest.raises(al.Error, match=r"must have the shape \[5, 24\], not \[6, 24\]"):
+        model(normal(2, 4, 5, dtype=np.float16), normal(6, 24, dtype=np.float16))
+
+
+def test_one_kernel_writes_two_outputs(device, tmp_path):
+    machine = machine_for(device, None)
+    plan = plan_for(zoo.build("norm_with_its_mean")[0], machine)
+    model, x = saved_and_loaded(plan, machine, device, tmp_path), normal(7, 50)
+    centred, mean = model(x)
+    assert len(model.sources) == 1
+    np.testing.assert_allclose(mean, x.mean(1, keepdims=True), atol=1e-6)
+    np.testing.assert_allclose(centred, x - x.mean(1, keepdims=True), atol=1e-6)
+
+
+def test_a_plan_branches_on_what_a_kernel_computed(device, tmp_path):
+    machine, x = machine_for(device, None), d.placeholder((20,))
+
+    def launch(result, source, target):
+        (step,) = plan_for(al.tasks.define([x], result), machine).steps
+        return replace(step, inputs=(source,), outputs=(target,))
+
+    steps = (
+        launch(x.sum() > 0, "x", "positive"),
+        If("positive", (launch(x * 2, "x", "z"),), (launch(-x, "x", "t"), launch(x + 5, "t", "z"))),
+        launch(x * x, "z", "y"),
+    )
+    buffers = dict.fromkeys("xtzy", Buffer((20,), "float32")) | {"positive": Buffer((), "bool")}
+    plan = replace(plan_for(al.tasks.define([x], -x), machine), buffers=buffers, steps=steps)
+    model, values = saved_and_loaded(plan, machine, device, tmp_path), abs(normal(20))
+    np.testing.assert_allclose(model(values), (2 * values) ** 2, rtol=1e-6)
+    np.testing.assert_allclose(model(-values), (values + 5) ** 2, rtol=1e-6)
+
+
+def test_buffers_share_memory_but_never_while_both_are_live():
+    program, machine = open_network("resnet18").program, machine_for("cpu", "h100")
+    default = Space(program.calls[-1].definition, machine.target).candidate()
+    plan = plan_of(program, machine.target, [default] * len(program.calls))
+    sizes = {name: capacity(plan.buffers[name]) for name in plan.offsets}
+    owner = np.full(plan.arena_bytes // 256, "", object)
+
+    def cells(name):
+        return owner[plan.offsets[name] // 256 :][: sizes[name] // 256]
+
+    cells(plan.inputs["input"])[:] = plan.inputs["input"]
+    for launch in plan.launches:
+        for name in launch.outputs:
+            cells(name)[:] = name
+        assert all((cells(name) == name).all() for name in launch.inputs if name in sizes)
+    assert plan.arena_bytes < sum(sizes.values()) / 2
+
+
+@pytest.mark.gpu
+def test_threads_streams_and_the_callers_own_graph_all_get_the_same_bits():
+    model = al.compile("tiny", precision="fp16")
+    images = [torch.randn(1, 3, 32, 32, device="cuda") for _ in range(4)]
+    expected = [model(image) for image in images]
+    torch.cuda.synchronize()
+
+    def many(image):
+        with torch.cuda.stream(torch.cuda.Stream()):
+            return torch.stack([model(image) for _ in range(200)]).cpu()
+
+    with ThreadPoolExecutor(4) as pool:
+        for results, wanted in zip(pool.map(many, images), expected, strict=True):
+            assert (results == wanted.cpu()).all()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        captured = model(images[0])
+    images[0].copy_(images[1])
+    graph.replay()
+    assert torch.equal(captured, expected[1])

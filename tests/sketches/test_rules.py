@@ -1,0 +1,96 @@
+"""The rules are general, and what they print is what the hardware wants."""
+
+import re
+from random import Random
+
+import pytest
+
+import ansorlite as al
+from ansorlite.measure.bench import Bench
+from ansorlite.plan.target import TARGETS
+from ansorlite.runtime.build import compile_with_triton
+from ansorlite.runtime.device import open_device
+from ansorlite.sketches.space import Space
+from support import zoo
+
+H100 = TARGETS["h100"]
+
+
+def kernel(task, chained=False, **knobs):
+    space = Space(task.definition, H100, chained=chained)
+    candidate = space.candidate(space.candidate().schedule.changed(**knobs))
+    assert knobs.items() <= candidate.schedule.knobs.items()
+    return candidate.spec
+
+
+def body(spec):
+    return spec.source[spec.source.index("def kernel") :]
+
+
+def ptx(spec):
+    return compile_with_triton(spec, 90).asm["ptx"]
+
+
+@pytest.mark.parametrize("name", ["three_operand_einsum", "gated_matmuls", "biased_attention"])
+def test_definitions_that_no_operator_has_reach_the_tensor_cores(name):
+    spec = kernel(zoo.build(name)[0])
+    assert body(spec).count("tl.dot(") == 2
+    assert "wgmma.mma_async" in ptx(spec)
+
+
+def test_attention_makes_one_pass_over_its_keys():
+    source = body(kernel(al.tasks.attention(1, 2, 512, 64), block_k=64))
+    assert source.count("for ") == 1
+    assert source.count("tl.dot(") == 2
+
+
+@pytest.mark.parametrize("channels", [24, 64])
+def test_a_convolution_loads_sixteen_bytes_at_a_time(channels):
+    text = ptx(kernel(al.tasks.conv2d(1, 14, 14, channels, 64, 3, padding=1), split=1))
+    assert "wgmma.mma_async" in text
+    assert re.search(r"cp\.async\.cg.*0x10", text)
+    assert not re.search(r"ld\.global\.b16", text)
+
+
+def test_descriptors_move_operands_and_results_with_the_copy_engine():
+    spec = kernel(al.tasks.matmul(200, 256, 264), descriptors="all", split=1)
+    assert "tl.load" not in body(spec)
+    assert "tl.store" not in body(spec)
+    assert "cp.async.bulk.tensor" in ptx(spec)
+
+
+def test_a_row_that_fits_is_loaded_once_and_needs_no_loop():
+    source = body(kernel(al.tasks.layer_norm(64, 768)))
+    assert source.count("tl.load(x_ptr") == 1
+    assert "for " not in source
+
+
+def test_a_shape_that_divides_evenly_needs_no_mask():
+    assert "mask" not in body(kernel(al.tasks.matmul(256, 256, 256)))
+
+
+@pytest.mark.parametrize("name", ["aligned_matmul", "gated_matmuls", "total_of_everything"])
+def test_a_split_reduction_is_right_and_leaves_its_counters_ready(name):
+    task = zoo.build(name)[0]
+    small = {"block_r": 512} if name == "total_of_everything" else {"block_k": 16}
+    spec = kernel(task, split=2, **small)
+    assert spec.grid[1] == 2
+    assert Bench(task.definition, open_device("cpu")).check(spec, None) is None
+
+
+@pytest.mark.parametrize("name", ["embedding_norm", "aligned_matmul", "depthwise_conv"])
+def test_only_weights_are_touched_before_the_previous_kernel_has_ended(name):
+    space, random = Space(zoo.build(name)[0].definition, H100, chained=True), Random(0)
+    specs = [space.sample(random).spec for _ in range(30)]
+    assert any(spec.overlapped for spec in specs)
+    for spec in specs:
+        assert ("gdc_wait" in spec.source) == spec.overlapped
+        ahead = body(spec).split("\n", 1)[1].split("gdc_wait")[0] if spec.overlapped else ""
+        assert set(re.findall(r"\b([a-z]+)\d*_(?:ptrs?|blocks)\b", ahead)) <= {"w"}
+
+
+def test_offsets_past_32_bits_are_computed_in_64():
+    x = al.define.placeholder((3, 2**30), "float16")
+    large, small = al.tasks.define([x], x + 1), al.tasks.softmax(8, 8)
+    assert "tl.cast(tl.program_id(0), tl.int64)" in body(kernel(large))
+    assert "int64" not in body(kernel(small))
