@@ -14,7 +14,7 @@ import torch
 from torch import nn
 
 import ansorlite as al
-from ansorlite.cli.display import show_report
+from ansorlite.cli.display import live_progress, show_report
 from ansorlite.compiler import verify
 from ansorlite.compiler.network import open_network
 from ansorlite.tasks import networks
@@ -69,7 +69,8 @@ def measure(options: argparse.Namespace, workload: str) -> harness.Row:
     settings: dict[str, Any] = {"inputs": example.inputs, "precision": "fp16", "log": options.log}
     row: harness.Row = {}
     if options.seconds:
-        model = al.tune_network(file, seconds=options.seconds, **settings)
+        with live_progress() as progress:
+            model = al.tune_network(file, seconds=options.seconds, progress=progress, **settings)
         assert (report := model.report) is not None
         show_report(report)
         row = {"tuning_s": round(report.seconds, 1), "trials": len(report.history)}

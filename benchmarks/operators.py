@@ -11,6 +11,7 @@ import torch
 import torch.nn.functional as F  # noqa: N812
 
 import ansorlite as al
+from ansorlite.cli.display import live_progress
 from benchmarks import harness
 
 Vendor = Callable[..., torch.Tensor]
@@ -38,7 +39,8 @@ OPERATORS: dict[str, tuple[Callable[[], al.Task], Vendor]] = {
 def measure(options: argparse.Namespace, name: str) -> harness.Row:
     make, vendor = OPERATORS[name]
     task, began = make(), time.monotonic()
-    kernel = al.auto_schedule(task, options.trials, log=options.log)
+    with live_progress() as progress:
+        kernel = al.auto_schedule(task, options.trials, log=options.log, progress=progress)
     seconds = time.monotonic() - began
     shapes = [x.shape for x in task.definition.inputs]
     inputs = [torch.randn(shape, dtype=torch.float16, device="cuda") for shape in shapes]

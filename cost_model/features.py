@@ -31,6 +31,8 @@ class Features:
     stages: float = 0
     parts: float = 0
     group: float = 0
+    persistent: float = 0
+    copies: float = 0
     block_rows: float = 0
     block_columns: float = 0
     block_depth: float = 0
@@ -116,13 +118,15 @@ def _count(
 def features(nest: Nest) -> Features:
     definition, target, rows, columns = nest.definition, nest.target, *nest.tiles[-2:]
     block = rows.block * columns.block
-    passes = columns.steps if columns.serial else 1
+    passes = columns.steps if columns.serial else rows.copies
     found = Features(
         programs=nest.programs * nest.parts,
         warps=nest.warps,
         stages=nest.stages,
         parts=nest.parts,
         group=nest.group,
+        persistent=nest.persistent / target.multiprocessors,
+        copies=rows.copies,
         block_rows=rows.block,
         block_columns=columns.block,
         elements_per_thread=largest_block(nest) / (32 * nest.warps),
@@ -136,8 +140,12 @@ def features(nest: Nest) -> Features:
         prefetch=nest.prefetch,
         flops=definition.flops,
     )
-    loops = {sweep.tile.name for sweep in nest.sweeps.values()} | ({"n"} if passes > 1 else set())
-    found.plain_operations = block * passes * _count(found, nest.values, nest.tiles, loops)
+    loops = {sweep.tile.name for sweep in nest.sweeps.values()} | (
+        {"n"} if columns.serial else set()
+    )
+    found.plain_operations = (
+        block * passes / rows.copies * _count(found, nest.values, nest.tiles, loops)
+    )
     for total, live in nest.reductions():
         sweep = nest.sweeps[total]
         tile, tiles = sweep.tile, (*live, sweep.tile)
@@ -161,6 +169,9 @@ def features(nest: Nest) -> Features:
         found.useful *= (span(tile.axes) / max(tile.steps * tile.parts * tile.block, 1)) ** (
             1 / len(nest.sweeps)
         )
+    # Neighbours share most of their reads, and none of their arithmetic.
+    found.plain_operations *= rows.copies
+    found.sector_bytes *= rows.copies**0.5
     for tensor in definition.inputs + definition.outputs:
         size = highest(tensor.size) * dtypes.ITEMSIZE[tensor.dtype]
         found.weight_bytes += size * tensor.constant
@@ -173,6 +184,6 @@ def features(nest: Nest) -> Features:
         target.shared_memory // (found.shared_bytes + 1024),
         64 // nest.warps,
     )
-    found.occupancy = max(min(*limits, 32), 1)
+    found.occupancy = max(min(*limits, found.persistent or 32), 1)
     found.load = found.programs / target.multiprocessors
     return found

@@ -28,7 +28,7 @@ from ansorlite.ir.node import Visit, rewriter
 from ansorlite.ir.tensor import Tensor
 from ansorlite.plan.kernel import Packing
 from ansorlite.sketches.blocks import Lane, Read, Write, lanes_of
-from ansorlite.sketches.nest import Nest, Tile
+from ansorlite.sketches.nest import Nest, Store, Tile
 from ansorlite.sketches.packing import packed_loads
 from ansorlite.sketches.windows import as_transfer
 
@@ -90,13 +90,15 @@ class Lowering:
         result: Expr = self._visit(value)
         return result
 
-    def enter(self, tile: Tile, step: Ix | None = None) -> Lowering:
+    def enter(self, tile: Tile, step: Ix | None = None, copy: int = 0) -> Lowering:
         """Go inside a tile, at a given step or else at its loop's variable."""
         at = step_of(tile).index if step is None else step
         if tile.parts > 1:
             at += self._shared.part.index * tile.trips
         place = Axis(f"{tile.name}_{len(self._places)}", tile.trips * tile.parts * tile.block)
         digits = dict(zip(tile.axes, unflatten(place.index, tile.extents), strict=True))
+        if tile.copies > 1:
+            digits[tile.axes[-1]] = digits[tile.axes[-1]] * tile.copies + copy
         places = {**self._places, place: at * tile.block + lane_of(tile).index}
         guards = [within(place.index, product(tile.extents))]
         if tile.padded:
@@ -126,6 +128,12 @@ class Lowering:
         if transfer is None or windows == "none":
             return value
         return value if windows == "weights" and not transfer.tensor.constant else transfer
+
+    def write(self, store: Store, guard: Expr) -> Write:
+        output, mask = store.place.tensor, all_of([guard, self(store.when)])
+        place = Read(output, self.index(store.place.offset), mask, const(0, output.dtype))
+        transfer = as_transfer(place) if self.nest.windows == "all" else None
+        return Write(transfer or place, self(store.value))
 
     def index(self, index: Ix) -> Ix:
         result: Ix = self._place(self._fuse(index))
@@ -180,17 +188,16 @@ def lower(nest: Nest) -> Lowered:
         numbers += [band * nest.group + row, column]
     grid = {t: (Axis(f"{t.name}_tile", t.trips), n) for t, n in zip(tiles, numbers, strict=True)}
     shared = _Shared(nest, program, part, packed_loads(nest))
-    lowering, guards = Lowering(shared, {}, {}), []
-    for tile in nest.tiles:
-        lowering = lowering.enter(tile, None if tile.serial else grid[tile][0].index)
-        guards.append(lowering.guard)
     writes = []
-    for store in nest.stores:
-        mask = all_of([*guards, lowering(store.when)])
-        output = store.place.tensor
-        place = Read(output, lowering.index(store.place.offset), mask, const(0, output.dtype))
-        transfer = as_transfer(place) if nest.windows == "all" else None
-        if highest(output.size):
-            writes.append(Write(transfer or place, lowering(store.value)))
+    for copy in range(nest.tiles[-2].copies):
+        lowering, guards = Lowering(shared, {}, {}), []
+        for tile in nest.tiles:
+            lowering = lowering.enter(tile, None if tile.serial else grid[tile][0].index, copy)
+            guards.append(lowering.guard)
+        writes += [
+            lowering.write(store, all_of(guards))
+            for store in nest.stores
+            if highest(store.place.tensor.size)
+        ]
     packings = {load.tensor.name: packing for load, (_, packing) in shared.packed.items()}
     return Lowered(nest, program, part, grid, tuple(shared.partials), tuple(writes), packings)

@@ -39,10 +39,14 @@ class Tile:
     parts: int = 1
     #: A tile of the result whose steps one program takes in turn.
     serial: bool = False
+    #: Each lane computes this many neighbours along the innermost axis, which share their loads.
+    copies: int = 1
 
     @cached_property
     def extents(self) -> Shape:
         extents = [axis.extent for axis in self.axes]
+        if self.copies > 1:
+            extents[-1] //= self.copies
         if self.padded:
             extents[-1] = ceil_div(extents[-1], self.block) * self.block
         return tuple(extents)
@@ -108,6 +112,8 @@ class Nest:
     sweeps: Mapping[Reduce, Sweep] = field(default_factory=dict)
     #: How many row tiles are launched together before the next column tile.
     group: int = 1
+    #: If not 0, only this many programs are launched, and each takes tiles in turn.
+    persistent: int = 0
     #: Whether packed weights are contiguous along the reduction, or else along the result.
     reduction_last: bool = True
     #: Which transfers the copy engine takes where it can: "none", "weights", "loads" or "all".

@@ -69,6 +69,8 @@ class _Printer:
         self.uses = Counter(part for node in self.nodes for part in node.parts)
         self.uses.update(write.value for write in self.writes)
         self.scratch = [write.place.tensor for write in lowered.partials]
+        tiles = self.nest.persistent or lowered.program.extent
+        self.grid = tiles if self.writes else 0, self.nest.parts
         self.arguments: dict[Any, Argument] = {}
         self.tile_numbers = dict(lowered.grid.values())
         self.tile_of = {lane_of(tile): number for tile, (number, _) in lowered.grid.items()}
@@ -84,21 +86,22 @@ class _Printer:
     def kernel(self) -> KernelSpec:
         nest, definition = self.nest, self.nest.definition
         self._prologue()
-        main = [write.value for write in self.lowered.partials or self.writes]
-        for node in walk(*main, stop=lambda node: isinstance(node, Result | Dot | Across)):
-            if isinstance(node, Result | Dot | Across) and self._is_outside_loops(node):
-                self.value(node)
-        self._trigger("late")
-        if self.lowered.partials:
-            self._gather_parts()
-        self._store_results()
+        if nest.persistent:
+            self._tiles_in_turn()
+            self._trigger("late")
+        else:
+            self._main_loops()
+            self._trigger("late")
+            if self.lowered.partials:
+                self._gather_parts()
+            self._store_results()
         tensors = definition.inputs + definition.outputs
         arguments = sorted(self.arguments.values(), key=lambda a: (a.role != "tensor", a.slot))
         partial_bytes = sum(4 * highest(product(t.shape[1:])) for t in self.scratch)
         return KernelSpec(
             self._source([argument.name for argument in arguments]),
             tuple(arguments),
-            (self.lowered.program.extent if self.writes else 0, nest.parts),
+            self.grid,
             nest.warps,
             nest.stages,
             tuple(self.lowered.packings.get(x.name) for x in tensors[: len(definition.inputs)]),
@@ -114,7 +117,7 @@ class _Printer:
             for name, packing in self.lowered.packings.items()
             if packing is not None
         ]
-        grid = f"({self.lowered.program.extent}, {self.nest.parts})"
+        grid = "({}, {})".format(*self.grid)
         comment.append(f"Grid {grid}, num_warps={self.nest.warps}, num_stages={self.nest.stages}.")
         wrapped = (
             part for line in comment for part in textwrap.wrap(line, 98, subsequent_indent="    ")
@@ -152,6 +155,21 @@ class _Printer:
         for read in early:
             self.value(read)
 
+    def _main_loops(self) -> None:
+        main = [write.value for write in self.lowered.partials or self.writes]
+        for node in walk(*main, stop=lambda node: isinstance(node, Result | Dot | Across)):
+            if isinstance(node, Result | Dot | Across) and self._is_outside_loops(node):
+                self.value(node)
+
+    def _tiles_in_turn(self) -> None:
+        program, name = self.lowered.program, self.scopes.name("tile")
+        nested = any(isinstance(node, Loop) for node in self.nodes)
+        how = "flatten=True" if nested else f"num_stages={self.nest.stages}"
+        span = f"tl.program_id(0), {program.extent}, {self.nest.persistent}, {how}"
+        with self.scopes.loop(f"for {name} in tl.range({span}):", program, *self.tile_numbers):
+            self.scopes.known[program] = self._widened_index(name)
+            self._store_results()
+
     def _is_outside_loops(self, node: Node) -> bool:
         fixed = self.lowered.program, self.lowered.part, *self.tile_numbers
         return all(isinstance(axis, Lane) or axis in fixed for axis in node.free)
@@ -164,7 +182,7 @@ class _Printer:
         """Each program asks for its share of the weight's cache lines."""
         size, line = highest(weight.size), _CACHE_LINE // dtypes.ITEMSIZE[weight.dtype]
         program, part = self.lowered.program, self.lowered.part
-        share = round_up(-(-size // line // (highest(program.extent) * self.nest.parts)))
+        share = round_up(-(-size // line // (highest(self.grid[0]) * self.nest.parts)))
         if share <= _MOST_PREFETCHED_LINES and size < 2**29:
             lines = Lane("line", max(share, 2), -1.0)
             first = (program.index * self.nest.parts + part.index) * lines.extent
@@ -215,7 +233,7 @@ class _Printer:
 
     def _loop(self, step: Axis, body: Callable[[], object]) -> None:
         name = self.scopes.name(step.name)
-        with self.scopes.loop(step, f"for {name} in range({self.index(step.extent).text}):"):
+        with self.scopes.loop(f"for {name} in range({self.index(step.extent).text}):", step):
             self.scopes.known[step] = self._widened_index(name)
             body()
 
@@ -280,7 +298,7 @@ class _Printer:
             start = self.index(number.index * lane.extent).text
             return self.scopes.assign(lane.name, Value(f"{start} + tl.arange(0, {lane.extent})"))
 
-        result: Value = self._once(lane, make, "positions")
+        result: Value = self._once(number, make, "positions")
         return result
 
     def _atom(self, atom: Atom) -> Value:

@@ -39,7 +39,8 @@ class Value:
 
 @dataclass
 class _Scope:
-    step: Axis | None = None
+    #: The axes that change from one step of this loop to the next.
+    axes: frozenset[Axis] = frozenset()
     lines: list[str] = field(default_factory=list)
     known: dict[Any, Any] = field(default_factory=dict)
 
@@ -65,7 +66,7 @@ class Scopes:
 
     def home(self, node: Node | int) -> int:
         axes = free(node)
-        return max((n for n, scope in enumerate(self._open) if scope.step in axes), default=0)
+        return max((n for n, scope in enumerate(self._open) if scope.axes & axes), default=0)
 
     @contextmanager
     def at(self, depth: int) -> Iterator[None]:
@@ -76,8 +77,8 @@ class Scopes:
         self._open += deeper
 
     @contextmanager
-    def loop(self, step: Axis, header: str) -> Iterator[None]:
-        self._open.append(_Scope(step))
+    def loop(self, header: str, *axes: Axis) -> Iterator[None]:
+        self._open.append(_Scope(frozenset(axes)))
         yield
         body = self._open.pop().lines
         self.lines.extend([header, *(_INDENT + line for line in body)])

@@ -21,6 +21,8 @@ from ansorlite.sketches.rules.contract import choose_transfers, contract, main_p
 from ansorlite.sketches.rules.launch import launch
 from ansorlite.sketches.rules.map import map_elements
 from ansorlite.sketches.rules.reduce import reduce_blocks
+from ansorlite.sketches.rules.persist import persist
+from ansorlite.sketches.rules.reuse import reuse_loads
 from ansorlite.sketches.rules.split import split_reduction
 from ansorlite.sketches.rules.stream import stream_softmax, streamed_form
 
@@ -29,8 +31,8 @@ Rule = Callable[[Nest, Choices], Nest]
 #: A sketch is a sequence of rules.
 SKETCHES: dict[str, tuple[Rule, ...]] = {
     "map": (map_elements, launch),
-    "reduce": (map_elements, reduce_blocks, split_reduction, launch),
-    "contract": (contract, reduce_blocks, split_reduction, choose_transfers, launch),
+    "reduce": (map_elements, reduce_blocks, reuse_loads, split_reduction, launch),
+    "contract": (contract, reduce_blocks, split_reduction, persist, choose_transfers, launch),
     "stream": (stream_softmax, reduce_blocks, choose_transfers, launch),
 }
 

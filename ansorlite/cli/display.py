@@ -43,10 +43,12 @@ def live_progress() -> Iterator[Callable[[Status], None]]:
         with screen.status("") as spinner:
             yield lambda status: spinner.update(Text(_line(status)))
         return
-    shown: set[tuple[str, float]] = set()
+    shown: set[object] = set()
 
     def show(status: Status) -> None:
-        if (moment := (status.stage, status.seconds // _SECONDS_BETWEEN_LINES)) not in shown:
+        if (
+            moment := (status.stage, status.trials > 0, status.seconds // _SECONDS_BETWEEN_LINES)
+        ) not in shown:
             shown.add(moment)
             screen.print(_line(status))
 

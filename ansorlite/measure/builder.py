@@ -17,7 +17,7 @@ class Builder:
             "TRITON_DISABLE_LINE_INFO": "1",
             "ANSORLITE_CACHE": cache_folder,
         }
-        os.nice(5)  # The search and the measuring actor come first.
+        os.nice(15)  # The search and the measuring actor come first.
 
     def start(self) -> None:
         import triton  # noqa: F401

@@ -8,7 +8,8 @@ import torch
 
 from ansorlite.runtime.device import Run
 
-_HEAD_START_CYCLES = 150_000
+_HEAD_START_CYCLES = 200_000  # About 100 us.
+_LONGEST_HEAD_START = 128 * _HEAD_START_CYCLES
 
 
 def time_us(
@@ -16,21 +17,30 @@ def time_us(
 ) -> list[list[float]]:
     """For each run, its time in each round. Runs take turns, so that drift hits all alike.
 
-    `before` precedes each timing. By default it keeps the GPU busy while the host queues the work.
+    `before` precedes each timing, and is not counted.
     """
-    marks = []
-    for _ in range(rounds):
-        for run in runs:
-            start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))  # type: ignore[no-untyped-call]
-            if before is None:
-                torch.cuda._sleep(_HEAD_START_CYCLES)  # type: ignore[no-untyped-call]
-            else:
-                before()
-            start.record()
-            for _ in range(repeats):
-                run()
-            end.record()
-            marks.append((start, end))
+    marks = [_timed(run, repeats, before) for _ in range(rounds) for run in runs]
     torch.cuda.synchronize()
     times = [1000 * start.elapsed_time(end) / repeats for start, end in marks]
     return [times[first :: len(runs)] for first in range(len(runs))]
+
+
+def _timed(run: Run, repeats: int, before: Run | None) -> tuple[torch.cuda.Event, torch.cuda.Event]:
+    """The GPU spins while the host queues the work, or it would time the host's pauses too.
+
+    With every core compiling, those are long. So a timing counts only if the GPU had not reached
+    its start when the host was done, and is otherwise taken again with a longer head start.
+    """
+    cycles = _HEAD_START_CYCLES
+    while True:
+        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        torch.cuda._sleep(cycles)
+        if before is not None:
+            before()
+        start.record()
+        for _ in range(repeats):
+            run()
+        end.record()
+        if not start.query() or cycles >= _LONGEST_HEAD_START:
+            return start, end
+        cycles *= 2

@@ -52,9 +52,7 @@ class Gpu:
         self._recording = torch.cuda.Stream(self.where)  # type: ignore[no-untyped-call]
         self._recording_lock = threading.Lock()
         self._context = _call(driver.cuDevicePrimaryCtxRetain, _call(driver.cuDeviceGet, number))
-        self._functions: weakref.WeakValueDictionary[Binary, _Function] = (
-            weakref.WeakValueDictionary()
-        )
+        self._functions: weakref.WeakKeyDictionary[Binary, _Function] = weakref.WeakKeyDictionary()
 
     @contextmanager
     def current(self) -> Iterator[None]:
@@ -71,7 +69,7 @@ class Gpu:
         return int(torch._C._cuda_getCurrentRawStream(self.where.index))
 
     def function(self, binary: Binary) -> _Function:
-        """The loaded code, which stays on the GPU for as long as anything refers to it."""
+        """The loaded code, which stays on the GPU for as long as the binary or a launch of it lives."""
         function = self._functions.get(binary)
         if function is None:
             with self.current():

@@ -75,7 +75,7 @@ class Tuner:
         builders = self.workers.builders
         while self.options.elapsed < until:
             # One round beyond the workers' own queues covers the time that the next search takes.
-            is_hungry = builders.room > -ROUND // 2 and self.workers.runners.room > -4 * ROUND
+            is_hungry = builders.room > -ROUND // 2 and self.workers.runners.room > -12 * ROUND
             task = self.scheduler.pick() if is_hungry and self.started < trials else None
             if task is not None:
                 candidates = self.searches[task.key].propose(int(min(ROUND, trials - self.started)))

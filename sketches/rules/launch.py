@@ -14,7 +14,7 @@ _RESERVED = 2048  # Shared memory for barriers and reductions.
 
 def largest_block(nest: Nest) -> int:
     """The most elements that any value holds in registers."""
-    sizes = [math.prod(tile.block for tile in nest.tiles)]
+    sizes = [math.prod(tile.block * tile.copies for tile in nest.tiles)]
     for total, live in nest.reductions():
         sweep = nest.sweeps[total]
         depth = 1 if sweep.product_block else sweep.tile.block
@@ -56,6 +56,9 @@ def launch(nest: Nest, choose: Choices) -> Nest:
 
     each, once = staged_bytes(nest)
     steps = max((nest.sweeps[total].tile.steps for total in products), default=1)
+    if nest.persistent:  # The loop over tiles is pipelined too.
+        each, once = (each, once) if each else (once, 0)
+        steps *= -(-nest.programs // nest.persistent)
     if each:
         room = min((nest.target.shared_memory - once - _RESERVED) // each, steps + 1)
         stages = [count for count in _STAGES if count <= max(room, 1)]
@@ -66,7 +69,7 @@ def launch(nest: Nest, choose: Choices) -> Nest:
 
 def _overlap(nest: Nest, choose: Choices) -> Nest:
     """With programmatic dependent launch, a kernel fetches weights while the one before ends."""
-    if nest.sweeps:
+    if nest.sweeps and not nest.persistent:
         small = nest.programs <= 2 * nest.target.multiprocessors
         nest = nest.but(early_loads=choose.whether("early_loads", default=small))
     if not (nest.chained and nest.target.has_dependent_launch):

@@ -15,7 +15,12 @@ _MOST_GATHERED = 1 << 16  # Elements that the last part to arrive has to read.
 def split_reduction(nest: Nest, choose: Choices) -> Nest:
     sweeps = {total: nest.sweeps[total] for total in nest.outermost}
     nested = sum(1 for _ in nest.reductions()) > len(sweeps)
-    if not sweeps or nested or nest.target.interpreted or any(t.serial for t in nest.tiles):
+    if (
+        not sweeps
+        or nested
+        or nest.target.interpreted
+        or any(tile.serial or tile.copies > 1 for tile in nest.tiles)
+    ):
         return nest
     if not all(
         s.can_split and dtypes.in_registers(t.dtype) == "float32" for t, s in sweeps.items()

@@ -1,14 +1,16 @@
 """The rules are general, and what they print is what the hardware wants."""
 
 import re
+from dataclasses import replace
 from random import Random
 
 import pytest
 
 import ansorlite as al
 from ansorlite.measure.bench import Bench
+from ansorlite.plan.schedule import Schedule
 from ansorlite.plan.target import TARGETS
-from ansorlite.runtime.build import compile_with_triton
+from ansorlite.runtime.build import build, compile_with_triton
 from ansorlite.runtime.device import open_device
 from ansorlite.sketches.space import Space
 from support import zoo
@@ -87,6 +89,25 @@ def test_only_weights_are_touched_before_the_previous_kernel_has_ended(name):
         assert ("gdc_wait" in spec.source) == spec.overlapped
         ahead = body(spec).split("\n", 1)[1].split("gdc_wait")[0] if spec.overlapped else ""
         assert set(re.findall(r"\b([a-z]+)\d*_(?:ptrs?|blocks)\b", ahead)) <= {"w"}
+
+
+def test_neighbouring_windows_share_their_loads():
+    task = zoo.build("depthwise_conv")[0]
+    spec = kernel(task, block_m=2, block_n=32, block_r=1, unroll_r=True, copies=4)
+    assert body(spec).count("tl.load(x_ptr") == 3 * (4 + 2)
+    assert Bench(task.definition, open_device("cpu")).check(spec, None) is None
+
+
+@pytest.mark.parametrize("descriptors", ["none", "all"])
+@pytest.mark.parametrize("name", ["aligned_matmul", "gated_matmuls", "padded_conv"])
+def test_persistent_programs_cover_every_tile(name, descriptors, device):
+    where, definition = open_device(device), zoo.build(name)[0].definition
+    target = replace(getattr(where, "target", H100), multiprocessors=3)
+    knobs = {"block_m": 32, "block_n": 32, "block_k": 256, "split": 1, "persistent": 1}
+    knobs |= {"descriptors": descriptors, "overlap": "late", "prefetch": True}
+    spec = Space(definition, target, chained=True).candidate(Schedule.of("contract", knobs)).spec
+    assert spec.grid == (3, 1)
+    assert Bench(definition, where).check(spec, build(spec, target.arch)) is None
 
 
 def test_offsets_past_32_bits_are_computed_in_64():

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from ansorlite.errors import Error
+from ansorlite.errors import Error, Unsupported
 from ansorlite.frontend.operators.shapes import at_or, static
 from ansorlite.frontend.registry import lowers
 from ansorlite.ir import scalars
@@ -141,6 +141,16 @@ def average_pool(
     strides: Sizes | None = None,
 ) -> Tensor:
     window = slides(x, kernel_shape, strides, dilations, pads, auto_pad, ceil_mode)
+
+    ends = (
+        s.tap(s.positions - 1, taps - 1) + s.before
+        for s, taps in zip(window, kernel_shape, strict=True)
+    )
+    if count_include_pad and any(
+        s.dilation > 1 and end >= s.padded for s, end in zip(window, ends, strict=True)
+    ):
+        # onnxruntime leaves such taps out of the count, and ONNX's own evaluator does not.
+        raise Unsupported("a dilated window that overhangs has no agreed size in count_include_pad")
 
     def counted(slide: Slide, extent: Ix, place: Ix, taps: int) -> Expr:
         """The taps of one dimension that count. Padding may; an overhang never does."""

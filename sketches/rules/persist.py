@@ -1,0 +1,18 @@
+"""The persistence rule: a few long-lived programs take the tiles in turn.
+
+The next tile's loads then overlap this one's epilogue, and what all tiles share is loaded once.
+"""
+
+from __future__ import annotations
+
+from ansorlite.sketches.choices import Choices
+from ansorlite.sketches.nest import Nest
+
+
+def persist(nest: Nest, choose: Choices) -> Nest:
+    count = nest.target.multiprocessors
+    is_static = all(isinstance(tile.trips, int) for tile in nest.tiles)
+    if nest.target.interpreted or nest.parts > 1 or not is_static:
+        return nest
+    options = [0, *(each for each in (1, 2, 3, 4) if nest.programs > each * count)]
+    return nest.but(persistent=count * choose.among("persistent", options))
