@@ -7,7 +7,7 @@ only those worth compiling are lowered and printed.
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
 from typing import TYPE_CHECKING, Any, Self
 
@@ -127,10 +127,12 @@ class Nest:
     stages: int = 1
 
     def but(self, **changes: Any) -> Self:
-        return replace(self, **changes)
+        changed = object.__new__(type(self))  # As `replace`, in a tenth of its time.
+        changed.__dict__.update(self.__dict__, **changes)
+        return changed
 
     def sweeping(self, total: Reduce, sweep: Sweep) -> Self:
-        return replace(self, sweeps={**self.sweeps, total: sweep})
+        return self.but(sweeps={**self.sweeps, total: sweep})
 
     @property
     def values(self) -> tuple[Expr, ...]:

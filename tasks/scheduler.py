@@ -74,7 +74,9 @@ class TaskScheduler:
         if not live:
             return None
         least = min(live, key=lambda state: state.granted)
-        if self._strategy == "round-robin" or least.granted < _WARM_UP:
+        # Until every task has a result, the gradient would favour those that happen to.
+        is_warm = least.granted >= _WARM_UP and all(state.curve for state in live)
+        if self._strategy == "round-robin" or not is_warm:
             return least.task
         return max(live, key=lambda state: (self._gain(state), -state.granted)).task
 
@@ -82,8 +84,7 @@ class TaskScheduler:
         """The expected drop in the network's latency for one more trial."""
         best, trials = state.best, max(state.granted, 1)
         if not math.isfinite(best):
-            # Still waiting for its first results, or every one failed: try a few more.
-            return math.inf if len(state.curve) == state.granted < 4 * _WARM_UP else 0.0
+            return math.inf if state.granted < 4 * _WARM_UP else 0.0  # Every trial has failed.
         earlier = [value for value in state.curve[-_WINDOW - 1 :] if math.isfinite(value)]
         waiting = state.granted - len(state.curve)
         recent = (earlier[0] - best) / (_WINDOW + waiting)

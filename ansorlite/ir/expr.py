@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property, reduce
+from functools import cached_property, lru_cache, reduce
 from typing import TYPE_CHECKING, Any, Self, TypeAlias
 
 import numpy as np
@@ -258,6 +258,7 @@ def less(a: Ix, b: Ix) -> Expr:
     return not_negative(b - a - 1)
 
 
+@lru_cache(maxsize=1 << 14)
 def within(index: Ix, extent: Ix) -> Expr:
     axis = lone_atom(index)
     if isinstance(axis, Axis | Loaded) and axis.extent == extent:

@@ -7,9 +7,11 @@ operand of a `Div` or `Mod` is never negative, so a language that truncates comp
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property, reduce
+from functools import cached_property, lru_cache, reduce
+from itertools import accumulate
 from typing import Any, TypeAlias
 
 from ansorlite.ir.node import Node, Visit, rewriter, walk
@@ -29,7 +31,7 @@ class Atom(Node):
     def text(self) -> str:
         return str(self)
 
-    @property
+    @cached_property
     def index(self) -> Ix:
         low, high = self.bounds
         return low if low == high else Index(((self, 1),), 0)
@@ -141,6 +143,8 @@ class Index(Node):
         return _weighted_sum(scaled, self.offset)
 
     def __add__(self, other: Ix) -> Ix:
+        if isinstance(other, int) and self.terms:
+            return Index(self.terms, self.offset + other)
         if not isinstance(other, int | Index):
             return NotImplemented
         return _weighted_sum(((self, 1), (other, 1)))
@@ -148,7 +152,7 @@ class Index(Node):
     def __sub__(self, other: Ix) -> Ix:
         if not isinstance(other, int | Index):
             return NotImplemented
-        return _weighted_sum(((self, 1), (other, -1)))
+        return self + -other
 
     def __rsub__(self, other: int) -> Ix:
         return -self + other
@@ -158,7 +162,9 @@ class Index(Node):
 
     def __mul__(self, other: Ix) -> Ix:
         if isinstance(other, int):
-            return _weighted_sum(((self, other),))
+            if other == 0 or not self.terms:
+                return self.offset * other
+            return Index(tuple((atom, c * other) for atom, c in self.terms), self.offset * other)
         if not isinstance(other, Index):
             return NotImplemented
         pairs = [(_multiply(a, b), c * d) for a, c in self.terms for b, d in other.terms]
@@ -228,7 +234,7 @@ def lone_atom(index: Ix) -> Atom | None:
 
 
 def product(values: Iterable[Ix]) -> Ix:
-    return reduce(lambda a, b: a * b, values, 1)
+    return reduce(operator.mul, values, 1)
 
 
 def ceil_div(a: Ix, b: int) -> Ix:
@@ -236,7 +242,8 @@ def ceil_div(a: Ix, b: int) -> Ix:
 
 
 def strides(shape: Sequence[Ix]) -> Shape:
-    return tuple(product(shape[dim + 1 :]) for dim in range(len(shape)))
+    steps = accumulate(reversed(shape), operator.mul, initial=1)
+    return tuple(steps)[-2::-1] if shape else ()
 
 
 def flatten(indices: Sequence[Ix], shape: Sequence[Ix]) -> Ix:
@@ -331,6 +338,7 @@ def _split(index: Index, divisor: int) -> tuple[Ix, Ix]:
     return affine(whole, carry + borrow), remaining - borrow * divisor
 
 
+@lru_cache(maxsize=1 << 15)
 def _divide(index: Index, divisor: Ix) -> tuple[Ix, Ix]:
     """The quotient and the remainder."""
     if isinstance(divisor, Index):

@@ -21,6 +21,7 @@ from ansorlite.tasks.scheduler import TaskScheduler
 from ansorlite.tasks.task import Task
 
 ROUND = 8
+_FIRST_QUEUE, _QUEUE = 320, 96
 _HINTS = 4
 _DEFAULT_PATIENCE = 4.0  # Every task needs one kernel, however slow the machine is to build it.
 
@@ -75,7 +76,9 @@ class Tuner:
         builders = self.workers.builders
         while self.options.elapsed < until:
             # One round beyond the workers' own queues covers the time that the next search takes.
-            is_hungry = builders.room > -ROUND // 2 and self.workers.runners.room > -12 * ROUND
+            # At first the GPU's queue may grow long: its actor starts later than the compilers.
+            queue = _FIRST_QUEUE if self.started < _FIRST_QUEUE else _QUEUE
+            is_hungry = builders.room > -ROUND and self.workers.runners.unfinished < queue
             task = self.scheduler.pick() if is_hungry and self.started < trials else None
             if task is not None:
                 candidates = self.searches[task.key].propose(int(min(ROUND, trials - self.started)))

@@ -164,8 +164,9 @@ def depth_tile(nest: Nest, choose: Choices, total: Reduce, rows: Tile, columns: 
         longest, wanted = 64, 16
     elif length <= 128 or nest.programs <= nest.target.multiprocessors:
         wanted *= 2
-    if len(axes) > 1 and innermost >= SMALLEST:
-        wanted = min(wanted, max(innermost & -innermost, 32))
+    if len(axes) > 1 or innermost % 8:
+        # Keep a block within one run of memory; scattered elements take a register each.
+        wanted = min(wanted, max(innermost & -innermost, 32 if innermost % 8 == 0 else 16))
     if nest.target.interpreted:
         longest = wanted = 512
     block = choose.among(f"block_{name}", sides(length, longest), wanted)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 
-from ansorlite.sketches.choices import Choices, powers_of_two
+from ansorlite.sketches.choices import Choices, powers_of_two, round_up
 from ansorlite.sketches.nest import Nest
 from ansorlite.sketches.rules.contract import on_tensor_cores, operand_bytes
 
@@ -47,10 +47,10 @@ def launch(nest: Nest, choose: Choices) -> Nest:
             elements, sum(math.prod(nest.tiles[n].block for n in (1, 2)) for _ in nest.outermost)
         )
         per_warp = 4096 if all(on_tensor_cores(nest, total) for total in products) else 1024
-        fewest = min(max(1 << (-(-held // per_warp) - 1).bit_length(), 2), 8)
+        fewest = min(max(round_up(-(-held // per_warp)), 2), 8)
         options, wanted = powers_of_two(fewest, 8 if elements >= 2048 else 4), 4
     else:
-        options = powers_of_two(max(elements // 2048, 1), min(max(elements // 32, 1), 16))
+        options = powers_of_two(round_up(elements // 2048), min(max(elements // 32, 1), 16))
         wanted = min(max(elements // 256, 1), 8)
     nest = nest.but(warps=choose.among("warps", options, wanted))
 
@@ -58,6 +58,7 @@ def launch(nest: Nest, choose: Choices) -> Nest:
     steps = max((nest.sweeps[total].tile.steps for total in products), default=1)
     if nest.persistent:  # The loop over tiles is pipelined too.
         each, once = (each, once) if each else (once, 0)
+        once += 2 * nest.tiles[1].block * nest.tiles[2].block  # Results on their way out.
         steps *= -(-nest.programs // nest.persistent)
     if each:
         room = min((nest.target.shared_memory - once - _RESERVED) // each, steps + 1)
