@@ -71,7 +71,8 @@ def measure(options: argparse.Namespace, workload: str) -> harness.Row:
     if options.seconds:
         with live_progress() as progress:
             model = al.tune_network(file, seconds=options.seconds, progress=progress, **settings)
-        assert (report := model.report) is not None
+        report = model.report
+        assert report is not None
         show_report(report)
         row = {"tuning_s": round(report.seconds, 1), "trials": len(report.history)}
         row["untuned_us"] = report.before_us and round(report.before_us, 1)

@@ -56,7 +56,7 @@ def estimate_us(found: Features, target: Target) -> float:
     memory = min(found.data_bytes + found.weight_bytes, touched) / (target.bandwidth * 1e3)
 
     room = _MOST_ACCUMULATED / found.products if found.products else _MOST_HELD
-    slowdown = max(found.elements_per_thread / room, 1.0) ** 0.7
+    slowdown: float = max(found.elements_per_thread / room, 1.0) ** 0.7
     slowdown *= 1 + _ALONE * (found.occupancy == 1)
     if found.products and found.steps > 2:
         slowdown *= 1 + _SHALLOW * max(3 - found.stages, 0) ** 2

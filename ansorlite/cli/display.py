@@ -95,13 +95,13 @@ def show_report(report: Report) -> None:
     else:
         lines += [
             f"Network, predicted for {report.target}: {', '.join(times)}",
-            "No GPU was used: nothing was measured, and nothing was written to a log. The cost model "
-            "chose the kernels, they were compiled for the target, and a sample of each one's tiles "
-            "was checked in Triton's interpreter.",
+            "No GPU was used: nothing was measured, and nothing was written to a log.",
+            "The cost model chose the kernels, they were compiled for the target, and a sample "
+            "of each one's tiles was checked in Triton's interpreter.",
         ]
     if report.error is None:
         lines.append(f"Not compared with onnxruntime: {report.error_note}")
     else:
         where = "" if report.measured else ", in the interpreter"
         lines.append(f"Error against onnxruntime: {report.error:.1e} (relative L2{where})")
-    screen.print("\n".join(lines))
+    screen.print("\n".join(lines), soft_wrap=True)

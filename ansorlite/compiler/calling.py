@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.utils.dlpack import from_dlpack
 
 from ansorlite.errors import Error
 from ansorlite.runtime.tensors import as_tensor, to_numpy
@@ -31,7 +32,7 @@ def like(results: Mapping[str, torch.Tensor], given: Iterable[Any]) -> dict[str,
     tensor = next((x for x in given if not isinstance(x, np.ndarray | np.generic)), None)
     if tensor is None:
         return {name: to_numpy(result) for name, result in results.items()}
-    where = (tensor if isinstance(tensor, torch.Tensor) else torch.from_dlpack(tensor)).device
+    where = (tensor if isinstance(tensor, torch.Tensor) else from_dlpack(tensor)).device
     return {name: result.to(where) for name, result in results.items()}
 
 

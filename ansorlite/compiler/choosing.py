@@ -61,7 +61,7 @@ def preferences(log: Log, space: Space) -> Iterator[Candidate]:
 def network_choice(
     log: Log, program: Program, spaces: Mapping[Definition, Space], target: Target
 ) -> list[Candidate] | None:
-    """What was chosen inside this network: the latest choice here, or else a hint from elsewhere."""
+    """What was chosen inside this network: the latest choice here, or else another GPU's."""
     records = [r for r in log.networks.get(program.key, ()) if len(r.kernels) == len(program.calls)]
     local = [record for record in records if is_local(record, target)]
     has_trials = any(next(measured(log, space), None) for space in spaces.values())

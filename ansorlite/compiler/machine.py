@@ -41,6 +41,6 @@ def machine_for(device: str | None, target: str | None, *, untuned: bool = False
         )
     if target is not None and named_target(target).arch != present.arch:
         raise Error(
-            f"the GPU here is a {present.name}; to build for {target!r} instead, use the device 'cpu'"
+            f"the GPU here is a {present.name}; to build for {target!r}, use the device 'cpu'"
         )
     return Machine(opened, present)

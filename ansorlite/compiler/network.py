@@ -68,7 +68,7 @@ class Network:
                 values = random.standard_normal(shape)
             elif buffer in limits:
                 values = random.integers(
-                    min(limits[buffer], dtypes.limits(port.dtype)[1]), size=shape
+                    min(limits[buffer], int(dtypes.limits(port.dtype)[1])), size=shape
                 )
             samples[port.name] = np.asarray(values).astype(dtypes.to_numpy(port.dtype))
         return samples

@@ -87,7 +87,7 @@ def _evaluate(stage: Tensor, values: dict[Tensor, Array]) -> Array:
             case Product(factors):
                 return np.prod(np.broadcast_arrays(*map(visit, factors)), axis=0)
             case Loaded(value, extent):
-                return np.clip(visit(value), 0, extent - 1)
+                return np.clip(visit(value), 0, highest(extent) - 1)
             case Const(number, dtype):
                 return np.array(number).astype(dtypes.in_registers(dtype))
             case Position(index):

@@ -14,7 +14,7 @@ from onnx import numpy_helper
 from ansorlite.errors import Error, Unsupported
 from ansorlite.frontend import operators, registry  # noqa: F401  (operators register themselves)
 from ansorlite.frontend.folding import folded, is_known, value_of
-from ansorlite.frontend.source import Port, open_dimensions
+from ansorlite.frontend.source import Port, dtype_of, open_dimensions
 from ansorlite.ir import dtypes
 from ansorlite.ir.graph import Graph
 from ansorlite.ir.tensor import Tensor, compute, constant, placeholder, topological
@@ -42,7 +42,7 @@ class _Node:
 def import_graph(
     model: onnx.ModelProto, inputs: Sequence[Port], outputs: Sequence[str] | None = None
 ) -> Graph:
-    """Lower every node that the outputs need, or refuse with a list of all that stand in the way."""
+    """Lower every node that the outputs need, or refuse and list all that stand in the way."""
     if missing := open_dimensions(inputs):
         raise Error(f"the sizes of {missing} are not known; give them in shapes, or sample inputs")
     wanted, opset = _wanted(model, outputs), _opset(model)
@@ -69,7 +69,9 @@ def import_graph(
         raise _refusal(refusals)
     if undefined := [name for name in wanted if name not in values]:
         raise Error(f"no node computes the outputs {undefined}")
-    return Graph(given, _own_stages({name: values[name] for name in wanted}), origins)
+    declared = {y.name: y.type.tensor_type.elem_type for y in model.graph.output}
+    typed = {name: _as_declared(name, values[name], declared[name]) for name in wanted}
+    return Graph(given, _own_stages(typed), origins)
 
 
 def check_operators(model: onnx.ModelProto, outputs: Sequence[str] | None = None) -> None:
@@ -198,6 +200,13 @@ def _fold_batch_norms(
         replacements[norm.outputs[0]] = None
     kept = (replacements.get(node.outputs[0], node) for node in nodes)
     return [node for node in kept if node is not None]
+
+
+def _as_declared(name: str, output: Tensor, element_type: int) -> Tensor:
+    dtype = dtype_of(element_type) if element_type else output.dtype
+    if dtype != output.dtype and not {dtype, output.dtype} <= set(dtypes.FLOATS):
+        raise Error(f"output {name!r} is declared as {dtype}, but is computed as {output.dtype}")
+    return output.astype(dtype)
 
 
 def _own_stages(outputs: dict[str, Tensor]) -> dict[str, Tensor]:

@@ -175,8 +175,8 @@ class Apply(Expr):
     dtype: str
 
     def rebuild(self, visit: Visit) -> Any:
-        operands = map(visit, self.operands)
-        return cast(*operands, self.dtype) if self.op == "cast" else apply(self.op, *operands)
+        operands = list(map(visit, self.operands))
+        return cast(operands[0], self.dtype) if self.op == "cast" else apply(self.op, *operands)
 
 
 @dataclass(frozen=True, eq=False)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
@@ -71,9 +72,10 @@ class Oracle:
             wrong = ~right if written is None else ~right & written[number]
             if wrong.any():
                 first = int(wrong.flatten().to(torch.uint8).argmax())
+                found, wanted = got.flatten()[first], want.flatten()[first]
                 return (
                     f"{int(wrong.sum())} of {wrong.numel()} elements of output {number} are wrong; "
-                    f"element {first} is {got.flatten()[first]:.6g}, not {want.flatten()[first]:.6g}"
+                    f"element {first} is {found:.6g}, not {wanted:.6g}"
                 )
         return None
 
@@ -90,7 +92,7 @@ def _inner_error(definition: Definition) -> float:
     stored = {x.dtype for x in definition.inputs + definition.outputs} & set(dtypes.FLOATS)
     floor = _FLOOR["float64" if stored == {"float64"} and "float32" not in kinds else "float32"]
     rounding = max((_ROUNDING.get(kind, 0.0) for kind in kinds), default=0.0)
-    return floor + 12 * rounding + min(floor, _ROUNDING["float32"]) * 8 * length**0.5
+    return floor + 12 * rounding + min(floor, _ROUNDING["float32"]) * 8 * math.sqrt(length)
 
 
 def _expect(exact: torch.Tensor, rough: torch.Tensor, dtype: str, inner: float) -> _Expected:

@@ -190,15 +190,16 @@ class _Stage:
             for part in parts:
                 long = [dim for dim, size in enumerate(part.shape) if size != 1]
                 operands.append((part.to(dtype).reshape([part.shape[dim] for dim in long]), long))
-            shape = list(torch.broadcast_shapes(*(part.shape for part in parts)))  # type: ignore[no-untyped-call]
+            shape = list(torch.broadcast_shapes(*(part.shape for part in parts)))
             kept = [dim for dim, size in enumerate(shape) if size != 1 and dim not in dims]
             result = _einsum(operands, kept)
             return result.reshape([1 if dim in dims else size for dim, size in enumerate(shape)])
-        value = torch.broadcast_tensors(visit(total.body), *map(self._along, total.axes))[0]  # type: ignore[no-untyped-call]
+        value: torch.Tensor = torch.broadcast_tensors(
+            visit(total.body), *map(self._along, total.axes)
+        )[0]
         for dim in dims:
             value = _REDUCERS[total.op](value, dim, keepdim=True)
-        result = value
-        return result
+        return value
 
 
 def _einsum(operands: list[tuple[torch.Tensor, list[int]]], kept: list[int]) -> torch.Tensor:

@@ -24,6 +24,7 @@ from ansorlite.plan.schedule import Schedule
 from ansorlite.plan.target import Target
 from ansorlite.runtime.build import describe, restore
 from ansorlite.runtime.files import replacing
+from ansorlite.runtime.tensors import concrete
 
 FORMAT = 1
 _MANIFEST, _WEIGHTS = "manifest.json", "weights.safetensors"
@@ -93,7 +94,7 @@ def _package(manifest: dict[str, Any], archive: zipfile.ZipFile) -> Package:
         n: Buffer(shape, dtypes.checked(types[n])) for n, shape in zip(types, shapes, strict=True)
     }
     constants = {
-        name: raw.view(dtypes.to_numpy(types[name])).reshape(buffers[name].shape)
+        name: raw.view(dtypes.to_numpy(types[name])).reshape(concrete(buffers[name].shape, {}))
         for name, raw in safetensors.numpy.load(archive.read(_WEIGHTS)).items()
     }
     definitions = {key: Definition.from_json(d) for key, d in manifest["definitions"].items()}
@@ -155,7 +156,7 @@ def _spec_from_json(data: dict[str, Any]) -> KernelSpec:
         )
 
     arguments = (Argument(**a | {"window": frozen(Window, a["window"])}) for a in data["arguments"])
-    decoded = {
+    decoded: dict[str, Any] = {
         "arguments": tuple(arguments),
         "grid": tuple(serial.decode(data["grid"])),
         "packings": tuple(frozen(Packing, packing) for packing in data["packings"]),

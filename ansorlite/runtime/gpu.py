@@ -49,7 +49,7 @@ class Gpu:
     def __init__(self, number: int) -> None:
         self.where = torch.device("cuda", number)
         self.target = _target(number)
-        self._recording = torch.cuda.Stream(self.where)  # type: ignore[no-untyped-call]
+        self._recording = torch.cuda.Stream(self.where)
         self._recording_lock = threading.Lock()
         self._context = _call(driver.cuDevicePrimaryCtxRetain, _call(driver.cuDeviceGet, number))
         self._functions: weakref.WeakKeyDictionary[Binary, _Function] = weakref.WeakKeyDictionary()
@@ -69,7 +69,7 @@ class Gpu:
         return int(torch._C._cuda_getCurrentRawStream(self.where.index))
 
     def function(self, binary: Binary) -> _Function:
-        """The loaded code, which stays on the GPU for as long as the binary or a launch of it lives."""
+        """The loaded code, which stays for as long as the binary or a launch of it lives."""
         function = self._functions.get(binary)
         if function is None:
             with self.current():

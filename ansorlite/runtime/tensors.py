@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.utils.dlpack import from_dlpack
 
 from ansorlite.errors import Error
 from ansorlite.ir import dtypes
@@ -49,7 +50,7 @@ def as_tensor(value: Any, name: str, dtype: str) -> torch.Tensor:
         given = value.dtype.name
         tensor = from_numpy(np.asarray(value)) if given == dtype else None
     elif hasattr(value, "__dlpack__"):
-        tensor = value.detach() if isinstance(value, torch.Tensor) else torch.from_dlpack(value)
+        tensor = value.detach() if isinstance(value, torch.Tensor) else from_dlpack(value)
         given = type_name(tensor)
     else:
         raise Error(f"{name!r} must be a NumPy array or a tensor, not {type(value).__name__}")

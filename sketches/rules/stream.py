@@ -102,7 +102,7 @@ def stream_softmax(nest: Nest, choose: Choices) -> Nest:
     )
     assert found is not None and product is not None
     total, form, by_rows = found
-    wanted = 64, round_up(span(product[2 if by_rows else 1]))
+    wanted = 64, round_up(span(product[2] if by_rows else product[1]))
     nest = tile_product(nest, choose, wanted if by_rows else wanted[::-1], may_swap=False)
     queries, width = nest.tiles[1:] if by_rows else nest.tiles[:0:-1]
     keys = depth_tile(nest, choose, total, queries, width)

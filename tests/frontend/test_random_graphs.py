@@ -44,21 +44,20 @@ class Grower:
             ints(step),
         )
         pads = ints(*(random.choice([0, 0, 1]) for _ in range(2 * rank)))
+        sizes = ints(*[-1, split, shape[-1] // split][: random.choice([2, 3])])
+        picks = ints(*random.choices(range(-shape[axis], shape[axis]), k=3))
+        pool = random.choice(["MaxPool", "AveragePool"])
         options = [
             lambda: f"{random.choice(['Relu', 'Tanh', 'Sigmoid', 'Neg', 'Erf'])}({x})",
             lambda: f"{random.choice(['Add', 'Mul', 'Sub', 'Max'])}({x}, {other})",
             lambda: f"Add({x}, {w(normal(*shape[axis:], seed=seed))})",
             lambda: f"Mul({x}, {w(np.float32(0.7))})",
             lambda: f"Transpose<perm={order}>({x})",
-            lambda: (
-                f"Reshape({x}, {w(ints(*[-1, split, shape[-1] // split][: random.choice([2, 3])]))})"
-            ),
+            lambda: f"Reshape({x}, {w(sizes)})",
             lambda: f"Slice({x}, {', '.join(map(w, edges))})",
             lambda: f"Pad({x}, {w(pads)}, {w(np.float32(random.choice([0, 1.5])))})",
             lambda: f"Concat<axis={axis}>({x}, {other})",
-            lambda: (
-                f"Gather<axis={axis}>({x}, {w(ints(*random.choices(range(-shape[axis], shape[axis]), k=3)))})"
-            ),
+            lambda: f"Gather<axis={axis}>({x}, {w(picks)})",
             lambda: f"Softmax<axis={axis}>({x})",
             lambda: f"{random.choice(['ReduceMean', 'ReduceMax'])}<axes=[{axis}]>({x})",
             lambda: f"LayerNormalization<epsilon=0.01>({x}, {w(normal(shape[-1], seed=seed))})",
@@ -75,9 +74,7 @@ class Grower:
             window = f"pads=[1, 1, 1, 1], strides=[{random.choice([1, 2])}, 1]"
             options += 2 * [
                 lambda: f"Conv<group={groups}, {window}>({x}, {w(filters)})",
-                lambda: (
-                    f"{random.choice(['MaxPool', 'AveragePool'])}<kernel_shape=[3, 2], {window}>({x})"
-                ),
+                lambda: f"{pool}<kernel_shape=[3, 3], {window}>({x})",
             ]
         return random.choice(options)()
 

@@ -29,7 +29,7 @@ class PretendRunner:
         return Measurement("ok", (made_up_us(spec),) * 3)
 
     def time_networks(self, versions, kernels, rounds):
-        """Inside the network, kernels that overlap their neighbours gain what they never do alone."""
+        """Inside the network, kernels that prefetch gain what they never do alone."""
         assert all(len(version) == self.launches for version in versions)
         specs = [[kernels[digest][0] for digest in version] for version in versions]
         return [[sum(in_network_us(spec) for spec in version)] * rounds for version in specs]

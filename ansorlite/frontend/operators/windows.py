@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -26,6 +26,8 @@ class Slide:
     before: int
     padded: int
     positions: int
+    #: Whether the last window reaches past the padding.
+    overhangs: bool
 
     def tap(self, place: Ix, tap: Ix) -> Ix:
         return place * self.stride + tap * self.dilation - self.before
@@ -64,7 +66,8 @@ def slides(
         if ceil_mode and auto_pad == "NOTSET":
             positions = -(-room // stride) + 1
             positions -= (positions - 1) * stride >= extent + before
-        found.append(Slide(stride, dilation, before, extent + before + after, positions))
+        overhangs = (positions - 1) * stride > room
+        found.append(Slide(stride, dilation, before, room + reach, positions, overhangs))
     return found
 
 
@@ -101,7 +104,7 @@ def conv(
     return compute([x.shape[0], filters, *(slide.positions for slide in window)], element)
 
 
-def _pooled(x: Tensor, window: Sequence[Slide], element: Any) -> Tensor:
+def _pooled(x: Tensor, window: Sequence[Slide], element: Callable[..., Expr]) -> Tensor:
     return compute([*x.shape[:2], *(slide.positions for slide in window)], element)
 
 
@@ -142,13 +145,7 @@ def average_pool(
 ) -> Tensor:
     window = slides(x, kernel_shape, strides, dilations, pads, auto_pad, ceil_mode)
 
-    ends = (
-        s.tap(s.positions - 1, taps - 1) + s.before
-        for s, taps in zip(window, kernel_shape, strict=True)
-    )
-    if count_include_pad and any(
-        s.dilation > 1 and end >= s.padded for s, end in zip(window, ends, strict=True)
-    ):
+    if count_include_pad and any(slide.overhangs and slide.dilation > 1 for slide in window):
         # onnxruntime leaves such taps out of the count, and ONNX's own evaluator does not.
         raise Unsupported("a dilated window that overhangs has no agreed size in count_include_pad")
 

@@ -1,0 +1,218 @@
+"""Printing where things are: parameters, indices, pointers, masks and loops."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from ansorlite.ir.expr import Expr, Loaded, conjuncts
+from ansorlite.ir.index import (
+    Atom,
+    Axis,
+    Div,
+    Index,
+    Ix,
+    Mod,
+    Product,
+    Symbol,
+    affine,
+    constant_part,
+    signed_sum,
+    terms,
+)
+from ansorlite.ir.node import Node, walk
+from ansorlite.ir.tensor import Tensor
+from ansorlite.plan.kernel import Argument
+from ansorlite.sketches.blocks import (
+    Lane,
+    Read,
+    Transfer,
+    lanes_of,
+)
+from ansorlite.sketches.lowering import Lowered, lane_of
+from ansorlite.sketches.printer.scopes import Scopes, Value
+
+
+def shape_of(lanes: tuple[Lane, ...]) -> str:
+    return str([lane.extent for lane in lanes])
+
+
+class AddressPrinter:
+    def __init__(self, lowered: Lowered) -> None:
+        self.lowered, self.nest, self.scopes = lowered, lowered.nest, Scopes()
+        self.writes = lowered.partials + lowered.writes
+        self.nodes = walk(*((write.place, write.value) for write in self.writes))
+        self.uses = Counter(part for node in self.nodes for part in node.parts)
+        self.uses.update(write.value for write in self.writes)
+        self.scratch = [write.place.tensor for write in lowered.partials]
+        self.arguments: dict[Any, Argument] = {}
+        self.tile_numbers = dict(lowered.grid.values())
+        self.tile_of = {lane_of(tile): number for tile, (number, _) in lowered.grid.items()}
+        reach = (
+            abs(node.offset) + sum(abs(c) * atom.bounds[1] for atom, c in node.terms)
+            for node in self.nodes
+            if isinstance(node, Index)
+        )
+        self.index_type = "int64" if max(reach, default=0) >= 2**31 else "int32"
+
+    def value(self, node: Expr) -> Value:
+        """Indices and masks may be made from values."""
+        raise NotImplementedError
+
+    @contextmanager
+    def _loop(self, step: Axis) -> Iterator[None]:
+        name = self.scopes.name(step.name)
+        with self.scopes.loop(f"for {name} in range({self.index(step.extent).text}):", step):
+            self.scopes.known[step] = self._widened_index(name)
+            yield
+
+    def _filling(self, value: Value, lanes: tuple[Lane, ...]) -> Value:
+        """A value with all of these dimensions at their full size."""
+        if value.lanes == lanes:
+            return value
+        text = f"tl.broadcast_to({value.over(lanes).text}, {shape_of(lanes)})"
+        return Value(text, lanes, value.dtype)
+
+    # Parameters.
+
+    def _slot(self, tensor: Tensor) -> int:
+        definition = self.nest.definition
+        return [t.name for t in definition.inputs + definition.outputs].index(tensor.name)
+
+    def _pointer(self, tensor: Tensor) -> str:
+        if tensor in self.scratch:
+            self.arguments["partials"] = Argument("partials_ptr", "partials", "float32")
+            before = sum(t.size for t in self.scratch[: self.scratch.index(tensor)])
+            return f"partials_ptr + {self.index(before).tight}" if before else "partials_ptr"
+        argument = Argument(f"{tensor.name}_ptr", "tensor", tensor.dtype, self._slot(tensor))
+        return self.arguments.setdefault(tensor.name, argument).name
+
+    def _window(self, transfer: Transfer) -> str:
+        tensor, key = transfer.tensor, (transfer.tensor.name, transfer.window)
+        if key not in self.arguments:
+            name = self.scopes.name(f"{tensor.name}_blocks")
+            slot = self._slot(tensor)
+            self.arguments[key] = Argument(name, "tensor", tensor.dtype, slot, transfer.window)
+        return self.arguments[key].name
+
+    # Indices.
+
+    def _once(self, node: Node, make: Callable[[], Any], purpose: str = "") -> Any:
+        """Compute something in the outermost scope that can, unless it is known there."""
+        key = (node, purpose) if purpose else node
+        with self.scopes.at(self.scopes.home(node)):
+            if key not in self.scopes.known:
+                self.scopes.known[key] = make()
+            return self.scopes.known[key]
+
+    def _widened_index(self, text: str, lanes: tuple[Lane, ...] = ()) -> Value:
+        return Value(text if self.index_type == "int32" else f"tl.cast({text}, tl.int64)", lanes)
+
+    def index(self, index: Ix) -> Value:
+        """Terms on the same lanes are added up before they are broadcast."""
+        steps, lanes = terms(index), lanes_of(index)
+        groups: dict[tuple[Lane, ...], list[tuple[str, int]]] = {}
+        for lane in lanes:
+            number = self.tile_of.get(lane)
+            if number and lane in steps and steps.get(number) == steps[lane] * lane.extent:
+                del steps[number]
+                groups[lane,] = [(self._positions(lane, number).text, steps.pop(lane))]
+        for atom, coefficient in steps.items():
+            value: Value = self._once(atom, lambda atom=atom: self._atom(atom))  # type: ignore[misc]
+            groups.setdefault(value.lanes, []).append((value.text, coefficient))
+        pieces: list[tuple[str, int]] = []
+        for own, group in sorted(groups.items(), key=lambda item: [lane.rank for lane in item[0]]):
+            if len(group) == 1 or own in ((), lanes):
+                pieces += [(Value(text, own).over(lanes).text, c) for text, c in group]
+            else:
+                pieces.append((Value(signed_sum(group), own, loose=True).over(lanes).text, 1))
+        text = signed_sum(pieces, constant_part(index))
+        return Value(text, lanes, self.index_type, loose=" " in text or text[0] == "-")
+
+    def _positions(self, lane: Lane, number: Axis) -> Value:
+        def make() -> Value:
+            start = self.index(number.index * lane.extent).text
+            return self.scopes.assign(lane.name, Value(f"{start} + tl.arange(0, {lane.extent})"))
+
+        result: Value = self._once(number, make, "positions")
+        return result
+
+    def _atom(self, atom: Atom) -> Value:
+        assign = self.scopes.assign
+        match atom:
+            case Lane(name, extent):
+                number = self.tile_of.get(atom)
+                role = f"{name}_lane" if number is not None and number.extent != 1 else name
+                return assign(role, self._widened_index(f"tl.arange(0, {extent})", (atom,)))
+            case Axis() if atom in self.tile_numbers:
+                return assign(atom.name, self.index(self.tile_numbers[atom]))
+            case Axis(name):
+                dimension = (self.lowered.program, self.lowered.part).index(atom)
+                return assign(name, self._widened_index(f"tl.program_id({dimension})"))
+            case Symbol(name):
+                slot = self.nest.definition.symbols.index(atom)
+                self.arguments[atom] = Argument(f"size_{name}", "size", self.index_type, slot)
+                return Value(f"size_{name}")
+            case Product(factors):
+                lanes = lanes_of(atom)
+                texts = (self.index(factor.index).over(lanes).tight for factor in factors)
+                return (
+                    Value(" * ".join(texts), lanes)
+                    if not lanes
+                    else assign("product", Value(" * ".join(texts), lanes))
+                )
+            case Div(operand, divisor) | Mod(operand, divisor):
+                a, b = self.index(operand), self.index(divisor)
+                sign, word = ("//", "div") if isinstance(atom, Div) else ("%", "mod")
+                value = Value(f"{a.tight} {sign} {b.tight}", a.lanes)
+                if not a.lanes and atom.free <= {self.lowered.program}:
+                    return Value(f"({value.text})")
+                stem = a.text.split("_")[0] if a.text.isidentifier() else "index"
+                return assign(f"{stem}_{word}{divisor if isinstance(divisor, int) else ''}", value)
+            case Loaded(loaded, extent):
+                given, last = self.value(loaded), self.index(extent - 1).text
+                text = f"tl.minimum(tl.maximum({given.text}, 0), {last}).to(tl.{self.index_type})"
+                return assign("index", Value(text, given.lanes))
+        raise AssertionError(atom)
+
+    def _address(self, read: Read, lanes: tuple[Lane, ...]) -> str:
+        """Pointers over all the lanes. What does not change in this loop is added up before it."""
+        steps, depth = terms(read.offset), self.scopes.depth
+        moving = {a: c for a, c in steps.items() if depth and self.scopes.home(a) == depth}
+        fixed = read.offset - affine(moving)
+
+        def offset_by(base: Value, offset: Ix) -> Value:
+            if offset == 0:
+                return base
+            step, both = self.index(offset), lanes_of(offset, *base.lanes)
+            return Value(f"{base.over(both).text} + {step.over(both).tight}", both, loose=True)
+
+        pointers = Value(self._pointer(read.tensor))
+        if moving and isinstance(fixed, Index):
+            role, start = f"{read.tensor.name}_ptrs", pointers
+            pointers = self._once(
+                fixed, lambda: self.scopes.assign(role, offset_by(start, fixed)), role
+            )
+            pointers = offset_by(pointers, affine(moving))
+        else:
+            pointers = offset_by(pointers, read.offset)
+        return self._filling(pointers, lanes).text
+
+    def _corner(self, transfer: Transfer) -> str:
+        texts = [self.index(start).text for start in transfer.corner]
+        if self.index_type != "int32":
+            texts = [f"tl.cast({text}, tl.int32)" for text in texts]
+        return f"[{', '.join(texts)}]"
+
+    def _mask(self, mask: Expr, lanes: tuple[Lane, ...]) -> str:
+        groups: dict[tuple[Lane, ...], list[Value]] = {}
+        for condition in conjuncts(mask):
+            value = self.value(condition)
+            groups.setdefault(value.lanes, []).append(value)
+        joined = []
+        for own, group in groups.items():
+            both = Value(" & ".join(value.tight for value in group), own, "bool", loose=True)
+            joined.append((group[0] if len(group) == 1 else both).over(lanes))
+        return joined[0].text if len(joined) == 1 else " & ".join(value.tight for value in joined)

@@ -1,0 +1,181 @@
+"""Printing what is computed: loads, arithmetic, reductions, dots and loops."""
+
+from __future__ import annotations
+
+from ansorlite.ir import dtypes
+from ansorlite.ir.expr import TRUE, Apply, Const, Expr, NotNegative, Position
+from ansorlite.ir.formula import INFIX, inequality
+from ansorlite.sketches.blocks import (
+    Across,
+    Carried,
+    Dot,
+    Lane,
+    Loop,
+    Read,
+    Result,
+    Transfer,
+    lanes_of,
+)
+from ansorlite.sketches.printer import spelling
+from ansorlite.sketches.printer.addresses import AddressPrinter, shape_of
+from ansorlite.sketches.printer.scopes import Value
+
+_LONGEST_INLINE = 48
+_ROLES = {"add": "total", "mul": "scaled", "div": "ratio", "sub": "difference", "where": "chosen"}
+
+
+class ValuePrinter(AddressPrinter):
+    def value(self, node: Expr) -> Value:
+        if isinstance(node, Const):
+            text, dtype = spelling.literal(node), dtypes.in_registers(node.dtype)
+            return Value(f"tl.full([], {text}, {spelling.type_name(dtype)})", (), dtype)
+        hoisted = self.scopes.home(node) < self.scopes.depth
+
+        def make() -> Value:
+            value = self._compute(node)
+            inline = isinstance(node, Apply | NotNegative | Position) and self.uses[node] == 1
+            if inline and not hoisted and len(value.text) <= _LONGEST_INLINE:
+                return value
+            return self.scopes.assign(_role(node), value)
+
+        result: Value = self._once(node, make)
+        return result
+
+    def _converted(self, value: Value, dtype: str) -> Value:
+        if value.dtype == dtype:
+            return value
+        if dtype == "bool":
+            wide = self._converted(value, dtypes.in_registers(value.dtype))
+            return Value(f"{wide.tight} != 0", value.lanes, dtype, loose=True)
+        if "bfloat16" in (value.dtype, dtype) and "float32" not in (value.dtype, dtype):
+            value = self._converted(value, "float32")
+        name = spelling.type_name(dtype)
+        text = f"{value.tight}.to({name})" if value.lanes else f"tl.cast({value.text}, {name})"
+        return Value(text, value.lanes, dtype)
+
+    def _held(self, node: Expr) -> Value:
+        """A value in the type that arithmetic uses."""
+        return self._converted(self.value(node), dtypes.in_registers(node.dtype))
+
+    def _compute(self, node: Expr) -> Value:
+        lanes = lanes_of(node)
+        match node:
+            case Position(index):
+                return self._converted(self.index(index), "int64")
+            case NotNegative(index):
+                left, sign, right = inequality(index)
+                a, b = (self.index(side).over(lanes).text for side in (left, right))
+                return Value(f"{a} {sign} {b}", lanes, "bool", loose=True)
+            case Read(tensor, _, mask, fill):
+                options = [self._address(node, lanes)]
+                if mask is not TRUE:
+                    other = int(fill.value) if fill.dtype == "bool" else spelling.literal(fill)
+                    options += [f"mask={self._mask(mask, lanes)}", f"other={other}"]
+                if tensor in self.scratch:
+                    options.append('cache_modifier=".cg"')
+                stored = "uint8" if tensor.dtype == "bool" else tensor.dtype
+                loaded = Value(f"tl.load({', '.join(options)})", lanes, stored)
+                return self._converted(loaded, tensor.dtype)
+            case Transfer():
+                text = f"{self._window(node)}.load({self._corner(node)})"
+                return Value(text + ".T" * (node.lanes != lanes), lanes, node.dtype)
+            case Apply():
+                return self._apply(node, lanes)
+            case Across(op, lane, inner):
+                return self._across(op, lane, inner)
+            case Dot():
+                return self._dot(node)
+            case Result(loop, number):
+                results: list[Value] = self._once(loop, lambda: self._run(loop))
+                return results[number]
+        raise AssertionError(node)
+
+    def _apply(self, node: Apply, lanes: tuple[Lane, ...]) -> Value:
+        op, dtype = node.op, dtypes.in_registers(node.dtype)
+        if op == "cast":
+            return self._converted(self.value(node.operands[0]), node.dtype)
+        given = node.operands[-1].dtype
+        sign = INFIX.get(op)
+        if op == "rem" and given not in dtypes.FLOATS:
+            sign = "%"
+        elif op in ("max", "min") and given == "bool":
+            sign = "|" if op == "max" else "&"
+
+        def operand(part: Expr) -> Value:
+            if isinstance(part, Const):
+                is_small = part.dtype in dtypes.INTEGERS and abs(part.value) < 128
+                bare = spelling.is_plain(part) and "libdevice" not in callee
+                if bare or (sign and is_small):
+                    return Value(spelling.literal(part))
+            return self._held(part).over(lanes)
+
+        callee = "" if sign or op in ("neg", "not", "isnan") else spelling.function(op, given)
+        values = [operand(part) for part in node.operands]
+        if callee:
+            return Value(f"{callee}({', '.join(v.text for v in values)})", lanes, dtype)
+        a = values[0].tight
+        unary = {"neg": f"-{a}", "not": f"{a} == 0", "isnan": f"{a} != {a}"}
+        return Value(unary.get(op) or f"{a} {sign} {values[1].tight}", lanes, dtype, loose=True)
+
+    def _across(self, op: str, lane: Lane, inner: Expr) -> Value:
+        lanes, dtype = lanes_of(inner, lane), dtypes.in_registers(inner.dtype)
+        block = self._filling(self._held(inner), lanes)
+        if dtypes.ITEMSIZE[dtype] < 4:
+            block = self._converted(block, "int32")
+        dimension = lanes.index(lane)
+        if op == "sum" or (op != "prod" and dtype not in dtypes.FLOATS):
+            text = f"tl.{op}({block.text}, {dimension})"
+        else:
+            text = f"tl.reduce({block.text}, {dimension}, {spelling.COMBINERS[op]})"
+        rest = tuple(other for other in lanes if other is not lane)
+        return self._converted(Value(text, rest, block.dtype), dtype)
+
+    def _dot(self, node: Dot) -> Value:
+        rows, depth, columns = node.lanes
+        dtype = "float32" if node.operand_type == "tf32" else node.operand_type
+        options = [
+            self._filling(self._converted(self.value(operand), dtype), lanes).text
+            for operand, lanes in ((node.left, (rows, depth)), (node.right, (depth, columns)))
+        ]
+        if node.plus is not None:
+            options.append(self.value(node.plus).text)
+        if dtype == "float32":
+            options.append(f'input_precision="{"tf32" if node.operand_type == "tf32" else "ieee"}"')
+        return Value(f"tl.dot({', '.join(options)})", (rows, columns), "float32")
+
+    def _run(self, loop: Loop) -> list[Value]:
+        variables = []
+        for carried in loop.carried:
+            dtype = dtypes.in_registers(carried.dtype)
+            start = f"{shape_of(carried.lanes)}, {spelling.literal(carried.start)}"
+            block = Value(f"tl.full({start}, {spelling.type_name(dtype)})", carried.lanes, dtype)
+            variables.append(self.scopes.assign(carried.name, block))
+
+        with self._loop(loop.step):
+            self.scopes.known.update(zip(loop.carried, variables, strict=True))
+            # A lone variable can be overwritten at once; several are all read first.
+            compute = self._compute if len(variables) == 1 else self._named
+            updates = [compute(update) for update in loop.updates]
+            for variable, update in zip(variables, updates, strict=True):
+                self.scopes.lines.append(f"{variable.text} = {update.text}")
+        return variables
+
+    def _named(self, node: Expr) -> Value:
+        return self.scopes.assign(_role(node), self.value(node))
+
+
+def _role(node: Expr) -> str:
+    match node:
+        case Read(tensor) | Transfer(tensor):
+            return tensor.name
+        case Across(op):
+            return f"{op}_of_row"
+        case Carried(name):
+            return name
+        case Dot():
+            return "product"
+        case _ if node.dtype == "bool":
+            return "in_range" if isinstance(node, NotNegative) else "condition"
+        case Apply(op):
+            return _ROLES.get(op, f"{op}_value")
+    return "position"

@@ -1,0 +1,65 @@
+import subprocess
+import sys
+
+import numpy as np
+import onnx
+import pytest
+
+from support.graphs import model_of, normal
+
+X, W = normal(4, 40), normal(40, 24)
+
+
+@pytest.fixture
+def ansorlite(tmp_path):
+    file = model_of("m = MatMul(x, w); file = Relu(m)", {"x": ["batch", 40]}, "file", {"w": W})
+    onnx.save(file, tmp_path / "net.onnx")
+    np.savez(tmp_path / "x.npz", x=X)
+
+    def run(line, status=0):
+        command = [sys.executable, "-m", "ansorlite", *line.split()]
+        done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+        assert done.returncode == status, done.stderr
+        return done
+
+    return run
+
+
+def test_a_file_is_tuned_saved_and_run(ansorlite, device, tmp_path):
+    done = ansorlite(f"tune net.onnx --shape batch=4 --trials 8 --precision fp16 --device {device}")
+    kind, other = ("predicted", "measured us") if device == "cpu" else ("measured", "predicted")
+    for words in (
+        "MatMul+Relu 4x24 over 40",
+        "100.0%",
+        f"after, {kind} us",
+        "Error against onnxruntime",
+    ):
+        assert words in done.stdout
+    assert other not in done.stdout
+    assert "starting workers" in done.stderr
+    assert (
+        "file: float32[4, 24]"
+        in ansorlite("run net.ansor --inputs x.npz -o y.npz --device cpu").stdout
+    )
+    np.testing.assert_allclose(np.load(tmp_path / "y.npz")["file"], np.maximum(X @ W, 0), atol=0.03)
+
+
+def test_compile_and_tasks_take_their_shapes_from_sample_inputs(ansorlite, tmp_path):
+    assert "MatMul+Relu 4x24" in ansorlite("tasks net.onnx --inputs x.npz").stdout
+    ansorlite("compile net.onnx --inputs x.npz --device cpu -o out.ansor")
+    assert (tmp_path / "out.ansor").exists()
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("tune net.onnx", "the sizes of ['batch'] are not known"),
+        ("tune net.onnx --shape batch", "--shape takes batch=8"),
+        ("tune net.onnx -o nowhere/net.ansor", "its folder does not exist"),
+        ("tasks net.onnx --inputs net.onnx", "as an .npz file"),
+    ],
+)
+def test_an_error_is_one_message_without_a_traceback(ansorlite, line, message):
+    stderr = ansorlite(line, status=1).stderr
+    assert message in stderr
+    assert "Traceback" not in stderr

@@ -1,0 +1,121 @@
+"""Small graphs of the kinds that compilers get wrong, with their right values."""
+
+import numpy as np
+import onnx
+import pytest
+import torch
+
+import ansorlite as al
+from support.graphs import by_onnxruntime, ints, model_of, normal, run
+
+RAMP = np.arange(1, 17, dtype=np.float32).reshape(1, 1, 4, 4)
+
+
+def close(got, expected, tolerance=1e-4):
+    np.testing.assert_allclose(got, expected, rtol=tolerance, atol=tolerance)
+
+
+def test_same_padding_counts_dilation():
+    x, w = normal(1, 3, 22, 27), normal(4, 3, 3, 3)
+    got = run('y = Conv<auto_pad="SAME_UPPER", dilations=[2,2]>(x, w)', {"x": x, "w": w})
+    close(got["y"], torch.conv2d(torch.tensor(x), torch.tensor(w), padding=2, dilation=2))
+
+
+def test_a_ceil_mode_average_counts_padding_but_not_overhang():
+    window = "kernel_shape=[3,3], strides=[2,2], pads=[1,1,1,1], ceil_mode=1, count_include_pad=1"
+    got = run(f"y = AveragePool<{window}>(x)", {"x": RAMP}, opset=19)
+    close(got["y"].ravel(), [1.5556, 3.3333, 2, 6.3333, 11, 6, 4.5, 7.5, 4])
+
+
+def test_zero_padding_is_not_a_pools_padding():
+    body = "p = Pad(x, pads); y = MaxPool<kernel_shape=[3,3], strides=[3,3]>(p)"
+    got = run(body, {"x": -RAMP}, weights={"pads": ints(0, 0, 1, 1, 0, 0, 1, 1)})
+    np.testing.assert_array_equal(got["y"], np.zeros((1, 1, 2, 2)))
+
+
+@pytest.mark.parametrize(("opset", "share"), [(11, 1 / 12), (13, 1 / 4)])
+def test_softmax_flattens_before_opset_13(opset, share):
+    close(run("y = Softmax(x)", {"x": np.zeros((2, 3, 4), np.float32)}, opset=opset)["y"], share)
+
+
+def test_negative_indices_count_from_the_end_and_stray_ones_give_nan():
+    inputs = {"x": np.float32([1, 2, 3, 4, 5]), "i": ints(-1, -3, 0, 5, -6, 2**40)}
+    got = run("y = Gather(x, i)", inputs)["y"]
+    np.testing.assert_array_equal(got, [5, 3, 1, np.nan, np.nan, np.nan])
+
+
+def test_a_vector_operand():
+    inputs = {"a": np.arange(24, dtype=np.float32).reshape(2, 3, 4), "b": np.float32([0, 1, 2, 3])}
+    close(run("y = MatMul(a, b)", inputs)["y"], [[14, 38, 62], [86, 110, 134]])
+
+
+def test_fp16_weights_stored_as_bits_in_int32_data():
+    model = model_of("y = Mul(x, w)", inputs := {"x": np.ones(3, np.float16)})
+    bits = np.float16([1, -2, 0.5]).view(np.uint16).tolist()
+    model.graph.initializer.add(
+        name="w", data_type=onnx.TensorProto.FLOAT16, dims=[3], int32_data=bits
+    )
+    np.testing.assert_array_equal(al.compile(model, device="cpu").run(inputs)["y"], [1, -2, 0.5])
+
+
+def test_variance_under_a_large_mean():
+    inputs = {"x": np.float32([[80000, 80001, 80002, 80003]]), "g": np.ones(4, np.float32)}
+    close(run("y = LayerNormalization(x, g)", inputs)["y"], [[-1.3416, -0.44721, 0.44721, 1.3416]])
+
+
+@pytest.mark.parametrize("precision", [None, "fp16"])
+def test_a_spelled_out_norm_keeps_its_tiny_epsilon_and_its_large_squares(precision):
+    body = """m = ReduceMean<axes=[-1]>(x); d = Sub(x, m); s = Mul(d, d)
+        v = ReduceMean<axes=[-1]>(s); a = Add(v, e); r = Sqrt(a); y = Div(d, r)"""
+    x = np.float32([[1, 1, 1, 1], [-1765, 1765, -1765, 1765]])
+    got = run(body, {"x": x}, weights={"e": np.float32(1e-12)}, precision=precision)
+    close(got["y"], [[0, 0, 0, 0], [-1, 1, -1, 1]])
+
+
+def test_integer_division_truncates_and_mod_follows_the_divisor():
+    got = run("q = Div(a, b); r = Mod(a, b)", {"a": ints(-7, 7, -1), "b": ints(2, -2, 32)}, "q, r")
+    assert (got["q"].tolist(), got["r"].tolist()) == ([-3, -3, 0], [1, -1, 31])
+
+
+def test_an_uneven_split():
+    x = np.arange(10, dtype=np.float32)
+    got = run("a, b, c = Split<num_outputs=3>(x)", {"x": x}, "a, b, c", opset=18)
+    assert [part.tolist() for part in got.values()] == [[0, 1, 2, 3], [4, 5, 6, 7], [8, 9]]
+
+
+def test_nan_passes_through_and_large_values_do_not_overflow(device):
+    body = "r = Relu(x); s = Softplus(x); m = ReduceMax<keepdims=0>(x)"
+    got = run(body, {"x": np.float32([np.nan, -200, 200])}, "r, s, m", device=device)
+    close(got["r"], [np.nan, 0, 200])
+    close(got["s"], [np.nan, 0, 200])
+    assert np.isnan(got["m"])
+
+
+@pytest.mark.parametrize("keys", [20, 600])
+@pytest.mark.parametrize("masked", [-np.inf, np.finfo(np.float32).min])
+def test_a_wholly_masked_row_keeps_the_files_own_answer(masked, keys, device):
+    """-inf with the guard gives zeros, the lowest finite value the mean of the values."""
+    body = """s = MatMul(q, k); m = Where(keep, zero, low); t = Add(s, m); p = Softmax(t)
+        n = IsNaN(p); w = Where(n, zero, p); y = MatMul(w, v)"""
+    keep = np.ones((18, keys), bool)
+    keep[3], keep[5, :-1] = False, False
+    inputs = {
+        "q": normal(18, 16) / 4,
+        "k": normal(16, keys),
+        "v": normal(keys, 16) + 1,
+        "keep": keep,
+    }
+    file = model_of(body, inputs, weights={"zero": np.float32(0), "low": np.float32(masked)})
+    model = al.compile(file, precision="fp16", device=device)
+    got = model.run(inputs)["y"]
+    assert len(model.sources) == 1
+    close(got, by_onnxruntime(file, inputs)["y"], 5e-3)
+    close(got[3], 0 if masked == -np.inf else inputs["v"].mean(0), 5e-3)
+
+
+def test_outputs_that_are_inputs_weights_repeats_or_empty():
+    body = "a = Identity(x); b = Identity(x); c = Neg(w); d = Slice(x, one, one); e = Shape(x)"
+    x, w = normal(3, 2), normal(4)
+    got = run(body, {"x": x}, "a, b, c, d, e", {"w": w, "one": ints(1)})
+    for name, expected in {"a": x, "b": x, "c": -w, "d": x[1:1], "e": ints(3, 2)}.items():
+        np.testing.assert_array_equal(got[name], expected, strict=True)

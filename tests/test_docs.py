@@ -1,0 +1,26 @@
+"""The manual describes this code."""
+
+import re
+from pathlib import Path
+
+import numpy as np
+
+import ansorlite as al
+from ansorlite.frontend import importer
+from support.graphs import normal, relative_error
+
+DOCS = Path(__file__).parent.parent / "docs"
+
+
+def test_the_operator_table_lists_exactly_what_is_lowered():
+    rows = re.findall(r"^\| [a-z ]+ \| ([A-Z].*) \|$", (DOCS / "operators.md").read_text(), re.M)
+    assert sorted(", ".join(rows).split(", ")) == sorted(importer.registry.LOWERINGS)
+
+
+def test_the_example_of_a_definition_computes_what_it_says(ray):
+    example = re.findall(r"```python\n(.*?)```", (DOCS / "api.md").read_text(), re.S)[-1]
+    exec(example, scope := {"al": al})
+    kernel = al.auto_schedule(scope["task"], trials=0, device="cpu")
+    x, up, gate = normal(128, 512), normal(512, 1024) / 20, normal(512, 1024, seed=1) / 20
+    got = kernel(*(array.astype(np.float16) for array in (x, up, gate)))
+    assert relative_error(got, (x @ up) * (x @ gate) / (1 + np.exp(-x @ gate))) < 3e-3

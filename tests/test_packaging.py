@@ -1,0 +1,72 @@
+"""What users install: one import name, which works away from the checkout."""
+
+import os
+import shutil
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parent.parent
+LINKED = ["sketches", "cost_model", "tasks"]
+
+
+def python(*arguments, **options):
+    command = [sys.executable, *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, text=True, **options)
+
+
+@pytest.fixture
+def checkout(tmp_path):
+    folder, litter = tmp_path / "checkout", shutil.ignore_patterns("__pycache__")
+    for name in "ansorlite", *LINKED:
+        shutil.copytree(ROOT / name, folder / name, symlinks=True, ignore=litter)
+    for name in "pyproject.toml", "hatch_build.py", "README.md":
+        shutil.copy(ROOT / name, folder)
+    return folder
+
+
+def wheel(checkout):
+    """Built by way of the source distribution, so that both are tested."""
+    done = python("-m", "build", "--no-isolation", checkout)
+    assert done.returncode == 0, done.stdout + done.stderr
+    (path,) = checkout.glob("dist/*.whl")
+    tops = {name.split("/")[0] for name in zipfile.ZipFile(path).namelist()}
+    assert {top for top in tops if not top.endswith(".dist-info")} == {"ansorlite"}
+    return path
+
+
+def git_url(checkout):
+    git = ["git", "-C", checkout, "-c", "user.name=test", "-c", "user.email=test@example.com"]
+    for command in ["init", "-q"], ["add", "."], ["commit", "-qm", "Everything"]:
+        subprocess.run(git + command, check=True)
+    return f"git+{checkout.as_uri()}"
+
+
+@pytest.mark.parametrize("source", [wheel, git_url])
+def test_an_installed_copy_tunes_beside_a_users_own_tasks_module(source, checkout, tmp_path):
+    site, elsewhere = tmp_path / "site", tmp_path / "elsewhere"
+    options = "--no-deps", "--no-index", "--no-build-isolation", "--target", site
+    installed = python("-m", "pip", "install", *options, source(checkout))
+    assert installed.returncode == 0, installed.stderr
+    shutil.rmtree(checkout)
+    elsewhere.mkdir()
+    (elsewhere / "tasks.py").write_text("raise SystemExit('this is not ansorlite.tasks')")
+    away = {"cwd": elsewhere, "env": os.environ | {"PYTHONPATH": f"{elsewhere}:{site}"}}
+    assert python("-c", "import ansorlite; print(ansorlite.__file__)", **away).stdout.startswith(
+        str(site)
+    )
+    done = python(site / "bin" / "tune_network", "tiny", "--trials", 5, "--device", "cpu", **away)
+    assert "Error against onnxruntime" in done.stdout, done.stderr
+    assert (elsewhere / "tiny.ansor").exists()
+
+
+def test_a_clone_without_links_fails_to_build(checkout):
+    for name in LINKED:
+        (checkout / "ansorlite" / name).unlink()
+        (checkout / "ansorlite" / name).write_text(f"../{name}")
+    done = python("-m", "build", "--wheel", "--no-isolation", checkout)
+    assert done.returncode != 0
+    assert "must be a link" in done.stdout + done.stderr
