@@ -1,5 +1,7 @@
 """The errors that a user can cause."""
 
+from types import UnionType
+
 
 class Error(Exception):
     """Something is wrong with what was asked for; the message names the cause."""
@@ -11,3 +13,9 @@ class Unsupported(Error):
 
 class WrongAnswer(Error):
     """A kernel or a network disagreed with its reference."""
+
+
+def expect(name: str, value: object, kind: type | UnionType, wanted: str) -> None:
+    """Refuse an argument of the wrong type."""
+    if not isinstance(value, kind):
+        raise Error(f"{name} must be {wanted}, not {type(value).__name__}")

@@ -133,7 +133,7 @@ class Lowering:
         output, mask = store.place.tensor, all_of([guard, self(store.when)])
         place = Read(output, self.index(store.place.offset), mask, const(0, output.dtype))
         transfer = as_transfer(place) if self.nest.windows == "all" else None
-        return Write(transfer or place, self(store.value))
+        return Write(place if transfer is None else transfer, self(store.value))
 
     def index(self, index: Ix) -> Ix:
         result: Ix = self._place(self._fuse(index))
@@ -166,15 +166,18 @@ class Lowering:
         """Every read is masked by its tensor's bounds, unless they provably hold."""
         if load in self._shared.packed:
             load = self._shared.packed[load][0]
-        bounds = self._place(inside([self._fuse(i) for i in load.indices], load.tensor.shape))
-        return Read(load.tensor, self.index(load.offset), all_of([condition, bounds]), fill)
+        # The offset comes from the very indices that are checked. The load's own was simplified
+        # for axes in range, which overhanging lanes are not.
+        indices, shape = [self._fuse(index) for index in load.indices], load.tensor.shape
+        mask = all_of([condition, self._place(inside(indices, shape))])
+        return Read(load.tensor, self._place(flatten(indices, shape)), mask, fill)
 
 
 def _fits(fill: Const, load: Load) -> bool:
-    """Whether the number survives in the tensor's own type."""
-    if load.dtype in dtypes.HALVES:
-        return fill.value == 0 or not math.isfinite(fill.value)
-    return fill.dtype == load.dtype or dtypes.in_registers(fill.dtype) == load.dtype
+    """Whether the number survives as a bare literal, and then in the tensor's own type."""
+    if load.dtype in dtypes.FLOATS and (fill.value == 0 or not math.isfinite(fill.value)):
+        return dtypes.in_registers(fill.dtype) == dtypes.in_registers(load.dtype)
+    return fill.dtype == load.dtype and load.dtype not in (*dtypes.HALVES, "float64")
 
 
 def lower(nest: Nest) -> Lowered:

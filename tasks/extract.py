@@ -58,13 +58,7 @@ class _Extraction:
         roots = stored_stages(graph)
         self.stored = set(roots)
         self.groups = {root: self._group(root) for root in roots}
-        self.operands = {
-            source
-            for group in self.groups.values()
-            for stage in group
-            if stage.reductions and len(stage.sources) > 1
-            for source in topological(stage.sources, stop=self._is_stored)
-        }
+        self.types = storage.ResultTypes(graph, self._is_stored, precision)
 
     def program(self) -> Program:
         for x in self.graph.inputs.values():
@@ -136,8 +130,7 @@ class _Extraction:
         if root not in self.outputs:
             formula = inliner(copies.values())(result.body)
             order = storage.dimension_order(result, formula)
-            feeds = root in self.operands
-            dtype = storage.result_type(root, formula, self.precision, feeds_product=feeds)
+            dtype = self.types.of(root, formula)
         shape, axes = (tuple(whole[dim] for dim in order) for whole in (root.shape, root.axes))
         output = Tensor("y", shape, dtype, axes, result.body)  # type: ignore[arg-type]
         definition = canonical(list(inputs), [output], self.precision)

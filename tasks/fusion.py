@@ -13,6 +13,7 @@ from ansorlite.ir.node import substituter, walk
 from ansorlite.ir.structure import (
     Roles,
     contraction,
+    is_mild,
     loads_in,
     outermost_reductions,
     softmax_average,
@@ -76,10 +77,6 @@ def stored_stages(graph: Graph) -> list[Tensor]:
             for source, onward in _reads_by(stage, read):
                 reads[source][onward] = None
     return stored[::-1]
-
-
-def is_product(stage: Tensor) -> bool:
-    return any(contraction(total) for total in stage.reductions)
 
 
 def _is_statistic(stage: Tensor) -> bool:
@@ -168,8 +165,8 @@ def _join_map(stage: Tensor, reads: list[_Read], is_epilogue: bool, is_cheap: bo
 def _only_scales(stage: Tensor) -> bool:
     """Whether it multiplies by a number, which can move out of a sum."""
     match stage.body:
-        case Apply("mul" | "div", (Load(), Const())) | Apply("mul", (Const(), Load())):
-            return True
+        case Apply("mul" | "div", (Load(), Const() as c)) | Apply("mul", (Const() as c, Load())):
+            return is_mild(c)
     return False
 
 

@@ -7,9 +7,14 @@ from dataclasses import dataclass
 
 from ansorlite.errors import Error
 from ansorlite.ir.definition import Definition, canonical
+from ansorlite.ir.expr import FALSE, inside
+from ansorlite.ir.formula import formula
 from ansorlite.ir.graph import Program
 from ansorlite.ir.index import lone_atom
+from ansorlite.ir.structure import loads_in
 from ansorlite.ir.tensor import Tensor
+
+_MOST_STAGES = 64
 
 
 @dataclass(frozen=True, repr=False)
@@ -43,6 +48,15 @@ def define(
     if not all(isinstance(tensor, Tensor) for tensor in [*inputs, *results]):
         raise Error("the inputs and outputs of a task are tensors from ansorlite.define")
     definition = canonical(inputs, results, precision)
+    if len(definition.stages) > _MOST_STAGES:
+        raise Error(
+            f"{len(definition.stages)} stages are too many for a kernel; {_MOST_STAGES} fit"
+        )
+    for load in loads_in(*(stage.body for stage in definition.stages)):
+        if inside(load.indices, load.tensor.shape) is FALSE:
+            raise Error(f"{formula(load)} is outside {load.tensor!r}; indices do not wrap around")
+    if len({symbol.name for symbol in definition.symbols}) < len(definition.symbols):
+        raise Error("two symbols have one name but different ranges")
     given = {lone_atom(extent) for x in inputs for extent in x.shape}
     if hidden := [symbol.name for symbol in definition.symbols if symbol not in given]:
         raise Error(f"each symbol must be the whole of an input's dimension; {hidden} are not")

@@ -37,7 +37,7 @@ def measured(log: Log, space: Space) -> Iterator[tuple[Candidate, Record]]:
         candidate = space.candidate(record.schedule)
         if candidate.spec.digest == record.kernel:
             yield candidate, record
-        else:
+        elif candidate.schedule == record.schedule:  # Else it may be from a wider space.
             stale += 1
 
 

@@ -17,7 +17,7 @@ import torch
 from ansorlite.compiler import calling
 from ansorlite.compiler.assembly import assemble, retargeted
 from ansorlite.compiler.machine import Machine, machine_for
-from ansorlite.errors import Error
+from ansorlite.errors import Error, expect
 from ansorlite.runtime import archive
 from ansorlite.runtime.archive import Package
 from ansorlite.runtime.engine import Engine
@@ -61,6 +61,7 @@ class Model:
     ) -> dict[str, Any]:
         """The outputs by name. Those named in `out` are written into the arrays given there."""
         tensors = calling.tensors_for(self._types, inputs)
+        expect("out", out, Mapping | None, "a dict of arrays by name")
         if not out:
             return calling.like(self._engine.run(tensors, {}), inputs.values())
         if unknown := [name for name in out if name not in self._output_types]:
@@ -73,13 +74,17 @@ class Model:
         flags = array.flags if isinstance(array, np.ndarray) else None
         if flags and not (flags.writeable and flags.c_contiguous and array.dtype.isnative):
             raise Error(f"the array for {name!r} must be writable and contiguous")
-        return as_tensor(array, name, self._output_types[name])
+        tensor = as_tensor(array, name, self._output_types[name])
+        if not tensor.is_contiguous():
+            raise Error(f"the array for {name!r} must be writable and contiguous")
+        return tensor
 
     def __call__(self, *inputs: Any) -> Any:
         """Inputs by position. One output comes back as it is, several as a tuple."""
         return calling.unwrapped(self.run(calling.by_name(self.inputs, inputs)))
 
     def save(self, path: str | os.PathLike[str]) -> None:
+        expect("path", path, str | os.PathLike, "a path")
         package = self._package
         if not package.binaries:  # The interpreter ran it without any.
             package = assemble(package.plan, self._machine)
@@ -137,6 +142,7 @@ def load(path: str | os.PathLike[str], *, device: str | None = None) -> Model:
 
     Kernels that were never checked on this GPU are checked now.
     """
+    expect("path", path, str | os.PathLike, "a path")
     package, machine = archive.load(Path(path)), machine_for(device, None)
     plan = package.plan
     if machine.has_gpu and package.checked_on != machine.target.name:

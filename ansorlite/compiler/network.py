@@ -12,7 +12,7 @@ import numpy as np
 import onnx
 
 from ansorlite.compiler import calling
-from ansorlite.errors import Error
+from ansorlite.errors import Error, expect
 from ansorlite.frontend import source
 from ansorlite.frontend.importer import check_operators, import_graph
 from ansorlite.ir import dtypes
@@ -83,6 +83,9 @@ def open_network(
 ) -> Network:
     """A string that is no file's path may be the name of a built-in network."""
     dtypes.checked_precision(precision)
+    expect("inputs", inputs, Mapping | None, "a dict of arrays by name")
+    expect("shapes", shapes, Mapping | None, "a dict by the names of dimensions or inputs")
+    expect("outputs", outputs, list | tuple | None, "a list of names")
     if isinstance(network, str) and not os.path.isfile(network):
         if network in networks.NETWORKS:
             network, inputs, shapes = _built_in(network, inputs, dict(shapes or {}))

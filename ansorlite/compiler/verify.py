@@ -45,14 +45,18 @@ def tolerance(network: Network) -> float:
 
 
 def relative_error(got: Mapping[str, Array], expected: Mapping[str, Array]) -> float:
-    """The largest relative L2 error of any output. NaN and infinities must match exactly."""
+    """The largest relative L2 error of any output. NaN and infinities must match exactly.
+
+    For integers and bools it is the share of the elements that differ.
+    """
     errors = [0.0]
     for name, wanted in expected.items():
         a, b = got[name].astype(np.float64), wanted.astype(np.float64)
         finite = np.isfinite(b)
         if a.shape != b.shape or not np.array_equal(a[~finite], b[~finite], equal_nan=True):
             return math.inf
-        if wanted.dtype.name not in dtypes.FLOATS and np.array_equal(got[name], wanted):
+        if wanted.dtype.name not in dtypes.FLOATS:
+            errors.append(np.count_nonzero(got[name] != wanted) / max(wanted.size, 1))
             continue
         error = float(np.linalg.norm(a[finite] - b[finite])) / (
             float(np.linalg.norm(b[finite])) or 1.0

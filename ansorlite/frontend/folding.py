@@ -10,7 +10,7 @@ from ansorlite.errors import Unsupported
 from ansorlite.ir import dtypes, scalars
 from ansorlite.ir.expr import Apply, Const, Load, Loaded, NotNegative, Position, Reduce
 from ansorlite.ir.index import Axis, Div, Index, Mod, Product, highest
-from ansorlite.ir.node import Visit, rewriter, walk
+from ansorlite.ir.node import Visit, rewriter
 from ansorlite.ir.structure import span
 from ansorlite.ir.tensor import Tensor, constant, topological
 
@@ -94,6 +94,8 @@ def _evaluate(stage: Tensor, values: dict[Tensor, Array]) -> Array:
                 return visit(index)
             case NotNegative(index):
                 return visit(index) >= 0
+            case Load(tensor) if tensor.size == 0:  # Only ever under a false condition.
+                return np.zeros((), dtypes.in_registers(tensor.dtype))
             case Load(tensor):
                 taken = np.take(values[tensor].reshape(-1), visit(node.offset), mode="clip")
                 return np.asarray(taken).astype(dtypes.in_registers(tensor.dtype))
@@ -107,7 +109,7 @@ def _evaluate(stage: Tensor, values: dict[Tensor, Array]) -> Array:
 
     dtype = dtypes.to_numpy(stage.dtype)
     outer = shape[: stage.rank]
-    if 0 in outer or any(isinstance(n, Load) and n.tensor.size == 0 for n in walk(stage.body)):
+    if 0 in outer:
         return np.zeros(outer, dtype)
     with np.errstate(all="ignore"):
         padded = outer + [1] * (len(axes) - stage.rank)

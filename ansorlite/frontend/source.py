@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from numbers import Integral
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -85,6 +86,7 @@ def apply_shapes(
             settings[name] = entries
             continue
         port = by_name[name]
+        entries = [entries] if isinstance(entries, Integral) else entries
         if not isinstance(entries, Sequence) or len(entries) != len(port.dims):
             raise Error(f"the shape of {name!r} needs {len(port.dims)} entries, not {entries!r}")
         dims = list(port.dims)
@@ -144,8 +146,8 @@ def open_dimensions(inputs: Sequence[Port]) -> list[str]:
 
 def _as_range(name: str, setting: Any) -> Range:
     match setting:
-        case int(size) if size >= 0:
-            return size, size
-        case (int(low), int(high)) if 0 <= low <= high:
-            return low, high
+        case Integral() if int(setting) >= 0:
+            return int(setting), int(setting)
+        case (Integral() as low, Integral() as high) if 0 <= int(low) <= int(high):
+            return int(low), int(high)
     raise Error(f"dimension {name!r} needs a size or a (low, high) range, not {setting!r}")

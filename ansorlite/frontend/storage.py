@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 import numpy as np
 
 from ansorlite.ir import dtypes
-from ansorlite.ir.expr import Const, Expr, Load, Loaded
+from ansorlite.ir.expr import Const, Expr, Load, Loaded, Reduce
+from ansorlite.ir.graph import Graph
 from ansorlite.ir.index import highest
 from ansorlite.ir.node import walk
-from ansorlite.ir.structure import stride
-from ansorlite.ir.tensor import Tensor
+from ansorlite.ir.structure import loads_in, stride
+from ansorlite.ir.tensor import Tensor, topological
 
 #: Constants below this rank are biases and gains: too few bytes to be worth any rounding.
 _WEIGHT_RANK = 2
@@ -46,19 +47,43 @@ def constant_type(tensor: Tensor, precision: str | None) -> str:
     return narrow
 
 
-def result_type(stage: Tensor, formula: Expr, precision: str | None, *, feeds_product: bool) -> str:
-    """The type of an intermediate result. Masks and statistics stay wide: they overflow first."""
-    narrow = stored_type(stage.dtype, precision)
-    if narrow not in dtypes.HALVES or feeds_product:
-        return narrow
-    nodes = walk(formula)
-    sources = [node.tensor for node in nodes if isinstance(node, Load)]
-    is_statistic = 16 * highest(stage.size) <= max(
-        (highest(source.size) for source in sources if not source.constant), default=0
-    )
-    numbers = [node.value for node in nodes if isinstance(node, Const)]
-    is_mask = stage.dtype != narrow and _too_large(numbers, narrow)
-    return "float32" if is_statistic or is_mask else narrow
+class ResultTypes:
+    """The types of intermediate results. Masks and statistics stay wide: they overflow first."""
+
+    def __init__(
+        self, graph: Graph, is_stored: Callable[[Tensor], bool], precision: str | None
+    ) -> None:
+        self._precision = precision
+        weighted = (stage for stage in graph.tensors if stage.reductions and len(stage.sources) > 1)
+        self._operands = {x for stage in weighted for x in topological(stage.sources, is_stored)}
+        scores = (tensor for tensor in graph.tensors if _is_shifted_by_its_maximum(tensor, graph))
+        self._scores = set(topological(scores, stop=lambda tensor: bool(tensor.reductions)))
+
+    def of(self, stage: Tensor, formula: Expr) -> str:
+        """`formula` is the stage's body in terms of stored tensors."""
+        narrow = stored_type(stage.dtype, self._precision)
+        if narrow not in dtypes.HALVES:
+            return narrow
+        if stage in self._operands and stage not in self._scores:
+            return narrow
+        nodes, size = walk(formula), highest(stage.size)
+        is_statistic = any(
+            node.op in ("sum", "prod")
+            and len(loads := loads_in(node)) == 1
+            and highest(loads[0].tensor.size) > size
+            for node in nodes
+            if isinstance(node, Reduce)
+        )
+        numbers = [node.value for node in nodes if isinstance(node, Const)]
+        is_mask = stage in self._scores or _too_large(numbers, narrow)
+        return "float32" if is_statistic or is_mask else narrow
+
+
+def _is_shifted_by_its_maximum(tensor: Tensor, graph: Graph) -> bool:
+    """Whether it is what a softmax is taken of, and so may have a mask in it."""
+    readers = graph.readers[tensor]
+    peaks = [stage for stage in readers if [total.op for total in stage.reductions] == ["max"]]
+    return any(peak in reader.sources for peak in peaks for reader in readers)
 
 
 def _overflows(tensor: Tensor, dtype: str) -> bool:

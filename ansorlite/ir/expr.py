@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, Self, TypeAlias
 
 import numpy as np
 
+from ansorlite.errors import Error
 from ansorlite.ir import dtypes, scalars
 from ansorlite.ir.index import (
     Atom,
@@ -36,6 +37,12 @@ class Arithmetic:
     @classmethod
     def operate(cls, op: str, *operands: Any) -> Self:
         raise NotImplementedError
+
+    def __bool__(self) -> bool:
+        raise Error(
+            "a value in a definition is not known to Python: "
+            "use where, maximum and minimum in place of if, max and min"
+        )
 
     def __add__(self, other: Any) -> Self:
         return self.operate("add", self, other)
@@ -235,6 +242,8 @@ def position(index: Ix) -> Expr:
 
 def as_index(value: Expr, extent: Ix) -> Ix:
     """Use an integer value as an index into a dimension."""
+    if value.dtype not in dtypes.INTEGERS:
+        raise Error(f"an index must be an integer, not of type {value.dtype}")
     if isinstance(value, Const | Position):
         index = int(value.value) if isinstance(value, Const) else value.index
         if within(index, extent) is TRUE:
@@ -283,6 +292,10 @@ def conjuncts(condition: Expr) -> list[Expr]:
 
 
 def reduction(op: str, axes: Sequence[Axis], body: Expr) -> Expr:
+    if op not in scalars.COMBINERS:
+        raise Error(f"unknown reduction {op!r}; choose from {', '.join(scalars.COMBINERS)}")
+    if body.dtype == "bool" and op in ("sum", "prod"):
+        body = cast(body, "int64")
     if any(axis.extent == 0 for axis in axes):
         return const(scalars.identity(op, body.dtype), body.dtype)
     long_axes = tuple(axis for axis in axes if axis.extent != 1)
@@ -291,7 +304,7 @@ def reduction(op: str, axes: Sequence[Axis], body: Expr) -> Expr:
 
 def cast(value: Expr, dtype: str) -> Expr:
     """Convert a value. A cast to a 16-bit float really rounds."""
-    return value if value.dtype == dtype else _folded("cast", (value,), dtype)
+    return value if value.dtype == dtype else _folded("cast", (value,), dtypes.checked(dtype))
 
 
 def as_expr(value: Operand, like: str | None = None) -> Expr:
@@ -300,21 +313,31 @@ def as_expr(value: Operand, like: str | None = None) -> Expr:
         return value
     if isinstance(value, Index):
         return Position(value)
-    own = "bool" if isinstance(value, bool) else "int64" if isinstance(value, int) else "float32"
-    if like in dtypes.FLOATS or (like in dtypes.INTEGERS and own != "float32"):
-        return const(value, str(like))
-    return const(value, own)
+    if isinstance(value, bool | np.bool_):
+        raise Error("== and != compare Python objects, not values: use equal(a, b)")
+    if isinstance(value, int | np.integer) and like not in dtypes.FLOATS:
+        low, high = dtypes.limits(like or "bool")
+        return const(value, like if like and like != "bool" and low <= value <= high else "int64")
+    if not isinstance(value, int | float | np.number):
+        raise Error(f"expected a number or an element of a tensor, not {value!r}")
+    return const(value, like if like and like in dtypes.FLOATS else "float32")
 
 
 def apply(op: str, *operands: Operand) -> Expr:
     """Apply a scalar operation to operands promoted to one type."""
+    if op == "pow" and isinstance(power := operands[1], int) and power in (1, 2, 3):
+        return reduce(lambda a, b: a * b, [as_expr(operands[0])] * power)
     condition = (cast(as_expr(operands[0]), "bool"),) if op == "where" else ()
     given = operands[len(condition) :]
     typed = [value.dtype for value in given if isinstance(value, Expr)]
     values = [as_expr(v, reduce(dtypes.promote, typed) if typed else None) for v in given]
     dtype = reduce(dtypes.promote, (value.dtype for value in values))
+    if op in scalars.LOGIC and dtype != "bool":
+        raise Error(f"{op!r} takes conditions, not values of type {dtype}")
     if op in scalars.REAL and dtype not in dtypes.FLOATS:
         dtype = "float32"
+    elif dtype == "bool" and op not in (*scalars.LOGIC, "where", "eq", "max", "min"):
+        dtype = "int64"
     held = dtypes.in_registers(dtype)
     values = [v if dtypes.in_registers(v.dtype) == held else cast(v, held) for v in values]
     result = "bool" if op in scalars.PREDICATES else dtype
@@ -369,5 +392,6 @@ def _on_indices(op: str, operands: tuple[Expr, ...]) -> Expr | None:
     if op in ("lt", "le"):
         return less(a, b + (op == "le"))
     if op in ("add", "sub", "mul"):
-        return position(a + b if op == "add" else a - b if op == "sub" else a * b)
+        result = a + b if op == "add" else a - b if op == "sub" else a * b
+        return position(result) if max(map(abs, bounds(result))) < 2**31 else None
     return None

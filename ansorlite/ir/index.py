@@ -14,6 +14,7 @@ from functools import cached_property, lru_cache, reduce
 from itertools import accumulate
 from typing import Any, TypeAlias
 
+from ansorlite.errors import Error
 from ansorlite.ir.node import Node, Visit, rewriter, walk
 
 Bounds = tuple[int, int]
@@ -146,12 +147,10 @@ class Index(Node):
         if isinstance(other, int) and self.terms:
             return Index(self.terms, self.offset + other)
         if not isinstance(other, int | Index):
-            return NotImplemented
+            return _on_values("add", self, other)
         return _weighted_sum(((self, 1), (other, 1)))
 
     def __sub__(self, other: Ix) -> Ix:
-        if not isinstance(other, int | Index):
-            return NotImplemented
         return self + -other
 
     def __rsub__(self, other: int) -> Ix:
@@ -166,10 +165,25 @@ class Index(Node):
                 return self.offset * other
             return Index(tuple((atom, c * other) for atom, c in self.terms), self.offset * other)
         if not isinstance(other, Index):
-            return NotImplemented
+            return _on_values("mul", self, other)
         pairs = [(_multiply(a, b), c * d) for a, c in self.terms for b, d in other.terms]
         cross = [(self, other.offset), (other, self.offset)]
         return _weighted_sum(pairs + cross, -self.offset * other.offset)
+
+    def __truediv__(self, other: Any) -> Any:
+        return _on_values("div", self, other)
+
+    def __lt__(self, other: Any) -> Any:
+        return _on_values("lt", self, other)
+
+    def __le__(self, other: Any) -> Any:
+        return _on_values("le", self, other)
+
+    def __gt__(self, other: Any) -> Any:
+        return _on_values("lt", other, self)
+
+    def __ge__(self, other: Any) -> Any:
+        return _on_values("le", other, self)
 
     __radd__ = __add__
     __rmul__ = __mul__
@@ -192,6 +206,13 @@ class Index(Node):
 
 Ix: TypeAlias = "int | Index"
 Shape: TypeAlias = "tuple[Ix, ...]"
+
+
+def _on_values(op: str, *operands: Any) -> Any:
+    """What is not index arithmetic makes an expression."""
+    from ansorlite.ir.expr import apply
+
+    return apply(op, *operands)
 
 
 def signed_sum(terms: Iterable[tuple[str, int]], offset: int = 0) -> str:
@@ -344,7 +365,7 @@ def _divide(index: Index, divisor: Ix) -> tuple[Ix, Ix]:
     if isinstance(divisor, Index):
         return _divide_by_symbols(index, divisor)
     if divisor <= 0:
-        raise ValueError(f"an index cannot be divided by {divisor}")
+        raise Error(f"an index cannot be divided by {divisor}")
     whole, rest = _split(index, divisor)
     if isinstance(rest, int) or highest(rest) < divisor:
         return whole, rest

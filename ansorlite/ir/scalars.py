@@ -43,6 +43,9 @@ PREDICATES: dict[str, Callable[..., Any]] = {
     "xor": np.logical_xor,
     "not": np.logical_not,
 }
+LOGIC = ("and", "or", "xor", "not")
+#: Operations whose result can jump when an operand changes in its last bit.
+STEPS = ("lt", "le", "eq", "floor", "ceil", "round", "rem")
 OPERATIONS: dict[str, Callable[..., Any]] = {
     "add": np.add,
     "sub": np.subtract,

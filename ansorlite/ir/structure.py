@@ -9,10 +9,10 @@ from dataclasses import dataclass
 from functools import reduce
 from typing import Any
 
-from ansorlite.ir import dtypes
+from ansorlite.ir import dtypes, scalars
 from ansorlite.ir.expr import Apply, Const, Expr, Load, Loaded, Reduce, const
 from ansorlite.ir.index import Axis, flatten, highest, unflatten
-from ansorlite.ir.node import rewriter, substitute, walk
+from ansorlite.ir.node import Node, rewriter, substitute, walk
 
 
 def span(axes: Iterable[Axis]) -> int:
@@ -43,14 +43,26 @@ def stride(load: Load, axis: Axis) -> int:
     return abs(offset(1) - offset(0)) if axis in load.free else 0
 
 
+def is_mild(number: Const) -> bool:
+    """Whether a 16-bit operand can do without this factor, and not leave its range."""
+    return 1 / 32 <= abs(number.value) <= 32
+
+
 def factors(value: Expr) -> list[Expr]:
     """The value as a product. Division by a number counts as a factor."""
     match value:
-        case Apply("mul", (a, b)):
+        case Apply("mul", (a, b)) if all(is_mild(x) for x in (a, b) if isinstance(x, Const)):
             return factors(a) + factors(b)
-        case Apply("div", (a, Const(divisor))) if 1e-30 < abs(divisor) < 1e30:
-            return [*factors(a), const(1 / divisor, value.dtype)]
+        case Apply("div", (a, Const() as divisor)) if is_mild(divisor):
+            return [*factors(a), const(1 / divisor.value, value.dtype)]
     return [value]
+
+
+def is_step(node: Node) -> bool:
+    """Whether the node's value can jump when a float changes in its last bit."""
+    if not isinstance(node, Apply) or node.operands[0].dtype not in dtypes.FLOATS:
+        return False
+    return node.op in scalars.STEPS or (node.op == "cast" and node.dtype not in dtypes.FLOATS)
 
 
 def multiply(values: Sequence[Expr], dtype: str) -> Expr:
@@ -111,8 +123,8 @@ class SoftmaxAverage:
 
     score: Expr
     value: Expr
-    #: Whether weights that are NaN, as on a row of -inf, count as zero.
-    guarded: bool
+    #: Which rows give zeros: "nan" for any whose weights are NaN, "empty" for those of -inf alone.
+    guard: str | None
 
 
 def softmax_average(total: Reduce) -> SoftmaxAverage | None:
@@ -120,10 +132,15 @@ def softmax_average(total: Reduce) -> SoftmaxAverage | None:
         return None
     parts = factors(total.body)
     for number, part in enumerate(parts):
-        weight, guarded = _without_casts(part), False
+        weight, guard = _without_casts(part), None
+        tested: Expr | None = None
         match weight:
             case Apply("where", (Apply("isnan", (tested,)), Const(0), kept)) if tested is kept:
-                weight, guarded = _without_casts(kept), True
+                weight, guard = _without_casts(kept), "nan"
+            case Apply("where", (Apply("eq", (tested, Const(low))), Const(0), kept)) if (
+                low == -math.inf
+            ):
+                weight, guard = _without_casts(kept), "empty"
         match weight:
             case Apply(
                 "div",
@@ -133,7 +150,8 @@ def softmax_average(total: Reduce) -> SoftmaxAverage | None:
                 ),
             ) if _runs_over(peak, score, total) and _runs_over(denominator, numerator, total):
                 value = multiply(parts[:number] + parts[number + 1 :], total.dtype)
-                return SoftmaxAverage(score, value, guarded)
+                if guard != "empty" or tested is peak:
+                    return SoftmaxAverage(score, value, guard)
     return None
 
 

@@ -6,7 +6,7 @@ import itertools
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
@@ -32,8 +32,8 @@ from ansorlite.ir.expr import (
     position,
     reduction,
 )
-from ansorlite.ir.index import Axis, Index, Ix, Shape, flatten, product, unflatten
-from ansorlite.ir.node import substitute, walk
+from ansorlite.ir.index import Axis, Index, Ix, Shape, bounds, flatten, product, unflatten
+from ansorlite.ir.node import free, substitute, walk
 
 _serial = itertools.count()
 
@@ -86,11 +86,16 @@ class Tensor(Arithmetic):
         given = tuple(key) if isinstance(key, tuple | list) else (key,)
         if len(given) != self.rank:
             raise Error(f"{self!r} takes {self.rank} indices, not {len(given)}")
+        if not all(isinstance(i, int | Index | Expr) for i in given):
+            raise Error(f"{self!r} is indexed by integers, axes and elements, not by {key!r}")
         indices = tuple(
             0 if extent == 1 else as_index(i, extent) if isinstance(i, Expr) else i
             for i, extent in zip(given, self.shape, strict=True)
         )
         return self.at(indices) if self.is_view else Load(self, indices)
+
+    def __iter__(self) -> NoReturn:
+        raise Error(f"{self!r} is one tensor, and cannot be taken for a list")
 
     def __repr__(self) -> str:
         return f"{self.name}: {self.dtype}[{', '.join(map(str, self.shape))}]"
@@ -152,11 +157,16 @@ class Tensor(Arithmetic):
         return self.reduce("max", axes, keepdims)
 
     def mean(self, axes: int | Iterable[int] | None = None, keepdims: bool = False) -> Tensor:
-        op = "div" if self.dtype in dtypes.FLOATS else "idiv"
-        return self.reduce("sum", axes, keepdims, lambda total, count: apply(op, total, count))
+        """The mean of integers is rounded towards zero."""
+        if self.dtype in dtypes.INTEGERS:
+            wide = self.astype("int64")
+            return wide.reduce(
+                "sum", axes, keepdims, lambda t, n: cast(apply("idiv", t, n), self.dtype)
+            )
+        return self.reduce("sum", axes, keepdims, lambda total, count: total / count)
 
 
-def _is_view(body: Expr) -> bool:
+def _is_view(body: Expr, paddings: int = 4) -> bool:
     match body:
         case Const() | Position() | NotNegative():
             return True
@@ -164,15 +174,23 @@ def _is_view(body: Expr) -> bool:
             return not any(isinstance(node, Loaded) for node in walk(body))
         case Apply("where", (condition, inner, Const())):
             padding = all(isinstance(part, NotNegative) for part in conjuncts(condition))
-            return padding and _is_view(inner)
+            return padding and paddings > 0 and _is_view(inner, paddings - 1)
     return False
 
 
 def _checked_shape(shape: Iterable[Ix]) -> Shape:
     extents = tuple(int(e) if isinstance(e, np.integer) else e for e in shape)
-    if not all(isinstance(e, Index) or (isinstance(e, int) and e >= 0) for e in extents):
-        raise Error(f"{list(extents)} is not a shape: sizes are integers from 0 up")
+    if not all(isinstance(e, int | Index) and not free(e) and bounds(e)[0] >= 0 for e in extents):
+        raise Error(f"{list(extents)} is not a shape: sizes are integers or symbols, from 0 up")
     return extents
+
+
+def balanced(combine: Callable[[Expr, Expr], Expr], values: Sequence[Expr]) -> Expr:
+    """Fold by halves, which keeps a formula of many terms shallow."""
+    if len(values) == 1:
+        return values[0]
+    middle = (len(values) + 1) // 2
+    return combine(balanced(combine, values[:middle]), balanced(combine, values[middle:]))
 
 
 def fresh_axes(shape: Iterable[Ix]) -> tuple[Axis, ...]:

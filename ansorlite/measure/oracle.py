@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -13,6 +13,7 @@ from ansorlite.ir.definition import Definition
 from ansorlite.ir.expr import Apply, Reduce
 from ansorlite.ir.index import highest
 from ansorlite.ir.node import walk
+from ansorlite.ir.structure import is_step
 from ansorlite.measure.reference import evaluate
 from ansorlite.measure.samples import sample_inputs
 from ansorlite.runtime.tensors import torch_type
@@ -29,6 +30,8 @@ class _Expected:
     #: None demands equality.
     tolerance: torch.Tensor | None
     dtype: str
+    #: Elements so near a step of the function that honest rounding may put them on either side.
+    undecided: torch.Tensor | None = None
 
 
 class Oracle:
@@ -48,6 +51,31 @@ class Oracle:
             _expect(value, rough, output.dtype, inner)
             for value, rough, output in zip(exact, single, definition.outputs, strict=True)
         ]
+
+        if any(map(is_step, walk(*(stage.body for stage in definition.stages)))):
+            self._excuse_steps(definition, where, inner)
+
+    def _excuse_steps(self, definition: Definition, where: torch.device, inner: float) -> None:
+        """Shake the inputs by more than rounding could, and see which results jump."""
+        generator = torch.Generator(where).manual_seed(1)
+        for _ in range(3):
+            noises = [
+                inner * torch.randn(x.shape, generator=generator, device=where) for x in self.inputs
+            ]
+            for sign in 1, -1:
+                shaken = [
+                    x.double() * (1 + sign * noise.double()) if x.is_floating_point() else x
+                    for x, noise in zip(self.inputs, noises, strict=True)
+                ]
+                for number, value in enumerate(evaluate(definition, shaken, self.sizes, where)):
+                    e = self._expected[number]
+                    jumped = (
+                        value != e.value
+                        if e.tolerance is None
+                        else (value - e.value).abs() > 16 * e.tolerance
+                    )
+                    undecided = jumped if e.undecided is None else jumped | e.undecided
+                    self._expected[number] = replace(e, undecided=undecided)
 
     def poisoned(self) -> list[torch.Tensor]:
         """Fresh outputs in which every element is wrong, so that none can go unwritten."""
@@ -69,6 +97,8 @@ class Oracle:
             right = got == want
             if expected.tolerance is not None:
                 right |= ((got - want).abs() <= expected.tolerance) | (got.isnan() & want.isnan())
+            if expected.undecided is not None:
+                right |= expected.undecided
             wrong = ~right if written is None else ~right & written[number]
             if wrong.any():
                 first = int(wrong.flatten().to(torch.uint8).argmax())

@@ -55,13 +55,15 @@ def sample_inputs(
     generator = torch.Generator(where).manual_seed(seed)
     limits, scales = index_limits(definition), _scales(definition)
     samples = []
+    # Beside floats, integers that index nothing are masks. On their own they are numbers.
+    plain = 2 if any(y.dtype in dtypes.FLOATS for y in definition.outputs) else 12
     for x in definition.inputs:
         shape = concrete(x.shape, sizes)
         if x.dtype in dtypes.FLOATS:
             values = torch.randn(shape, generator=generator, device=where)
             values = (values.abs() + 0.5 if positive else values) * scales.get(x, 1.0)
         else:
-            limit = min(limits.get(x, 2), int(dtypes.limits(x.dtype)[1]) + 1)
+            limit = min(limits.get(x, plain), int(dtypes.limits(x.dtype)[1]) + 1)
             values = torch.randint(limit, shape, generator=generator, device=where)
         samples.append(values.to(torch_type(x.dtype)))
     return samples

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeAlias
 
-from ansorlite.errors import Error
+from ansorlite.errors import Error, expect
 from ansorlite.ir.definition import Definition
 from ansorlite.plan.schedule import Schedule
 
@@ -89,6 +89,7 @@ class Log:
     """The records of a file, and of this run. Without a path they are only kept in memory."""
 
     def __init__(self, path: PathLike | None = None, *, must_exist: bool = False) -> None:
+        expect("log", path, str | os.PathLike | None, "a path")
         self.path = None if path is None else Path(path)
         self.trials: dict[str, list[Record]] = defaultdict(list)
         self.networks: dict[str, list[NetworkRecord]] = defaultdict(list)

@@ -58,6 +58,6 @@ INTERPRETER = Target("Triton interpreter", 90, 1, 1 << 30, 50 * _MIB, 1, 1)
 
 
 def named_target(name: str) -> Target:
-    if name.lower() not in TARGETS:
+    if str(name).lower() not in TARGETS:
         raise Error(f"unknown target {name!r}; the targets are {', '.join(TARGETS)}")
     return TARGETS[name.lower()]

@@ -36,9 +36,14 @@ class Engine:
         self._weights: dict[tuple[str, Packing | None], torch.Tensor] = {}
         self._instances: OrderedDict[object, Instance] = OrderedDict()
         self._last_stream: torch.cuda.Stream | None = None
-        with torch.inference_mode(False):
-            self._arena = torch.zeros(plan.arena_bytes, dtype=torch.uint8, device=device.where)
-            self._scratch = Scratch(device.where)
+        self._scratch = Scratch(device.where)
+        try:
+            with torch.inference_mode(False):
+                self._arena = torch.zeros(plan.arena_bytes, dtype=torch.uint8, device=device.where)
+        except RuntimeError as error:
+            raise Error(
+                f"cannot allocate the model's {plan.arena_bytes:,} bytes: {error}"
+            ) from error
 
     def run(
         self, inputs: Mapping[str, torch.Tensor], out: Mapping[str, torch.Tensor]

@@ -52,6 +52,8 @@ def as_tensor(value: Any, name: str, dtype: str) -> torch.Tensor:
     elif hasattr(value, "__dlpack__"):
         tensor = value.detach() if isinstance(value, torch.Tensor) else from_dlpack(value)
         given = type_name(tensor)
+        if tensor.layout != torch.strided:
+            raise Error(f"{name!r} must be a dense tensor")
     else:
         raise Error(f"{name!r} must be a NumPy array or a tensor, not {type(value).__name__}")
     if tensor is None or given != dtype:

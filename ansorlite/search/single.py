@@ -12,7 +12,7 @@ from ansorlite.compiler.choosing import preferences
 from ansorlite.compiler.kernel import Kernel
 from ansorlite.compiler.machine import machine_for
 from ansorlite.compiler.report import Status
-from ansorlite.errors import Error
+from ansorlite.errors import expect
 from ansorlite.ir.graph import Program
 from ansorlite.measure.bench import Measurement
 from ansorlite.measure.workers import hired
@@ -39,8 +39,7 @@ def auto_schedule(
     progress: Callable[[Status], None] | None = None,
 ) -> Kernel:
     """Search for the task's fastest kernel. `trials` counts new trials, on top of the log's."""
-    if not isinstance(task, Task):
-        raise Error(f"auto_schedule takes a task from ansorlite.tasks, not {type(task).__name__}")
+    expect("task", task, Task, "a task from ansorlite.tasks")
     options = Options(trials, seconds, seed, early_stopping=early_stopping, progress=progress)
     machine, records, program = machine_for(device, target), Log(log), Program.of(task.definition)
     spaces = spaces_of(program, machine.target, chained=False)

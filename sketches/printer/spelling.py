@@ -16,6 +16,9 @@ FUNCTIONS = {
     "round": "libdevice.rint",
 }
 
+#: Correctly rounded, and slower.
+EXACT = {"div": "tl.div_rn", "sqrt": "tl.sqrt_rn"}
+
 #: Functions that a kernel's source defines if it uses them. `tl.max` would drop a NaN.
 HELPERS = {
     "maximum": "tl.maximum(a, b, propagate_nan=tl.PropagateNan.ALL)",

@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
+from functools import cached_property
+
 from ansorlite.ir import dtypes
 from ansorlite.ir.expr import TRUE, Apply, Const, Expr, NotNegative, Position
 from ansorlite.ir.formula import INFIX, inequality
+from ansorlite.ir.node import Node, walk
+from ansorlite.ir.structure import is_step
 from ansorlite.sketches.blocks import (
     Across,
     Carried,
@@ -25,6 +29,11 @@ _ROLES = {"add": "total", "mul": "scaled", "div": "ratio", "sub": "difference", 
 
 
 class ValuePrinter(AddressPrinter):
+    @cached_property
+    def _decisive(self) -> set[Node]:
+        """Values whose last bit can matter: the fast division may make floor(6 / 3) be 1."""
+        return set(walk(*filter(is_step, self.nodes)))
+
     def value(self, node: Expr) -> Value:
         if isinstance(node, Const):
             text, dtype = spelling.literal(node), dtypes.in_registers(node.dtype)
@@ -110,6 +119,8 @@ class ValuePrinter(AddressPrinter):
             return self._held(part).over(lanes)
 
         callee = "" if sign or op in ("neg", "not", "isnan") else spelling.function(op, given)
+        if op in spelling.EXACT and dtype == "float32" and node in self._decisive:
+            callee = spelling.EXACT[op]
         values = [operand(part) for part in node.operands]
         if callee:
             return Value(f"{callee}({', '.join(v.text for v in values)})", lanes, dtype)

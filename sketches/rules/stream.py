@@ -51,7 +51,7 @@ class Stream(Sweep):
         mass: Expr
         acc: Expr
         if self.tile.steps == 1:
-            weights = exp(score - highest)
+            peak, weights = highest, exp(score - highest)
             mass, acc = across("sum", keys, weights), dot(weights, value, None, lanes, dtype)
         else:
             loop, row = step_of(self.tile), lanes[:1]
@@ -60,11 +60,13 @@ class Stream(Sweep):
                 Carried("mass", loop, row, ZERO),
                 Carried("acc", loop, lanes_of(lanes[0], lanes[2]), ZERO),
             ]
-            _, mass, acc = looped(state, step)
-        # The mass is 0 or NaN exactly where the weights would have been NaN.
-        average = acc * (1 / mass)
-        result: Expr = where(mass > 0, average, 0) if self.form.guarded else average
-        return result
+            peak, mass, acc = looped(state, step)
+        average: Expr = acc * (1 / mass)
+        if self.form.guard == "nan":  # The mass is 0 or NaN exactly where the weights would be NaN.
+            average = where(mass > 0, average, 0)
+        elif self.form.guard == "empty":
+            average = where(equal(peak, _LOWEST), 0, average)
+        return average
 
     def inner(self, total: Reduce) -> tuple[Expr, ...]:
         return self.form.score, self.form.value

@@ -130,6 +130,8 @@ def test_compile_takes_the_fastest_record_that_is_still_true(tmp_path):
             replace(Record(task.definition, candidate.schedule, *where, "ok", (time,)), **changes)
         )
 
+    for number in range(20):  # From a space with a knob that this one lacks.
+        note(slow, 2.0, kernel=str(number), schedule=default.changed(other=number))
     note(slow, 9.0)
     note(fast, 5.0)
     note(stale, 1.0, kernel="printed by an older generator")

@@ -119,3 +119,104 @@ def test_outputs_that_are_inputs_weights_repeats_or_empty():
     got = run(body, {"x": x}, "a, b, c, d, e", {"w": w, "one": ints(1)})
     for name, expected in {"a": x, "b": x, "c": -w, "d": x[1:1], "e": ints(3, 2)}.items():
         np.testing.assert_array_equal(got[name], expected, strict=True)
+
+
+def test_overhanging_lanes_stay_inside_a_broadcast_input():
+    x, weights = normal(2, 2, 3, 1), {"wide": ints(2, 2, 3, 5), "flat": ints(10, 2, 3)}
+    got = run("e = Expand(x, wide); y = Reshape(e, flat)", {"x": x}, weights=weights, target="h100")
+    np.testing.assert_array_equal(got["y"], x.repeat(5, 3).reshape(10, 2, 3))
+
+
+@pytest.mark.parametrize(
+    "length", ["n = ReduceL2<axes=[-1]>(x)", "s = ReduceSumSquare<axes=[-1]>(x); n = Sqrt(s)"]
+)
+def test_a_short_sum_of_squares_is_not_stored_in_fp16(length):
+    x, w = normal(4, 8) * 200, normal(8, 8)
+    got = run(
+        f"{length}; m = MatMul(x, w); y = Div(m, n)", {"x": x}, weights={"w": w}, precision="fp16"
+    )
+    close(got["y"], x @ w / np.linalg.norm(x, axis=1, keepdims=True), 5e-3)
+
+
+@pytest.mark.parametrize("is_input", [False, True])
+def test_masked_scores_that_are_stored_keep_the_lowest_fp32(is_input):
+    mask = {"m": np.float32([[0], [np.finfo(np.float32).min], [0], [0]]).repeat(4, 1)}
+    inputs = {"q": normal(4, 8), "k": normal(8, 4)} | (mask if is_input else {})
+    body = "s = MatMul(q, k); t = Add(s, m); y = Softmax(t)"
+    close(run(body, inputs, weights={} if is_input else mask, precision="fp16")["y"][1], 0.25)
+
+
+@pytest.mark.parametrize("scale", [1e-5, 1e8])
+def test_an_operand_is_scaled_into_range_before_it_is_narrowed(scale):
+    x, weights = normal(4, 8), {"w": normal(8, 8), "c": np.float32(scale)}
+    got = run(
+        "s = Mul(x, c); y = MatMul(s, w)", {"x": x / scale}, weights=weights, precision="fp16"
+    )
+    close(got["y"], x @ weights["w"], 5e-3)
+
+
+@pytest.mark.parametrize(
+    ("body", "inputs", "weights", "expected"),
+    [
+        (
+            "r = Range(a, b, c); y = Add(x, r)",
+            {"x": np.zeros(3)},
+            {"a": 1e9, "b": 1e9 + 3, "c": 1.0},
+            [1e9, 1e9 + 1, 1e9 + 2],
+        ),
+        ("y = Pad(x, p, v)", {"x": np.ones(2)}, {"p": ints(1, 0), "v": 0.1}, [0.1, 1, 1]),
+        (
+            "p = Pad(e, n, v); y = Add(x, p)",
+            {"x": np.ones(2)},
+            {"e": np.ones(0), "n": ints(1, 1), "v": 5.0},
+            [6, 6],
+        ),
+        ("y = Gemm(x, x, c)", {"x": ints(8193)[None]}, {"c": ints(2)}, [[8193**2 + 2]]),
+        ("y = ReduceMean(x)", {"x": np.int32([2**30] * 4)}, {}, [2**30]),
+        ("y = ReduceL2(x)", {"x": np.int32([50000, 0])}, {}, [50000]),
+        ("y = Pow(x, n)", {"x": np.float16([-1, 1])}, {"n": ints(2049)}, [-1, 1]),
+        (
+            "y = Pow(x, n)",
+            {"x": np.int32([3, 7, 10]), "n": np.int32([5, 11, 9])},
+            {},
+            [243, 7**11, 10**9],
+        ),
+        ("y = Sign(x)", {"x": np.uint8([0, 200])}, {}, [0, 1]),
+        ("y = Sign(x)", {"x": np.uint64([0, 2**63])}, {}, [0, 1]),
+        (
+            "q = Div(x, z); y = Floor(q)",
+            {
+                "x": np.arange(1, 2000, dtype=np.float32) * 7,
+                "z": np.arange(1, 2000, dtype=np.float32),
+            },
+            {},
+            [7] * 1999,
+        ),
+        (f"y = Sum({', '.join(['x'] * 400)})", {"x": np.float32([1, 2])}, {}, [400, 800]),
+    ],
+    ids=range(12),
+)
+def test_exact_values_stay_exact(body, inputs, weights, expected, device):
+    assert run(body, inputs, weights=weights, device=device)["y"].tolist() == expected
+
+
+def test_attention_passes_nan_on_and_gives_zeros_only_for_a_masked_row():
+    inputs = {name: normal(1, 1, 4, 16, seed=seed) for seed, name in enumerate("qkv")}
+    inputs["q"][0, 0, 1, 0], inputs["m"] = np.nan, np.arange(4)[:, None].repeat(4, 1) != 2
+    y = run("y = Attention(q, k, v, m)", inputs, opset=23)["y"][0, 0]
+    assert np.isnan(y).all(1).tolist() == [False, True, False, False]
+    assert (y == 0).all(1).tolist() == [False, False, True, False]
+
+
+@pytest.mark.parametrize(
+    ("body", "message"),
+    [
+        ("y = Gather<axis=3>(x, i)", "an index is out of range"),
+        ("y = Flatten<axis=7>(x)", "axis 7 is out of range"),
+        ("y = BatchNormalization(x, s, s, s, s)", "cannot reshape"),
+        ("y = MaxPool<kernel_shape=[5,5]>(x)", "a window of 5 does not fit"),
+    ],
+)
+def test_invalid_nodes_are_refused(body, message):
+    with pytest.raises(al.Error, match=message):
+        run(body, {"x": RAMP}, weights={"i": ints(0, 7, 1), "s": np.float32([1, 2, 3])})

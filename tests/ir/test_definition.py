@@ -1,10 +1,16 @@
 import json
 import pickle
 
+import numpy as np
 import pytest
 
 import ansorlite as al
+from ansorlite.compiler.assembly import plan_of
+from ansorlite.compiler.machine import machine_for
 from ansorlite.ir.definition import Definition
+from ansorlite.ir.graph import Program
+from ansorlite.runtime.archive import Package
+from ansorlite.sketches.space import Space
 from support import zoo
 
 d = al.define
@@ -47,6 +53,17 @@ def test_flops_count_a_multiplication_and_an_addition_for_each_term():
         (lambda x: al.tasks.define([x], x + 1, precision="fp8"), "unknown precision"),
         (lambda x: x + d.placeholder((5,)), "do not broadcast"),
         (lambda x: x[0], "takes 2 indices"),
+        (lambda x: x[0, :], "is indexed by integers"),
+        (lambda x: max(x[0, 0], 0), "is not known to Python"),
+        (lambda x: d.compute([4], lambda i: 1.0 if i < 2 else 0.0), "is not known to Python"),
+        (lambda x: d.where(x[0, 0] == 1, 5.0, 0.0), "use equal"),
+        (lambda x: d.compute([4], lambda i: x[i, 0] * (i == 2)), "use equal"),
+        (lambda x: d.compute([4], lambda i: None), "expected a number"),
+        (lambda x: d.compute([4], lambda i: d.sum_over(i + 1, lambda k: 1.0)), "is not a shape"),
+        (lambda x: d.reduce_over("mean", 4, lambda k: x[k, 0]), "unknown reduction"),
+        (lambda x: x.astype("int32") & 2, "takes conditions"),
+        (lambda x: al.tasks.define(x, x + 1), "cannot be taken for a list"),
+        (lambda x: al.tasks.define([x], d.compute([4], lambda i: x[i, -1])), "do not wrap around"),
         (lambda x: x.sum(2), "axis 2 is out of range"),
         (lambda x: d.placeholder((-1,)), "is not a shape"),
         (lambda x: d.placeholder((1,), "complex64"), "not supported"),
@@ -55,3 +72,21 @@ def test_flops_count_a_multiplication_and_an_addition_for_each_term():
 def test_a_bad_definition_is_an_error_that_names_the_cause(make, message):
     with pytest.raises(al.Error, match=message):
         make(d.placeholder((4, 6)))
+
+
+def test_conditions_count_as_numbers_and_integers_stay_exact():
+    x, n = d.placeholder((4,)), d.placeholder((4,), "int64")
+    results = [
+        (x > 0).sum(),
+        (x > 0).mean(),
+        n**2 * np.int64(3),
+        d.compute([4], lambda i: d.where(i < 2, i * 0.5, x[i])),
+        n.astype("int8") < 200,
+    ]
+    definition, machine = al.tasks.define([x, n], results).definition, machine_for("cpu", None)
+    plan = plan_of(
+        Program.of(definition), machine.target, [Space(definition, machine.target).candidate()]
+    )
+    got = al.Model(Package(plan, {}), machine)(np.float32([-2, 1, 3, 4]), np.full(4, 2**26 + 1))
+    expected = [3, 0.75, [3 * (2**26 + 1) ** 2] * 4, [0, 0.5, 3, 4], [True] * 4]
+    assert [each.tolist() for each in got] == expected

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import ansorlite as al
+from ansorlite.frontend.operators.products import matmul
 from ansorlite.measure import reference
 from ansorlite.measure.bench import Bench
 from ansorlite.measure.oracle import Oracle
@@ -68,3 +69,11 @@ def test_the_interpreter_catches_a_broken_kernel(old, new, complaint):
     assert old in spec.source
     broken = replace(spec, source=spec.source.replace(old, new))
     assert complaint in Bench(definition, open_device("cpu")).check_sample(broken, tiles=4)
+
+
+def test_results_next_to_a_step_may_fall_either_way_but_no_others():
+    a, b = al.define.placeholder((256, 128)), al.define.placeholder((128, 256))
+    oracle = Oracle(al.tasks.define([a, b], matmul(a, b) > 0, precision="fp16").definition, CPU)
+    product = torch.matmul(*(x.half().float() for x in oracle.inputs))
+    assert oracle.complaint([product > 0]) is None
+    assert oracle.complaint([product > 0.05])

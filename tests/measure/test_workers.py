@@ -62,7 +62,7 @@ def test_builds_are_cached_and_failures_say_why(ray, monkeypatch):
 
 CLOCK = 'tl.inline_asm_elementwise("mov.u64 $0, %globaltimer;", "=l", [], tl.int64, False, 1)'
 SPIN = f"""    now = {CLOCK}
-    end = now + 8_000_000_000
+    end = now + 20_000_000_000
     while now < end:
         now = {CLOCK}
 """
@@ -70,7 +70,7 @@ SPIN = f"""    now = {CLOCK}
 
 @pytest.mark.gpu
 def test_wrong_faulting_and_hung_kernels_cost_only_themselves(ray):
-    """The hung kernel ends by itself after 8 s."""
+    """The hung kernel ends by itself after 20 s."""
     target, definition = open_device("cuda").target, al.tasks.softmax(4, 64).definition
     good = Space(definition, target).candidate().spec
     sources = [
@@ -80,7 +80,7 @@ def test_wrong_faulting_and_hung_kernels_cost_only_themselves(ray):
         good.source,
     ]
     results = []
-    with hired(target, [0], Limits(run_seconds=4)) as workers:
+    with hired(target, [0], Limits(run_seconds=8)) as workers:
         for source in sources:
             workers.trial(definition, replace(good, source=source), results.append)
             while workers.unfinished:

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F  # noqa: N812
 
 import ansorlite as al
-from ansorlite.frontend.operators import indexing, products, reductions, shapes, windows
+from ansorlite.frontend.operators import arithmetic, indexing, products, reductions, shapes, windows
 
 d = al.define
 _BUILDERS = {}
@@ -94,6 +94,13 @@ def column_maximum():
 def integer_sums():
     x = d.placeholder((9, 70), "int32")
     return [x], (x * 3 - 1).sum(1), lambda x: (x * 3 - 1).sum(1)
+
+
+@_entry
+def integer_quotients():
+    a, b = d.placeholder((5, 30), "int64"), d.placeholder((30,), "int64")
+    y = arithmetic.divide(a - 5, b)
+    return [a, b], y, lambda a, b: torch.div(a - 5, b.clamp(min=1), rounding_mode="trunc")
 
 
 @_entry

@@ -86,7 +86,8 @@ def test_gpt2_keeps_its_own_answer_on_left_padded_prompts(dynamo, opset):
     [
         "t = Transpose<perm=[0,1,3,2]>(k); p = MatMul(q, t); s = Div(p, c)",
         "a = Mul(q, c); t = Transpose<perm=[0,1,3,2]>(k); b = Mul(t, c); s = MatMul(a, b)",
-        "f = Reshape(k, flat); t = Transpose<perm=[0,2,1]>(f); b = Reshape(t, back); s = MatMul(q, b)",
+        "f = Reshape(k, flat); t = Transpose<perm=[0,2,1]>(f); b = Reshape(t, back);"
+        "s = MatMul(q, b)",
         's = Einsum<equation="bhid,bhjd->bhij">(q, k)',
     ],
 )

@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Callable
-from functools import partial, reduce
+from functools import partial
 
 from ansorlite.errors import Unsupported
 from ansorlite.frontend.registry import lowers
 from ansorlite.frontend.source import dtype_of
 from ansorlite.ir import dtypes
 from ansorlite.ir.define import equal, erf, exp, maximum, minimum, sigmoid, tanh, where
-from ansorlite.ir.expr import Const, Expr, apply, cast
-from ansorlite.ir.tensor import Tensor, elementwise
+from ansorlite.ir.expr import Const, Expr, apply, cast, const
+from ansorlite.ir.tensor import Tensor, balanced, elementwise
 
 _ONE_OPERATION = {
     "Add": "add", "Sub": "sub", "Mul": "mul", "Neg": "neg", "Abs": "abs", "Exp": "exp",
@@ -46,10 +47,10 @@ _FORMULAS: dict[str, Callable[..., Expr]] = {
     "Mish": lambda x: x * tanh(_softplus(x)),
     "HardSwish": lambda x: x * _hard_sigmoid(x, 1 / 6, 0.5),
     "Sign": lambda x: cast(where(x > 0, 1, where(x < 0, -1, x)), x.dtype),
-    "Sum": lambda *xs: reduce(lambda a, b: a + b, xs),
-    "Mean": lambda *xs: reduce(lambda a, b: a + b, xs) / len(xs),
-    "Max": lambda *xs: reduce(maximum, xs),
-    "Min": lambda *xs: reduce(minimum, xs),
+    "Sum": lambda *xs: balanced(operator.add, xs),
+    "Mean": lambda *xs: balanced(operator.add, xs) / len(xs),
+    "Max": lambda *xs: balanced(maximum, xs),
+    "Min": lambda *xs: balanced(minimum, xs),
 }
 for _operator, _formula in _FORMULAS.items():
     lowers(_operator)(partial(elementwise, _formula))
@@ -81,32 +82,45 @@ def cast_like(x: Tensor, like: Tensor, *, saturate: int = 1, round_mode: str = "
 
 @lowers("Div")
 def divide(a: Tensor, b: Tensor) -> Tensor:
-    result: Tensor = Tensor.operate("div" if a.dtype in dtypes.FLOATS else "idiv", a, b)
-    return result
+    if a.dtype in dtypes.FLOATS:
+        return a / b
+    return elementwise(lambda x, y: apply("idiv", x, _divisor(y)), a, b)
+
+
+def _divisor(y: Expr) -> Expr:
+    """Integer division by zero is undefined; dividing by one makes it the same everywhere."""
+    return y if y.dtype in dtypes.FLOATS else apply("where", equal(y, 0), 1, y)
 
 
 @lowers("Mod")
 def modulo(a: Tensor, b: Tensor, *, fmod: int = 0) -> Tensor:
-    def floored(x: Expr, y: Expr) -> Expr:
-        rest = apply("rem", x, y)
-        return apply("where", ~equal(rest, 0) & ((rest < 0) ^ (y < 0)), rest + y, rest)
+    def element(x: Expr, y: Expr) -> Expr:
+        rest = apply("rem", x, _divisor(y))
+        return (
+            rest
+            if fmod
+            else apply("where", ~equal(rest, 0) & ((rest < 0) ^ (y < 0)), rest + y, rest)
+        )
 
-    return elementwise(partial(apply, "rem") if fmod else floored, a, b)
+    return elementwise(element, a, b)
 
 
 @lowers("Pow")
 def power(base: Tensor, exponent: Tensor) -> Tensor:
-    wide = base.dtype if base.dtype in dtypes.FLOATS else "float64"
+    is_whole = exponent.dtype in dtypes.INTEGERS
 
     def element(x: Expr, y: Expr) -> Expr:
-        if wide != base.dtype and isinstance(y, Const) and y.value in (1, 2, 3):
-            return reduce(lambda a, b: a * b, [x] * int(y.value))
-        return cast(cast(x, wide) ** cast(y, wide), base.dtype)
-
-    if wide != base.dtype and base.dtype.endswith("64") and exponent.dtype in dtypes.INTEGERS:
-        first = exponent.body
-        if not (isinstance(first, Const) and first.value in (1, 2, 3)):
+        if isinstance(y, Const) and y.value in (1, 2, 3):
+            return x ** int(y.value)
+        if base.dtype in dtypes.FLOATS and not is_whole:
+            return cast(x**y, base.dtype)
+        if base.dtype in ("int64", "uint64") and is_whole:
             raise Unsupported("powers of 64-bit integers are exact only up to the cube")
+        wide = cast(x, "float64") ** cast(y, "float64")
+        if is_whole and base.dtype in dtypes.INTEGERS:  # The last bit may be low, and a cast cuts.
+            wide = apply("where", y < 0, wide, apply("round", wide))
+        return cast(wide, base.dtype)
+
     return elementwise(element, base, exponent)
 
 
@@ -120,8 +134,8 @@ def clip(x: Tensor, low: Tensor | None = None, high: Tensor | None = None) -> Te
 def is_inf(x: Tensor, *, detect_negative: int = 1, detect_positive: int = 1) -> Tensor:
     return elementwise(
         lambda v: (
-            (equal(v, math.inf) & bool(detect_positive))
-            | (equal(v, -math.inf) & bool(detect_negative))
+            (equal(v, math.inf) & const(detect_positive, "bool"))
+            | (equal(v, -math.inf) & const(detect_negative, "bool"))
         ),
         x,
     )

@@ -5,13 +5,23 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
+import numpy as np
+
 from ansorlite.errors import Error
+from ansorlite.frontend.folding import is_known, value_of
 from ansorlite.frontend.operators.shapes import replaced, static
 from ansorlite.frontend.registry import lowers
 from ansorlite.ir import dtypes
-from ansorlite.ir.expr import FALSE, Expr, all_of, apply, cast, const
+from ansorlite.ir.expr import Expr, all_of, apply, cast, const
 from ansorlite.ir.index import Ix
 from ansorlite.ir.tensor import Tensor, compute
+
+
+def _check_known(indices: Tensor, extents: Sequence[int]) -> None:
+    if indices.size != 0 and is_known(indices):
+        values, limit = value_of(indices), np.array(extents)
+        if ((values < -limit) | (values >= limit)).any():
+            raise Error(f"an index is out of range for a size of {list(extents)}")
 
 
 def look_up(x: Tensor, indices: Sequence[Ix | Expr]) -> Expr:
@@ -22,15 +32,14 @@ def look_up(x: Tensor, indices: Sequence[Ix | Expr]) -> Expr:
             wide = cast(index, "int64")
             resolved[dim] = apply("where", wide < 0, wide + extent, wide)
             conditions += [wide >= -extent, wide < extent]
-    if (valid := all_of(conditions)) is FALSE:
-        raise Error(f"an index is out of range for the shape {list(x.shape)}")
     missing = const(math.nan if x.dtype in dtypes.FLOATS else 0, x.dtype)
-    return apply("where", valid, x[resolved], missing)
+    return apply("where", all_of(conditions), x[resolved], missing)
 
 
 @lowers("Gather")
 def gather(x: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
     dim = x.dim(axis)
+    _check_known(indices, [static(x)[dim]])
     end = dim + indices.rank
     shape = x.shape[:dim] + indices.shape + x.shape[dim + 1 :]
     return compute(shape, lambda *i: look_up(x, [*i[:dim], indices[i[dim:end]], *i[end:]]))
@@ -38,12 +47,18 @@ def gather(x: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
 
 @lowers("GatherElements")
 def gather_elements(x: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
-    return compute(indices.shape, lambda *i: look_up(x, replaced(i, x.dim(axis), indices[i])))
+    dim = x.dim(axis)
+    _check_known(indices, [static(x)[dim]])
+    sizes = enumerate(zip(static(indices), static(x), strict=True))
+    if any(wanted > extent for other, (wanted, extent) in sizes if other != dim):
+        raise Error(f"indices of the shape {list(indices.shape)} do not fit in {list(x.shape)}")
+    return compute(indices.shape, lambda *i: look_up(x, replaced(i, dim, indices[i])))
 
 
 @lowers("GatherND")
 def gather_nd(x: Tensor, indices: Tensor, *, batch_dims: int = 0) -> Tensor:
     depth, end = static(indices)[-1], indices.rank - 1
+    _check_known(indices, static(x)[batch_dims:][:depth])
 
     def element(*i: Ix) -> Expr:
         picked = [indices[(*i[:end], k)] for k in range(depth)]

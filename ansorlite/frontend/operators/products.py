@@ -8,7 +8,7 @@ import string
 from ansorlite.errors import Error, Unsupported
 from ansorlite.frontend.operators.shapes import concat, static
 from ansorlite.frontend.registry import lowers
-from ansorlite.ir.define import isnan, softmax, tanh, where
+from ansorlite.ir.define import equal, exp, tanh, where
 from ansorlite.ir.expr import Expr, apply, const, less
 from ansorlite.ir.index import Ix
 from ansorlite.ir.structure import multiply
@@ -66,9 +66,10 @@ def gemm(
     transB: int = 0,  # noqa: N803
 ) -> Tensor:
     y = matmul(a.transpose(1, 0) if transA else a, b.transpose(1, 0) if transB else b)
+    scales = [int(scale) if scale == int(scale) else scale for scale in (alpha, beta)]
     if c is None or beta == 0:
-        return (y if alpha == 1 else y * alpha).astype(a.dtype)
-    return elementwise(lambda p, q: p * alpha + q * beta, y, c).astype(a.dtype)
+        return (y if alpha == 1 else y * scales[0]).astype(a.dtype)
+    return elementwise(lambda p, q: p * scales[0] + q * scales[1], y, c).astype(a.dtype)
 
 
 def _split_heads(x: Tensor, heads: int) -> Tensor:
@@ -123,9 +124,12 @@ def attention(
             value = value + bias
         return apply("where", less(i[2] + past, i[3]), -math.inf, value) if is_causal else value
 
-    weights = softmax(compute(products.shape, score))
+    scores = compute(products.shape, score)
+    peak = scores.max(-1, keepdims=True)
+    weights = exp(scores - peak)
+    weights /= weights.sum(-1, keepdims=True)
     if mask is not None:  # A row that is wholly masked gives zeros.
-        weights = elementwise(lambda p: where(isnan(p), 0, p), weights)
+        weights = elementwise(lambda top, p: where(equal(top, -math.inf), 0, p), peak, weights)
     y = matmul(weights, _share_heads(values, heads))
     if q.rank == 3:
         y = y.transpose(0, 2, 1, 3).reshape([batch, length, heads * y.shape[3]])

@@ -8,11 +8,19 @@ from ansorlite.errors import Unsupported
 from ansorlite.frontend.folding import integers
 from ansorlite.frontend.operators.shapes import Ints
 from ansorlite.frontend.registry import lowers
+from ansorlite.ir import dtypes
 from ansorlite.ir.define import exp, log, softmax, sqrt
+from ansorlite.ir.expr import cast
 from ansorlite.ir.index import product
 from ansorlite.ir.tensor import Tensor, elementwise
 
 Reducer = Callable[[Tensor, list[int], bool], Tensor]
+
+
+def _length(x: Tensor, axes: list[int], keepdims: bool) -> Tensor:
+    real = x if x.dtype in dtypes.FLOATS else x.astype("float64")
+    return (real * real).reduce("sum", axes, keepdims, lambda total, _: cast(sqrt(total), x.dtype))
+
 
 _REDUCERS: dict[str, Reducer] = {
     "ReduceSum": Tensor.sum,
@@ -22,7 +30,7 @@ _REDUCERS: dict[str, Reducer] = {
     "ReduceProd": lambda x, axes, keep: x.reduce("prod", axes, keep),
     "ReduceSumSquare": lambda x, axes, keep: (x * x).sum(axes, keep),
     "ReduceL1": lambda x, axes, keep: abs(x).sum(axes, keep),
-    "ReduceL2": lambda x, axes, keep: sqrt((x * x).sum(axes, keep)).astype(x.dtype),
+    "ReduceL2": _length,
 }
 
 
@@ -83,7 +91,7 @@ def standardised(x: Tensor, axes: Iterable[int], epsilon: float) -> tuple[Tensor
 
 
 def _per_channel(parameter: Tensor, x: Tensor) -> Tensor:
-    return parameter.reshape([parameter.size, *[1] * (x.rank - 2)])
+    return parameter.reshape([x.shape[1] if x.rank > 1 else 1, *[1] * (x.rank - 2)])
 
 
 @lowers("LayerNormalization", since=17)

@@ -11,6 +11,7 @@ import numpy as np
 from ansorlite.errors import Error, Unsupported
 from ansorlite.frontend.folding import integers, value_of
 from ansorlite.frontend.registry import lowers
+from ansorlite.ir import dtypes
 from ansorlite.ir.expr import Expr, Operand, apply, cast, const, inside, less, position
 from ansorlite.ir.index import Ix, highest, product
 from ansorlite.ir.tensor import Tensor, broadcast_shape, compute, constant
@@ -52,7 +53,8 @@ def constant_of_shape(shape: Tensor, *, value: Tensor | None = None) -> Tensor:
 def arange(start: Tensor, limit: Tensor, delta: Tensor, *, stash_type: int = 1) -> Tensor:
     first, last, step = (value_of(x, "each bound").item() for x in (start, limit, delta))
     count = max(math.ceil((last - first) / step), 0)
-    return compute([count], lambda i: cast(position(i) * step + first, start.dtype))
+    held = "int64" if isinstance(step, int) else dtypes.in_registers(start.dtype)
+    return compute([count], lambda i: cast(cast(position(i), held) * step + first, start.dtype))
 
 
 @lowers("Shape")
@@ -75,13 +77,14 @@ def reshape(x: Tensor, shape: Tensor, *, allowzero: int = 0) -> Tensor:
 
 @lowers("Flatten")
 def flatten(x: Tensor, *, axis: int = 1) -> Tensor:
-    return x.reshape([product(x.shape[:axis]), product(x.shape[axis:])])
+    dim = axis if axis == x.rank else x.dim(axis)
+    return x.reshape([product(x.shape[:dim]), product(x.shape[dim:])])
 
 
 @lowers("Squeeze")
 def squeeze(x: Tensor, axes: Ints = None) -> Tensor:
     ones = [dim for dim, extent in enumerate(x.shape) if extent == 1]
-    dropped = ones if axes is None else [x.dim(axis) for axis in integers(axes, "axes")]
+    dropped = [x.dim(axis) for axis in integers(axes, "axes")] or ones
     return x.reshape([extent for dim, extent in enumerate(x.shape) if dim not in dropped])
 
 

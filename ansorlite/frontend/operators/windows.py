@@ -61,6 +61,10 @@ def slides(
             before = total // 2 if auto_pad == "SAME_UPPER" else total - total // 2
             after = total - before
         room = extent + before + after - reach
+        if room < 0 and not ceil_mode:
+            raise Error(f"a window of {reach} does not fit in {room + reach} elements")
+        if ceil_mode and auto_pad == "VALID" and room % stride:
+            raise Unsupported("ceil_mode with VALID padding has no agreed size")
         positions = room // stride + 1
         # Ceil mode adds a window that overhangs, unless it would start in the padding.
         if ceil_mode and auto_pad == "NOTSET":
@@ -89,7 +93,11 @@ def conv(
     strides: Sizes | None = None,
 ) -> Tensor:
     filters, depth, *kernel = static(w)
-    if x.shape[1] != depth * group or filters % group or (bias and bias.shape != (filters,)):
+    if (
+        x.shape[1] != depth * group
+        or filters % group
+        or (bias is not None and bias.shape != (filters,))
+    ):
         raise Error(f"{w!r} and its bias do not fit {x!r} in {group} groups")
     window = slides(x, kernel, strides, dilations, pads, auto_pad)
 
