@@ -155,6 +155,8 @@ class _Stage:
             case Loaded(value, extent):
                 return visit(value).clamp(0, visit(extent) - 1)
             case Const(number, dtype):
+                if dtype == "uint64":  # torch has only the signed type, with the same bits.
+                    number = (number + 2**63) % 2**64 - 2**63
                 return self._grid(torch.tensor(number, dtype=_held(dtype, self.real)))
             case Position(index):
                 return self._grid(visit(index))

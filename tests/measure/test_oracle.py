@@ -50,6 +50,13 @@ def test_one_dropped_term_of_a_long_sum_is_caught():
     assert oracle.complaint([(a[:, :-1] @ b[:-1]).half()])
 
 
+def test_the_reference_takes_unsigned_constants_beyond_the_signed_range():
+    x = al.define.placeholder((4,), "uint64")
+    definition = al.tasks.define([x], al.define.where(x > 99, -1, x)).definition
+    spec = Space(definition, TARGETS["h100"]).candidate().spec
+    assert Bench(definition, open_device("cpu")).check(spec, None) is None
+
+
 def test_inputs_are_made_positive_where_the_answers_would_be_nan():
     x = al.define.placeholder((40,))
     assert Oracle(al.tasks.define([x], al.define.log(x)).definition, CPU).inputs[0].min() > 0
