@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import copy
 import itertools
+import statistics
 import time
 from collections.abc import Callable
 from functools import partial
@@ -56,11 +57,14 @@ def replay_of(model: al.Model, inputs: dict[str, torch.Tensor]) -> Callable[[], 
 
 
 def host_us(model: al.Model, inputs: dict[str, torch.Tensor], calls: int = 50) -> float:
-    torch.cuda.synchronize()
-    began = time.perf_counter()
+    """The median time that a call keeps the host busy."""
+    times = []
     for _ in range(calls):
+        torch.cuda.synchronize()
+        began = time.perf_counter()
         model.run(inputs)
-    return round((time.perf_counter() - began) / calls * 1e6, 1)
+        times.append(time.perf_counter() - began)
+    return round(statistics.median(times) * 1e6, 1)
 
 
 def measure(options: argparse.Namespace, workload: str) -> harness.Row:

@@ -12,10 +12,35 @@ import torch.nn.functional as F  # noqa: N812
 
 import ansorlite as al
 from ansorlite.cli.display import live_progress
+from ansorlite.frontend.operators import windows
 from benchmarks import harness
 
 Vendor = Callable[..., torch.Tensor]
 _LAUNCHES = 20
+
+
+def convolution(
+    image: tuple[int, ...], weight: tuple[int, ...], *, transposed: bool = False, **options: int
+) -> tuple[Callable[[], al.Task], Vendor]:
+    """Both sides get channels-last images and weights."""
+    rank = len(image) - 2
+    first, last = (0, rank + 1, *range(1, rank + 1)), (0, *range(2, rank + 2), 1)
+
+    def make() -> al.Task:
+        x, w = (al.define.placeholder(shape, "float16") for shape in (image, weight))
+        y = (windows.conv_transpose if transposed else windows.conv)(
+            x.transpose(*first),
+            w.transpose(*first),
+            strides=[options.get("stride", 1)] * rank,
+            pads=[options.get("padding", 0)] * 2 * rank,
+            dilations=[options.get("dilation", 1)] * rank,
+            group=options.get("groups", 1),
+        )
+        return al.tasks.define([x, w], y.transpose(*last))
+
+    function = getattr(F, f"conv{'_transpose' * transposed}{rank}d")
+    return make, lambda x, w: function(x.permute(first), w.permute(first), **options).permute(last)
+
 
 OPERATORS: dict[str, tuple[Callable[[], al.Task], Vendor]] = {
     "matmul-1024": (partial(al.tasks.matmul, 1024, 1024, 1024), torch.matmul),
@@ -23,6 +48,15 @@ OPERATORS: dict[str, tuple[Callable[[], al.Task], Vendor]] = {
     "matmul-skinny": (partial(al.tasks.matmul, 16, 4096, 4096), torch.matmul),
     "matmul-batched": (partial(al.tasks.matmul, 256, 256, 128, batch=64), torch.matmul),
     "matmul-odd": (partial(al.tasks.matmul, 1000, 777, 1111), torch.matmul),
+    "conv-1d": convolution((16, 2048, 256), (256, 5, 256), padding=2),
+    "conv-2d": convolution((32, 28, 28, 128), (128, 3, 3, 128), padding=1),
+    "conv-3d": convolution((4, 8, 28, 28, 64), (128, 3, 3, 3, 64), padding=1),
+    "conv-grouped": convolution((32, 14, 14, 512), (512, 3, 3, 16), padding=1, groups=32),
+    "conv-depthwise": convolution((32, 28, 28, 192), (192, 5, 5, 1), padding=2, groups=192),
+    "conv-dilated": convolution((8, 64, 64, 128), (128, 3, 3, 128), padding=2, dilation=2),
+    "conv-transposed": convolution(
+        (16, 16, 16, 256), (256, 4, 4, 128), transposed=True, stride=2, padding=1
+    ),
     "attention": (partial(al.tasks.attention, 4, 16, 1024, 64), F.scaled_dot_product_attention),
     "attention-causal": (
         partial(al.tasks.attention, 4, 16, 1024, 64, causal=True),
@@ -63,6 +97,7 @@ def main() -> None:
     parser = harness.parser(__doc__, OPERATORS)
     parser.add_argument("--trials", type=int, default=1000, help="0 applies the log")
     options = parser.parse_args()
+    torch.backends.cudnn.benchmark = True
     harness.fill(options, OPERATORS, partial(measure, options))
 
 

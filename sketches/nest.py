@@ -178,5 +178,8 @@ def memory_order(total: Reduce) -> tuple[Axis, ...]:
     """A reduction's axes, ordered as the data that they run over is stored."""
     loads = loads_in(total)
     given = [load for load in loads if not load.tensor.constant] or loads
-    steps = {axis: max((stride(load, axis) for load in given), default=0) for axis in total.axes}
+    steps = {
+        axis: min(filter(None, (stride(load, axis) for load in given)), default=0)
+        for axis in total.axes
+    }
     return tuple(sorted(total.axes, key=lambda axis: -steps[axis]))

@@ -56,7 +56,7 @@ def live_progress() -> Iterator[Callable[[Status], None]]:
 
 
 def _table(first: str, *numbers: str) -> Table:
-    table = Table(box=box.SIMPLE_HEAD, pad_edge=False)
+    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
     table.add_column(first, overflow="fold")
     for heading in numbers:
         table.add_column(heading, justify="right")
@@ -77,7 +77,7 @@ def show_tasks(tasks: Sequence[Task]) -> None:
 def show_report(report: Report) -> None:
     kind, screen = "measured" if report.measured else "predicted", console()
     total = sum(task.weight * (task.after_us or 0.0) for task in report.tasks) or 1.0
-    table = _table("task", "calls", "trials", "share", f"before, {kind} us", f"after, {kind} us")
+    table = _table("task", "calls", "trials", "share", f"before, us\n{kind}", f"after, us\n{kind}")
     for task in sorted(report.tasks, key=lambda task: -task.weight * (task.after_us or 0.0)):
         share = "-" if task.after_us is None else f"{task.weight * task.after_us / total:.1%}"
         times = _time(task.before_us), _time(task.after_us)

@@ -14,7 +14,7 @@ from ansorlite.errors import WrongAnswer
 from ansorlite.ir.definition import Definition
 from ansorlite.ir.graph import Program
 from ansorlite.measure.bench import Bench
-from ansorlite.plan.kernel import Binary, KernelSpec, toolchain
+from ansorlite.plan.kernel import Binary, KernelSpec
 from ansorlite.plan.plan import If, Launch, Plan, Step
 from ansorlite.plan.records import Log
 from ansorlite.plan.target import Target
@@ -70,7 +70,7 @@ def assemble(
     *,
     chained: bool = True,
 ) -> Package:
-    """Build what `binaries` lacks. On a GPU, check every kernel that the log does not vouch for.
+    """Build what `binaries` lacks. On a GPU, check all but those of them that the log vouches for.
 
     A kernel that fails is replaced, with a warning.
     """
@@ -90,7 +90,7 @@ def assemble(
         verdict = verdicts(known, definition, plan.target).get(spec.digest)
         if verdict in ("wrong", "crash"):
             return f"the log has it as {verdict!r}"
-        is_vouched = verdict == "ok" and binary.toolchain == toolchain()
+        is_vouched = verdict == "ok" and spec.digest in given
         if (misfit := binary.misfit(plan.target)) or is_vouched or not machine.has_gpu:
             return misfit
         return Bench(definition, machine.device).check(spec, binary)

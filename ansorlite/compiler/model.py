@@ -61,9 +61,9 @@ class Model:
     ) -> dict[str, Any]:
         """The outputs by name. Those named in `out` are written into the arrays given there."""
         tensors = calling.tensors_for(self._types, inputs)
-        expect("out", out, Mapping | None, "a dict of arrays by name")
-        if not out:
+        if out is None:
             return calling.like(self._engine.run(tensors, {}), inputs.values())
+        expect("out", out, Mapping, "a dict of arrays by name")
         if unknown := [name for name in out if name not in self._output_types]:
             raise Error(f"out has {unknown}, but the outputs are {self.outputs}")
         results = self._engine.run(tensors, {name: self._target(name, out[name]) for name in out})

@@ -17,7 +17,7 @@ from ansorlite.measure.oracle import Oracle
 from ansorlite.measure.timing import time_us
 from ansorlite.plan.kernel import Binary, KernelSpec, Packing
 from ansorlite.runtime.device import Device, Run, Scratch, arguments_of, grid_of
-from ansorlite.runtime.tensors import packed
+from ansorlite.runtime.tensors import packed, settled
 
 _ROUNDS = 5
 _ROUND_US = 200  # A round has about this much work, within the limits below.
@@ -112,7 +112,7 @@ class Bench:
             if x.constant:
                 copies = self._copies.setdefault((slot, packing), [])
                 while len(copies) <= copy:
-                    copies.append(packed(tensors[slot], packing))
+                    copies.append(settled(packed(tensors[slot], packing)))
                 tensors[slot] = copies[copy]
         return tensors
 

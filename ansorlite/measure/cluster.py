@@ -15,7 +15,8 @@ from ansorlite.runtime.build import cores
 #: Ray reads these when it is imported. The first makes it use 127.0.0.1 as the node's address,
 #: where it would otherwise find one by opening a socket towards a public name server.
 _LOOPBACK = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_USAGE_STATS_ENABLED": "0"}
-_QUIET = {"RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "0"}
+#: The second keeps Ray from printing the errors of jobs that were queued behind a crash.
+_QUIET = {"RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "0", "RAY_IGNORE_UNHANDLED_ERRORS": "1"}
 _OBJECT_STORE_BYTES = 1 << 30
 
 

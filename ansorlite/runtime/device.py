@@ -35,6 +35,10 @@ class Device(Protocol):
     @property
     def where(self) -> torch.device: ...
 
+    @property
+    def stream(self) -> int:
+        """The caller's stream."""
+
     def bind(
         self,
         spec: KernelSpec,

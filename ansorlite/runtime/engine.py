@@ -16,7 +16,14 @@ from ansorlite.ir import dtypes
 from ansorlite.plan.kernel import Binary, Packing
 from ansorlite.plan.plan import If, Launch, Plan, Step
 from ansorlite.runtime.device import Device, Run, Scratch
-from ansorlite.runtime.tensors import concrete, from_numpy, packed, symbol_sizes, torch_type
+from ansorlite.runtime.tensors import (
+    concrete,
+    from_numpy,
+    packed,
+    settled,
+    symbol_sizes,
+    torch_type,
+)
 
 _SHAPES_KEPT = 64
 
@@ -109,7 +116,7 @@ class Engine:
     def _weight(self, name: str, packing: Packing | None) -> torch.Tensor:
         if (name, packing) not in self._weights:
             weight = from_numpy(self.plan.constants[name]).to(self.device.where)
-            self._weights[name, packing] = packed(weight, packing)
+            self._weights[name, packing] = settled(packed(weight, packing))
         return self._weights[name, packing]
 
     def _tree(
@@ -137,8 +144,10 @@ class Engine:
 
     def _follow_last_run(self) -> None:
         """Runs share the arena, so one on another stream waits for the one before."""
-        if self._arena.is_cuda and not torch.cuda.is_current_stream_capturing():
-            stream = torch.cuda.current_stream(self.device.where)
-            if self._last_stream is not None and self._last_stream != stream:
-                stream.wait_stream(self._last_stream)
-            self._last_stream = stream
+        last = self._last_stream
+        if not self._arena.is_cuda or (last is not None and last.cuda_stream == self.device.stream):
+            return
+        if not torch.cuda.is_current_stream_capturing():
+            self._last_stream = torch.cuda.current_stream(self.device.where)
+            if last is not None:
+                self._last_stream.wait_stream(last)

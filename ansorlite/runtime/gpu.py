@@ -65,7 +65,6 @@ class Gpu:
 
     @property
     def stream(self) -> int:
-        """The caller's stream."""
         return int(torch._C._cuda_getCurrentRawStream(self.where.index))
 
     def function(self, binary: Binary) -> _Function:

@@ -40,6 +40,7 @@ Watcher = Callable[[torch.Tensor, np.ndarray[Any, Any]], None]
 
 class Interpreter:
     where = torch.device("cpu")
+    stream = 0
 
     def bind(
         self,

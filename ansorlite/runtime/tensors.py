@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -46,6 +46,9 @@ def to_numpy(tensor: torch.Tensor) -> Array:
 
 def as_tensor(value: Any, name: str, dtype: str) -> torch.Tensor:
     """A caller's array as a tensor. It is never converted to another type."""
+    is_plain = type(value) is torch.Tensor and not value.requires_grad
+    if is_plain and value.dtype is torch_type(dtype) and value.layout is torch.strided:
+        return cast(torch.Tensor, value)
     if isinstance(value, np.ndarray | np.generic):
         given = value.dtype.name
         tensor = from_numpy(np.asarray(value)) if given == dtype else None
@@ -62,14 +65,18 @@ def as_tensor(value: Any, name: str, dtype: str) -> torch.Tensor:
 
 
 def packed(weight: torch.Tensor, packing: Packing | None) -> torch.Tensor:
-    """A finished copy of a contiguous weight: overlapped kernels read it without waiting."""
+    """A copy of a contiguous weight, in the order in which a kernel reads it."""
     if packing is not None:
         start = int(weight.storage_offset()) + packing.offset
         weight = weight.as_strided(packing.shape, packing.strides, start)
-    copy = weight.clone(memory_format=torch.contiguous_format)
-    if copy.is_cuda:
-        torch.cuda.current_stream(copy.device).synchronize()
-    return copy
+    return weight.clone(memory_format=torch.contiguous_format)
+
+
+def settled(weight: torch.Tensor) -> torch.Tensor:
+    """The weight, once it is written: an overlapped kernel reads it without waiting."""
+    if weight.is_cuda:
+        torch.cuda.current_stream(weight.device).synchronize()
+    return weight
 
 
 def concrete(shape: Shape, sizes: Mapping[str, int]) -> tuple[int, ...]:

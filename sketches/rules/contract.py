@@ -179,9 +179,10 @@ def choose_transfers(nest: Nest, choose: Choices) -> Nest:
     """How operands travel: the packing of weights, and what the copy engine takes."""
     products = [(t, sweep) for t, sweep in nest.sweeps.items() if sweep.product_block]
     has_weights = any(_has_weights(operand) for _, sweep in products for operand, _ in sweep.staged)
-    if has_weights:
-        nest = nest.but(reduction_last=choose.whether("weights_along_k", default=True))
-    if nest.target.has_descriptors and all(on_tensor_cores(nest, t) for t, _ in products):
+    all_fast = all(on_tensor_cores(nest, total) for total, _ in products)
+    if has_weights:  # Without tensor cores, each thread reads a run of columns.
+        nest = nest.but(reduction_last=choose.whether("weights_along_k", default=all_fast))
+    if nest.target.has_descriptors and all_fast:
         options = ["none", *["weights"] * has_weights, "loads", "all"]
         nest = nest.but(windows=choose.among("descriptors", options))
     return nest

@@ -27,11 +27,13 @@ def ansorlite(tmp_path):
 
 def test_a_file_is_tuned_saved_and_run(ansorlite, device, tmp_path):
     done = ansorlite(f"tune net.onnx --shape batch=4 --trials 8 --precision fp16 --device {device}")
-    kind, other = ("predicted", "measured us") if device == "cpu" else ("measured", "predicted")
+    kind, other = (
+        ("predicted", "Network, measured") if device == "cpu" else ("measured", "predicted")
+    )
     for words in (
         "MatMul+Relu 4x24 over 40",
         "100.0%",
-        f"after, {kind} us",
+        f"Network, {kind}",
         "Error against onnxruntime",
     ):
         assert words in done.stdout

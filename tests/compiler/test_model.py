@@ -161,3 +161,16 @@ def test_a_kernel_that_answers_wrong_is_replaced_when_the_model_is_built(device,
 def test_gpus_without_tensor_cores_in_triton_are_refused():
     with pytest.raises(al.Error, match="needs sm_80 or later"):
         replace(TARGETS["a100"], name="Tesla T4", arch=75)
+
+
+def test_a_kernel_packs_its_weights_and_takes_unaligned_inputs(device):
+    task, machine = al.tasks.conv2d(1, 9, 9, 16, 24, 3, padding=1), machine_for(device, None)
+    default = Space(task.definition, machine.target).candidate()
+    plan = plan_of(Program.of(task.definition), machine.target, [default])
+    kernel = al.Kernel(assemble(plan, machine, chained=False), machine)
+    x = torch.randn(1 + 9 * 9 * 16, device=device).half()[1:].view(1, 9, 9, 16)
+    w = torch.randn(24, 16, 3, 3, device=device).half() / 12
+    expected = torch.conv2d(x.permute(0, 3, 1, 2).double(), w.double(), padding=1)
+    torch.testing.assert_close(
+        kernel(x, w), expected.permute(0, 2, 3, 1).half(), atol=2e-3, rtol=2e-3
+    )

@@ -21,6 +21,23 @@ def test_same_padding_counts_dilation():
     close(got["y"], torch.conv2d(torch.tensor(x), torch.tensor(w), padding=2, dilation=2))
 
 
+def test_transposed_same_padding_drops_the_last_row_and_column():
+    x, w = normal(1, 1, 4, 4), normal(1, 2, 3, 3)
+    got = run('y = ConvTranspose<auto_pad="SAME_UPPER", strides=[2,2]>(x, w)', {"x": x, "w": w})
+    close(got["y"], torch.conv_transpose2d(torch.tensor(x), torch.tensor(w), stride=2)[..., :8, :8])
+
+
+@pytest.mark.parametrize("dilation", [1, 2])
+@pytest.mark.parametrize(("stride", "taps"), [(1, 3), (2, 4), (3, 2), (3, 5)])
+def test_transposed_convolutions_in_groups(stride, taps, dilation):
+    inputs = {"x": normal(2, 4, 7), "w": normal(4, 3, taps), "b": normal(6)}
+    window = f"group=2, strides=[{stride}], dilations=[{dilation}], pads=[1, 1]"
+    got = run(f"y = ConvTranspose<{window}>(x, w, b)", inputs)["y"]
+    close(
+        got, torch.conv_transpose1d(*map(torch.tensor, inputs.values()), stride, 1, 0, 2, dilation)
+    )
+
+
 def test_a_ceil_mode_average_counts_padding_but_not_overhang():
     window = "kernel_shape=[3,3], strides=[2,2], pads=[1,1,1,1], ceil_mode=1, count_include_pad=1"
     got = run(f"y = AveragePool<{window}>(x)", {"x": RAMP}, opset=19)

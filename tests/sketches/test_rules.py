@@ -40,6 +40,10 @@ def test_definitions_that_no_operator_has_reach_the_tensor_cores(name):
     assert "wgmma.mma_async" in ptx(spec)
 
 
+def test_a_transposed_convolution_is_a_product_for_each_phase():
+    assert "tl.dot(" in body(kernel(zoo.build("transposed_conv")[0]))
+
+
 def test_attention_makes_one_pass_over_its_keys():
     source = body(kernel(al.tasks.attention(1, 2, 512, 64), block_k=64))
     assert source.count("for ") == 1

@@ -208,6 +208,13 @@ def conv3d():
 
 
 @_entry
+def transposed_conv():
+    x, w = half(1, 24, 9, 8), half(24, 20, 4, 3, weight=True)
+    y = windows.conv_transpose(x, w, strides=[2, 2], pads=[1] * 4, output_padding=[0, 1])
+    return [x, w], y, lambda x, w: F.conv_transpose2d(x, w, None, 2, 1, (0, 1))
+
+
+@_entry
 def conv_of_an_activation():
     """The padding is zero after the prologue, not before it."""
     x, w = half(1, 16, 6, 6), half(16, 16, 3, 3, weight=True)

@@ -10,7 +10,7 @@ from ansorlite.errors import Error, Unsupported
 from ansorlite.frontend.operators.shapes import at_or, static
 from ansorlite.frontend.registry import lowers
 from ansorlite.ir import scalars
-from ansorlite.ir.expr import Expr, apply, const, inside, position
+from ansorlite.ir.expr import Expr, all_of, apply, const, inside, less, position
 from ansorlite.ir.index import Ix, product
 from ansorlite.ir.tensor import Tensor, compute, reduce_over, sum_over
 
@@ -33,6 +33,17 @@ class Slide:
         return place * self.stride + tap * self.dilation - self.before
 
 
+def _padding(auto_pad: str, pads: Sizes | None, count: int) -> Sizes:
+    if auto_pad not in ("NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER"):
+        raise Error(f"{auto_pad!r} is not a kind of padding")
+    return pads if pads and auto_pad == "NOTSET" else [0] * 2 * count
+
+
+def _halves(total: int, auto_pad: str) -> tuple[int, int]:
+    before = total // 2 if auto_pad == "SAME_UPPER" else total - total // 2
+    return before, total - before
+
+
 def slides(
     x: Tensor,
     kernel: Sizes,
@@ -43,9 +54,7 @@ def slides(
     ceil_mode: int = 0,
 ) -> list[Slide]:
     count, found = len(kernel), []
-    if auto_pad not in ("NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER"):
-        raise Error(f"{auto_pad!r} is not a kind of padding")
-    amounts = pads if pads and auto_pad == "NOTSET" else [0] * 2 * count
+    amounts = _padding(auto_pad, pads, count)
     for extent, taps, stride, dilation, before, after in zip(
         static(x)[2:],
         kernel,
@@ -58,8 +67,7 @@ def slides(
         reach = (taps - 1) * dilation + 1
         if auto_pad.startswith("SAME"):
             total = max((-(-extent // stride) - 1) * stride + reach - extent, 0)
-            before = total // 2 if auto_pad == "SAME_UPPER" else total - total // 2
-            after = total - before
+            before, after = _halves(total, auto_pad)
         room = extent + before + after - reach
         if room < 0 and not ceil_mode:
             raise Error(f"a window of {reach} does not fit in {room + reach} elements")
@@ -110,6 +118,83 @@ def conv(
         return total if bias is None else total + bias[f]
 
     return compute([x.shape[0], filters, *(slide.positions for slide in window)], element)
+
+
+@lowers("ConvTranspose")
+def conv_transpose(
+    x: Tensor,
+    w: Tensor,
+    bias: Tensor | None = None,
+    *,
+    auto_pad: str = "NOTSET",
+    dilations: Sizes | None = None,
+    group: int = 1,
+    kernel_shape: Sizes | None = None,
+    output_padding: Sizes | None = None,
+    pads: Sizes | None = None,
+    strides: Sizes | None = None,
+) -> Tensor:
+    """Each result meets only the taps of its own phase, so no product is spent on zeros."""
+    channels, share, *kernel = static(w)
+    count, depth = len(kernel), channels // group
+    if x.shape[1] != depth * group or (bias is not None and bias.shape != (share * group,)):
+        raise Error(f"{w!r} and its bias do not fit {x!r} in {group} groups")
+    amounts, spreads = _padding(auto_pad, pads, count), []
+    for extent, taps, stride, dilation, extra, before, after in zip(
+        static(x)[2:],
+        kernel,
+        strides or [1] * count,
+        dilations or [1] * count,
+        output_padding or [0] * count,
+        amounts[:count],
+        amounts[count:],
+        strict=True,
+    ):
+        full = (extent - 1) * stride + (taps - 1) * dilation + 1 + extra
+        if auto_pad.startswith("SAME"):
+            if full < extent * stride:
+                raise Unsupported("SAME padding has no agreed size for a kernel below its stride")
+            before, after = _halves(full - extent * stride, auto_pad)
+        spreads.append(_Spread(stride, dilation, before, taps, full - before - after))
+
+    def element(n: Ix, f: Ix, *place: Ix) -> Expr:
+        def term(c: Ix, *step: Ix) -> Expr:
+            channel = f // share * depth + c
+            found = [
+                spread.meeting(p, s) for spread, p, s in zip(spreads, place, step, strict=True)
+            ]
+            sources, taps, meets = zip(*found, strict=True)
+            value = apply("where", all_of(meets), at_or(x, [n, channel, *sources], 0), 0)
+            return value * at_or(w, [channel, f % share, *taps], 0)
+
+        total = sum_over([depth, *(spread.steps for spread in spreads)], term)
+        return total if bias is None else total + bias[f]
+
+    return compute([x.shape[0], share * group, *(spread.positions for spread in spreads)], element)
+
+
+@dataclass(frozen=True)
+class _Spread:
+    """How a transposed convolution spreads its inputs along one dimension."""
+
+    stride: int
+    dilation: int
+    before: int
+    taps: int
+    positions: int
+
+    @property
+    def steps(self) -> int:
+        return -(-self.taps // self.stride) if self.dilation == 1 else self.taps
+
+    def meeting(self, place: Ix, step: Ix) -> tuple[Ix, Ix, Expr]:
+        """The input and the tap that a result meets at one step, and whether it does."""
+        moved = place + self.before
+        if self.dilation == 1:
+            tap = moved % self.stride + step * self.stride
+            return moved // self.stride - step, tap, less(tap, self.taps)
+        moved -= step * self.dilation
+        return moved // self.stride, step, less(moved % self.stride, 1)
 
 
 def _pooled(x: Tensor, window: Sequence[Slide], element: Callable[..., Expr]) -> Tensor:

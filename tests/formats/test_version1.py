@@ -1,0 +1,28 @@
+"""Files of format 1, which every later version must open. Never write these again."""
+
+from pathlib import Path
+
+import numpy as np
+import torch
+
+import ansorlite as al
+from ansorlite.plan.records import Log
+from support.graphs import normal
+
+HERE = Path(__file__).parent
+
+
+def test_a_saved_model(device):
+    x, w = normal(20, 64), (np.arange(64 * 24).reshape(64, 24) % 7 - 3) / 16
+    got = al.load(HERE / "version1.ansor", device=device)(x)
+    np.testing.assert_allclose(got, torch.tensor(x @ w).softmax(-1), atol=1e-3)
+
+
+def test_a_log():
+    log = Log(HERE / "version1.jsonl")
+    (matmul,), (attention,) = log.trials.values()
+    ((network,),) = log.networks.values()
+    assert matmul.definition == al.tasks.matmul(1024, 1024, 1024).definition
+    assert (matmul.outcome, matmul.gpu) == ("ok", "NVIDIA H100 80GB HBM3")
+    assert (attention.outcome, attention.schedule.knobs["block_k"]) == ("crash", 128)
+    assert (len(network.schedules), len(network.times_us)) == (52, 21)
