@@ -112,6 +112,8 @@ class Loop(Node):
     step: Axis
     carried: tuple[Carried, ...]
     updates: tuple[Expr, ...]
+    #: Ends the loop early, if it is below the step's extent.
+    stop: Ix | None
 
     @property
     def bound(self) -> tuple[Axis, ...]:
@@ -142,9 +144,11 @@ class Write:
     value: Expr
 
 
-def looped(carried: Sequence[Carried], update: Callable[..., Sequence[Expr]]) -> tuple[Result, ...]:
+def looped(
+    carried: Sequence[Carried], update: Callable[..., Sequence[Expr]], stop: Ix | None = None
+) -> tuple[Result, ...]:
     """The variables after `variables = update(*variables)` has run for every step."""
-    loop = Loop(carried[0].step, tuple(carried), tuple(update(*carried)))
+    loop = Loop(carried[0].step, tuple(carried), tuple(update(*carried)), stop)
     return tuple(Result(loop, number) for number in range(len(carried)))
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -53,5 +54,11 @@ def compile(
 
 def _compiled(network: Network, machine: Machine, log: Log) -> Model:
     program, target = network.program, machine.target
+    if log.path and not any(log.trials.get(definition.key) for definition in program.weights):
+        warnings.warn(
+            f"{log.path} has no record of this network at these shapes and this precision; "
+            "it gets default schedules",
+            stacklevel=3,
+        )
     plan = plan_of(program, target, choose(log, program, spaces_of(program, target), target))
     return Model(assemble(plan, machine, log) if machine.has_gpu else Package(plan, {}), machine)

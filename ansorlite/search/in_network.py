@@ -49,11 +49,16 @@ class NetworkTuner:
         challengers = {task.key: tuner.finalists(task, _FINALISTS) for task in tasks}
         for _ in range(_MOST_PASSES):
             for task in tasks:
-                tuner.wait(lambda t=task: not self._waiting[t.key] or tuner.options.elapsed > until)  # type: ignore[misc]
-                if tuner.options.elapsed > until:
+                if not self._is_ready(task, until):
                     return
                 self._contest(task, challengers[task.key])
                 challengers[task.key] = self._neighbours(task, trials)
+
+    def _is_ready(self, task: Task, until: float) -> bool:
+        """Wait for the task's trials to end, unless time runs out first."""
+        options = self._tuner.options
+        self._tuner.wait(lambda: not self._waiting[task.key] or options.elapsed > until)
+        return options.elapsed <= until
 
     def times(self, versions: Sequence[Version], rounds: int) -> list[list[float]] | None:
         """Each version's times, or None if one of them cannot run."""

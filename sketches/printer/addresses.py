@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from ansorlite.ir.expr import Expr, Loaded, conjuncts
+from ansorlite.ir.expr import FALSE, Expr, Loaded, conjuncts, less
 from ansorlite.ir.index import (
     Atom,
     Axis,
@@ -62,9 +62,12 @@ class AddressPrinter:
         raise NotImplementedError
 
     @contextmanager
-    def _loop(self, step: Axis) -> Iterator[None]:
-        name = self.scopes.name(step.name)
-        with self.scopes.loop(f"for {name} in range({self.index(step.extent).text}):", step):
+    def _loop(self, step: Axis, stop: Ix | None = None) -> Iterator[None]:
+        name, end = self.scopes.name(step.name), self.index(step.extent).text
+        if stop is not None:
+            fits = less(step.extent, stop) is FALSE
+            end = self.index(stop).text if fits else f"tl.minimum({self.index(stop).text}, {end})"
+        with self.scopes.loop(f"for {name} in range({end}):", step):
             self.scopes.known[step] = self._widened_index(name)
             yield
 

@@ -162,7 +162,7 @@ class ValuePrinter(AddressPrinter):
             block = Value(f"tl.full({start}, {spelling.type_name(dtype)})", carried.lanes, dtype)
             variables.append(self.scopes.assign(carried.name, block))
 
-        with self._loop(loop.step):
+        with self._loop(loop.step, loop.stop):
             self.scopes.known.update(zip(loop.carried, variables, strict=True))
             # A lone variable can be overwritten at once; several are all read first.
             compute = self._compute if len(variables) == 1 else self._named

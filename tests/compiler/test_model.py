@@ -140,6 +140,10 @@ def test_compile_takes_the_fastest_record_that_is_still_true(tmp_path):
     note(wrong, 1.0, outcome="wrong", times_us=())
     model = al.compile(FILE, precision="fp16", log=log.path, device="cpu")
     assert model.sources[0] == fast.spec.source
+    with pytest.warns(
+        UserWarning, match="no record of this network at these shapes and this precision"
+    ):
+        al.compile(FILE, log=log.path, device="cpu")
 
 
 def test_a_kernel_that_answers_wrong_is_replaced_when_the_model_is_built(device, monkeypatch):

@@ -1,5 +1,6 @@
 """The rules are general, and what they print is what the hardware wants."""
 
+import math
 import re
 from dataclasses import replace
 from random import Random
@@ -7,6 +8,7 @@ from random import Random
 import pytest
 
 import ansorlite as al
+from ansorlite.frontend.operators.products import matmul
 from ansorlite.measure.bench import Bench
 from ansorlite.plan.schedule import Schedule
 from ansorlite.plan.target import TARGETS
@@ -38,6 +40,20 @@ def test_definitions_that_no_operator_has_reach_the_tensor_cores(name):
     spec = kernel(zoo.build(name)[0])
     assert body(spec).count("tl.dot(") == 2
     assert "wgmma.mma_async" in ptx(spec)
+
+
+@pytest.mark.parametrize("shift", [-40, 0, 30])
+@pytest.mark.parametrize("hidden", [-math.inf, -3e38])
+def test_blocks_are_skipped_only_behind_a_causal_mask_of_minus_infinity(hidden, shift):
+    d = al.define
+    q, k, v = zoo.half(70, 16), zoo.half(16, 90), zoo.half(90, 16)
+    mask = d.compute((70, 90), lambda i, j: d.where(j <= i + shift, 0.0, hidden))
+    weights = d.softmax(matmul(q, k) + mask)
+    y = matmul(d.where(d.isnan(weights), 0, weights), v)
+    task = al.tasks.define([q, k, v], y, precision="fp16")
+    spec = kernel(task, block_m=32, block_k=16)
+    assert ("in range(6)" not in body(spec)) == (hidden == -math.inf)
+    assert Bench(task.definition, open_device("cpu")).check(spec, build(spec, 90)) is None
 
 
 def test_a_transposed_convolution_is_a_product_for_each_phase():

@@ -48,7 +48,7 @@ def test_other_gpus_get_only_what_they_have(name, target):
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", zoo.NAMES)
 def test_random_schedules_are_right_on_the_gpu(name):
-    """Triton miscompiles about one kernel in a thousand, and 3.6 does so to one of these.
+    """Triton miscompiles a few kernels in ten thousand, and 3.6 does so to one of these.
 
     Such a kernel is right in the interpreter, and on the GPU wrong in the same way every time.
     """
