@@ -59,6 +59,7 @@ class Features:
     unrolled: float = 0
     reduction_last: float = 0
     windows: float = 0
+    halved: float = 0
     early_loads: float = 0
     overlap: float = 0
     prefetch: float = 0
@@ -135,6 +136,7 @@ def features(nest: Nest) -> Features:
         swapped=rows.rank > columns.rank,
         reduction_last=nest.reduction_last,
         windows=("none", "weights", "loads", "all").index(nest.windows),
+        halved=nest.halved,
         early_loads=nest.early_loads,
         overlap=("off", "late", "early", "first").index(nest.overlap),
         prefetch=nest.prefetch,

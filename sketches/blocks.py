@@ -94,6 +94,24 @@ class Dot(Expr):
 
 
 @dataclass(frozen=True, eq=False)
+class Half(Expr):
+    """The first or second half of a block along its last lane, `whole`."""
+
+    value: Expr
+    whole: Lane
+    lane: Lane
+    number: int
+
+    @property
+    def dtype(self) -> str:
+        return self.value.dtype
+
+    @property
+    def bound(self) -> tuple[Axis, ...]:
+        return (self.whole,)
+
+
+@dataclass(frozen=True, eq=False)
 class Carried(Expr):
     """A loop's variable, as it stands at the start of a step."""
 

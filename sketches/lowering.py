@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import reduce
 from typing import Any
@@ -24,10 +24,10 @@ from ansorlite.ir.expr import (
     within,
 )
 from ansorlite.ir.index import Axis, Ix, flatten, highest, product, unflatten
-from ansorlite.ir.node import Visit, rewriter
+from ansorlite.ir.node import Visit, rewriter, substituter
 from ansorlite.ir.tensor import Tensor
 from ansorlite.plan.kernel import Packing
-from ansorlite.sketches.blocks import Lane, Read, Write, lanes_of
+from ansorlite.sketches.blocks import Half, Lane, Read, Write, lanes_of
 from ansorlite.sketches.nest import Nest, Store, Tile
 from ansorlite.sketches.packing import packed_loads
 from ansorlite.sketches.windows import as_transfer
@@ -79,6 +79,7 @@ class Lowering:
         self._fuse = self._indexer(digits)
         self._place = self._indexer(places)
         self._visit = rewriter(self._lower)
+        self._total: Callable[[Reduce], Expr] = self._swept
         #: False on lanes that hang over the end of the innermost tile.
         self.guard = guard
 
@@ -105,6 +106,15 @@ class Lowering:
             guards.append(less(digits[tile.axes[-1]], tile.axes[-1].extent))
         guard = self._indexer(places)(all_of(guards))
         return Lowering(self._shared, {**self._digits, **digits}, places, guard)
+
+    def half(self, tile: Tile, number: int) -> Lowering:
+        """The same place, on one half of a tile's lanes. Reductions are still done whole."""
+        whole, lane = lane_of(tile), Lane(f"{tile.name}_half", tile.block // 2, tile.rank)
+        narrow = substituter({whole: lane.index + number * lane.extent})
+        places = {place: narrow(position) for place, position in self._places.items()}
+        halved = Lowering(self._shared, self._digits, places, narrow(self.guard))
+        halved._total = lambda total: Half(self(total), whole, lane, number)
+        return halved
 
     def combined(self, op: str, partial: Expr, tile: Tile) -> Expr:
         """The total over all parts of a split tile, always added up in the same order."""
@@ -156,11 +166,14 @@ class Lowering:
                 if set(lanes_of(mask)) <= set(lanes_of(read.offset)):
                     return self._read(load, mask, const(fill.value, load.dtype))
             case Reduce():
-                key = node, *(self.index(axis.index) for axis in sorted(node.free, key=str))
-                if key not in self._shared.totals:
-                    self._shared.totals[key] = self.nest.sweeps[node].lower(node, self)
-                return self._shared.totals[key]
+                return self._total(node)
         return None if isinstance(node, Expr) else self.index(node)
+
+    def _swept(self, total: Reduce) -> Expr:
+        key = total, *(self.index(axis.index) for axis in sorted(total.free, key=str))
+        if key not in self._shared.totals:
+            self._shared.totals[key] = self.nest.sweeps[total].lower(total, self)
+        return self._shared.totals[key]
 
     def _read(self, load: Load, condition: Expr, fill: Const) -> Read:
         """Every read is masked by its tensor's bounds, unless they provably hold."""
@@ -197,8 +210,10 @@ def lower(nest: Nest) -> Lowered:
         for tile in nest.tiles:
             lowering = lowering.enter(tile, None if tile.serial else grid[tile][0].index, copy)
             guards.append(lowering.guard)
+        halves = (lowering.half(nest.tiles[-1], number) for number in range(2))
         writes += [
-            lowering.write(store, all_of(guards))
+            piece.write(store, all_of([*guards[:-1], piece.guard]))
+            for piece in (halves if nest.halved else [lowering])
             for store in nest.stores
             if highest(store.place.tensor.size)
         ]

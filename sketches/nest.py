@@ -118,6 +118,8 @@ class Nest:
     reduction_last: bool = True
     #: Which transfers the copy engine takes where it can: "none", "weights", "loads" or "all".
     windows: str = "none"
+    #: Whether the epilogue takes the columns in two halves, and so stages half as much.
+    halved: bool = False
     #: Whether what the epilogue reads is loaded ahead of the loops.
     early_loads: bool = False
     #: When the next kernel may start: "off", "first", "early" or "late".

@@ -13,6 +13,7 @@ from ansorlite.sketches.blocks import (
     Across,
     Carried,
     Dot,
+    Half,
     Lane,
     Loop,
     Read,
@@ -94,6 +95,11 @@ class ValuePrinter(AddressPrinter):
                 return self._across(op, lane, inner)
             case Dot():
                 return self._dot(node)
+            case Half(whole, _, _, number):
+                halves: list[Value] = self._once(
+                    whole, lambda: self._halves(whole, lanes), "halves"
+                )
+                return halves[number]
             case Result(loop, number):
                 results: list[Value] = self._once(loop, lambda: self._run(loop))
                 return results[number]
@@ -153,6 +159,13 @@ class ValuePrinter(AddressPrinter):
         if dtype == "float32":
             options.append(f'input_precision="{"tf32" if node.operand_type == "tf32" else "ieee"}"')
         return Value(f"tl.dot({', '.join(options)})", (rows, columns), "float32")
+
+    def _halves(self, whole: Expr, lanes: tuple[Lane, ...]) -> list[Value]:
+        rows, columns = (lane.extent for lane in lanes)
+        pairs = f"tl.reshape({self.value(whole).text}, [{rows}, 2, {columns}]).permute(0, 2, 1)"
+        names = [self.scopes.name(side) for side in ("left", "right")]
+        self.scopes.lines.append(f"{', '.join(names)} = tl.split({pairs})")
+        return [Value(name, lanes, "float32") for name in names]
 
     def _run(self, loop: Loop) -> list[Value]:
         variables = []

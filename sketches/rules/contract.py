@@ -185,6 +185,10 @@ def choose_transfers(nest: Nest, choose: Choices) -> Nest:
     if nest.target.has_descriptors and all_fast:
         options = ["none", *["weights"] * has_weights, "loads", "all"]
         nest = nest.but(windows=choose.among("descriptors", options))
+    rows, columns = nest.tiles[1:]
+    all_dots = all(isinstance(nest.sweeps[total], Contract) for total in nest.outermost)
+    if nest.windows == "all" and all_dots and columns.block >= 128 and rows.rank < columns.rank:
+        nest = nest.but(halved=choose.whether("halve_epilogue"))
     return nest
 
 

@@ -58,7 +58,8 @@ def launch(nest: Nest, choose: Choices) -> Nest:
     steps = max((nest.sweeps[total].tile.steps for total in products), default=1)
     if nest.persistent:  # The loop over tiles is pipelined too.
         each, once = (each, once) if each else (once, 0)
-        once += 2 * nest.tiles[1].block * nest.tiles[2].block  # Results on their way out.
+        leaving = nest.tiles[1].block * nest.tiles[2].block  # Results on their way out.
+        once += leaving if nest.halved else 2 * leaving
         steps *= -(-nest.programs // nest.persistent)
     if each:
         room = min((nest.target.shared_memory - once - _RESERVED) // each, steps + 1)

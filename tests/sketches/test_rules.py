@@ -81,6 +81,16 @@ def test_descriptors_move_operands_and_results_with_the_copy_engine():
     assert "cp.async.bulk.tensor" in ptx(spec)
 
 
+@pytest.mark.parametrize("split", [1, 2])
+@pytest.mark.parametrize("name", ["aligned_matmul", "gated_matmuls"])
+def test_an_epilogue_in_halves_covers_ragged_columns(name, split):
+    task = zoo.build(name)[0]
+    knobs = {"block_m": 64, "block_n": 128, "block_k": 32, "descriptors": "all"}
+    spec = kernel(task, split=split, halve_epilogue=True, **knobs)
+    assert len(re.findall(r"y_blocks.store|tl.store\(y_ptr", body(spec))) == 2
+    assert Bench(task.definition, open_device("cpu")).check(spec, build(spec, 90)) is None
+
+
 def test_a_row_that_fits_is_loaded_once_and_needs_no_loop():
     source = body(kernel(al.tasks.layer_norm(64, 768)))
     assert source.count("tl.load(x_ptr") == 1
