@@ -7,7 +7,7 @@ only those worth compiling are lowered and printed.
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache
 from typing import TYPE_CHECKING, Any, Self
 
@@ -129,9 +129,7 @@ class Nest:
     stages: int = 1
 
     def but(self, **changes: Any) -> Self:
-        changed = object.__new__(type(self))  # As `replace`, in a tenth of its time.
-        changed.__dict__.update(self.__dict__, **changes)
-        return changed
+        return replace(self, **changes)
 
     def sweeping(self, total: Reduce, sweep: Sweep) -> Self:
         return self.but(sweeps={**self.sweeps, total: sweep})

@@ -71,11 +71,11 @@ class Model:
         return {name: out[name] if name in out else fresh[name] for name in results}
 
     def _target(self, name: str, array: Any) -> torch.Tensor:
-        flags = array.flags if isinstance(array, np.ndarray) else None
-        if flags and not (flags.writeable and flags.c_contiguous and array.dtype.isnative):
-            raise Error(f"the array for {name!r} must be writable and contiguous")
         tensor = as_tensor(array, name, self._output_types[name])
-        if not tensor.is_contiguous():
+        usable = tensor.is_contiguous()
+        if isinstance(array, np.ndarray):  # Otherwise the tensor is a copy of it.
+            usable = array.flags.writeable and array.flags.c_contiguous and array.dtype.isnative
+        if not usable:
             raise Error(f"the array for {name!r} must be writable and contiguous")
         return tensor
 
