@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import argparse
 import json
+import os
+import shutil
 import statistics
 import subprocess
 from collections.abc import Callable, Collection, Mapping
-from importlib import metadata
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -17,12 +19,16 @@ from ansorlite.measure.timing import time_us
 
 Row = dict[str, Any]
 
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # onnxruntime reads it when imported.
+
 
 def parser(description: str | None, names: Collection[str]) -> argparse.ArgumentParser:
     made = argparse.ArgumentParser(description=description)
     made.add_argument("rows", nargs="*", help=f"any of {', '.join(names)}; all by default")
     made.add_argument("--results", type=Path, required=True, help="JSON; rows in it are kept")
-    made.add_argument("--log", type=Path, help="the tuning log to resume from and add to")
+    made.add_argument(
+        "--log", type=Path, required=True, help="the tuning log to resume from and add to"
+    )
     made.add_argument("--commit", help="to note with each row, where git cannot tell")
     return made
 
@@ -36,13 +42,13 @@ def graphed(function: Callable[[], object], launches: int = 1) -> Callable[[], N
             for _ in range(3):
                 function()
         torch.cuda.synchronize()
-        with torch.cuda.graph(graph):
+        with torch.cuda.graph(graph, stream=side):
             for _ in range(launches):
                 function()
     return graph.replay
 
 
-def side_by_side(runs: Mapping[str, Callable[[], None]], repeats: int, launches: int = 1) -> Row:
+def side_by_side(runs: Mapping[str, Callable[[], Any]], repeats: int, launches: int = 1) -> Row:
     """Each run's median and quartiles in microseconds, over 41 rounds in which they take turns."""
     time_us(list(runs.values()), 5, repeats)
     rows = {}
@@ -52,23 +58,36 @@ def side_by_side(runs: Mapping[str, Callable[[], None]], repeats: int, launches:
     return rows
 
 
-def fill(
-    options: argparse.Namespace, names: Collection[str], measure: Callable[[str], Row]
-) -> None:
-    """Measure the rows that the results file lacks, and save after each."""
-    if unknown := set(options.rows) - set(names):
-        raise SystemExit(f"unknown rows {sorted(unknown)}; choose from {', '.join(names)}")
-    if not torch.cuda.is_available():
-        raise SystemExit("the benchmarks need a CUDA GPU")
-    git = subprocess.run(["git", "describe", "--always", "--dirty"], capture_output=True, text=True)
-    setting = {
-        "card": torch.cuda.get_device_name(),
-        "commit": options.commit or git.stdout.strip() or None,
-        "versions": {name: metadata.version(name) for name in ("torch", "triton", "onnxruntime")},
-    }
-    results = json.loads(options.results.read_text()) if options.results.exists() else {}
-    for name in options.rows or names:
-        if name not in results:
-            results[name] = measure(name) | setting
-            options.results.write_text(json.dumps(results, indent=1) + "\n")
-        print(name, json.dumps(results[name]), flush=True)
+class Results:
+    """A file of rows, saved after each one, so that a run that is cut short resumes."""
+
+    def __init__(
+        self, options: argparse.Namespace, names: Collection[str], default: Collection[str]
+    ) -> None:
+        if unknown := set(options.rows) - set(names):
+            raise SystemExit(f"unknown rows {sorted(unknown)}; choose from {', '.join(names)}")
+        if not torch.cuda.is_available():
+            raise SystemExit("the benchmarks need a CUDA GPU")
+        self._path, self._wanted = options.results, options.rows or list(default)
+        self._rows = json.loads(self._path.read_text()) if self._path.exists() else {}
+        packages = "torch", "triton", "onnxruntime"
+        self._setting = {
+            "card": torch.cuda.get_device_name(),
+            "commit": options.commit or _commit(),
+            "versions": {name: import_module(name).__version__ for name in packages},
+        }
+
+    def lacking(self, field: str) -> list[str]:
+        return [name for name in self._wanted if field not in self._rows.get(name, {})]
+
+    def add(self, name: str, fields: Row) -> None:
+        self._rows[name] = self._rows.get(name, {}) | fields | self._setting
+        self._path.write_text(json.dumps(self._rows, indent=1) + "\n")
+        print(name, json.dumps(fields), flush=True)
+
+
+def _commit() -> str | None:
+    if shutil.which("git") is None:
+        return None
+    command = ["git", "describe", "--always", "--dirty"]
+    return subprocess.run(command, capture_output=True, text=True).stdout.strip() or None

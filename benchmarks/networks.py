@@ -3,23 +3,35 @@
 from __future__ import annotations
 
 import argparse
-import copy
+import gc
 import itertools
+import multiprocessing
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import torch
-from torch import nn
 
 import ansorlite as al
 from ansorlite.cli.display import live_progress, show_report
 from ansorlite.compiler import verify
+from ansorlite.compiler.api import compiled
+from ansorlite.compiler.machine import machine_for
 from ansorlite.compiler.network import open_network
+from ansorlite.ir import dtypes
+from ansorlite.ir.expr import Loaded
+from ansorlite.ir.graph import Program
+from ansorlite.ir.index import highest
+from ansorlite.ir.node import walk
+from ansorlite.ir.structure import loads_in
+from ansorlite.plan.records import Log
+from ansorlite.plan.target import Target
 from ansorlite.tasks import networks
-from benchmarks import harness
+from benchmarks import harness, peers, together
 
 WORKLOADS = {
     f"{name}-{batch}": (name, batch)
@@ -32,95 +44,151 @@ WORKLOADS = {
     }.items()
     for batch in batches
 }
+#: Only for trying the benchmark itself.
+_EVERY = WORKLOADS | {"tiny-1": ("tiny", 1)}
+OTHER_PRECISIONS = ("fp32", "tf32", "bf16")
+_BUFFERS = 16  # More sets of inputs than a model keeps graphs for.
+
+Inputs = Mapping[str, torch.Tensor]
 
 
-def at_its_best(example: networks.Example) -> tuple[nn.Module, list[torch.Tensor]]:
-    """The module in fp16 and channels-last, with its batch norms folded."""
-    module = copy.deepcopy(example.module)
-    for parent in list(module.modules()):
-        for (first, conv), (second, norm) in itertools.pairwise(list(parent.named_children())):
-            if isinstance(conv, nn.Conv2d) and isinstance(norm, nn.BatchNorm2d):
-                setattr(parent, first, nn.utils.fuse_conv_bn_eval(conv, norm))
-                setattr(parent, second, nn.Identity())
-    layout: dict[str, Any] = {"memory_format": torch.channels_last}
-    inputs = [
-        x.cuda().half().contiguous(**layout) if x.ndim == 4 else x.cuda()
-        for x in example.inputs.values()
-    ]
-    return module.cuda().half().to(**layout), inputs
+def exported(workload: str) -> tuple[bytes, dict[str, Any]]:
+    example = networks.example(*_EVERY[workload])
+    return example.to_onnx(), {name: x.numpy() for name, x in example.inputs.items()}
 
 
-def replay_of(model: al.Model, inputs: dict[str, torch.Tensor]) -> Callable[[], None]:
-    """The model's own graph, without the copies in and out: the peers' graphs have none either."""
-    model.run(inputs)
-    return model._engine.instance({name: x.shape for name, x in inputs.items()}).run
+def tune(options: argparse.Namespace, file: bytes, inputs: Mapping[str, Any]) -> harness.Row:
+    settings = {"seconds": options.seconds, "precision": "fp16", "log": options.log}
+    with live_progress() as progress:
+        report = al.tune_network(file, inputs=inputs, progress=progress, **settings).report
+    assert report is not None
+    show_report(report)
+    return {"tuning_s": round(report.seconds, 1), "trials": len(report.history)}
 
 
-def host_us(model: al.Model, inputs: dict[str, torch.Tensor], calls: int = 50) -> float:
-    """The median time that a call keeps the host busy."""
-    times = []
-    for _ in range(calls):
+def roofline(program: Program, target: Target) -> harness.Row:
+    """The time of the arithmetic or of one pass over weights, inputs and outputs, at the peaks.
+
+    Tables that are indexed by data are left out, since few of their rows are read.
+    """
+    moved, sizes = {*program.constants, *program.inputs.values(), *program.outputs.values()}, {}
+    for call in program.calls:
+        loads = loads_in(*(stage.body for stage in call.definition.stages))
+        tables = {x.tensor for x in loads if any(isinstance(n, Loaded) for n in walk(x))}
+        tensors = call.definition.inputs + call.definition.stored
+        for name, x in zip(call.inputs + call.outputs, tensors, strict=True):
+            if name in moved and x not in tables:
+                sizes[name] = highest(x.size) * dtypes.ITEMSIZE[x.dtype]
+    flops, size = sum(call.definition.flops for call in program.calls), sum(sizes.values())
+    least = max(flops / target.tensor_tflops / 1e6, size / target.bandwidth / 1e3)
+    peaks = {"peak_tflops": target.tensor_tflops, "peak_gb_per_s": target.bandwidth}
+    return {"flops": flops, "bytes": size, **peaks, "us": round(least, 2)}
+
+
+def with_peak_mib(load: Callable[[], partial[Any]]) -> tuple[partial[Any], float]:
+    """A contender, and all that it holds at the height of a warm run: weights and inputs too."""
+    gc.collect()
+    torch._C._cuda_clearCublasWorkspaces()
+    before, run = torch.cuda.memory_allocated(), load()
+    run()
+    torch.cuda.reset_peak_memory_stats()
+    run()
+    return run, round((torch.cuda.max_memory_allocated() - before) / 2**20, 1)
+
+
+def on_gpu(model: al.Model, inputs: Inputs) -> partial[Any]:
+    return partial(model, *(x.cuda() for x in inputs.values()))
+
+
+def host_us(model: al.Model, inputs: Inputs, buffers: int) -> float:
+    """The median time that a call keeps the host busy, taking that many sets of inputs in turn."""
+    sets = [{name: x.cuda() for name, x in inputs.items()} for _ in range(buffers)]
+    times, results = [], []
+    for given in itertools.islice(itertools.cycle(sets), 200):
         torch.cuda.synchronize()
         began = time.perf_counter()
-        model.run(inputs)
+        result = model.run(given)
         times.append(time.perf_counter() - began)
+        results = [*results[-(buffers - 1) :], result] if buffers > 2 else [result]
     return round(statistics.median(times) * 1e6, 1)
 
 
-def measure(options: argparse.Namespace, workload: str) -> harness.Row:
-    example = networks.example(*WORKLOADS[workload])
-    file, inputs = example.to_onnx(), {name: x.cuda() for name, x in example.inputs.items()}
-    settings: dict[str, Any] = {"inputs": example.inputs, "precision": "fp16", "log": options.log}
-    row: harness.Row = {}
-    if options.seconds:
-        with live_progress() as progress:
-            model = al.tune_network(file, seconds=options.seconds, progress=progress, **settings)
-        report = model.report
-        assert report is not None
-        show_report(report)
-        row = {"tuning_s": round(report.seconds, 1), "trials": len(report.history)}
-        row["untuned_us"] = report.before_us and round(report.before_us, 1)
-    else:
-        model = al.compile(file, **settings)
-
-    network = open_network(file, example.inputs)
-    expected = verify.reference_outputs(network)
-    models = {"fp16": model} | {
-        precision: al.compile(file, inputs=example.inputs, precision=precision)
-        for precision in options.also
-    }
-    row["error"] = {
-        precision: float(f"{verify.relative_error(each.run(network.samples), expected):.2g}")
-        for precision, each in models.items()
-    }
-
-    torch.backends.cudnn.benchmark = True
-    module, arguments = at_its_best(example)
-    peers: dict[str, Any] = {"eager": module}
+def prepare(
+    options: argparse.Namespace, workload: str, turn: together.Turns
+) -> Callable[[], harness.Row]:
+    torch.set_grad_enabled(False)
+    torch.set_num_threads(2)
+    example = networks.example(*_EVERY[workload])
+    with turn():
+        torch.cuda.set_stream(torch.cuda.Stream())
+        eager, eager_mib = with_peak_mib(partial(peers.eager, example))
+    rivals: dict[str, Callable[[], torch.Tensor]] = {"eager": eager}
+    began = time.monotonic()
     if options.compile:
-        torch._inductor.config.freezing = True
-        peers["max-autotune"] = torch.compile(
-            copy.deepcopy(module), mode="max-autotune-no-cudagraphs"
-        )
-    runs = {"ansorlite": replay_of(model, inputs)}
-    runs |= {f"ansorlite {p}, untuned": replay_of(models[p], inputs) for p in options.also}
-    for name, peer in peers.items():
-        runs[name] = harness.graphed(partial(peer, *arguments))
-        with torch.no_grad():
-            got = {"output": peer(*arguments).float().cpu().numpy()}
-        row["error"][name] = float(f"{verify.relative_error(got, expected):.2g}")
-    row["times"] = times = harness.side_by_side(runs, repeats=10)
-    row["speedup"] = round(min(times[name]["us"] for name in peers) / times["ansorlite"]["us"], 2)
-    return row | {"kernels": len(model.sources), "host_us": host_us(model, inputs)}
+        rivals["max-autotune"] = peers.max_autotune(eager, turn())
+    row: harness.Row = {"peer_compile_s": round(time.monotonic() - began)}
+
+    network = open_network(example.to_onnx(), example.inputs, precision="fp16")
+    expected, machine = verify.reference_outputs(network), machine_for("cuda", None)
+    versions = {"fp16": (network, Log(options.log, must_exist=True)), "untuned": (network, Log())}
+    versions |= {p: (replace(network, precision=p), Log()) for p in OTHER_PRECISIONS}
+    models, limits = {}, {}
+    for name, (version, log) in versions.items():
+        limits[name] = verify.tolerance(version)
+        with turn():
+            models[name] = compiled(version, machine, log)
+    row["roofline"] = roofline(network.program, machine.target)
+
+    def measure() -> harness.Row:
+        tuned, own_mib = with_peak_mib(partial(on_gpu, models["fp16"], example.inputs))
+        runs = {name: partial(model, *tuned.args) for name, model in models.items()} | rivals
+        graphs = {name: harness.graphed(run) for name, run in runs.items()}
+        providers = peers.onnxruntime_peers(example, eager())
+        usable = {name: run for name, run in providers.items() if callable(run)}
+        errors = {
+            name: verify.relative_error({"output": run().float().cpu().numpy()}, expected)
+            for name, run in (runs | usable).items()
+        }
+        if wrong := {name: errors[name] for name in limits if not errors[name] <= limits[name]}:
+            raise SystemExit(f"{workload} is beyond its tolerances: {wrong}")
+        slow = {name: graphs.pop(name) for name in OTHER_PRECISIONS}
+        times = harness.side_by_side(graphs | usable, 10) | harness.side_by_side(slow, 1)
+        return row | {
+            "times": times,
+            "speedup": round(min(times[name]["us"] for name in rivals) / times["fp16"]["us"], 2),
+            "not_timed": {name: why for name, why in providers.items() if name not in usable},
+            "error": {name: float(f"{error:.2g}") for name, error in errors.items()},
+            "tolerance": limits,
+            "kernels": len(models["fp16"].sources),
+            "peak_mib": {"fp16": own_mib, "eager": eager_mib},
+            "host_us": host_us(models["fp16"], example.inputs, 1),
+            "host_us_moving": host_us(models["fp16"], example.inputs, _BUFFERS),
+        }
+
+    return measure
 
 
 def main() -> None:
     parser = harness.parser(__doc__, WORKLOADS)
     parser.add_argument("--seconds", type=float, default=120, help="of tuning; 0 applies the log")
-    parser.add_argument("--compile", action="store_true", help="time torch.compile too (minutes)")
-    parser.add_argument("--also", action="append", default=[], help="another precision, untuned")
+    parser.add_argument("--jobs", type=int, default=4, help="rows that are prepared at once")
+    switch: dict[str, Any] = {"action": argparse.BooleanOptionalAction, "default": True}
+    parser.add_argument("--compile", **switch, help="time torch.compile, which takes minutes")
+    parser.add_argument("--time", **switch, help="time the rows, and do not only tune them")
     options = parser.parse_args()
-    harness.fill(options, WORKLOADS, partial(measure, options))
+    results = harness.Results(options, _EVERY, default=WORKLOADS)
+    if options.seconds and (names := results.lacking("tuning_s")):
+        with ProcessPoolExecutor(options.jobs, multiprocessing.get_context("spawn")) as pool:
+            files = list(pool.map(exported, names))
+        for name, (file, inputs) in zip(names, files, strict=True):
+            results.add(name, tune(options, file, inputs))
+    if options.time:
+        names = results.lacking("times")
+        for name, row in together.measured(partial(prepare, options), names, options.jobs):
+            if row is not None:
+                results.add(name, row)
+        if failed := results.lacking("times"):
+            raise SystemExit(f"these rows failed: {', '.join(failed)}")
 
 
 if __name__ == "__main__":

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import argparse
-import time
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -12,7 +11,11 @@ import torch.nn.functional as F  # noqa: N812
 
 import ansorlite as al
 from ansorlite.cli.display import live_progress
+from ansorlite.compiler.machine import machine_for
 from ansorlite.frontend.operators import windows
+from ansorlite.plan.records import Log
+from ansorlite.search.options import Options
+from ansorlite.search.single import schedule_all
 from benchmarks import harness
 
 Vendor = Callable[..., torch.Tensor]
@@ -70,12 +73,7 @@ OPERATORS: dict[str, tuple[Callable[[], al.Task], Vendor]] = {
 }
 
 
-def measure(options: argparse.Namespace, name: str) -> harness.Row:
-    make, vendor = OPERATORS[name]
-    task, began = make(), time.monotonic()
-    with live_progress() as progress:
-        kernel = al.auto_schedule(task, options.trials, log=options.log, progress=progress)
-    seconds = time.monotonic() - began
+def measure(task: al.Task, kernel: al.Kernel, vendor: Vendor) -> harness.Row:
     shapes = [x.shape for x in task.definition.inputs]
     inputs = [torch.randn(shape, dtype=torch.float16, device="cuda") for shape in shapes]
     expected = vendor(*(x.double() for x in inputs))
@@ -83,8 +81,6 @@ def measure(options: argparse.Namespace, name: str) -> harness.Row:
     graphs = {who: harness.graphed(run, _LAUNCHES) for who, run in runs.items()}
     times = harness.side_by_side(graphs, repeats=2, launches=_LAUNCHES)
     return {
-        "tuning_s": round(seconds, 1),
-        "trials": len(kernel.history),
         "schedule": kernel.schedule,
         "reported_us": kernel.latency_us,
         "error": float(f"{(kernel(*inputs) - expected).norm() / expected.norm():.2g}"),
@@ -95,10 +91,21 @@ def measure(options: argparse.Namespace, name: str) -> harness.Row:
 
 def main() -> None:
     parser = harness.parser(__doc__, OPERATORS)
-    parser.add_argument("--trials", type=int, default=1000, help="0 applies the log")
+    parser.add_argument("--trials", type=int, default=500, help="for each row; 0 applies the log")
+    parser.add_argument("--seconds", type=float, help="of tuning, for all rows together")
     options = parser.parse_args()
     torch.backends.cudnn.benchmark = True
-    harness.fill(options, OPERATORS, partial(measure, options))
+    results = harness.Results(options, OPERATORS, default=OPERATORS)
+    if not (tasks := [replace(OPERATORS[n][0](), name=n) for n in results.lacking("times")]):
+        return
+    machine, log = machine_for("cuda", None), Log(options.log)
+    with live_progress() as progress:
+        budget = options.trials * len(tasks), options.seconds
+        settings = Options(*budget, scheduler="round-robin", progress=progress)
+        kernels = schedule_all(tasks, machine, machine.gpus("cuda"), log, settings)
+    for task, kernel in zip(tasks, kernels, strict=True):
+        row = measure(task, kernel, OPERATORS[task.name][1])
+        results.add(task.name, {"trials": len(log.trials[task.key])} | row)
 
 
 if __name__ == "__main__":

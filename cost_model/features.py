@@ -14,6 +14,7 @@ from ansorlite.ir.structure import span
 from ansorlite.sketches.nest import Nest, Tile
 from ansorlite.sketches.rules.contract import on_tensor_cores
 from ansorlite.sketches.rules.launch import largest_block, staged_bytes
+from ansorlite.sketches.rules.stream import Stream
 
 _SECTOR = 32  # Bytes: the least that a read of memory moves.
 _COSTLY = {"exp", "log", "erf", "tanh", "div", "sqrt", "pow", "sin", "cos", "log1p", "expm1"}
@@ -66,6 +67,8 @@ class Features:
     weight_bytes: float = 0
     data_bytes: float = 0
     flops: float = 0
+    #: Of the ways to save work behind a causal mask: skipping, peeling and ordering, as bits.
+    causal: float = 0
 
     def vector(self) -> list[float]:
         return [getattr(self, name) for name in _NAMES]
@@ -165,6 +168,8 @@ def features(nest: Nest) -> Features:
         if not getattr(sweep, "unrolled", False):
             found.steps += steps
         found.unrolled += getattr(sweep, "unrolled", False)
+        if isinstance(sweep, Stream) and sweep.causal:
+            found.causal = 4 + 2 * nest.last_rows_first + sweep.peeled
         found.reductions += 1
         found.padded += tile.padded
         found.block_depth = max(found.block_depth, tile.block)

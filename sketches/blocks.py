@@ -118,7 +118,8 @@ class Carried(Expr):
     name: str
     step: Axis
     lanes: tuple[Lane, ...]
-    start: Const
+    #: A number, or the result of an earlier loop that nothing else reads.
+    start: Expr
 
     @property
     def dtype(self) -> str:
@@ -132,6 +133,7 @@ class Loop(Node):
     updates: tuple[Expr, ...]
     #: Ends the loop early, if it is below the step's extent.
     stop: Ix | None
+    first: Ix
 
     @property
     def bound(self) -> tuple[Axis, ...]:
@@ -163,10 +165,13 @@ class Write:
 
 
 def looped(
-    carried: Sequence[Carried], update: Callable[..., Sequence[Expr]], stop: Ix | None = None
+    carried: Sequence[Carried],
+    update: Callable[..., Sequence[Expr]],
+    stop: Ix | None = None,
+    first: Ix = 0,
 ) -> tuple[Result, ...]:
     """The variables after `variables = update(*variables)` has run for every step."""
-    loop = Loop(carried[0].step, tuple(carried), tuple(update(*carried)), stop)
+    loop = Loop(carried[0].step, tuple(carried), tuple(update(*carried)), stop, first)
     return tuple(Result(loop, number) for number in range(len(carried)))
 
 

@@ -202,6 +202,10 @@ def lower(nest: Nest) -> Lowered:
         shape = [*batch, rows // nest.group, columns, nest.group]
         *numbers, band, column, row = unflatten(program.index, shape)
         numbers += [band * nest.group + row, column]
+    elif nest.last_rows_first:
+        *batch, rows, columns = (tile.trips for tile in tiles)
+        row, *numbers, column = unflatten(program.index, [rows, *batch, columns])
+        numbers += [rows - 1 - row, column]
     grid = {t: (Axis(f"{t.name}_tile", t.trips), n) for t, n in zip(tiles, numbers, strict=True)}
     shared = _Shared(nest, program, part, packed_loads(nest))
     writes = []

@@ -21,9 +21,12 @@ def initial_nest(definition: Definition, target: Target, chained: bool) -> Nest:
         axes = (Axis("i", sum(output.size for output in definition.outputs)),)
     inline = inliner(definition.stages)
     parts: list[Any] = []
-    for output in definition.outputs:
+    for output, stored in zip(definition.outputs, definition.stored, strict=True):
         indices, when = _placed(output, axes)
-        parts += [Load(output, indices), inline(output.at(indices)), when]
+        place = list(indices)
+        if definition.part is not None:
+            place[definition.part.dim] += definition.part.start
+        parts += [Load(stored, tuple(place)), inline(output.at(indices)), when]
     axes = tuple(axis for axis in axes if axis.extent != 1)
     while found := _divided_axis(parts):
         axis, halves = found

@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from ansorlite.frontend import storage
 from ansorlite.ir import dtypes
-from ansorlite.ir.definition import Definition, canonical, inliner
+from ansorlite.ir.definition import Definition, Part, canonical, inliner
 from ansorlite.ir.expr import Load
 from ansorlite.ir.graph import Buffer, Call, Graph, Program
 from ansorlite.ir.index import Ix, highest
@@ -19,6 +20,8 @@ from ansorlite.ir.node import Visit, rewriter
 from ansorlite.ir.structure import contraction, outermost_reductions
 from ansorlite.ir.tensor import Tensor, compute, placeholder, topological
 from ansorlite.tasks.fusion import stored_stages
+from ansorlite.tasks.joining import joins
+from ansorlite.tasks.prologues import optional_fusions
 
 _UNREMARKABLE = {"Constant", "Identity", "Reshape", "Transpose", "Flatten", "Expand", "Cast"}
 
@@ -59,25 +62,66 @@ class _Extraction:
         self.stored = set(roots)
         self.groups = {root: self._group(root) for root in roots}
         self.types = storage.ResultTypes(graph, self._is_stored, precision)
+        self.places, self.joined = joins(self.groups, self._may_share)
+        #: The order of the dimensions of each tensor that is written piece by piece.
+        self.orders: dict[Tensor, tuple[int, ...]] = {}
 
     def program(self) -> Program:
         for x in self.graph.inputs.values():
             self.homes[x] = _Home(self._buffer("input", x.shape, x.dtype))
         families: dict[frozenset[Tensor], list[Tensor]] = defaultdict(list)
         for root in self.groups:
-            families[self._activations(root)].append(root)
+            if root not in self.places and root not in self.joined:
+                families[self._activations(root)].append(root)
         for root in self.groups:
-            if root not in self.homes:
+            if root in self.places:
+                self._place(root)
+            elif root not in self.homes:
                 first = self._kernel(root)
                 self._call([first, *self._siblings(first, families[self._activations(root)])])
         used = {name for call in self.calls for name in call.inputs}
         unused = set(self.constants) - used
+        outputs = {name: self.homes[y].buffer.name for name, y in self.graph.outputs.items()}
         return Program(
             {name: self.homes[x].buffer.name for name, x in self.graph.inputs.items()},
-            {name: self.homes[y].buffer.name for name, y in self.graph.outputs.items()},
+            outputs,
             {name: buffer for name, buffer in self.buffers.items() if name not in unused},
             {name: value for name, value in self.constants.items() if name in used},
             tuple(self.calls),
+            optional_fusions(self.calls, set(outputs.values())),
+        )
+
+    def _type(self, root: Tensor) -> str:
+        if root in self.outputs:
+            return root.dtype
+        return self.types.of(root, inliner(self.groups[root])(root.body))
+
+    def _may_share(self, piece: Tensor, whole: Tensor) -> bool:
+        """An output has the file's layout and type, which would not suit other readers."""
+        if whole in self.outputs:
+            return piece not in self.outputs and self._kernels_reading[piece] == 1
+        return piece not in self.outputs and self._type(piece) == self._type(whole)
+
+    @cached_property
+    def _kernels_reading(self) -> Counter[Tensor]:
+        return Counter(source for root in self.groups for source in self._activations(root))
+
+    def _place(self, root: Tensor) -> None:
+        """Compute a piece of a concatenation, unless its own pieces have filled it."""
+        place = self.places[root]
+        whole = place.whole
+        if root not in self.joined:
+            kernel = self._kernel(root)
+            if whole not in self.homes:
+                (stored,) = kernel.definition.stored
+                buffer = self._buffer("result", stored.shape, stored.dtype)
+                self.homes[whole] = _Home(buffer, lambda at: [at[dim] for dim in kernel.order])
+            inputs, output = (x.name for x in kernel.inputs), self.homes[whole].buffer.name
+            self.calls.append(Call(kernel.definition, tuple(inputs), (output,), kernel.label))
+        home = self.homes[whole]
+        self.homes[root] = _Home(
+            home.buffer,
+            lambda at: home.locate([i + place.start * (d == place.dim) for d, i in enumerate(at)]),
         )
 
     def _is_stored(self, tensor: Tensor) -> bool:
@@ -126,14 +170,16 @@ class _Extraction:
             body = rewriter(on_buffers)(stage.body)
             copies[stage] = Tensor("t", stage.shape, body.dtype, stage.axes, body)
         result = copies[root]
-        order, dtype = tuple(range(root.rank)), root.dtype
-        if root not in self.outputs:
-            formula = inliner(copies.values())(result.body)
-            order = storage.dimension_order(result, formula)
-            dtype = self.types.of(root, formula)
-        shape, axes = (tuple(whole[dim] for dim in order) for whole in (root.shape, root.axes))
-        output = Tensor("y", shape, dtype, axes, result.body)  # type: ignore[arg-type]
-        definition = canonical(list(inputs), [output], self.precision)
+        place = self.places.get(root)
+        whole, order, part = place.whole if place else root, tuple(range(root.rank)), None
+        if whole not in self.outputs:
+            order = storage.dimension_order(result, inliner(copies.values())(result.body))
+        if place is not None:
+            order = self.orders.setdefault(whole, order)
+            part = Part(order.index(place.dim), place.start, highest(whole.shape[place.dim]))
+        shape, axes = (tuple(each[dim] for dim in order) for each in (root.shape, root.axes))
+        output = Tensor("y", shape, self._type(whole), axes, result.body)  # type: ignore[arg-type]
+        definition = canonical(list(inputs), [output], self.precision, part)
         return _Kernel(root, definition, tuple(inputs), order, self._label(root, definition))
 
     def _label(self, root: Tensor, definition: Definition) -> str:

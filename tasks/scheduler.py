@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from ansorlite.errors import Error
@@ -17,6 +17,11 @@ _BETA = 2.0  # A task is expected to get within this factor of its best relative
 _WINDOW = 24  # The trials over which recent progress is taken.
 _WARM_UP = 8  # Every task gets this many trials before any gradient counts.
 _NOISE = 0.005  # A smaller gain does not put off early stopping.
+# A fusion is tried only where a launch is a large share of the time, once its parts are tuned.
+_LAUNCH_BOUND_US = 4.0
+_TUNED = 24
+_PROBATION = 16  # Trials, after which it must be within `_HOPEFUL` of its parts together.
+_HOPEFUL = 1.25
 
 
 def check_strategy(strategy: str) -> None:
@@ -43,13 +48,40 @@ class Progress:
 
 class TaskScheduler:
     def __init__(
-        self, tasks: Sequence[Task], strategy: str = "gradient", early_stopping: int | None = None
+        self,
+        tasks: Sequence[Task],
+        strategy: str = "gradient",
+        early_stopping: int | None = None,
+        fusions: Mapping[str, tuple[str, str]] | None = None,
     ) -> None:
-        """`early_stopping` retires a task after that many trials without a gain."""
+        """`early_stopping` retires a task after that many trials without a gain.
+
+        `fusions` has the keys of optional tasks, each with the two whose work it would do.
+        """
         check_strategy(strategy)
         self.progress = {task.key: Progress(task) for task in tasks}
+        self.fusions = fusions or {}
         self._strategy, self._patience = strategy, early_stopping or math.inf
         self._kinds = {task.key: _kind(task) for task in tasks}
+
+    @property
+    def latency(self) -> float:
+        """The sum of the best times by weight, without the optional tasks."""
+        states = (state for key, state in self.progress.items() if key not in self.fusions)
+        return sum(state.task.weight * state.best for state in states)
+
+    def is_hopeful(self, key: str) -> bool:
+        """Whether the task is needed, or has come near the two that it would replace."""
+        parts = sum(self.progress[part].best for part in self.fusions.get(key, ()))
+        return key not in self.fusions or self.progress[key].best < _HOPEFUL * parts
+
+    def _is_on_probation(self, key: str) -> bool:
+        producer, consumer = (self.progress[part] for part in self.fusions[key])
+        return (
+            producer.best < _LAUNCH_BOUND_US
+            and (consumer.granted >= _TUNED or consumer.exhausted)
+            and self.progress[key].granted < _PROBATION
+        )
 
     def grant(self, key: str, trials: int) -> None:
         """Note that trials were handed out. None at all means that the task's space is used up."""
@@ -68,8 +100,9 @@ class TaskScheduler:
         """The task to try next, or None once all have stopped."""
         live = [
             state
-            for state in self.progress.values()
+            for key, state in self.progress.items()
             if not state.exhausted and len(state.curve) - state.last_gain < self._patience
+            if self.is_hopeful(key) or self._is_on_probation(key)
         ]
         if not live:
             return None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -61,6 +62,18 @@ def define(
     if hidden := [symbol.name for symbol in definition.symbols if symbol not in given]:
         raise Error(f"each symbol must be the whole of an input's dimension; {hidden} are not")
     return Task(definition, name)
+
+
+def optional_tasks(program: Program) -> dict[Task, tuple[str, str]]:
+    """Each fusion that tuning may take, with the keys of the producer and the consumer in it."""
+    weights = Counter(fusion.call.definition for fusion in program.fusions.values())
+    found = {}
+    for number, fusion in program.fusions.items():
+        definition, parts = fusion.call.definition, (fusion.producer, number)
+        if definition not in program.weights:
+            producer, consumer = (program.calls[part].definition.key for part in parts)
+            found[definition] = fusion.call.label, (producer, consumer)
+    return {Task(d, label, weights[d]): parts for d, (label, parts) in found.items()}
 
 
 def tasks_of(program: Program) -> list[Task]:

@@ -31,6 +31,9 @@ def tune(
     early_stopping: Annotated[
         int | None, typer.Option(help="Leave a task after this many trials without a gain.")
     ] = None,
+    flush_cache: Annotated[
+        bool, typer.Option("--flush-cache", help="Time each task with no input in the cache.")
+    ] = False,
     device: Device = None,
     target: Target = None,
 ) -> None:
@@ -51,6 +54,7 @@ def tune(
             seed=seed,
             task_scheduler=task_scheduler,
             early_stopping=early_stopping,
+            flush_cache=flush_cache,
             device=device,
             target=target,
             progress=progress,

@@ -45,14 +45,14 @@ def compile(
     records = Log(log, must_exist=True)
     opened = open_network(network, inputs, shapes, precision, outputs)
     if not opened.is_open:
-        return _compiled(opened, machine, records)
+        return compiled(opened, machine, records)
     names = [y.name for y in opened.model.graph.output if outputs is None or y.name in outputs]
     return OpenModel(
-        opened.types, names, lambda sizes: _compiled(opened.sized(sizes), machine, records)
+        opened.types, names, lambda sizes: compiled(opened.sized(sizes), machine, records)
     )
 
 
-def _compiled(network: Network, machine: Machine, log: Log) -> Model:
+def compiled(network: Network, machine: Machine, log: Log) -> Model:
     program, target = network.program, machine.target
     if log.path and not any(log.trials.get(definition.key) for definition in program.weights):
         warnings.warn(
@@ -60,5 +60,5 @@ def _compiled(network: Network, machine: Machine, log: Log) -> Model:
             "it gets default schedules",
             stacklevel=3,
         )
-    plan = plan_of(program, target, choose(log, program, spaces_of(program, target), target))
+    plan = plan_of(program, target, *choose(log, program, spaces_of(program, target), target))
     return Model(assemble(plan, machine, log) if machine.has_gpu else Package(plan, {}), machine)

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from random import Random
 
-from ansorlite.compiler.choosing import preferences, verdicts
+from ansorlite.compiler.choosing import fused_calls, preferences, verdicts
 from ansorlite.compiler.machine import Machine
 from ansorlite.errors import WrongAnswer
 from ansorlite.ir.definition import Definition
@@ -31,12 +31,17 @@ def spaces_of(program: Program, target: Target, *, chained: bool = True) -> dict
     }
 
 
-def plan_of(program: Program, target: Target, chosen: Sequence[Candidate]) -> Plan:
+def plan_of(program: Program, target: Target, chosen: Sequence[Candidate], tracks: int = 1) -> Plan:
+    calls = dict(enumerate(program.calls))
+    for number in fused_calls(program, chosen):
+        calls[number] = program.fusions[number].call
+        del calls[program.fusions[number].producer]
     steps = tuple(
-        Launch(call.definition, each.schedule, each.spec, call.inputs, call.outputs, call.label)
-        for call, each in zip(program.calls, chosen, strict=True)
+        Launch(c.definition, chosen[n].schedule, chosen[n].spec, c.inputs, c.outputs, c.label)
+        for n, c in calls.items()
     )
-    return Plan(target, program.inputs, program.outputs, program.buffers, program.constants, steps)
+    ends = program.inputs, program.outputs
+    return Plan(target, *ends, program.buffers, program.constants, steps, tracks)
 
 
 def with_kernels(plan: Plan, change: Callable[[Launch], Candidate | None]) -> Plan:

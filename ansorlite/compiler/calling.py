@@ -33,7 +33,7 @@ def like(results: Mapping[str, torch.Tensor], given: Iterable[Any]) -> dict[str,
     if tensor is None:
         return {name: to_numpy(result) for name, result in results.items()}
     where = (tensor if isinstance(tensor, torch.Tensor) else from_dlpack(tensor)).device
-    return {name: result.to(where) for name, result in results.items()}
+    return {name: y if y.device == where else y.to(where) for name, y in results.items()}
 
 
 def unwrapped(results: Mapping[str, Any]) -> Any:

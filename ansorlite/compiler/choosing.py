@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import itertools
 import statistics
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 from ansorlite.ir.definition import Definition
 from ansorlite.ir.graph import Program
@@ -17,22 +18,36 @@ from ansorlite.sketches.space import Candidate, Space
 _STALE_LIMIT = 16
 
 
+class Choice(NamedTuple):
+    #: One for each call. A candidate for the call's fusion takes over its producer as well.
+    candidates: tuple[Candidate, ...]
+    tracks: int = 1
+
+
 def is_local(record: Record | NetworkRecord, target: Target) -> bool:
     return (record.gpu, record.toolchain) == (target.name, toolchain())
 
 
+def counts(record: Record, log: Log, target: Target) -> bool:
+    """Whether it is a result for this GPU, toolchain and state of the cache, and not a hint."""
+    return is_local(record, target) and (record.flushed == log.flushed or record.outcome != "ok")
+
+
 def by_speed(log: Log, space: Space) -> list[Record]:
-    """The kernels that worked, those of this GPU and toolchain first; a later verdict overrules."""
-    latest = {(r.gpu, r.toolchain, r.kernel): r for r in log.trials.get(space.definition.key, ())}
-    working = [record for record in latest.values() if record.outcome == "ok"]
-    return sorted(working, key=lambda r: (not is_local(r, space.target), r.latency_us))
+    """The kernels that worked, those whose times count first; a later verdict overrules."""
+    latest = {
+        (r.gpu, r.toolchain, r.kernel, counts(r, log, space.target)): r
+        for r in log.trials.get(space.definition.key, ())
+    }
+    working = [(not key[-1], r) for key, r in latest.items() if r.outcome == "ok"]
+    return [r for _, r in sorted(working, key=lambda pair: (pair[0], pair[1].latency_us))]
 
 
 def measured(log: Log, space: Space) -> Iterator[tuple[Candidate, Record]]:
     """From the fastest down, the records whose times count: same source, GPU and toolchain."""
     stale = 0
     for record in by_speed(log, space):
-        if not is_local(record, space.target) or stale == _STALE_LIMIT:
+        if not counts(record, log, space.target) or stale == _STALE_LIMIT:
             return
         candidate = space.candidate(record.schedule)
         if candidate.spec.digest == record.kernel:
@@ -60,7 +75,7 @@ def preferences(log: Log, space: Space) -> Iterator[Candidate]:
 
 def network_choice(
     log: Log, program: Program, spaces: Mapping[Definition, Space], target: Target
-) -> list[Candidate] | None:
+) -> Choice | None:
     """What was chosen inside this network: the latest choice here, or else another GPU's."""
     records = [r for r in log.networks.get(program.key, ()) if len(r.kernels) == len(program.calls)]
     local = [record for record in records if is_local(record, target)]
@@ -71,17 +86,45 @@ def network_choice(
         record = min(records, key=lambda r: (r.gpu != target.name, statistics.median(r.times_us)))
     else:
         return None
-    pairs = list(zip((call.definition for call in program.calls), record.schedules, strict=True))
-    candidates = {pair: spaces[pair[0]].candidate(pair[1]) for pair in set(pairs)}
-    chosen = [candidates[pair] for pair in pairs]
+    definitions = [
+        (program.fusions[n].call if n in record.fused and n in program.fusions else call).definition
+        for n, call in enumerate(program.calls)
+    ]
+    fused = {d: Space(d, target, chained=True) for d in set(definitions).difference(spaces)}
+    pairs, every = list(zip(definitions, record.schedules, strict=True)), {**spaces, **fused}
+    candidates = {pair: every[pair[0]].candidate(pair[1]) for pair in set(pairs)}
+    chosen = tuple(candidates[pair] for pair in pairs)
     is_current = tuple(candidate.spec.digest for candidate in chosen) == record.kernels
-    return chosen if is_current or not has_trials else None
+    return Choice(chosen, record.tracks) if is_current or not has_trials else None
 
 
 def choose(
     log: Log, program: Program, spaces: Mapping[Definition, Space], target: Target
-) -> list[Candidate]:
+) -> Choice:
     if (chosen := network_choice(log, program, spaces, target)) is not None:
         return chosen
-    best = {definition: next(preferences(log, space)) for definition, space in spaces.items()}
-    return [best[call.definition] for call in program.calls]
+    best = {d: next(preferences(log, spaces[d])) for d in program.weights}
+    return Choice(tuple(best[call.definition] for call in program.calls))
+
+
+def fused_calls(program: Program, candidates: Sequence[Candidate]) -> tuple[int, ...]:
+    return tuple(
+        number
+        for number, fusion in program.fusions.items()
+        if candidates[number].nest.definition == fusion.call.definition
+    )
+
+
+def record_of(
+    program: Program, target: Target, choice: Choice, times_us: Sequence[float]
+) -> NetworkRecord:
+    return NetworkRecord(
+        program.key,
+        target.name,
+        toolchain(),
+        tuple(candidate.schedule for candidate in choice.candidates),
+        tuple(candidate.spec.digest for candidate in choice.candidates),
+        tuple(round(time, 2) for time in times_us),
+        fused_calls(program, choice.candidates),
+        choice.tracks,
+    )

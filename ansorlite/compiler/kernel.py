@@ -12,7 +12,14 @@ from ansorlite.compiler.machine import Machine
 from ansorlite.compiler.report import Trial
 from ansorlite.runtime.archive import Package
 from ansorlite.runtime.device import Scratch
-from ansorlite.runtime.tensors import concrete, packed, symbol_sizes, torch_type
+from ansorlite.runtime.tensors import (
+    computed_part,
+    concrete,
+    packed,
+    ready,
+    symbol_sizes,
+    torch_type,
+)
 
 
 class Kernel:
@@ -28,6 +35,7 @@ class Kernel:
     ) -> None:
         (self._launch,), self._device = package.plan.launches, machine.device
         self._binary = package.binaries.get(self._launch.spec.digest)
+        self._scratches: dict[int, Scratch] = {}
         #: Every trial of the run, in the order in which they ended.
         self.history = list(history)
         #: As measured on the GPU; None without one.
@@ -50,17 +58,28 @@ class Kernel:
         given = calling.tensors_for(types, calling.by_name(list(types), inputs))
         declared = {x.name: x.shape for x in definition.inputs}
         sizes = symbol_sizes(declared, {name: tensor.shape for name, tensor in given.items()})
-        tensors = [tensor.to(where).contiguous() for tensor in given.values()]
+        tensors = [ready(tensor, where) for tensor in given.values()]
         for slot, packing in enumerate(spec.packings):
-            if packing is not None or tensors[slot].data_ptr() % 16:
+            if packing is not None:
                 tensors[slot] = packed(tensors[slot], packing)
-        results = {
-            y.name: torch.empty(concrete(y.shape, sizes), dtype=torch_type(y.dtype), device=where)
-            for y in definition.outputs
-        }
-        tensors += results.values()
-        self._device.bind(spec, self._binary, tensors, sizes, Scratch(where))()
+        results = {}
+        for y in definition.stored:
+            shape = concrete(y.shape, sizes)
+            tensors.append(torch.empty(shape, dtype=torch_type(y.dtype), device=where))
+            results[y.name] = computed_part(definition, tensors[-1])
+        self._device.bind(spec, self._binary, tensors, sizes, self._scratch())()
         return calling.unwrapped(calling.like(results, inputs))
+
+    def _scratch(self) -> Scratch:
+        """Calls on one stream share it. Memory allocated during a capture belongs to that graph."""
+        stream, where = self._device.stream, self._device.where
+        if stream in self._scratches:
+            return self._scratches[stream]
+        scratch = Scratch(where)
+        scratch.make_room(self._launch.spec)
+        if where.type == "cuda" and not torch.cuda.is_current_stream_capturing():
+            self._scratches[stream] = scratch
+        return scratch
 
     def __repr__(self) -> str:
         if self.latency_us is not None:

@@ -6,8 +6,8 @@ import hashlib
 import json
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import astuple, dataclass
+from functools import cached_property, lru_cache
 from typing import Any
 
 from ansorlite.errors import Error
@@ -19,6 +19,15 @@ from ansorlite.ir.node import Visit, rewriter, walk
 from ansorlite.ir.tensor import Tensor, topological
 
 
+@dataclass(frozen=True)
+class Part:
+    """An output lies in a larger tensor, which has `extent` along `dim`, from `start` on."""
+
+    dim: int
+    start: int
+    extent: int
+
+
 @dataclass(frozen=True, eq=False)
 class Definition:
     """A small graph of stages. Only inputs and outputs are stored; other stages never round."""
@@ -27,6 +36,16 @@ class Definition:
     outputs: tuple[Tensor, ...]
     #: Sets the type of tensor-core operands. None leaves each product in its own type.
     precision: str | None = None
+    #: Where the only output goes, if it is a piece of a concatenation.
+    part: Part | None = None
+
+    @cached_property
+    def stored(self) -> tuple[Tensor, ...]:
+        """The tensors that the outputs are written into."""
+        if self.part is None:
+            return self.outputs
+        (y,), dim = self.outputs, self.part.dim
+        return (Tensor(y.name, (*y.shape[:dim], self.part.extent, *y.shape[dim + 1 :]), y.dtype),)
 
     @cached_property
     def stages(self) -> tuple[Tensor, ...]:
@@ -42,18 +61,24 @@ class Definition:
     def as_json(self) -> dict[str, Any]:
         tensors = self.inputs + self.stages
         outputs = [tensors.index(output) for output in self.outputs]
-        return {**serial.encode(tensors), "outputs": outputs, "precision": self.precision}
+        data = {**serial.encode(tensors), "outputs": outputs, "precision": self.precision}
+        return data if self.part is None else data | {"part": list(astuple(self.part))}
 
     @staticmethod
     def from_json(data: dict[str, Any]) -> Definition:
         tensors = serial.decode(data)
         inputs = tuple(tensor for tensor in tensors if tensor.body is None)
         outputs = tuple(tensors[number] for number in data["outputs"])
-        return Definition(inputs, outputs, dtypes.checked_precision(data["precision"]))
+        part = Part(*map(int, data["part"])) if "part" in data else None
+        return Definition(inputs, outputs, dtypes.checked_precision(data["precision"]), part)
+
+    @cached_property
+    def _text(self) -> str:
+        return json.dumps(self.as_json, sort_keys=True)
 
     @cached_property
     def key(self) -> str:
-        return hashlib.sha256(json.dumps(self.as_json, sort_keys=True).encode()).hexdigest()[:20]
+        return hashlib.sha256(self._text.encode()).hexdigest()[:20]
 
     @cached_property
     def flops(self) -> int:
@@ -80,18 +105,29 @@ class Definition:
         return hash(self.key)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Definition.from_json, (self.as_json,)
+        return _from_text, (self._text,)
 
     def __str__(self) -> str:
         lines = [repr(tensor) for tensor in self.inputs + self.outputs]
         for stage in self.stages:
             assert stage.body is not None
             lines.append(f"{stage.name}[{', '.join(map(str, stage.axes))}] = {formula(stage.body)}")
+        if part := self.part:
+            lines.append(f"It is stored in {self.stored[0]!r}, from {part.start} on i{part.dim}.")
         return "\n".join(lines)
 
 
+@lru_cache(maxsize=1024)
+def _from_text(text: str) -> Definition:
+    """Workers are sent the same definitions again and again."""
+    return Definition.from_json(json.loads(text))
+
+
 def canonical(
-    inputs: Sequence[Tensor], outputs: Sequence[Tensor], precision: str | None = None
+    inputs: Sequence[Tensor],
+    outputs: Sequence[Tensor],
+    precision: str | None = None,
+    part: Part | None = None,
 ) -> Definition:
     """Cut a definition out of a graph, and name its tensors and axes by their positions."""
     if not outputs or len(set(inputs)) < len(inputs) or len(set(outputs)) < len(outputs):
@@ -119,6 +155,7 @@ def canonical(
         tuple(renamed[x] for x in inputs),
         tuple(renamed[y] for y in outputs),
         dtypes.checked_precision(precision),
+        part,
     )
 
 

@@ -59,6 +59,14 @@ class Call:
 
 
 @dataclass(frozen=True)
+class Fusion:
+    """A call that can take the place of another, and of the earlier one numbered `producer`."""
+
+    producer: int
+    call: Call
+
+
+@dataclass(frozen=True)
 class Program:
     """Calls in the order they run. `inputs` and `outputs` map the user's names to buffers."""
 
@@ -67,6 +75,8 @@ class Program:
     buffers: Mapping[str, Buffer]
     constants: Mapping[str, np.ndarray[Any, Any]]
     calls: tuple[Call, ...]
+    #: By the number of the call that each can replace. Only tuning takes them.
+    fusions: Mapping[int, Fusion] = field(default_factory=dict)
 
     @cached_property
     def weights(self) -> Counter[Definition]:
@@ -84,6 +94,6 @@ class Program:
         """The program that calls one definition on its caller's tensors."""
         inputs = tuple(x.name for x in definition.inputs)
         outputs = tuple(y.name for y in definition.outputs)
-        buffers = {t.name: Buffer(t.shape, t.dtype) for t in definition.inputs + definition.outputs}
+        buffers = {t.name: Buffer(t.shape, t.dtype) for t in definition.inputs + definition.stored}
         call = Call(definition, inputs, outputs)
         return Program({x: x for x in inputs}, {y: y for y in outputs}, buffers, {}, (call,))

@@ -20,6 +20,7 @@ REAL: dict[str, Callable[..., Any]] = {
     "div": np.divide,
     "pow": np.power,
     "exp": np.exp,
+    "exp2": np.exp2,
     "expm1": np.expm1,
     "log": np.log,
     "log1p": np.log1p,

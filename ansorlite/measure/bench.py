@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from random import Random
 from typing import Any
 
@@ -73,12 +72,17 @@ class Bench:
         return oracle.complaint(outputs, written)
 
     def measure(
-        self, spec: KernelSpec, binary: Binary, flush: Run | None, thorough: bool = False
+        self,
+        spec: KernelSpec,
+        binary: Binary,
+        flush: Run | None,
+        thorough: bool = False,
+        only_weights: bool = True,
     ) -> Measurement:
         """Check, time, and check what the timed launches left.
 
         With `flush`, each launch finds its weights in memory, not in the cache, as it would in a
-        network whose weights outgrow the cache.
+        network whose weights outgrow the cache. Without `only_weights`, so it does every input.
         """
         outputs, scratch = self._oracle.poisoned(), Scratch(self._device.where)
         once = self._bind(spec, binary, outputs, scratch)
@@ -89,9 +93,11 @@ class Bench:
         alone = time_us([once], rounds=1)[0][0]
         count = max(min(int(_ROUND_US / alone), _MOST_LAUNCHES), 2) * effort
         runs = [once] * count
-        if flush is not None and self._weight_bytes:
-            count = max(min(count, _MOST_COPIED_BYTES // self._weight_bytes, _MOST_LAUNCHES), 1)
-            runs = [self._bind(spec, binary, outputs, scratch, copy) for copy in range(count)]
+        cold = [n for n, x in enumerate(self._definition.inputs) if x.constant or not only_weights]
+        if flush is not None and (size := sum(self._oracle.inputs[n].nbytes for n in cold)):
+            count = max(min(count, _MOST_COPIED_BYTES // size, _MOST_LAUNCHES), 1)
+            copies = (dict.fromkeys(cold, copy) for copy in range(count))
+            runs = [self._bind(spec, binary, outputs, scratch, each) for each in copies]
         times = time_us(
             [self._device.record(runs)], 1 + _ROUNDS * (3 if thorough else 1), before=flush
         )
@@ -99,21 +105,15 @@ class Bench:
             return Measurement("wrong", message=f"when launched again and again, {complaint}")
         return Measurement("ok", tuple(round(time / count, 3) for time in times[0][1:]))
 
-    @cached_property
-    def _weight_bytes(self) -> int:
-        pairs = zip(self._definition.inputs, self._oracle.inputs, strict=True)
-        return sum(tensor.nbytes for x, tensor in pairs if x.constant)
-
-    def _inputs(self, spec: KernelSpec, copy: int = 0) -> list[torch.Tensor]:
+    def _inputs(self, spec: KernelSpec, copies: Mapping[int, int] = {}) -> list[torch.Tensor]:
+        """`copies` says which copy to take of some inputs."""
         tensors = list(self._oracle.inputs)
-        for slot, (x, packing) in enumerate(
-            zip(self._definition.inputs, spec.packings, strict=True)
-        ):
-            if x.constant:
-                copies = self._copies.setdefault((slot, packing), [])
-                while len(copies) <= copy:
-                    copies.append(settled(packed(tensors[slot], packing)))
-                tensors[slot] = copies[copy]
+        for slot, packing in enumerate(spec.packings):
+            if packing is not None or slot in copies:
+                made = self._copies.setdefault((slot, packing), [])
+                while len(made) <= copies.get(slot, 0):
+                    made.append(settled(packed(tensors[slot], packing)))
+                tensors[slot] = made[copies.get(slot, 0)]
         return tensors
 
     def _bind(
@@ -122,7 +122,7 @@ class Bench:
         binary: Binary | None,
         outputs: Sequence[torch.Tensor],
         scratch: Scratch,
-        copy: int = 0,
+        copies: Mapping[int, int] = {},
     ) -> Run:
-        tensors = [*self._inputs(spec, copy), *outputs]
+        tensors = [*self._inputs(spec, copies), *outputs]
         return self._device.bind(spec, binary, tensors, self._oracle.sizes, scratch)

@@ -16,7 +16,7 @@ from ansorlite.ir.node import walk
 from ansorlite.ir.structure import is_step
 from ansorlite.measure.reference import evaluate
 from ansorlite.measure.samples import sample_inputs
-from ansorlite.runtime.tensors import torch_type
+from ansorlite.runtime.tensors import computed_part, concrete, torch_type
 
 #: The relative error of rounding once to each type. Tensor cores truncate to tf32.
 _ROUNDING = {"float16": 2**-11, "bfloat16": 2**-8, "tf32": 2**-10, "float32": 2**-24}
@@ -54,6 +54,9 @@ class Oracle:
 
         if any(map(is_step, walk(*(stage.body for stage in definition.stages)))):
             self._excuse_steps(definition, where, inner)
+        if definition.part is not None:
+            self._expected = [_surrounded(self._expected[0], definition, self.sizes)]
+        self._definition = definition
 
     def _excuse_steps(self, definition: Definition, where: torch.device, inner: float) -> None:
         """Shake the inputs by more than rounding could, and see which results jump."""
@@ -79,14 +82,11 @@ class Oracle:
 
     def poisoned(self) -> list[torch.Tensor]:
         """Fresh outputs in which every element is wrong, so that none can go unwritten."""
-        return [
-            (
-                torch.where(e.value.isnan(), 0.0, torch.nan)
-                if e.tolerance is not None
-                else ~e.value
-            ).to(torch_type(e.dtype))
-            for e in self._expected
-        ]
+        outputs = [e.value.to(torch_type(e.dtype), copy=True) for e in self._expected]
+        for output, e in zip(outputs, self._expected, strict=True):
+            wrong = ~e.value if e.tolerance is None else torch.where(e.value.isnan(), 0, torch.nan)
+            computed_part(self._definition, output).copy_(computed_part(self._definition, wrong))
+        return outputs
 
     def complaint(
         self, outputs: Sequence[torch.Tensor], written: Sequence[torch.Tensor] | None = None
@@ -108,6 +108,18 @@ class Oracle:
                     f"element {first} is {found:.6g}, not {wanted:.6g}"
                 )
         return None
+
+
+def _surrounded(piece: _Expected, definition: Definition, sizes: Mapping[str, int]) -> _Expected:
+    """A piece of a larger tensor, whose other elements must be left exactly as they were."""
+
+    def widened(values: torch.Tensor, others: int = 0) -> torch.Tensor:
+        whole = values.new_full(concrete(definition.stored[0].shape, sizes), others)
+        computed_part(definition, whole).copy_(values)
+        return whole
+
+    limits = (None if x is None else widened(x) for x in (piece.tolerance, piece.undecided))
+    return _Expected(widened(piece.value, others=1), next(limits), piece.dtype, next(limits))
 
 
 def _inner_error(definition: Definition) -> float:

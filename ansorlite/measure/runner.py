@@ -4,11 +4,8 @@ from __future__ import annotations
 
 from collections import OrderedDict
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from functools import cached_property
-from typing import Any
 
-import numpy as np
 import torch
 
 from ansorlite.errors import Error
@@ -19,8 +16,8 @@ from ansorlite.plan.kernel import Binary, KernelSpec
 from ansorlite.plan.plan import Plan
 from ansorlite.plan.target import Target
 from ansorlite.runtime.device import Run, open_device
-from ansorlite.runtime.engine import Engine
-from ansorlite.runtime.tensors import from_numpy
+from ansorlite.runtime.memory import Memory
+from ansorlite.runtime.tensors import Array, concrete, from_numpy, ready, torch_type
 
 _ROUND_US = 1000  # Each timing of a network covers about this much.
 
@@ -45,12 +42,11 @@ class Runner:
         self._benches.move_to_end(definition)
 
     def measure(
-        self, definition: Definition, spec: KernelSpec, binary: Binary, cold: bool, thorough: bool
+        self, definition: Definition, spec: KernelSpec, binary: Binary, cold: str, thorough: bool
     ) -> Measurement:
         self.prepare(definition)
-        return self._benches[definition].measure(
-            spec, binary, self._flush if cold else None, thorough
-        )
+        flush = None if cold == "nothing" else self._flush
+        return self._benches[definition].measure(spec, binary, flush, thorough, cold != "inputs")
 
     @cached_property
     def _flush(self) -> Run:
@@ -62,29 +58,34 @@ class Runner:
 
         return flush
 
-    def load_network(self, plan: Plan, inputs: Mapping[str, np.ndarray[Any, Any]]) -> None:
-        self._engine = Engine(plan, self._device, {})
-        self._buffers = self._engine.views({})
-        self._bound: dict[tuple[int, str], Run] = {}
+    def load_network(self, plan: Plan, inputs: Mapping[str, Array]) -> None:
+        where = self._device.where
+        self._memory = Memory(plan.constants, self._device)
+        self._bound: dict[object, Run] = {}
         for name, buffer in plan.inputs.items():
-            self._buffers[buffer].copy_(from_numpy(inputs[name]))
+            self._memory.ports[buffer].attach(ready(from_numpy(inputs[name]), where))
+        for buffer in plan.outputs.values():
+            shape, dtype = concrete(plan.buffers[buffer].shape, {}), plan.buffers[buffer].dtype
+            self._memory.ports[buffer].attach(
+                torch.empty(shape, dtype=torch_type(dtype), device=where)
+            )
+
+    def _graph(self, plan: Plan, binaries: Mapping[str, Binary]) -> Run:
+        runs, memory = [], self._memory
+        for launch, slot in zip(plan.launches, plan.slots, strict=True):
+            digest, names = launch.spec.digest, launch.inputs + launch.outputs
+            places = memory.arena.data_ptr(), *map(plan.offsets.get, names)
+            if (key := (digest, names, places, slot.track)) not in self._bound:
+                self._bound[key] = memory.bind(plan, launch, binaries[digest], {}, slot.track)
+            runs.append(self._bound[key])
+        return self._device.record(runs, plan.slots)
 
     def time_networks(
-        self,
-        versions: Sequence[Sequence[str]],
-        kernels: Mapping[str, tuple[KernelSpec, Binary]],
-        rounds: int,
+        self, versions: Sequence[Plan], binaries: Mapping[str, Binary], rounds: int
     ) -> list[list[float]]:
-        """Time versions of the network by turns. Each names one of `kernels` for every launch."""
-        launches = self._engine.plan.launches
-        for number, digest in {pair for version in versions for pair in enumerate(version)}:
-            if (number, digest) not in self._bound:
-                spec, binary = kernels[digest]
-                launch = replace(launches[number], spec=spec)
-                self._bound[number, digest] = self._engine.bind(launch, binary, self._buffers, {})
-        graphs = [
-            self._device.record([self._bound[pair] for pair in enumerate(version)])
-            for version in versions
-        ]
+        """Time versions of the loaded network by turns. They need not carry its weights."""
+        for plan in versions:
+            self._memory.make_room(plan)
+        graphs = [self._graph(plan, binaries) for plan in versions]
         warm_up = min(times[-1] for times in time_us(graphs, rounds=2))
         return time_us(graphs, rounds, repeats=max(round(_ROUND_US / warm_up), 1))

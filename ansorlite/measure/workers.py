@@ -88,11 +88,14 @@ class Workers:
         spec: KernelSpec,
         then: Callable[[Measurement], None],
         *,
-        cold: bool = False,
+        cold: str = "nothing",
         thorough: bool = False,
         patience: float = 1.0,
     ) -> None:
-        """Build, check and time a kernel. Whatever goes wrong becomes its outcome."""
+        """Build, check and time a kernel. Whatever goes wrong becomes its outcome.
+
+        `cold` is what each launch finds outside the cache: "nothing", "weights" or "inputs".
+        """
 
         def report(result: Measurement | Failure) -> None:
             if isinstance(result, Failure):

@@ -16,6 +16,7 @@ from ansorlite.ir.index import highest, product
 from ansorlite.plan.kernel import KernelSpec
 from ansorlite.plan.schedule import Schedule
 from ansorlite.plan.target import Target
+from ansorlite.plan.tracks import Slot, assign
 
 ALIGNMENT = 256
 
@@ -67,26 +68,40 @@ class Plan:
     buffers: Mapping[str, Buffer]
     constants: Mapping[str, np.ndarray[Any, Any]]
     steps: tuple[Step, ...]
+    #: How many launches may run side by side, in a plan that does not branch.
+    tracks: int = 1
 
     @cached_property
     def launches(self) -> list[Launch]:
         return [step for step in in_order(self.steps) if isinstance(step, Launch)]
 
     @cached_property
-    def offsets(self) -> dict[str, int]:
-        """Each buffer's place in one arena. Buffers that are never live together share bytes.
+    def slots(self) -> list[Slot]:
+        """One for each launch."""
+        if self.tracks == 1 or any(isinstance(step, If) for step in self.steps):
+            return [Slot(0, (), number) for number in range(len(self.launches))]
+        return assign(((x.inputs, x.outputs) for x in self.launches), self.tracks)
 
-        An overlapped kernel touches no buffer until all before it have ended, so it needs no care.
+    @cached_property
+    def offsets(self) -> dict[str, int]:
+        """Where each intermediate result lies in one arena. Those never live together share bytes.
+
+        An overlapped kernel touches no buffer until all that it follows have ended, so it needs no
+        care. Inputs and outputs are the caller's own tensors.
         """
-        first: dict[str, int] = dict.fromkeys(self.inputs.values(), 0)
-        last: dict[str, float] = {}
-        for time, step in enumerate(in_order(self.steps)):
-            for name in (step.condition,) if isinstance(step, If) else step.inputs + step.outputs:
-                if name not in self.constants:
-                    first.setdefault(name, time)
-                    last[name] = time
-        # Inputs outlive the run, so that it can be replayed for timing.
-        last |= dict.fromkeys([*self.inputs.values(), *self.outputs.values()], float("inf"))
+        first: dict[str, int] = {}
+        last: dict[str, int] = {}
+        time = 0
+        for step in in_order(self.steps):
+            if isinstance(step, If):
+                last[step.condition] = time
+                continue
+            for name in step.outputs:
+                first[name] = min(first.get(name, time), self.slots[time].ended)
+            last |= dict.fromkeys(step.inputs + step.outputs, time)
+            time += 1
+        for name in self.outputs.values():
+            first.pop(name, None)
         offsets: dict[str, int] = {}
         live: list[tuple[int, int, str]] = []
         for name in sorted(first, key=first.__getitem__):

@@ -16,10 +16,12 @@ from typing import Any, TypeAlias
 from ansorlite.errors import Error, expect
 from ansorlite.ir.definition import Definition
 from ansorlite.plan.schedule import Schedule
+from ansorlite.plan.tracks import MOST_TRACKS
 
 FORMAT = 1
 _MARK = "ansorlite"
 _OPENING = f'{{"{_MARK}":'
+_FLUSHED = "alone, cache flushed"
 
 OUTCOMES = ("ok", "compile_error", "too_large", "wrong", "crash", "timeout")
 
@@ -39,6 +41,8 @@ class Record:
     outcome: str
     times_us: tuple[float, ...] = ()
     message: str = ""
+    #: Whether every launch found all its inputs outside the cache.
+    flushed: bool = False
 
     @property
     def latency_us(self) -> float | None:
@@ -53,7 +57,7 @@ class Record:
             **self.schedule.to_json(),
             "kernel": self.kernel,
             "outcome": self.outcome,
-            "timed": "alone",
+            "timed": _FLUSHED if self.flushed else "alone",
             "times_us": self.times_us,
             "message": self.message,
             "definition": self.definition.as_json,
@@ -71,6 +75,9 @@ class NetworkRecord:
     schedules: tuple[Schedule, ...]
     kernels: tuple[str, ...]
     times_us: tuple[float, ...]
+    #: The calls whose kernels also do the work of the call that feeds them.
+    fused: tuple[int, ...] = ()
+    tracks: int = 1
 
     def to_json(self) -> dict[str, Any]:
         calls = zip(self.schedules, self.kernels, strict=True)
@@ -82,13 +89,19 @@ class NetworkRecord:
             "timed": "in network",
             "times_us": self.times_us,
             "calls": [{**schedule.to_json(), "kernel": kernel} for schedule, kernel in calls],
+            "fused": self.fused,
+            "tracks": self.tracks,
         }
 
 
 class Log:
     """The records of a file, and of this run. Without a path they are only kept in memory."""
 
-    def __init__(self, path: PathLike | None = None, *, must_exist: bool = False) -> None:
+    def __init__(
+        self, path: PathLike | None = None, *, must_exist: bool = False, flushed: bool = False
+    ) -> None:
+        """Times that were not taken as `flushed` says are only hints."""
+        self.flushed = flushed
         expect("log", path, str | os.PathLike | None, "a path")
         self.path = None if path is None else Path(path)
         self.trials: dict[str, list[Record]] = defaultdict(list)
@@ -148,7 +161,14 @@ def _parse(lines: Iterable[str], path: Path) -> Iterator[Record | NetworkRecord]
                     f"ansorlite reads up to {FORMAT}: upgrade it"
                 )
             yield _record(data, definitions)
-        except (ValueError, TypeError, LookupError, AttributeError, RecursionError) as error:
+        except (
+            ValueError,
+            TypeError,
+            LookupError,
+            AttributeError,
+            RecursionError,
+            OverflowError,
+        ) as error:
             warnings.warn(
                 f"skipped line {number} of {path}, which is damaged: {error!r}", stacklevel=2
             )
@@ -164,7 +184,11 @@ def _record(data: dict[str, Any], definitions: dict[str, Definition]) -> Record 
     if data["kind"] == "network":
         schedules = tuple(Schedule.from_json(call) for call in data["calls"])
         kernels = tuple(str(call["kernel"]) for call in data["calls"])
-        return NetworkRecord(str(data["network"]), gpu, toolchain, schedules, kernels, times)
+        fused, tracks = tuple(map(int, data.get("fused", ()))), int(data.get("tracks", 1))
+        if not 1 <= tracks <= MOST_TRACKS:
+            raise ValueError(f"{tracks} is not a number of tracks")
+        network = str(data["network"])
+        return NetworkRecord(network, gpu, toolchain, schedules, kernels, times, fused, tracks)
     if data["outcome"] not in OUTCOMES:
         raise ValueError(f"{data['outcome']!r} is not an outcome")
     if data["task"] not in definitions:
@@ -181,4 +205,5 @@ def _record(data: dict[str, Any], definitions: dict[str, Definition]) -> Record 
         data["outcome"],
         times,
         str(data["message"]),
+        data.get("timed") == _FLUSHED,
     )

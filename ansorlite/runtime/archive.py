@@ -22,6 +22,7 @@ from ansorlite.plan.kernel import Argument, Binary, KernelSpec, Packing, Window
 from ansorlite.plan.plan import If, Launch, Plan, Step
 from ansorlite.plan.schedule import Schedule
 from ansorlite.plan.target import Target
+from ansorlite.plan.tracks import MOST_TRACKS
 from ansorlite.runtime.build import describe, restore
 from ansorlite.runtime.files import replacing
 from ansorlite.runtime.tensors import concrete
@@ -53,6 +54,7 @@ def save(package: Package, path: Path) -> None:
         "kernels": {x.spec.digest: _spec_to_json(x.spec) for x in plan.launches},
         "binaries": {digest: describe(binary) for digest, binary in package.binaries.items()},
         "steps": [_step_to_json(step) for step in plan.steps],
+        "tracks": plan.tracks,
     }
     weights = {name: value.reshape(-1).view(np.uint8) for name, value in plan.constants.items()}
     try:
@@ -113,8 +115,10 @@ def _package(manifest: dict[str, Any], archive: zipfile.ZipFile) -> Package:
         )
 
     steps = tuple(map(step, manifest["steps"]))
-    target = Target(**manifest["target"])
-    plan = Plan(target, manifest["inputs"], manifest["outputs"], buffers, constants, steps)
+    target, ends = Target(**manifest["target"]), (manifest["inputs"], manifest["outputs"])
+    if (tracks := manifest.get("tracks", 1)) not in range(1, MOST_TRACKS + 1):
+        raise ValueError(f"{tracks!r} is not a number of tracks")
+    plan = Plan(target, *ends, buffers, constants, steps, int(tracks))
     binaries = {
         specs[digest].digest: restore(archive.read(f"{digest}.cubin"), description)
         for digest, description in manifest["binaries"].items()

@@ -137,4 +137,6 @@ def build_all(specs: Iterable[KernelSpec], arch: int) -> dict[str, Binary | Buil
 
     distinct = {spec.digest: spec for spec in specs}
     with TRITON_LOCK, ThreadPoolExecutor(min(cores(), 8)) as pool:
-        return dict(zip(distinct, pool.map(attempt, distinct.values()), strict=True))
+        built = dict(zip(distinct, pool.map(attempt, distinct.values()), strict=True))
+        # Python 3.11's parser sometimes fails when threads share it, so failures get a turn alone.
+        return {d: b if isinstance(b, Binary) else attempt(distinct[d]) for d, b in built.items()}

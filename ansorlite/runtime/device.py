@@ -11,8 +11,27 @@ import torch
 from ansorlite.errors import Error
 from ansorlite.ir.index import evaluate, highest
 from ansorlite.plan.kernel import Binary, KernelSpec
+from ansorlite.plan.tracks import Slot
 
 Run = Callable[[], None]
+
+
+class Port:
+    """Stands for a caller's tensor, which may be another one at each run."""
+
+    def __init__(self) -> None:
+        self.tensor: torch.Tensor | None = None
+        self.address = 0
+
+    def attach(self, tensor: torch.Tensor) -> None:
+        self.tensor, self.address = tensor, tensor.data_ptr()
+
+
+Operand = torch.Tensor | Port
+
+
+def resolved(value: Any) -> Any:
+    return value.tensor if isinstance(value, Port) else value
 
 
 class Scratch:
@@ -43,18 +62,18 @@ class Device(Protocol):
         self,
         spec: KernelSpec,
         binary: Binary | None,
-        tensors: Sequence[torch.Tensor],
+        tensors: Sequence[Operand],
         sizes: Mapping[str, int],
         scratch: Scratch,
     ) -> Run:
         """`tensors` are the definition's inputs, already packed, and then its outputs."""
 
-    def record(self, runs: Sequence[Run]) -> Run:
-        """The launches as one."""
+    def record(self, runs: Sequence[Run], slots: Sequence[Slot] = ()) -> Run:
+        """Bound launches as one. Without slots, they run one after another."""
 
 
 def arguments_of(
-    spec: KernelSpec, tensors: Sequence[torch.Tensor], sizes: Mapping[str, int], scratch: Scratch
+    spec: KernelSpec, tensors: Sequence[Operand], sizes: Mapping[str, int], scratch: Scratch
 ) -> list[Any]:
     """The tensor or the number for each of a kernel's parameters."""
     scratch.make_room(spec)

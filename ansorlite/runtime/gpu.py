@@ -5,39 +5,25 @@ from __future__ import annotations
 import ctypes
 import threading
 import weakref
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import cache
-from typing import Any
+from functools import cache, cached_property, partial
+from typing import Any, cast
 
 import torch
 from cuda.bindings import driver
 
-from ansorlite.errors import Error
-from ansorlite.plan.kernel import ENTRY, Binary, KernelSpec, Window
+from ansorlite.plan.kernel import ENTRY, Binary, KernelSpec
 from ansorlite.plan.target import TARGETS, Target
-from ansorlite.runtime.device import Run, Scratch, arguments_of, grid_of
+from ansorlite.plan.tracks import Slot
+from ansorlite.runtime.device import Operand, Port, Run, Scratch, arguments_of, grid_of
+from ansorlite.runtime.driver import TensorMap, call, capture_after, captured_last
 
-_ELEMENT_TYPES = {
-    torch.float16: driver.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_FLOAT16,
-    torch.bfloat16: driver.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_BFLOAT16,
-    torch.float32: driver.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_FLOAT32,
-    torch.float64: driver.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_FLOAT64,
-}
-_TENSOR_MAP_BYTES = 128
 _TRITON_SCRATCH_POINTERS = 2  # Triton appends these to every kernel's parameters.
-
-
-class CudaError(Error):
-    """The driver refused a call."""
-
-
-def _call(function: Any, *arguments: Any) -> Any:
-    status, *results = function(*arguments)
-    if status != driver.CUresult.CUDA_SUCCESS:
-        raise CudaError(f"{function.__name__} failed with {status.name}")
-    return results[0] if results else None
+#: A loop that keeps its last result, or fills two input buffers in turn, alternates between a few
+#: sets of addresses. Each gets its own copy of the graph, which then needs no updating.
+_GRAPH_COPIES = 4
 
 
 @cache
@@ -49,15 +35,17 @@ class Gpu:
     def __init__(self, number: int) -> None:
         self.where = torch.device("cuda", number)
         self.target = _target(number)
-        self._recording = torch.cuda.Stream(self.where)
+        self.context = call(driver.cuDevicePrimaryCtxRetain, call(driver.cuDeviceGet, number))
+        with self.current():
+            flags = driver.CUstream_flags.CU_STREAM_NON_BLOCKING
+            self._recording = int(call(driver.cuStreamCreate, int(flags)))
         self._recording_lock = threading.Lock()
-        self._context = _call(driver.cuDevicePrimaryCtxRetain, _call(driver.cuDeviceGet, number))
         self._functions: weakref.WeakKeyDictionary[Binary, _Function] = weakref.WeakKeyDictionary()
 
     @contextmanager
     def current(self) -> Iterator[None]:
         """The driver works on the calling thread's context, which may be another GPU's or none."""
-        _call(driver.cuCtxPushCurrent, self._context)
+        call(driver.cuCtxPushCurrent, self.context)
         try:
             yield
         finally:
@@ -79,7 +67,7 @@ class Gpu:
         self,
         spec: KernelSpec,
         binary: Binary | None,
-        tensors: Sequence[torch.Tensor],
+        tensors: Sequence[Operand],
         sizes: Mapping[str, int],
         scratch: Scratch,
     ) -> Run:
@@ -87,18 +75,16 @@ class Gpu:
         values = arguments_of(spec, tensors, sizes, scratch)
         return _Launch(self, spec, binary, values, grid_of(spec, sizes))
 
-    def record(self, runs: Sequence[Run]) -> Run:
-        stream, mode = self._recording.cuda_stream, driver.CUstreamCaptureMode
-        with self._recording_lock, self.current(), torch.cuda.stream(self._recording):
-            _call(driver.cuStreamBeginCapture, stream, mode.CU_STREAM_CAPTURE_MODE_RELAXED)
+    def record(self, runs: Sequence[Run], slots: Sequence[Slot] = ()) -> Run:
+        stream, mode = self._recording, driver.CUstreamCaptureMode
+        launches = cast(Sequence[_Launch], runs)
+        with self._recording_lock, self.current():
+            call(driver.cuStreamBeginCapture, stream, mode.CU_STREAM_CAPTURE_MODE_RELAXED)
             try:
-                for run in runs:
-                    run()
+                nodes = _capture(launches, slots, stream)
             finally:
-                graph = _call(driver.cuStreamEndCapture, stream)
-            executable = _call(driver.cuGraphInstantiate, graph, 0)
-            _call(driver.cuGraphDestroy, graph)
-        return _Graph(self, executable, runs)
+                graph = call(driver.cuStreamEndCapture, stream)
+        return _Graph(self, graph, launches, slots, nodes)
 
 
 def _target(number: int) -> Target:
@@ -112,7 +98,7 @@ def _target(number: int) -> Target:
         name=card.name,
         arch=arch,
         multiprocessors=count,
-        shared_memory=_call(driver.cuDeviceGetAttribute, opt_in, _call(driver.cuDeviceGet, number)),
+        shared_memory=call(driver.cuDeviceGetAttribute, opt_in, call(driver.cuDeviceGet, number)),
         l2_bytes=card.L2_cache_size,
         tensor_tflops=relative.tensor_tflops * count / relative.multiprocessors,
     )
@@ -120,41 +106,11 @@ def _target(number: int) -> Target:
 
 class _Function:
     def __init__(self, binary: Binary) -> None:
-        module = _call(driver.cuModuleLoadData, binary.cubin)
+        module = call(driver.cuModuleLoadData, binary.cubin)
         weakref.finalize(self, driver.cuModuleUnload, module).atexit = False
-        self.handle = _call(driver.cuModuleGetFunction, module, ENTRY.encode())
+        self.handle = call(driver.cuModuleGetFunction, module, ENTRY.encode())
         limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
-        _call(driver.cuFuncSetAttribute, self.handle, limit, binary.shared_memory)
-
-
-@cache
-def _encoder() -> Any:
-    """Called directly: cuda-bindings does not give the result the alignment that it must have."""
-    return ctypes.CDLL("libcuda.so.1").cuTensorMapEncodeTiled
-
-
-def _tensor_map(tensor: torch.Tensor, window: Window, box: tuple[int, int, int]) -> Any:
-    swizzle, rows, columns = box
-    memory = ctypes.create_string_buffer(2 * _TENSOR_MAP_BYTES)
-    padding = -ctypes.addressof(memory) % _TENSOR_MAP_BYTES
-    tensor_map = (ctypes.c_char * _TENSOR_MAP_BYTES).from_buffer(memory, padding)
-    status = _encoder()(
-        tensor_map,
-        int(_ELEMENT_TYPES[tensor.dtype]),
-        2,
-        ctypes.c_void_p(tensor.data_ptr()),
-        (ctypes.c_uint64 * 2)(window.columns, window.rows),
-        (ctypes.c_uint64 * 1)(window.columns * tensor.element_size()),
-        (ctypes.c_uint32 * 2)(columns, rows),
-        (ctypes.c_uint32 * 2)(1, 1),
-        int(driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE),
-        swizzle,
-        int(driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B),
-        int(driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
-    )
-    if status:
-        raise CudaError(f"cuTensorMapEncodeTiled failed with {driver.CUresult(status).name}")
-    return tensor_map
+        call(driver.cuFuncSetAttribute, self.handle, limit, binary.shared_memory)
 
 
 class _Launch:
@@ -165,46 +121,134 @@ class _Launch:
     ) -> None:
         self._gpu, self._values, self._function = gpu, values, gpu.function(binary)
         self._parameters: list[Any] = []
+        #: The ports that it uses, each with the function that puts an address in its parameter.
+        self.ports: list[tuple[Port, Callable[[int], None]]] = []
         boxes = iter(binary.boxes)
         for argument, value in zip(spec.arguments, values, strict=True):
+            put: Callable[[int], None]
             if window := argument.window:
-                with gpu.current():
-                    self._parameters.append(_tensor_map(value, window, next(boxes)))
-                numbers = [window.rows, window.columns, window.columns, 1]
+                tensor_map = TensorMap(argument.dtype, window, next(boxes))
+                numbers, put = [window.rows, window.columns, window.columns, 1], tensor_map.point_at
+                self._parameters += [tensor_map.parameter, *map(ctypes.c_uint64, numbers)]
+            else:  # The driver reads as many low bytes as each parameter has.
+                self._parameters.append(ctypes.c_uint64())
+                put = partial(setattr, self._parameters[-1], "value")
+            if isinstance(value, Port):
+                self.ports.append((value, put))
             else:
-                numbers = [value if argument.role == "size" else value.data_ptr()]
-            # The driver reads as many low bytes as each parameter has.
-            self._parameters += map(ctypes.c_uint64, numbers)
+                with gpu.current():
+                    put(value if argument.role == "size" else value.data_ptr())
         self._parameters += [ctypes.c_uint64(0) for _ in range(_TRITON_SCRATCH_POINTERS)]
         addresses = list(map(ctypes.addressof, self._parameters))
         self._addresses = (ctypes.c_void_p * len(addresses))(*addresses)
-        config = self._config = driver.CUlaunchConfig()
-        config.gridDimX, config.gridDimY, config.gridDimZ = *grid, 1
-        config.blockDimX, config.blockDimY, config.blockDimZ = binary.threads, 1, 1
-        config.sharedMemBytes = binary.shared_memory
-        if spec.overlapped:
+        self._grid, self._binary, self._overlapped = grid, binary, spec.overlapped
+        self.is_empty = not grid[0]
+
+    def __call__(self) -> None:
+        if not self.is_empty:
+            with self._gpu.current():
+                self.enqueue(self._gpu.stream)
+
+    def enqueue(self, stream: int, may_overlap: bool = True) -> None:
+        config = self._sized(driver.CUlaunchConfig())
+        config.hStream = stream
+        if self._overlapped and may_overlap:
             overlap, kinds = driver.CUlaunchAttribute(), driver.CUlaunchAttributeID
             overlap.id = kinds.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
             overlap.value.programmaticStreamSerializationAllowed = 1
             config.attrs, config.numAttrs = [overlap], 1
+        self._follow_ports()
+        parameters = ctypes.addressof(self._addresses)
+        call(driver.cuLaunchKernelEx, config, self._function.handle, parameters, 0)
 
-    def __call__(self) -> None:
-        if self._config.gridDimX:
-            self._config.hStream = self._gpu.stream
-            parameters = ctypes.addressof(self._addresses)
-            with self._gpu.current():
-                _call(driver.cuLaunchKernelEx, self._config, self._function.handle, parameters, 0)
+    def update(self, executable: Any, node: Any) -> None:
+        """Point its node in a graph at what the ports now hold. Earlier launches are not hit."""
+        self._follow_ports()
+        call(driver.cuGraphExecKernelNodeSetParams, executable, node, self._as_node)
+
+    @cached_property
+    def _as_node(self) -> Any:
+        node = self._sized(driver.CUDA_KERNEL_NODE_PARAMS())
+        node.func, node.kernelParams = self._function.handle, ctypes.addressof(self._addresses)
+        return node
+
+    def _sized(self, launch: Any) -> Any:
+        launch.gridDimX, launch.gridDimY, launch.gridDimZ = *self._grid, 1
+        launch.blockDimX, launch.blockDimY, launch.blockDimZ = self._binary.threads, 1, 1
+        launch.sharedMemBytes = self._binary.shared_memory
+        return launch
+
+    def _follow_ports(self) -> None:
+        for port, put in self.ports:
+            put(port.address)
+
+
+def _capture(launches: Sequence[_Launch], slots: Sequence[Slot], stream: int) -> list[list[Any]]:
+    """Launch into a capturing stream. For each launch, the nodes whose end is its end."""
+    start, branches = captured_last(stream), any(slot.track for slot in slots)
+    tails: dict[int, list[Any]] = {}
+    ends: list[list[Any]] = []
+    for launch, slot in zip(launches, slots or [Slot(0, (), 0)] * len(launches), strict=True):
+        waits = tails.get(slot.track, []) + [node for n in slot.after for node in ends[n]]
+        waits = list({int(node): node for node in waits}.values()) or start
+        if not launch.is_empty:
+            if branches:
+                capture_after(stream, waits)
+            launch.enqueue(stream, may_overlap=slot.track in tails and len(waits) == 1)
+            waits = captured_last(stream)
+        tails[slot.track] = waits
+        ends.append(waits)
+    if branches:
+        capture_after(stream, list({int(n): n for tail in tails.values() for n in tail}.values()))
+    return ends
 
 
 class _Graph:
-    def __init__(self, gpu: Gpu, executable: Any, runs: Sequence[Run]) -> None:
-        self._gpu, self._executable, self._runs = gpu, executable, runs
-        weakref.finalize(self, driver.cuGraphExecDestroy, executable).atexit = False
+    def __init__(
+        self,
+        gpu: Gpu,
+        graph: Any,
+        launches: Sequence[_Launch],
+        slots: Sequence[Slot],
+        nodes: Sequence[Sequence[Any]],
+    ) -> None:
+        self._gpu, self._graph, self._launches, self._slots = gpu, graph, launches, slots
+        weakref.finalize(self, driver.cuGraphDestroy, graph).atexit = False
+        users = [(x, own[0]) for x, own in zip(launches, nodes, strict=True) if not x.is_empty]
+        self._ports = list(dict.fromkeys(port for x, _ in users for port, _ in x.ports))
+        self._users = [
+            (x, node, [self._ports.index(port) for port, _ in x.ports])
+            for x, node in users
+            if x.ports
+        ]
+        self._captured = tuple(port.address for port in self._ports)
+        #: By the addresses that they point at, oldest first.
+        self._copies: dict[tuple[int, ...], Any] = {}
 
     def __call__(self) -> None:
-        if torch.cuda.is_current_stream_capturing():  # A graph cannot be launched into another.
-            for run in self._runs:
-                run()
+        stream = self._gpu.stream
+        call(driver.cuCtxPushCurrent, self._gpu.context)  # A context manager costs a microsecond.
+        try:
+            if torch.cuda.is_current_stream_capturing():  # A graph cannot be launched into another.
+                _capture(self._launches, self._slots, stream)
+            else:
+                addresses = tuple([port.address for port in self._ports])
+                executable = self._copies.get(addresses)
+                if executable is None:
+                    executable = self._copies[addresses] = self._pointing_at(addresses)
+                call(driver.cuGraphLaunch, executable, stream)
+        finally:
+            driver.cuCtxPopCurrent()
+
+    def _pointing_at(self, addresses: tuple[int, ...]) -> Any:
+        if len(self._copies) < _GRAPH_COPIES:
+            old, executable = self._captured, call(driver.cuGraphInstantiate, self._graph, 0)
+            weakref.finalize(self, driver.cuGraphExecDestroy, executable).atexit = False
         else:
-            with self._gpu.current():
-                _call(driver.cuGraphLaunch, self._executable, self._gpu.stream)
+            old = next(iter(self._copies))
+            executable = self._copies.pop(old)
+        moved = {n for n, address in enumerate(addresses) if address != old[n]}
+        for launch, node, ports in self._users:
+            if not moved.isdisjoint(ports):
+                launch.update(executable, node)
+        return executable

@@ -23,8 +23,9 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 from ansorlite.errors import WrongAnswer
 from ansorlite.ir import dtypes, scalars
 from ansorlite.plan.kernel import Binary, KernelSpec
+from ansorlite.plan.tracks import Slot
 from ansorlite.runtime.build import TRITON_LOCK, jit_function
-from ansorlite.runtime.device import Run, Scratch, arguments_of, grid_of
+from ansorlite.runtime.device import Operand, Run, Scratch, arguments_of, grid_of, resolved
 
 _BFLOAT16 = dtypes.to_numpy("bfloat16")
 _LIBDEVICE = {
@@ -46,14 +47,14 @@ class Interpreter:
         self,
         spec: KernelSpec,
         binary: Binary | None,
-        tensors: Sequence[torch.Tensor],
+        tensors: Sequence[Operand],
         sizes: Mapping[str, int],
         scratch: Scratch,
     ) -> Run:
         tiles = range(grid_of(spec, sizes)[0])
         return partial(interpret, spec, arguments_of(spec, tensors, sizes, scratch), tiles)
 
-    def record(self, runs: Sequence[Run]) -> Run:
+    def record(self, runs: Sequence[Run], slots: Sequence[Slot] = ()) -> Run:
         def run_all() -> None:
             for run in runs:
                 run()
@@ -65,6 +66,7 @@ def interpret(
     spec: KernelSpec, values: Sequence[Any], tiles: Iterable[int], watcher: Watcher | None = None
 ) -> None:
     """Run every part of the given tiles."""
+    values = list(map(resolved, values))
     tensors = [value for value in values if isinstance(value, torch.Tensor)]
     with TRITON_LOCK:
         kernel = _kernel(spec.source, spec.digest)

@@ -12,10 +12,13 @@ from torch.utils.dlpack import from_dlpack
 
 from ansorlite.errors import Error
 from ansorlite.ir import dtypes
-from ansorlite.ir.index import Shape, Symbol, evaluate, lone_atom
+from ansorlite.ir.definition import Definition
+from ansorlite.ir.index import Shape, Symbol, evaluate, highest, lone_atom
 from ansorlite.plan.kernel import Packing
 
 Array = np.ndarray[Any, Any]
+
+_ALIGNMENT = 16  # Kernels are compiled for addresses that are multiples of this.
 
 
 def torch_type(dtype: str) -> torch.dtype:
@@ -64,6 +67,23 @@ def as_tensor(value: Any, name: str, dtype: str) -> torch.Tensor:
     return tensor
 
 
+def is_ready(tensor: torch.Tensor, where: torch.device) -> bool:
+    """Whether a kernel can use the tensor as it lies in memory."""
+    return (
+        tensor.device == where
+        and tensor.is_contiguous()
+        and tensor.data_ptr() % _ALIGNMENT == 0
+        and not tensor.is_neg()
+    )
+
+
+def ready(tensor: torch.Tensor, where: torch.device) -> torch.Tensor:
+    """The tensor, or else a copy that a kernel can use."""
+    if is_ready(tensor, where):
+        return tensor
+    return torch.empty(tensor.shape, dtype=tensor.dtype, device=where).copy_(tensor)
+
+
 def packed(weight: torch.Tensor, packing: Packing | None) -> torch.Tensor:
     """A copy of a contiguous weight, in the order in which a kernel reads it."""
     if packing is not None:
@@ -77,6 +97,13 @@ def settled(weight: torch.Tensor) -> torch.Tensor:
     if weight.is_cuda:
         torch.cuda.current_stream(weight.device).synchronize()
     return weight
+
+
+def computed_part(definition: Definition, stored: torch.Tensor) -> torch.Tensor:
+    """The elements of a stored output that the definition computes."""
+    if (part := definition.part) is None:
+        return stored
+    return stored.narrow(part.dim, part.start, highest(definition.outputs[0].shape[part.dim]))
 
 
 def concrete(shape: Shape, sizes: Mapping[str, int]) -> tuple[int, ...]:

@@ -7,14 +7,19 @@ dependent launch, the multiprocessors.
 from __future__ import annotations
 
 import statistics
-from collections.abc import Iterable, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from ansorlite.compiler.assembly import plan_of
-from ansorlite.compiler.choosing import verdicts
+from ansorlite.compiler.choosing import Choice, fused_calls, verdicts
 from ansorlite.cost_model.model import describe
 from ansorlite.ir.graph import Program
 from ansorlite.measure.pool import Failure, Job, SetUp
+from ansorlite.plan.kernel import KernelSpec
+from ansorlite.plan.plan import Plan
+from ansorlite.plan.tracks import MOST_TRACKS
 from ansorlite.runtime.tensors import Array
 from ansorlite.search.evolution import alternatives
 from ansorlite.search.tuner import Tuner
@@ -28,30 +33,35 @@ _MOST_PASSES = 12
 #: These act on the kernels before and after, so timing a kernel alone says least about them.
 _NEIGHBOURLY = ("overlap", "prefetch", "early_loads")
 
-Version = list[Candidate]
-
 
 class NetworkTuner:
     def __init__(
-        self, tuner: Tuner, program: Program, chosen: Version, inputs: Mapping[str, Array]
+        self, tuner: Tuner, program: Program, chosen: Choice, inputs: Mapping[str, Array]
     ) -> None:
         self.chosen, self._tuner, self._program = chosen, tuner, program
-        plan = tuner.workers.ray.put(plan_of(program, tuner.workers.target, chosen))
+        plan = tuner.workers.ray.put(self._plan(chosen))
         self._loaded = SetUp(program.key, "load_network", (plan, dict(inputs)))
         self._contested: set[str] = set()
         self._waiting: dict[str, int] = dict.fromkeys(tuner.searches, 0)
 
     def improve(self, trials: float, until: float) -> None:
         """Pass over the tasks, largest first. While one is timed, others' neighbours compile."""
-        tuner = self._tuner
-        progress = tuner.scheduler.progress
-        tasks = sorted(tuner.tasks, key=lambda task: -task.weight * progress[task.key].best)
+        tuner, scheduler = self._tuner, self._tuner.scheduler
+        tasks = sorted(
+            (task for task in tuner.tasks if scheduler.is_hopeful(task.key)),
+            key=lambda t: (t.key in scheduler.fusions, -t.weight * scheduler.progress[t.key].best),
+        )
         challengers = {task.key: tuner.finalists(task, _FINALISTS) for task in tasks}
-        for _ in range(_MOST_PASSES):
+        for number in range(_MOST_PASSES):
+            if number < 2 and tuner.options.elapsed <= until:
+                self._contest_tracks()
             for task in tasks:
                 if not self._is_ready(task, until):
                     return
-                self._contest(task, challengers[task.key])
+                self._contest_kernels(task, self._calls(task), challengers[task.key])
+                self._contested.update(c.spec.digest for c in challengers[task.key])
+                if number % 2:
+                    self._contest_sites(task)
                 challengers[task.key] = self._neighbours(task, trials)
 
     def _is_ready(self, task: Task, until: float) -> bool:
@@ -60,45 +70,46 @@ class NetworkTuner:
         self._tuner.wait(lambda: not self._waiting[task.key] or options.elapsed > until)
         return options.elapsed <= until
 
-    def times(self, versions: Sequence[Version], rounds: int) -> list[list[float]] | None:
+    def _plan(self, version: Choice) -> Plan:
+        return plan_of(self._program, self._tuner.workers.target, *version)
+
+    def times(self, versions: Sequence[Choice], rounds: int) -> list[list[float]] | None:
         """Each version's times, or None if one of them cannot run."""
         workers, results = self._tuner.workers, list[Any]()
-        candidates = {c.spec.digest: c for version in versions for c in version}
-        if not self._have_binaries(candidates.values()):
+        plans = [replace(self._plan(version), constants={}) for version in versions]
+        specs = {launch.spec.digest: launch.spec for plan in plans for launch in plan.launches}
+        if not self._have_binaries(specs.values()):
             return None
-        kernels = {digest: (c.spec, workers.binaries[digest]) for digest, c in candidates.items()}
-        digests = [[candidate.spec.digest for candidate in version] for version in versions]
+        arguments = plans, {digest: workers.binaries[digest] for digest in specs}, rounds
         seconds = 6 * workers.limits.run_seconds
-        job = Job(
-            "time_networks", (digests, kernels, rounds), seconds, results.append, self._loaded
+        workers.runners.submit(
+            Job("time_networks", arguments, seconds, results.append, self._loaded)
         )
-        workers.runners.submit(job)
         self._tuner.wait(lambda: results)
         return None if isinstance(results[0], Failure) else results[0]
 
-    def _have_binaries(self, candidates: Iterable[Candidate]) -> bool:
+    def _have_binaries(self, specs: Iterable[KernelSpec]) -> bool:
         workers, built = self._tuner.workers, list[Any]()
-        missing = [c.spec for c in candidates if c.spec.digest not in workers.binaries]
+        missing = [spec for spec in specs if spec.digest not in workers.binaries]
         for spec in missing:
             workers.build(spec, built.append, urgent=True)
         self._tuner.wait(lambda: len(built) == len(missing))
         return not any(isinstance(result, Failure) for result in built)
 
     def _calls(self, task: Task) -> list[int]:
-        return [
-            n for n, call in enumerate(self._program.calls) if call.definition == task.definition
-        ]
+        """Those that the task's kernels can serve, except any that a fusion has taken over."""
+        program, fusions = self._program, self._program.fusions
+        taken = {fusions[n].producer for n in fused_calls(program, self.chosen.candidates)}
+        offers = [*enumerate(program.calls), *((n, fusion.call) for n, fusion in fusions.items())]
+        return [n for n, call in offers if call.definition == task.definition and n not in taken]
 
-    def _contest(self, task: Task, challengers: Sequence[Candidate]) -> None:
+    def _held(self, task: Task) -> list[int]:
+        """The calls that the task's kernels serve now."""
+        held = self.chosen.candidates
+        return [n for n in self._calls(task) if held[n].nest.definition == task.definition]
+
+    def _contest(self, versions: Sequence[Choice]) -> None:
         """A quick heat for all, and then a long one for the best few against the holder."""
-        known = verdicts(self._tuner.log, task.definition, self._tuner.workers.target)
-        calls = set(self._calls(task))
-        versions = [
-            [candidate if number in calls else held for number, held in enumerate(self.chosen)]
-            for candidate in challengers
-            if known.get(candidate.spec.digest) == "ok"
-        ]
-        self._contested.update(candidate.spec.digest for candidate in challengers)
         if len(versions) > 3:
             heat = map(statistics.median, self.times(versions, rounds=3) or ())
             versions = [
@@ -109,10 +120,48 @@ class NetworkTuner:
             if min(others) < held * (1 - _LEAST_GAIN):
                 self.chosen = versions[others.index(min(others))]
 
+    def _contest_tracks(self) -> None:
+        """Running branches side by side costs some overlap, so it does not always win."""
+        versions = [self.chosen._replace(tracks=tracks) for tracks in range(MOST_TRACKS, 0, -1)]
+        distinct = {tuple(self._plan(version).slots): version for version in versions}
+        del distinct[tuple(self._plan(self.chosen).slots)]
+        self._contest(list(distinct.values()))
+
+    def _contest_kernels(
+        self, task: Task, calls: Collection[int], challengers: Sequence[Candidate]
+    ) -> None:
+        known = verdicts(self._tuner.log, task.definition, self._tuner.workers.target)
+        held, tracks = self.chosen
+        self._contest(
+            [
+                Choice(tuple(new if n in calls else old for n, old in enumerate(held)), tracks)
+                for new in challengers
+                if calls and known.get(new.spec.digest) == "ok"
+            ]
+        )
+
+    def _contest_sites(self, task: Task) -> None:
+        """Calls of one task that have different neighbours may overlap them in different ways."""
+        calls, sites = self._program.calls, defaultdict(list)
+        for n in self._held(task):
+            sites[tuple(call.definition for call in calls[max(n - 1, 0) : n + 2])].append(n)
+        space = self._tuner.searches[task.key].space
+        for site in sites.values() if len(sites) > 1 else ():
+            holder = self.chosen.candidates[site[0]]
+            variants = [
+                space.candidate(holder.schedule.changed(**{knob: value}))
+                for knob in _NEIGHBOURLY
+                if knob in holder.options
+                for value in alternatives(holder, knob)
+            ]
+            self._contest_kernels(task, site, variants)
+
     def _neighbours(self, task: Task, trials: float) -> list[Candidate]:
         """Schedules one knob away from the holder. Those never tried get their trial now."""
         tuner = self._tuner
-        search, holder = tuner.searches[task.key], self.chosen[self._calls(task)[0]]
+        if not (held := self._held(task)):
+            return []
+        search, holder = tuner.searches[task.key], self.chosen.candidates[held[0]]
         changes = [(knob, value) for knob in holder.options for value in alternatives(holder, knob)]
         if not changes:
             return []

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import statistics
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import closing
 from functools import partial
 
-from ansorlite.compiler.assembly import assemble, plan_of, spaces_of
+from ansorlite.compiler.assembly import assemble, plan_of
 from ansorlite.compiler.choosing import preferences
 from ansorlite.compiler.kernel import Kernel
-from ansorlite.compiler.machine import machine_for
+from ansorlite.compiler.machine import Machine, machine_for
 from ansorlite.compiler.report import Status
 from ansorlite.errors import expect
 from ansorlite.ir.graph import Program
@@ -20,7 +20,7 @@ from ansorlite.plan.records import Log, PathLike
 from ansorlite.search.options import Options
 from ansorlite.search.predicted import Predictor
 from ansorlite.search.tuner import Tuner
-from ansorlite.sketches.space import Candidate
+from ansorlite.sketches.space import Candidate, Space
 from ansorlite.tasks.task import Task
 
 _FINALISTS = 8
@@ -34,6 +34,7 @@ def auto_schedule(
     log: PathLike | None = None,
     seed: int = 0,
     early_stopping: int | None = None,
+    flush_cache: bool = False,
     device: str | None = None,
     target: str | None = None,
     progress: Callable[[Status], None] | None = None,
@@ -41,29 +42,39 @@ def auto_schedule(
     """Search for the task's fastest kernel. `trials` counts new trials, on top of the log's."""
     expect("task", task, Task, "a task from ansorlite.tasks")
     options = Options(trials, seconds, seed, early_stopping=early_stopping, progress=progress)
-    machine, records, program = machine_for(device, target), Log(log), Program.of(task.definition)
-    spaces = spaces_of(program, machine.target, chained=False)
-    predicted_us = None
-    times: dict[Candidate, float] = {}
-    with hired(machine.target, machine.gpus(device)) as workers:
+    machine, records = machine_for(device, target), Log(log, flushed=bool(flush_cache))
+    (kernel,) = schedule_all([task], machine, machine.gpus(device), records, options)
+    return kernel
+
+
+def schedule_all(
+    tasks: Sequence[Task], machine: Machine, gpus: Sequence[int], log: Log, options: Options
+) -> list[Kernel]:
+    """Tune distinct tasks for use on their own, with shared workers and one budget."""
+    spaces = {task.definition: Space(task.definition, machine.target) for task in tasks}
+    found: list[tuple[Candidate, float | None, float | None]] = []
+    with hired(machine.target, gpus) as workers:
         if machine.has_gpu:
-            records.check_writable()
-            with closing(Tuner([task], spaces, workers, records, options)) as tuner:
+            log.check_writable()
+            with closing(Tuner(tasks, spaces, workers, log, options)) as tuner:
                 tuner.search(options.trial_limit, options.time_limit)
-                times, history = _timed_again(tuner, task), tuner.history
-            fallback = next(preferences(records, spaces[task.definition]))
-            best = min(times, key=times.__getitem__, default=fallback)
+                for task in tasks:
+                    times = _timed_again(tuner, task)
+                    fallback = next(preferences(log, spaces[task.definition]))
+                    best = min(times, key=times.__getitem__, default=fallback)
+                    found.append((best, times.get(best), None))
+            history = tuner.history
         else:
-            predictor = Predictor(machine, workers, records, options)
-            (prediction,) = predictor.choose([task], spaces)
-            best, predicted_us, history = (
-                prediction.candidate,
-                prediction.predicted_us,
-                predictor.history,
-            )
-    plan = plan_of(program, machine.target, [best])
-    package = assemble(plan, machine, records, workers.binaries, chained=False)
-    return Kernel(package, machine, history, times.get(best), predicted_us)
+            predictor = Predictor(machine, workers, log, options)
+            found = [(p.candidate, None, p.predicted_us) for p in predictor.choose(tasks, spaces)]
+            history = predictor.history
+    kernels = []
+    for task, (best, *latencies) in zip(tasks, found, strict=True):
+        plan = plan_of(Program.of(task.definition), machine.target, [best])
+        package = assemble(plan, machine, log, workers.binaries, chained=False)
+        own = [trial for trial in history if trial.task == task.name]
+        kernels.append(Kernel(package, machine, own, *latencies))
+    return kernels
 
 
 def _timed_again(tuner: Tuner, task: Task) -> dict[Candidate, float]:
@@ -73,7 +84,7 @@ def _timed_again(tuner: Tuner, task: Task) -> dict[Candidate, float]:
     results: dict[Candidate, Measurement] = {}
     for finalist in finalists:
         keep = partial(results.__setitem__, finalist)
-        tuner.workers.trial(task.definition, finalist.spec, keep, thorough=True)
+        tuner.workers.trial(task.definition, finalist.spec, keep, cold=tuner.cold, thorough=True)
     tuner.wait(lambda: len(results) == len(finalists))
     for finalist, result in results.items():
         if result.outcome != "ok":

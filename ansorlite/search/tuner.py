@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 
-from ansorlite.compiler.choosing import by_speed, is_local, measured
+from ansorlite.compiler.choosing import by_speed, counts, measured
 from ansorlite.compiler.report import Trial
 from ansorlite.cost_model.model import CostModel
 from ansorlite.ir.definition import Definition
@@ -36,14 +36,16 @@ class Tuner:
         options: Options,
         *,
         cold: bool = False,
+        fusions: Mapping[str, tuple[str, str]] | None = None,
     ) -> None:
         """`cold` says that kernels will find their weights in memory and not in the cache."""
         self.tasks, self.workers, self.log, self.options = tasks, workers, log, options
-        self.model, self._cold = CostModel(options.seed), cold
+        self.model = CostModel(options.seed)
+        self.cold = "inputs" if log.flushed else "weights" if cold else "nothing"
         self.searches = {
             t.key: Evolution(spaces[t.definition], self.model, options.seed) for t in tasks
         }
-        self.scheduler = TaskScheduler(tasks, options.scheduler, options.early_stopping)
+        self.scheduler = TaskScheduler(tasks, options.scheduler, options.early_stopping, fusions)
         self.history: list[Trial] = []
         self.started = 0
         self.stage = "searching"
@@ -56,12 +58,13 @@ class Tuner:
     def _resume(self, task: Task) -> None:
         """Records of this generator, GPU and toolchain are results; any others are only hints."""
         search = self.searches[task.key]
-        records = [r for r in self.log.trials.get(task.key, ()) if is_local(r, self.workers.target)]
+        target = self.workers.target
+        records = [r for r in self.log.trials.get(task.key, ()) if counts(r, self.log, target)]
         sample = by_speed(self.log, search.space)[:_HINTS] + records[-_HINTS:]
         current = all(
             search.space.candidate(record.schedule).spec.digest == record.kernel
             for record in sample
-            if is_local(record, self.workers.target)
+            if counts(record, self.log, target)
         )
         for record in records:
             candidate = search.space.candidate(record.schedule)
@@ -106,13 +109,13 @@ class Tuner:
 
         patience = _DEFAULT_PATIENCE if is_first else 1.0
         self.workers.trial(
-            task.definition, candidate.spec, ended, cold=self._cold, patience=patience
+            task.definition, candidate.spec, ended, cold=self.cold, patience=patience
         )
 
     def record(self, task: Task, candidate: Candidate, result: Measurement) -> Record:
         where = self.workers.target.name, toolchain(), candidate.spec.digest
         facts = result.outcome, result.times_us, result.message
-        record = Record(task.definition, candidate.schedule, *where, *facts)
+        record = Record(task.definition, candidate.schedule, *(*where, *facts, self.log.flushed))
         self.log.append(record)
         return record
 
@@ -123,7 +126,7 @@ class Tuner:
             self._training = None
         if self._training is None and self.model.is_stale:
             self._training = self._trainer.submit(self.model.retrain)
-        total = sum(state.task.weight * state.best for state in self.scheduler.progress.values())
+        total = self.scheduler.latency
         latency = total if math.isfinite(total) else None
         self.options.tell(self.stage, len(self.history), latency, measured=True)
 

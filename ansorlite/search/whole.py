@@ -13,7 +13,7 @@ from typing import Any
 
 from ansorlite.compiler import verify
 from ansorlite.compiler.assembly import assemble, plan_of, spaces_of
-from ansorlite.compiler.choosing import choose, is_local, network_choice
+from ansorlite.compiler.choosing import Choice, choose, counts, network_choice, record_of
 from ansorlite.compiler.machine import Machine, machine_for
 from ansorlite.compiler.model import Model
 from ansorlite.compiler.network import Network, open_network
@@ -23,15 +23,14 @@ from ansorlite.errors import Error, WrongAnswer
 from ansorlite.frontend.source import Source
 from ansorlite.ir.definition import Definition
 from ansorlite.measure.workers import Workers, hired
-from ansorlite.plan.kernel import toolchain
-from ansorlite.plan.records import Log, NetworkRecord, PathLike
+from ansorlite.plan.records import Log, PathLike
 from ansorlite.runtime.tensors import Array
 from ansorlite.search.in_network import NetworkTuner
 from ansorlite.search.options import Options
 from ansorlite.search.predicted import Predictor
 from ansorlite.search.tuner import Tuner
-from ansorlite.sketches.space import Candidate, Space
-from ansorlite.tasks.task import Task, tasks_of
+from ansorlite.sketches.space import Space
+from ansorlite.tasks.task import Task, optional_tasks, tasks_of
 
 _SEARCH_SHARE = 0.72  # Of the budget; the rest is spent inside the network.
 _CLOSING_SECONDS = 4.0  # Kept for building and checking the model.
@@ -40,7 +39,7 @@ _MOST_INTERPRETED_STEPS = 5000
 
 @dataclass(frozen=True)
 class _Outcome:
-    chosen: list[Candidate]
+    chosen: Choice
     tasks: tuple[TaskReport, ...]
     history: Sequence[Trial]
     before_us: float | None
@@ -60,6 +59,7 @@ def tune_network(
     seed: int = 0,
     task_scheduler: str = "gradient",
     early_stopping: int | None = None,
+    flush_cache: bool = False,
     device: str | None = None,
     target: str | None = None,
     progress: Callable[[Status], None] | None = None,
@@ -69,7 +69,7 @@ def tune_network(
     The result is compared with onnxruntime, and `model.report` says what was found.
     """
     options = Options(trials, seconds, seed, task_scheduler, early_stopping, progress)
-    machine, records = machine_for(device, target), Log(log)
+    machine, records = machine_for(device, target), Log(log, flushed=bool(flush_cache))
     options.tell("reading the network")
     opened = open_network(network, inputs, shapes, precision, outputs)
     program, samples = opened.program, opened.samples
@@ -84,11 +84,11 @@ def tune_network(
     options.tell(
         "checking the network", len(outcome.history), outcome.after_us, measured=machine.has_gpu
     )
-    plan = plan_of(program, machine.target, outcome.chosen)
+    plan = plan_of(program, machine.target, *outcome.chosen)
     model = Model(assemble(plan, machine, records, workers.binaries), machine)
     steps = (
         found.programs * (found.steps + 1)
-        for found in map(features, (c.nest for c in outcome.chosen))
+        for found in map(features, (c.nest for c in outcome.chosen.candidates))
     )
     error, note = None, "the whole network is too large to run in the interpreter"
     if machine.has_gpu or sum(steps) <= _MOST_INTERPRETED_STEPS:
@@ -136,7 +136,14 @@ def _by_measuring(
     cold = 2 * sum(weight.nbytes for weight in program.constants.values()) > target.l2_bytes
     until = options.time_limit - min(_CLOSING_SECONDS, options.time_limit / 10)
     earlier = network_choice(log, program, spaces, target)
-    with closing(Tuner(tasks, spaces, workers, log, options, cold=cold)) as tuner:
+    optional = optional_tasks(program)
+    every = {
+        **spaces,
+        **{t.definition: Space(t.definition, target, chained=True) for t in optional},
+    }
+    fusions = {task.key: parts for task, parts in optional.items()}
+    tuner = Tuner([*tasks, *optional], every, workers, log, options, cold=cold, fusions=fusions)
+    with closing(tuner):
         spent = min(options.elapsed, until)
         searched = options.trial_limit * _SEARCH_SHARE
         tuner.search(
@@ -150,27 +157,21 @@ def _by_measuring(
         inside.improve(options.trial_limit, until)
         workers.abandon()
         chosen = inside.chosen
-        defaults = {definition: space.candidate() for definition, space in spaces.items()}
-        untuned = [defaults[call.definition] for call in program.calls]
+        defaults = {definition: space.candidate() for definition, space in every.items()}
+        untuned = Choice(tuple(defaults[call.definition] for call in program.calls))
         times = inside.times([chosen, untuned], 21) or inside.times([chosen], 21) or []
     after, before, *_ = [*map(statistics.median, times), None, None]
     if times:
-        schedules, kernels = tuple(c.schedule for c in chosen), tuple(c.spec.digest for c in chosen)
-        rounded = tuple(round(time, 2) for time in times[0])
-        log.append(
-            NetworkRecord(program.key, target.name, toolchain(), schedules, kernels, rounded)
-        )
-    used = {
-        call.definition: candidate for call, candidate in zip(program.calls, chosen, strict=True)
-    }
+        log.append(record_of(program, target, chosen, times[0]))
+    launches = plan_of(program, target, *chosen).launches
+    used, weights = {x.definition: x for x in launches}, Counter(x.definition for x in launches)
     reports = []
-    for task in tasks:
-        alone = {r.kernel: r.latency_us for r in log.trials[task.key] if is_local(r, target)}
+    for task in (task for task in tuner.tasks if task.definition in used):
+        alone = {r.kernel: r.latency_us for r in log.trials[task.key] if counts(r, log, target)}
         first, last = defaults[task.definition], used[task.definition]
         latencies = alone.get(first.spec.digest), alone.get(last.spec.digest)
-        reports.append(
-            TaskReport(task.name, task.weight, len(alone), *latencies, str(last.schedule))
-        )
+        weight = weights[task.definition]
+        reports.append(TaskReport(task.name, weight, len(alone), *latencies, str(last.schedule)))
     return _Outcome(chosen, tuple(reports), tuner.history, before, after)
 
 
@@ -194,7 +195,7 @@ def _by_predicting(
     )
     best = {task.definition: prediction.candidate for task, prediction in found.items()}
     return _Outcome(
-        [best[call.definition] for call in network.program.calls],
+        Choice(tuple(best[call.definition] for call in network.program.calls)),
         reports,
         predictor.history,
         sum(task.weight * prediction.default_us for task, prediction in found.items()),

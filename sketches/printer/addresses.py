@@ -62,12 +62,13 @@ class AddressPrinter:
         raise NotImplementedError
 
     @contextmanager
-    def _loop(self, step: Axis, stop: Ix | None = None) -> Iterator[None]:
+    def _loop(self, step: Axis, stop: Ix | None = None, first: Ix = 0) -> Iterator[None]:
         name, end = self.scopes.name(step.name), self.index(step.extent).text
         if stop is not None:
             fits = less(step.extent, stop) is FALSE
             end = self.index(stop).text if fits else f"tl.minimum({self.index(stop).text}, {end})"
-        with self.scopes.loop(f"for {name} in range({end}):", step):
+        span = end if first == 0 else f"{self.index(first).text}, {end}"
+        with self.scopes.loop(f"for {name} in range({span}):", step):
             self.scopes.known[step] = self._widened_index(name)
             yield
 

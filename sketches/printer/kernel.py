@@ -87,7 +87,7 @@ class _Printer(ValuePrinter):
         if "libdevice." in body:
             head.append("from triton.language.extra import libdevice")
         functions = [
-            f"@triton.jit\ndef {name}(a, b):\n    return {text}"
+            f"@triton.jit\ndef {name}{text}"
             for name, text in spelling.HELPERS.items()
             if re.search(rf"(?<![.\w]){name}\b", body)
         ]

@@ -9,7 +9,7 @@ import numpy as np
 from ansorlite.ir import dtypes
 from ansorlite.ir.expr import Const
 
-_NATIVE = ("exp", "log", "sqrt", "erf", "floor", "ceil", "abs", "where")
+_NATIVE = ("exp", "exp2", "log", "sqrt", "erf", "floor", "ceil", "abs", "where")
 FUNCTIONS = {
     **{op: f"tl.{op}" for op in _NATIVE},
     **{op: f"libdevice.{op}" for op in ("pow", "expm1", "log1p", "tanh", "sin", "cos")},
@@ -21,9 +21,17 @@ EXACT = {"div": "tl.div_rn", "sqrt": "tl.sqrt_rn"}
 
 #: Functions that a kernel's source defines if it uses them. `tl.max` would drop a NaN.
 HELPERS = {
-    "maximum": "tl.maximum(a, b, propagate_nan=tl.PropagateNan.ALL)",
-    "minimum": "tl.minimum(a, b, propagate_nan=tl.PropagateNan.ALL)",
-    "multiply": "a * b",
+    "maximum": "(a, b):\n    return tl.maximum(a, b, propagate_nan=tl.PropagateNan.ALL)",
+    "minimum": "(a, b):\n    return tl.minimum(a, b, propagate_nan=tl.PropagateNan.ALL)",
+    "multiply": "(a, b):\n    return a * b",
+    "one_plus_tanh": "(x):\n    return 2.0 / (1.0 + tl.exp2(x * -2.88539))",
+    # A minimax fit of log2(erfc(a)) / a, which leaves erfc an absolute error below 1e-7.
+    "one_plus_erf": """(x):
+    a = tl.abs(x)
+    p = ((-4.5358312e-05 * a + 0.00044550543) * a - 0.0014894349) * a - 0.0007746401
+    p = (((p * a + 0.02825369) * a - 0.14848162) * a - 0.9184164) * a - 1.6279086
+    tail = tl.exp2(p * a)
+    return tl.where(x < 0, tail, 2.0 - tail)""",
 }
 COMBINERS = {"max": "maximum", "min": "minimum", "prod": "multiply"}
 

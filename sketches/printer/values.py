@@ -109,6 +109,10 @@ class ValuePrinter(AddressPrinter):
         op, dtype = node.op, dtypes.in_registers(node.dtype)
         if op == "cast":
             return self._converted(self.value(node.operands[0]), node.dtype)
+        inner = _plus_one(node)
+        if inner is not None and dtype == "float32" and node not in self._decisive:
+            argument = self._held(inner.operands[0])
+            return Value(f"one_plus_{inner.op}({argument.text})", lanes, dtype)
         given = node.operands[-1].dtype
         sign = INFIX.get(op)
         if op == "rem" and given not in dtypes.FLOATS:
@@ -170,12 +174,15 @@ class ValuePrinter(AddressPrinter):
     def _run(self, loop: Loop) -> list[Value]:
         variables = []
         for carried in loop.carried:
+            if not isinstance(carried.start, Const):  # It goes on from the loop before.
+                variables.append(self.value(carried.start))
+                continue
             dtype = dtypes.in_registers(carried.dtype)
             start = f"{shape_of(carried.lanes)}, {spelling.literal(carried.start)}"
             block = Value(f"tl.full({start}, {spelling.type_name(dtype)})", carried.lanes, dtype)
             variables.append(self.scopes.assign(carried.name, block))
 
-        with self._loop(loop.step, loop.stop):
+        with self._loop(loop.step, loop.stop, loop.first):
             self.scopes.known.update(zip(loop.carried, variables, strict=True))
             # A lone variable can be overwritten at once; several are all read first.
             compute = self._compute if len(variables) == 1 else self._named
@@ -186,6 +193,16 @@ class ValuePrinter(AddressPrinter):
 
     def _named(self, node: Expr) -> Value:
         return self.scopes.assign(_role(node), self.value(node))
+
+
+def _plus_one(node: Apply) -> Apply | None:
+    """A sigmoid curve that has 1 added, as in a GELU: it need not be exact around its own zero."""
+    match node:
+        case Apply("add", (Const(1), Apply("erf" | "tanh") as curve)):
+            return curve
+        case Apply("add", (Apply("erf" | "tanh") as curve, Const(1))):
+            return curve
+    return None
 
 
 def _role(node: Expr) -> str:

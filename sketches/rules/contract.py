@@ -100,6 +100,8 @@ def tile_product(
     longest, area = (256, 1 << 15) if on_tensor_cores(nest, total) else (128, 1 << 13)
     area //= len(nest.outermost) if len(nest.outermost) < 3 else 4
     wanted_m, wanted_n = wanted or _default_block(nest, span(batch), span(rows), span(columns))
+    if wanted is None and _own_sums(total):  # Each tile of columns computes them again.
+        wanted_m, wanted_n = SMALLEST, 128
     if nest.target.interpreted:
         longest, area, wanted_m, wanted_n = 1024, 1 << 19, 1024, 512
     block_n = choose.among("block_n", sides(span(columns), longest), wanted_n)
@@ -120,6 +122,12 @@ def tile_product(
     ):
         groups += [size for size in (2, 4, 7, 8, 16) if m.steps % size == 0]
     return nest.but(tiles=(Tile("b", batch), m, n), group=choose.among("group", groups))
+
+
+@lru_cache(maxsize=1024)
+def _own_sums(total: Reduce) -> tuple[Reduce, ...]:
+    """The reductions inside a product's operands that tensor cores cannot do."""
+    return tuple(inner for inner in reductions_in((total.body,)) if not contraction(inner))
 
 
 def _default_block(nest: Nest, batch: int, rows: int, columns: int) -> tuple[int, int]:
@@ -167,6 +175,9 @@ def depth_tile(nest: Nest, choose: Choices, total: Reduce, rows: Tile, columns: 
     if len(axes) > 1 or innermost % 8:
         # Keep a block within one run of memory; scattered elements take a register each.
         wanted = min(wanted, max(innermost & -innermost, 32 if innermost % 8 == 0 else 16))
+    if any(not inner.free.isdisjoint(axes) for inner in _own_sums(total)):
+        # Every tap of a window holds a block of its own in registers.
+        longest, wanted = min(longest, 4096 // rows.block), min(wanted, 1024 // rows.block)
     if nest.target.interpreted:
         longest = wanted = 512
     block = choose.among(f"block_{name}", sides(length, longest), wanted)

@@ -7,6 +7,7 @@ import math
 from ansorlite.sketches.choices import Choices, powers_of_two, round_up
 from ansorlite.sketches.nest import Nest
 from ansorlite.sketches.rules.contract import on_tensor_cores, operand_bytes
+from ansorlite.sketches.rules.reduce import Accumulate
 
 _STAGES = (1, 2, 3, 4, 5, 6, 8)
 _RESERVED = 2048  # Shared memory for barriers and reductions.
@@ -29,6 +30,8 @@ def staged_bytes(nest: Nest) -> tuple[int, int]:
         sweep = nest.sweeps[total]
         size = operand_bytes(nest, total) * sum(elements for _, elements in sweep.staged)
         if any(tile.steps > 1 and tile not in nest.tiles for tile in live):
+            if each[-1] and isinstance(sweep, Accumulate) and sweep.unrolled:  # Inside an operand.
+                size = 2 * (sweep.tile.steps - 1) * math.prod(t.block for t in (*live, sweep.tile))
             each[-1] += size
         elif sweep.tile.steps > 1:
             each.append(size)

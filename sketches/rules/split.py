@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from functools import lru_cache
 
 from ansorlite.ir import dtypes
+from ansorlite.ir.expr import Reduce
+from ansorlite.ir.node import walk
 from ansorlite.sketches.choices import Choices
 from ansorlite.sketches.nest import Nest
 
@@ -12,12 +15,19 @@ _PARTS = (2, 3, 4, 6, 8, 9, 12, 16, 32, 64)
 _MOST_GATHERED = 1 << 16  # Elements that the last part to arrive has to read.
 
 
+@lru_cache(maxsize=1024)
+def _reductions_inside(totals: tuple[Reduce, ...]) -> frozenset[Reduce]:
+    nodes = walk(*(total.body for total in totals))
+    return frozenset(node for node in nodes if isinstance(node, Reduce))
+
+
 def split_reduction(nest: Nest, choose: Choices) -> Nest:
     sweeps = {total: nest.sweeps[total] for total in nest.outermost}
-    nested = sum(1 for _ in nest.reductions()) > len(sweeps)
+    nested = _reductions_inside(nest.outermost)
     if (
         not sweeps
-        or nested
+        or not nested.isdisjoint(sweeps)  # Its total would be needed before the parts meet.
+        or (nested and not all(sweep.product_block for sweep in sweeps.values()))
         or nest.target.interpreted
         or any(tile.serial or tile.copies > 1 for tile in nest.tiles)
     ):
@@ -37,4 +47,4 @@ def split_reduction(nest: Nest, choose: Choices) -> Nest:
     ]
     parts = choose.among("split", options, default=max(min(room // 4, max(steps) // 4), 1))
     split = {t: replace(s, tile=replace(s.tile, parts=parts)) for t, s in sweeps.items()}
-    return nest.but(sweeps=split) if parts > 1 else nest
+    return nest.but(sweeps={**nest.sweeps, **split}) if parts > 1 else nest

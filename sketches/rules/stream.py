@@ -3,19 +3,20 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
-from functools import lru_cache
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import lru_cache, partial
 from typing import Any
 
-from ansorlite.ir.define import equal, exp, maximum, where
-from ansorlite.ir.expr import FALSE, TRUE, Apply, Const, Expr, NotNegative, Reduce, const
-from ansorlite.ir.index import Axis, Ix, Symbol, terms
+from ansorlite.ir.define import equal, maximum, where
+from ansorlite.ir.expr import FALSE, TRUE, Apply, Const, Expr, NotNegative, Reduce, apply, const
+from ansorlite.ir.index import Axis, Ix, Symbol, bounds, terms
 from ansorlite.ir.node import Visit, rewriter, substitute, walk
 from ansorlite.ir.structure import SoftmaxAverage, softmax_average, span
 from ansorlite.sketches.blocks import Carried, across, dot, lanes_of, looped, masked
 from ansorlite.sketches.choices import Choices, round_up
 from ansorlite.sketches.lowering import Lowering, lane_of, step_of
-from ansorlite.sketches.nest import Nest, Sweep, Tile
+from ansorlite.sketches.nest import Nest, Sweep, Tile, reductions_in
 from ansorlite.sketches.rules.contract import (
     ZERO,
     contract_all,
@@ -28,43 +29,70 @@ _LOWEST = const(-math.inf, "float32")
 
 
 @dataclass(frozen=True)
+class Causal:
+    """A mask that gives -inf to every key after a query's `last_key`."""
+
+    last_key: Ix
+    #: The score up to there.
+    open_score: Expr
+
+
+@dataclass(frozen=True)
 class Stream(Sweep):
     """Keeps each row's highest score so far, and rescales its sums whenever that rises."""
 
     queries: Tile
     width: Tile
     form: SoftmaxAverage
-    #: The last key that a query can attend to, if all later ones score -inf.
-    last_key: Ix | None = None
+    causal: Causal | None = None
+    #: Whether the blocks that the mask does not touch get a loop of their own.
+    peeled: bool = False
 
     def lower(self, total: Reduce, lowering: Lowering) -> Expr:
         inside, keys = lowering.enter(self.tile), lane_of(self.tile)
-        score = where(inside.guard, inside(self.form.score), _LOWEST)
         value = inside.operand(masked(inside.guard, inside(self.form.value), ZERO))
         lanes = lane_of(self.queries), keys, lane_of(self.width)
         dtype = lowering.nest.definition.operand_type(self.form.value.dtype)
-        highest = across("max", keys, score)
+        lowered = inside(self.form.score)
+        scale = _scale_of(lowered)
 
-        def step(peak: Expr, mass: Expr, acc: Expr) -> list[Expr]:
-            new_peak = maximum(peak, highest)
+        def scores(lowered: Expr) -> Expr:
+            result: Expr = where(inside.guard, _unscaled(lowered, scale), _LOWEST)
+            return result
+
+        def weight(score: Expr, base: Expr) -> Expr:
+            # One fused multiply-add would be quicker, but overflows where scores are huge.
+            return apply("exp2", (score - base) * (scale * math.log2(math.e)))
+
+        def step(score: Expr, peak: Expr, mass: Expr, acc: Expr) -> list[Expr]:
+            new_peak = maximum(peak, across("max", keys, score))
             base = where(equal(new_peak, _LOWEST), 0, new_peak)  # Later keys may be unmasked.
-            weights, decay = exp(score - base), exp(peak - base)
+            weights, decay = weight(score, base), weight(peak, base)
             new_mass = mass * decay + across("sum", keys, weights)
             return [new_peak, new_mass, dot(weights, value, acc * decay, lanes, dtype)]
+
+        def sweep(
+            score: Expr, starts: Sequence[Expr], stop: Ix | None, first: Ix
+        ) -> Sequence[Expr]:
+            shapes = {"peak": lanes[:1], "mass": lanes[:1], "acc": lanes_of(lanes[0], lanes[2])}
+            state = [
+                Carried(name, step_of(self.tile), shape, start)
+                for (name, shape), start in zip(shapes.items(), starts, strict=True)
+            ]
+            return looped(state, partial(step, scores(score)), stop, first)
 
         mass: Expr
         acc: Expr
         if self.tile.steps == 1:
-            peak, weights = highest, exp(score - highest)
+            peak = across("max", keys, scores(lowered))
+            weights = weight(scores(lowered), peak)
             mass, acc = across("sum", keys, weights), dot(weights, value, None, lanes, dtype)
         else:
-            loop, row = step_of(self.tile), lanes[:1]
-            state = [
-                Carried("peak", loop, row, _LOWEST),
-                Carried("mass", loop, row, ZERO),
-                Carried("acc", loop, lanes_of(lanes[0], lanes[2]), ZERO),
-            ]
-            peak, mass, acc = looped(state, step, self._stop(lowering))
+            state: Sequence[Expr] = _LOWEST, ZERO, ZERO
+            clear, stop = self._steps(lowering)
+            if clear != 0 and self.causal is not None:
+                state = sweep(inside(self.causal.open_score), state, clear, 0)
+            peak, mass, acc = sweep(lowered, state, stop, clear)
         average: Expr = acc * (1 / mass)
         if self.form.guard == "nan":  # The mass is 0 or NaN exactly where the weights would be NaN.
             average = where(mass > 0, average, 0)
@@ -72,13 +100,14 @@ class Stream(Sweep):
             average = where(equal(peak, _LOWEST), 0, average)
         return average
 
-    def _stop(self, lowering: Lowering) -> Ix | None:
-        """How many steps the block's last query needs."""
-        if self.last_key is None:
-            return None
-        lane, last = lane_of(self.queries), lowering.index(self.last_key)
-        stop: Ix = substitute(last, {lane: lane.extent - 1}) // self.tile.block + 1
-        return stop
+    def _steps(self, lowering: Lowering) -> tuple[Ix, Ix | None]:
+        """How many steps need no causal mask, and how many the block's last query needs."""
+        if self.causal is None:
+            return 0, None
+        lane, last = lane_of(self.queries), lowering.index(self.causal.last_key)
+        clear = (substitute(last, {lane: 0}) + 1) // self.tile.block
+        stop = substitute(last, {lane: lane.extent - 1}) // self.tile.block + 1
+        return clear if self.peeled and bounds(clear)[0] >= 0 else 0, stop
 
     def inner(self, total: Reduce) -> tuple[Expr, ...]:
         return self.form.score, self.form.value
@@ -96,6 +125,25 @@ class Stream(Sweep):
         return False
 
 
+def _scale_of(score: Expr) -> float:
+    """A positive factor of the whole score, which is cheaper to apply with the exponential's."""
+    match score:
+        case Apply("mul", (_, Const(factor))) if 2**-10 <= factor <= 1:
+            return factor
+        case Apply("where", (_, inner, Const(low)) | (_, Const(low), inner)) if low == -math.inf:
+            return _scale_of(inner)
+    return 1.0
+
+
+def _unscaled(score: Expr, scale: float) -> Expr:
+    match score:
+        case Apply("mul", (inner, Const(factor))) if factor == scale:
+            return inner
+        case Apply("where", (condition, a, b)) if scale != 1:
+            return apply("where", condition, _unscaled(a, scale), _unscaled(b, scale))
+    return score if scale == 1 or isinstance(score, Const) else score / scale
+
+
 @lru_cache(maxsize=1024)
 def streamed_form(
     totals: tuple[Reduce, ...], axes: tuple[Axis, ...]
@@ -110,7 +158,7 @@ def streamed_form(
 
 
 @lru_cache(maxsize=1024)
-def _last_key(score: Expr, query: Axis, key: Axis) -> Ix | None:
+def _causal(score: Expr, query: Axis, key: Axis) -> Causal | None:
     """Find a causal mask: a condition on positions without which the score is -inf.
 
     A mask of the lowest finite number is none: on a wholly masked row, its keys still count.
@@ -122,7 +170,7 @@ def _last_key(score: Expr, query: Axis, key: Axis) -> Ix | None:
             if is_causal and all(isinstance(atom, Symbol) for atom in steps):
                 rest = _given(score, condition, outcome)
                 if isinstance(rest, Const) and rest.value == -math.inf:
-                    return live + key.index
+                    return Causal(live + key.index, _given(score, condition, ~outcome))
     return None
 
 
@@ -147,12 +195,17 @@ def stream_softmax(nest: Nest, choose: Choices) -> Nest:
     nest = tile_product(nest, choose, wanted if by_rows else wanted[::-1], may_swap=False)
     queries, width = nest.tiles[1:] if by_rows else nest.tiles[:0:-1]
     keys = depth_tile(nest, choose, total, queries, width)
-    last_key = None
+    causal = None
     if len(queries.axes) == len(keys.axes) == 1 and keys.steps > 1:
-        last_key = _last_key(form.score, queries.axes[0], keys.axes[0])
-    if last_key is not None and not choose.whether("skip_masked", default=True):
-        last_key = None
-    nest = nest.sweeping(total, Stream(keys, queries, width, form, last_key))
+        causal = _causal(form.score, queries.axes[0], keys.axes[0])
+    sweep = Stream(keys, queries, width, form)
+    if causal is not None and choose.whether("skip_masked", default=True):
+        same_sums = set(reductions_in((causal.open_score,))) <= set(reductions_in((form.score,)))
+        peeled = same_sums and keys.steps > 2 and choose.whether("peel_diagonal", default=True)
+        sweep = replace(sweep, causal=causal, peeled=peeled)
+        if by_rows and nest.group == 1 and nest.programs > nest.target.multiprocessors:
+            nest = nest.but(last_rows_first=choose.whether("longest_first", default=True))
+    nest = nest.sweeping(total, sweep)
     nest = contract_all(nest, choose, (form.score,), queries, keys)
     nest = contract_all(nest, choose, (form.value,), keys, width)
     return contract_all(nest, choose, nest.values, *nest.tiles[1:])

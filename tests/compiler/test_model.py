@@ -1,5 +1,6 @@
 import subprocess
 import sys
+import threading
 import zipfile
 from dataclasses import replace
 
@@ -14,6 +15,7 @@ from ansorlite.ir.graph import Program
 from ansorlite.plan.kernel import toolchain
 from ansorlite.plan.records import Log, Record
 from ansorlite.plan.target import TARGETS
+from ansorlite.runtime import build
 from ansorlite.sketches.space import Space
 from support.graphs import model_of, normal
 
@@ -160,6 +162,20 @@ def test_a_kernel_that_answers_wrong_is_replaced_when_the_model_is_built(device,
         package = assemble(replace(plan, steps=(replace(launch, spec=broken),)), machine)
     x = torch.randn(4, 50)
     torch.testing.assert_close(al.Model(package, machine)(x), x.softmax(-1))
+
+
+def test_a_kernel_is_not_given_up_because_threads_disturbed_its_build(monkeypatch):
+    def fragile(spec, arch):
+        if threading.current_thread() is not threading.main_thread():
+            raise build.BuildError("SystemError: AST constructor recursion depth mismatch")
+        return sound(spec, arch)
+
+    sound, spec = (
+        build.build,
+        Space(al.tasks.softmax(4, 50).definition, TARGETS["h100"]).candidate().spec,
+    )
+    monkeypatch.setattr(build, "build", fragile)
+    assert build.build_all([spec], 90)[spec.digest].cubin.startswith(b"\x7fELF")
 
 
 def test_gpus_without_tensor_cores_in_triton_are_refused():

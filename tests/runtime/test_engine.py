@@ -1,5 +1,6 @@
 """Plans that the ONNX front end does not make yet: symbols, two outputs, a branch."""
 
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
@@ -82,12 +83,41 @@ def test_buffers_share_memory_but_never_while_both_are_live():
     def cells(name):
         return owner[plan.offsets[name] // 256 :][: sizes[name] // 256]
 
-    cells(plan.inputs["input"])[:] = plan.inputs["input"]
     for launch in plan.launches:
-        for name in launch.outputs:
+        for name in set(launch.outputs) & set(sizes):
             cells(name)[:] = name
         assert all((cells(name) == name).all() for name in launch.inputs if name in sizes)
     assert plan.arena_bytes < sum(sizes.values()) / 2
+
+
+@pytest.mark.parametrize("descriptors", ["none", "all"])
+def test_kernels_follow_the_callers_tensors_wherever_they_lie(descriptors, device):
+    machine, task = machine_for(device, None), al.tasks.matmul(64, 64, 64)
+    space = Space(task.definition, machine.target, chained=True)
+    chosen = space.candidate(space.candidate().schedule.changed(descriptors=descriptors))
+    plan = plan_of(Program.of(task.definition), machine.target, [chosen])
+    model = al.Model(assemble(plan, machine), machine)
+    store = torch.randint(-3, 4, (12 * 4096 + 8,), device=device).half()
+    starts = [*range(0, 12 * 4096, 4096), 1, 8]
+    matrices = [store[start : start + 4096].view(64, 64) for start in starts]
+    matrices += [matrices[0].T, matrices[1]._neg_view(), matrices[2][:1].expand(64, 64)]
+    pairs = [(a, matrices[n % 3]) for n, a in enumerate(matrices * 2)]
+    results = [model(a, b) for a, b in pairs]
+    for (a, b), result in zip(pairs, results, strict=True):
+        assert torch.equal(result.float(), a.float() @ b.float())
+    a, b = matrices[:2]
+    for target in matrices[5], matrices[12], matrices[13], a:  # Apart, askew, across and on `a`.
+        expected = a.float() @ b.float()
+        assert model.run({"x": a, "x2": b}, out={"y": target})["y"] is target
+        assert torch.equal(target.float(), expected)
+        store.clamp_(-3, 3)
+
+
+def test_a_model_keeps_none_of_the_callers_tensors(device):
+    model, image = al.compile("tiny", device=device), torch.randn(1, 3, 32, 32, device=device)
+    references = weakref.ref(image), weakref.ref(model(image))
+    del image
+    assert [reference() for reference in references] == [None, None]
 
 
 @pytest.mark.gpu

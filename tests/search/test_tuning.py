@@ -66,6 +66,30 @@ def test_a_tuned_network_is_right_and_its_log_gives_the_same_kernels_again(measu
         assert failed.isdisjoint(call["kernel"] for call in lines(log, "network")[0]["calls"])
 
 
+def test_times_taken_with_and_without_a_flush_never_mix(measuring, tmp_path):
+    task, log = al.tasks.matmul(64, 32, 64), tmp_path / "log.jsonl"
+    options = {"log": log, "device": measuring}
+    al.auto_schedule(task, trials=3, **options)
+    assert al.auto_schedule(task, trials=0, flush_cache=True, **options).latency_us is None
+    assert al.auto_schedule(task, trials=3, flush_cache=True, **options).latency_us > 0
+    assert [row["timed"] for row in lines(log)] == ["alone"] * 3 + ["alone, cache flushed"] * 3
+    assert lines(log)[0]["kernel"] in {row["kernel"] for row in lines(log)[3:]}
+
+
+def test_fusions_and_tracks_are_taken_where_they_measure_faster(measuring, tmp_path):
+    body = "n = LogSoftmax(x); a = MatMul(n, w); y = Relu(a); z = Neg(x)"
+    file, log = model_of(body, X, "y, z", {"w": normal(64, 16)}), tmp_path / "log.jsonl"
+    options = {"precision": "fp16", "log": log, "device": measuring}
+    model = al.tune_network(file, trials=110, task_scheduler="round-robin", **options)
+    assert any(" into " in trial.task for trial in model.report.history)
+    assert model.report.error < 5e-3
+    assert sum(task.weight for task in model.report.tasks) == len(model.sources)
+    assert al.compile(file, **options).sources == model.sources
+    if measuring == "cpu":  # The pretended times favour fewer and parallel launches.
+        (record,) = lines(log, "network")
+        assert (record["fused"], record["tracks"], len(model.sources)) == ([1], 2, 2)
+
+
 def test_a_time_counts_only_for_the_source_that_it_was_taken_on(ray, monkeypatch, tmp_path):
     stand_ins.pretend_to_have_a_gpu(monkeypatch)
     task, log = al.tasks.matmul(32, 32, 64), tmp_path / "log.jsonl"

@@ -6,9 +6,13 @@ from dataclasses import replace
 from random import Random
 
 import pytest
+import torch
 
 import ansorlite as al
-from ansorlite.frontend.operators.products import matmul
+from ansorlite.compiler.assembly import assemble, plan_of
+from ansorlite.compiler.machine import machine_for
+from ansorlite.frontend.operators.products import attention, matmul
+from ansorlite.ir.graph import Program
 from ansorlite.measure.bench import Bench
 from ansorlite.plan.schedule import Schedule
 from ansorlite.plan.target import TARGETS
@@ -27,6 +31,13 @@ def kernel(task, chained=False, **knobs):
     return candidate.spec
 
 
+def untuned(task, device):
+    machine = machine_for(device, None)
+    default = Space(task.definition, machine.target).candidate()
+    plan = plan_of(Program.of(task.definition), machine.target, [default])
+    return al.Kernel(assemble(plan, machine, chained=False), machine)
+
+
 def body(spec):
     return spec.source[spec.source.index("def kernel") :]
 
@@ -40,6 +51,41 @@ def test_definitions_that_no_operator_has_reach_the_tensor_cores(name):
     spec = kernel(zoo.build(name)[0])
     assert body(spec).count("tl.dot(") == 2
     assert "wgmma.mma_async" in ptx(spec)
+
+
+@pytest.mark.parametrize("peel", [False, True])
+@pytest.mark.parametrize(("queries", "keys"), [(96, 96), (70, 150), (150, 70)])
+def test_causal_attention_is_right_in_any_order_and_however_it_is_peeled(
+    queries, keys, peel, device
+):
+    q, k, v = zoo.half(1, 3, queries, 32), zoo.half(1, 3, keys, 32), zoo.half(1, 3, keys, 32)
+    definition = al.tasks.define([q, k, v], attention(q, k, v, is_causal=1)[0]).definition
+    where = open_device(device)
+    target = replace(getattr(where, "target", H100), multiprocessors=3)
+    knobs = {"block_m": 32, "block_k": 16, "peel_diagonal": peel, "longest_first": True}
+    candidate = Space(definition, target).candidate(Schedule.of("stream", knobs))
+    assert knobs.items() <= candidate.schedule.knobs.items()
+    assert body(candidate.spec).count("for ") == 1 + peel
+    binary = build(candidate.spec, target.arch)
+    assert Bench(definition, where).check(candidate.spec, binary) is None
+
+
+def test_attention_on_the_largest_scores_picks_the_top_key(device):
+    q, k, v = (torch.randn(1, 1, 200, 64, device=device) for _ in range(3))
+    q, k, v = (q * 1e4).half(), (k * 1e4).half(), v.half()
+    got = untuned(al.tasks.attention(1, 1, 200, 64), device)(q, k, v)
+    assert torch.equal(got[0, 0], v[0, 0, (q.double() @ k.double().mT)[0, 0].argmax(1)])
+
+
+@pytest.mark.parametrize("curve", ["erf", "tanh"])
+def test_one_plus_a_sigmoid_curve_is_as_exact_as_single_precision(curve, device):
+    extremes = torch.tensor([math.inf, 3e38, 1e10, 100, 1e-40, 0, math.nan])
+    values = torch.cat([torch.linspace(-12, 12, 50_001), extremes, -extremes]).to(device)
+    x = al.define.placeholder(values.shape)
+    made = untuned(al.tasks.define([x], 1 + getattr(al.define, curve)(x)), device)
+    assert f"one_plus_{curve}" in made.source
+    expected = 1 + getattr(torch, curve)(values.double())
+    torch.testing.assert_close(made(values).double(), expected, rtol=0, atol=4e-7, equal_nan=True)
 
 
 @pytest.mark.parametrize("shift", [-40, 0, 30])

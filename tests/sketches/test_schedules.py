@@ -34,12 +34,24 @@ def test_schedules_compile_for_sm_90_and_the_default_fits(name):
     assert other.cubin.startswith(b"\x7fELF")
 
 
-@pytest.mark.parametrize("target", ["a100", "l4", "b200"])
-@pytest.mark.parametrize("name", ["aligned_matmul", "biased_attention", "depthwise_conv"])
-def test_other_gpus_get_only_what_they_have(name, target):
+@pytest.mark.parametrize("target", ["a100", "l4", "h100", "b200"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "aligned_matmul",
+        "padded_conv",
+        "depthwise_conv",
+        "biased_attention",
+        "causal_grouped_attention",
+        "embedding_norm",
+    ],
+)
+def test_each_architecture_gets_only_what_it_has(name, target):
     gpu = TARGETS[target]
     default, *others = candidates(name, 20, gpu)
     assert build(default.spec, gpu.arch).misfit(gpu) is None
+    richest = max(others, key=lambda c: ("_blocks" in c.spec.source, "gdc_wait" in c.spec.source))
+    assert build(richest.spec, gpu.arch).arch == gpu.arch
     sources = "".join(candidate.spec.source for candidate in others)
     assert ("gdc_wait" in sources) == (gpu.arch >= 90)
     assert gpu.arch >= 90 or "_blocks" not in sources

@@ -21,18 +21,26 @@ class PretendRunner:
         pass
 
     def load_network(self, plan, inputs):
-        self.launches = len(plan.launches)
+        self.outputs = plan.outputs
 
     def measure(self, definition, spec, binary, cold, thorough):
         if spec.warps == 1:
             return Measurement("wrong", message="pretended")
         return Measurement("ok", (made_up_us(spec),) * 3)
 
-    def time_networks(self, versions, kernels, rounds):
+    def time_networks(self, versions, binaries, rounds):
         """Inside the network, kernels that prefetch gain what they never do alone."""
-        assert all(len(version) == self.launches for version in versions)
-        specs = [[kernels[digest][0] for digest in version] for version in versions]
-        return [[sum(in_network_us(spec) for spec in version)] * rounds for version in specs]
+        assert all(plan.outputs == self.outputs for plan in versions)
+        assert all(x.spec.digest in binaries for plan in versions for x in plan.launches)
+        return [[longest_track_us(plan)] * rounds for plan in versions]
+
+
+def longest_track_us(plan):
+    pairs = list(zip(plan.launches, plan.slots, strict=True))
+    return max(
+        sum(in_network_us(x.spec) for x, slot in pairs if slot.track == track)
+        for track in range(plan.tracks)
+    )
 
 
 def in_network_us(spec):

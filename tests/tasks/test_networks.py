@@ -63,7 +63,7 @@ def test_bert_has_one_attention_kernel_a_layer_and_is_right(attention, dynamo, o
     model = al.compile(file, device="cpu")
     got = model.run(arrays(example))["output"]
     assert attention_calls(file) == 2
-    assert sum("tl.exp(" in source for source in model.sources) == 2
+    assert sum(source.count("tl.dot(") == 2 for source in model.sources) == 2
     assert len(model.sources) <= 2 + 2 * 7
     declared = onnx.load_from_string(file).graph.output[0].type.tensor_type.elem_type
     assert got.dtype == onnx.helper.tensor_dtype_to_np_dtype(declared)

@@ -51,6 +51,19 @@ def test_early_stopping_retires_tasks_and_then_the_run():
     assert trials == {STUCK: 24, LIGHT: 64}
 
 
+@pytest.mark.parametrize(
+    ("producer_us", "fused_us", "expected"),
+    [(30.0, 5.0, "none"), (2.0, 20.0, 16), (2.0, 8.0, "many")],
+)
+def test_a_fusion_gets_trials_where_launches_dominate_and_while_it_has_hope(
+    producer_us, fused_us, expected
+):
+    times = {LIGHT: producer_us, STUCK: 5.0, HEAVY: fused_us}
+    fusions = {HEAVY.key: (LIGHT.key, STUCK.key)}
+    trials, _ = spend(list(times), lambda task, _: times[task], fusions=fusions)
+    assert ("many" if trials[HEAVY] > 100 else trials[HEAVY] or "none") == expected
+
+
 def test_a_task_that_only_fails_does_not_starve_the_others():
     trials, _ = spend([STUCK, LIGHT], lambda task, n: None if task is STUCK else 5.0)
     assert trials[STUCK] == 32

@@ -1,0 +1,76 @@
+"""Concatenations that need no kernel: each piece is written straight into its place."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+
+from ansorlite.ir.definition import inliner
+from ansorlite.ir.expr import Apply, Const, Expr, Load, NotNegative
+from ansorlite.ir.index import highest
+from ansorlite.ir.node import substituter
+from ansorlite.ir.tensor import Tensor, fresh_axes
+
+
+@dataclass(frozen=True)
+class Place:
+    """A stage's elements are those of `whole` from `start` on, along one dimension."""
+
+    whole: Tensor
+    dim: int
+    start: int
+
+
+def joins(
+    groups: Mapping[Tensor, Sequence[Tensor]], may_share: Callable[[Tensor, Tensor], bool]
+) -> tuple[dict[Tensor, Place], set[Tensor]]:
+    """The stored stages that lie inside others, and those that are then left nothing to compute.
+
+    `groups` has each stored stage with all that is fused into it. `may_share(piece, whole)` says
+    whether a piece can be stored in the way that the whole is.
+    """
+    places: dict[Tensor, Place] = {}
+    joined: set[Tensor] = set()
+    for root, group in reversed(list(groups.items())):
+        if any(stage.reductions for stage in group):
+            continue
+        if (found := _pieces(root, inliner(group)(root.body))) is None:
+            continue
+        dim, starts = found
+        own = places.get(root, Place(root, dim, 0))
+        if own.dim == dim and all(
+            piece in groups and piece not in places and may_share(piece, own.whole)
+            for piece in starts
+        ):
+            places |= {piece: Place(own.whole, dim, own.start + n) for piece, n in starts.items()}
+            joined.add(root)
+    return places, joined
+
+
+def _pieces(stage: Tensor, formula: Expr) -> tuple[int, dict[Tensor, int]] | None:
+    """If the formula only lays whole tensors end to end: along which dimension, and from where."""
+    leaves = _leaves(formula)
+    pieces = [leaf.tensor for leaf in leaves if isinstance(leaf, Load)]
+    if not 1 < len(set(pieces)) == len(leaves) or any(x.rank != stage.rank for x in pieces):
+        return None
+    dims = {d for x in pieces for d in range(x.rank) if x.shape[d] != stage.shape[d]}
+    if len(dims) != 1 or not all(isinstance(e, int) and e for x in pieces for e in x.shape):
+        return None
+    dim, starts, end = dims.pop(), {}, 0
+    for piece in pieces:
+        indices = [axis.index for axis in fresh_axes(piece.shape)]
+        moved = [index + end * (d == dim) for d, index in enumerate(indices)]
+        at, chosen = substituter(dict(zip(stage.axes, moved, strict=True))), formula
+        while isinstance(chosen, Apply) and isinstance(taken := at(chosen.operands[0]), Const):
+            chosen = chosen.operands[1 if taken.value else 2]
+        if at(chosen) is not Load(piece, tuple(indices)):
+            return None
+        starts[piece], end = end, end + highest(piece.shape[dim])
+    return (dim, starts) if end == stage.shape[dim] else None
+
+
+def _leaves(formula: Expr) -> list[Expr]:
+    match formula:
+        case Apply("where", (NotNegative(), first, second)):
+            return _leaves(first) + _leaves(second)
+    return [formula]

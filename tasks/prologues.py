@@ -1,0 +1,79 @@
+"""Fusions that only a measurement can decide: a whole kernel computed inside a matrix product."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Collection, Sequence
+from typing import Any
+
+from ansorlite.ir.definition import Definition, canonical, inliner
+from ansorlite.ir.expr import TRUE, Load, Reduce, inside
+from ansorlite.ir.graph import Call, Fusion
+from ansorlite.ir.index import highest
+from ansorlite.ir.node import Visit, rewriter, walk
+from ansorlite.ir.structure import contraction, factors, loads_in, outermost_reductions, span
+from ansorlite.ir.tensor import Tensor, placeholder
+from ansorlite.tasks.fusion import MAX_STAGES
+
+
+def optional_fusions(calls: Sequence[Call], outputs: Collection[str]) -> dict[int, Fusion]:
+    """By the number of each product that could take over the call whose result only it reads."""
+    readers = Counter(name for call in calls for name in call.inputs)
+    writers = {call.outputs[0]: number for number, call in enumerate(calls)}
+    fused: dict[tuple[Definition, Definition, int], Definition | None] = {}
+    fusions = {}
+    for number, consumer in enumerate(calls):
+        for slot, name in enumerate(consumer.inputs):
+            if name not in writers or name in outputs or readers[name] > 1:
+                continue
+            producer = calls[writers[name]]
+            if (key := (producer.definition, consumer.definition, slot)) not in fused:
+                fused[key] = _fused(*key)
+            if (definition := fused[key]) is not None:
+                inputs = producer.inputs + consumer.inputs[:slot] + consumer.inputs[slot + 1 :]
+                label = f"{producer.label} into {consumer.label}"
+                call = Call(definition, inputs, consumer.outputs, label)
+                fusions[number] = Fusion(writers[name], call)
+    return fusions
+
+
+def _fused(producer: Definition, consumer: Definition, slot: int) -> Definition | None:
+    handed = consumer.inputs[slot]
+    if (
+        producer.part is not None
+        or len(producer.stages) + len(consumer.stages) > MAX_STAGES
+        or any(contraction(total) for stage in producer.stages for total in stage.reductions)
+        or not _is_plain_operand(consumer, handed)
+    ):
+        return None
+    (result,) = producer.outputs
+    inputs = [x for x in consumer.inputs if x is not handed]
+    copies = {x: placeholder(x.shape, x.dtype, constant=x.constant) for x in inputs}
+    assert result.body is not None
+    copies[handed] = Tensor("t", result.shape, result.body.dtype, result.axes, result.body)
+
+    def rule(node: Any, visit: Visit) -> Any:
+        if isinstance(node, Load):
+            return Load(copies[node.tensor], tuple(map(visit, node.indices)))
+        return None
+
+    for stage in consumer.stages:
+        body = rewriter(rule)(stage.body)
+        dtype = stage.dtype if stage in consumer.outputs else body.dtype
+        copies[stage] = Tensor(stage.name, stage.shape, dtype, stage.axes, body)
+    given = [*producer.inputs, *(copies[x] for x in inputs)]
+    return canonical(given, [copies[consumer.outputs[0]]], consumer.precision, consumer.part)
+
+
+def _is_plain_operand(consumer: Definition, x: Tensor) -> bool:
+    """Whether it is read only as a factor of one matrix product, whose rows do not overlap."""
+    formula = inliner(consumer.stages)(consumer.outputs[0].body)
+    loads = [load for load in loads_in(formula) if load.tensor is x]
+    if len(loads) != 1 or inside(loads[0].indices, x.shape) is not TRUE:
+        return False
+    return span(loads[0].free) <= highest(x.size) and any(
+        loads[0] in factors(total.body)
+        and not any(isinstance(node, Reduce) for node in walk(total.body))
+        and contraction(total)
+        for total in outermost_reductions(formula)
+    )
