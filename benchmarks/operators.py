@@ -8,6 +8,7 @@ from functools import partial
 
 import torch
 import torch.nn.functional as F  # noqa: N812
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import ansorlite as al
 from ansorlite.cli.display import live_progress
@@ -41,8 +42,21 @@ def convolution(
         )
         return al.tasks.define([x, w], y.transpose(*last))
 
-    function = getattr(F, f"conv{'_transpose' * transposed}{rank}d")
-    return make, lambda x, w: function(x.permute(first), w.permute(first), **options).permute(last)
+    def vendor(x: torch.Tensor, w: torch.Tensor) -> torch.Tensor:
+        function = getattr(F, f"conv{'_transpose' * transposed}{max(rank, 2)}d")
+        if rank > 1:
+            return function(x.permute(first), w.permute(first), **options).permute(last)
+        # PyTorch's conv1d would first copy the image to channels-first.
+        flat = options | {"padding": (0, options.get("padding", 0))}
+        x, w = (each[:, None].permute(0, 3, 1, 2) for each in (x, w))
+        return function(x, w, **flat)[:, :, 0].permute(last)
+
+    return make, vendor
+
+
+def attention_by(backend: SDPBackend, vendor: Vendor, *inputs: torch.Tensor) -> torch.Tensor:
+    with sdpa_kernel(backend):
+        return vendor(*inputs)
 
 
 OPERATORS: dict[str, tuple[Callable[[], al.Task], Vendor]] = {
@@ -78,14 +92,18 @@ def measure(task: al.Task, kernel: al.Kernel, vendor: Vendor) -> harness.Row:
     inputs = [torch.randn(shape, dtype=torch.float16, device="cuda") for shape in shapes]
     expected = vendor(*(x.double() for x in inputs))
     runs = {"ansorlite": partial(kernel, *inputs), "vendor": partial(vendor, *inputs)}
+    if task.name.startswith("attention"):
+        for backend in SDPBackend.FLASH_ATTENTION, SDPBackend.CUDNN_ATTENTION:
+            runs[f"vendor, {backend.name}"] = partial(attention_by, backend, vendor, *inputs)
     graphs = {who: harness.graphed(run, _LAUNCHES) for who, run in runs.items()}
     times = harness.side_by_side(graphs, repeats=2, launches=_LAUNCHES)
+    fastest = min(time["us"] for who, time in times.items() if who != "ansorlite")
     return {
         "schedule": kernel.schedule,
         "reported_us": kernel.latency_us,
         "error": float(f"{(kernel(*inputs) - expected).norm() / expected.norm():.2g}"),
         "times": times,
-        "speedup": round(times["vendor"]["us"] / times["ansorlite"]["us"], 2),
+        "speedup": round(fastest / times["ansorlite"]["us"], 2),
     }
 
 

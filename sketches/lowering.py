@@ -196,15 +196,16 @@ def _fits(fill: Const, load: Load) -> bool:
 def lower(nest: Nest) -> Lowered:
     tiles = [tile for tile in nest.tiles if not tile.serial]
     program, part = Axis("program", product(t.trips for t in tiles)), Axis("part", nest.parts)
-    numbers = list(unflatten(program.index, [tile.trips for tile in tiles]))
+    turn = program.extent - 1 - program.index if nest.backwards else program.index
+    numbers = list(unflatten(turn, [tile.trips for tile in tiles]))
     if nest.group > 1:
         *batch, rows, columns = (tile.trips for tile in tiles)
         shape = [*batch, rows // nest.group, columns, nest.group]
-        *numbers, band, column, row = unflatten(program.index, shape)
+        *numbers, band, column, row = unflatten(turn, shape)
         numbers += [band * nest.group + row, column]
     elif nest.last_rows_first:
         *batch, rows, columns = (tile.trips for tile in tiles)
-        row, *numbers, column = unflatten(program.index, [rows, *batch, columns])
+        row, *numbers, column = unflatten(turn, [rows, *batch, columns])
         numbers += [rows - 1 - row, column]
     grid = {t: (Axis(f"{t.name}_tile", t.trips), n) for t, n in zip(tiles, numbers, strict=True)}
     shared = _Shared(nest, program, part, packed_loads(nest))

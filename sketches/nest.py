@@ -114,6 +114,8 @@ class Nest:
     group: int = 1
     #: Whether row tiles are launched from the last to the first, across the whole batch.
     last_rows_first: bool = False
+    #: Whether programs take the tiles from the last to the first.
+    backwards: bool = False
     #: If not 0, only this many programs are launched, and each takes tiles in turn.
     persistent: int = 0
     #: Whether packed weights are contiguous along the reduction, or else along the result.

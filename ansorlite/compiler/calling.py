@@ -12,6 +12,8 @@ from torch.utils.dlpack import from_dlpack
 from ansorlite.errors import Error
 from ansorlite.runtime.tensors import as_tensor, to_numpy
 
+_NUMPY = np.ndarray, np.generic
+
 
 def by_name(names: Sequence[str], values: Sequence[Any]) -> dict[str, Any]:
     if len(values) != len(names):
@@ -20,20 +22,20 @@ def by_name(names: Sequence[str], values: Sequence[Any]) -> dict[str, Any]:
 
 
 def tensors_for(types: Mapping[str, str], given: Mapping[str, Any]) -> dict[str, torch.Tensor]:
-    if not isinstance(given, Mapping):
+    if type(given) is not dict and not isinstance(given, Mapping):
         raise Error(f"the inputs must be a dict with the names {list(types)}")
     if given.keys() != types.keys():
         raise Error(f"the inputs are {list(types)}, not {list(given)}")
     return {name: as_tensor(given[name], name, dtype) for name, dtype in types.items()}
 
 
-def like(results: Mapping[str, torch.Tensor], given: Iterable[Any]) -> dict[str, Any]:
+def like(results: dict[str, Any], given: Iterable[Any]) -> dict[str, Any]:
     """Results of the kind, and on the device, of the first input that is not NumPy's."""
-    tensor = next((x for x in given if not isinstance(x, np.ndarray | np.generic)), None)
-    if tensor is None:
-        return {name: to_numpy(result) for name, result in results.items()}
-    where = (tensor if isinstance(tensor, torch.Tensor) else from_dlpack(tensor)).device
-    return {name: y if y.device == where else y.to(where) for name, y in results.items()}
+    for x in given:
+        if not isinstance(x, _NUMPY):
+            where = (x if isinstance(x, torch.Tensor) else from_dlpack(x)).device
+            return {name: y if y.device == where else y.to(where) for name, y in results.items()}
+    return {name: to_numpy(result) for name, result in results.items()}
 
 
 def unwrapped(results: Mapping[str, Any]) -> Any:

@@ -22,10 +22,10 @@ class CudaError(Error):
 
 
 def call(function: Any, *arguments: Any) -> Any:
-    status, *results = function(*arguments)
-    if status != _SUCCESS:
-        raise CudaError(f"{function.__name__} failed with {status.name}")
-    return results[0] if len(results) == 1 else results
+    answer = function(*arguments)
+    if answer[0] != _SUCCESS:
+        raise CudaError(f"{function.__name__} failed with {answer[0].name}")
+    return answer[1] if len(answer) == 2 else answer[1:]
 
 
 def captured_last(stream: int) -> list[Any]:

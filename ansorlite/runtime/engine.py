@@ -25,7 +25,8 @@ class _Instance:
     """The plan at one set of sizes."""
 
     sizes: Mapping[str, int]
-    results: Mapping[str, tuple[tuple[int, ...], torch.dtype]]
+    #: The shape and the strides of each output.
+    results: Mapping[str, tuple[tuple[int, ...], tuple[int, ...]]]
     run: Run | None = None
 
 
@@ -39,6 +40,13 @@ class Engine:
         with torch.inference_mode(False):
             self._memory = Memory(plan.constants, device)
             self._memory.make_room(plan)
+        # Allocating through a tensor of the right kind takes half as long as `torch.empty`.
+        self._kinds = {
+            name: torch.empty(0, dtype=torch_type(plan.buffers[buffer].dtype), device=device.where)
+            for name, buffer in plan.outputs.items()
+        }
+        for buffer in plan.inputs.values():
+            self._memory.ports[buffer].is_input = True
         self._follow_last_run()
 
     def run(
@@ -50,7 +58,9 @@ class Engine:
             if self._device.stream != self._last_handle:
                 self._follow_last_run()
             instance = self._instance(inputs)
-            given = {b: ready(inputs[name], where) for name, b in self._plan.inputs.items()}
+            given = {}
+            for name, buffer in self._plan.inputs.items():
+                given[buffer] = ready(inputs[name], where)
             results = self._results(instance, given, out)
             for buffer, tensor in given.items():
                 ports[buffer].attach(tensor)
@@ -77,10 +87,8 @@ class Engine:
             return instance
         declared = {name: plan.buffers[buffer].shape for name, buffer in plan.inputs.items()}
         sizes = symbol_sizes(declared, dict(zip(declared, key, strict=True)))
-        results = {
-            name: (concrete(plan.buffers[b].shape, sizes), torch_type(plan.buffers[b].dtype))
-            for name, b in plan.outputs.items()
-        }
+        shapes = {name: concrete(plan.buffers[b].shape, sizes) for name, b in plan.outputs.items()}
+        results = {name: (s, torch.empty(s, device="meta").stride()) for name, s in shapes.items()}
         if len(self._instances) == _SHAPES_KEPT:
             self._instances.popitem(last=False)
         return self._instances.setdefault(key, _Instance(sizes, results))
@@ -90,7 +98,7 @@ class Engine:
     ) -> dict[str, torch.Tensor]:
         """The tensors that the kernels will write, which are also added to `given`."""
         where, results = self._device.where, {}
-        for name, (shape, dtype) in instance.results.items():
+        for name, (shape, strides) in instance.results.items():
             target = out.get(name)
             if target is not None and target.shape != shape:
                 raise Error(
@@ -98,7 +106,7 @@ class Engine:
                     f"not {list(target.shape)}"
                 )
             if target is None or not is_ready(target, where) or _overlaps(target, given.values()):
-                target = torch.empty(shape, dtype=dtype, device=where)
+                target = self._kinds[name].new_empty_strided(shape, strides)
             results[name] = given[self._plan.outputs[name]] = target
         return results
 

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Mapping, Sequence
-from typing import Any, cast
+from functools import cache
+from typing import Any
 
 import numpy as np
 import torch
@@ -21,6 +22,7 @@ Array = np.ndarray[Any, Any]
 _ALIGNMENT = 16  # Kernels are compiled for addresses that are multiples of this.
 
 
+@cache
 def torch_type(dtype: str) -> torch.dtype:
     result: torch.dtype = getattr(torch, dtype)
     return result
@@ -49,9 +51,13 @@ def to_numpy(tensor: torch.Tensor) -> Array:
 
 def as_tensor(value: Any, name: str, dtype: str) -> torch.Tensor:
     """A caller's array as a tensor. It is never converted to another type."""
-    is_plain = type(value) is torch.Tensor and not value.requires_grad
-    if is_plain and value.dtype is torch_type(dtype) and value.layout is torch.strided:
-        return cast(torch.Tensor, value)
+    if (
+        type(value) is torch.Tensor
+        and value.dtype is torch_type(dtype)
+        and value.layout is torch.strided
+        and not value.requires_grad
+    ):
+        return value
     if isinstance(value, np.ndarray | np.generic):
         given = value.dtype.name
         tensor = from_numpy(np.asarray(value)) if given == dtype else None

@@ -27,11 +27,11 @@ from ansorlite.sketches.space import Candidate
 from ansorlite.tasks.task import Task
 
 _FINALISTS = 12
-_NEIGHBOURS = 8
+_NEIGHBOURS = 9
 _LEAST_GAIN = 0.0005
 _MOST_PASSES = 12
 #: These act on the kernels before and after, so timing a kernel alone says least about them.
-_NEIGHBOURLY = ("overlap", "prefetch", "early_loads")
+_NEIGHBOURLY = ("overlap", "prefetch", "early_loads", "backwards")
 
 
 class NetworkTuner:

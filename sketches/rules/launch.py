@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import math
 
+from ansorlite.ir import dtypes
+from ansorlite.ir.index import highest
 from ansorlite.sketches.choices import Choices, powers_of_two, round_up
 from ansorlite.sketches.nest import Nest
 from ansorlite.sketches.rules.contract import on_tensor_cores, operand_bytes
@@ -69,7 +71,16 @@ def launch(nest: Nest, choose: Choices) -> Nest:
         stages = [count for count in _STAGES if count <= max(room, 1)]
         wanted = 4 if nest.programs <= nest.target.multiprocessors else 3
         nest = nest.but(stages=choose.among("stages", stages[len(stages) > 2 :], wanted))
-    return _overlap(nest, choose)
+    return _overlap(_direction(nest, choose), choose)
+
+
+def _direction(nest: Nest, choose: Choices) -> Nest:
+    """Where data outgrows the cache, a kernel can begin at the end that was written last."""
+    tensors = nest.definition.inputs + nest.definition.outputs
+    size = sum(highest(x.size) * dtypes.ITEMSIZE[x.dtype] for x in tensors if not x.constant)
+    if nest.chained and 2 * size > nest.target.l2_bytes and not nest.last_rows_first:
+        return nest.but(backwards=choose.whether("backwards"))
+    return nest
 
 
 def _overlap(nest: Nest, choose: Choices) -> Nest:

@@ -16,7 +16,7 @@ from ansorlite.ir.graph import Buffer, Program
 from ansorlite.plan.plan import If, capacity
 from ansorlite.sketches.space import Space
 from support import zoo
-from support.graphs import normal
+from support.graphs import model_of, normal
 
 d = al.define
 
@@ -111,6 +111,21 @@ def test_kernels_follow_the_callers_tensors_wherever_they_lie(descriptors, devic
         assert model.run({"x": a, "x2": b}, out={"y": target})["y"] is target
         assert torch.equal(target.float(), expected)
         store.clamp_(-3, 3)
+
+
+def test_an_input_with_many_readers_may_move_at_every_call(device):
+    body = "a0 = Mul(x, x);" + "".join(
+        f"m{n} = MatMul(a{n}, p); a{n + 1} = Add(m{n}, x);" for n in range(5)
+    )
+    file = model_of(body, {"x": normal(16, 16)}, "a5", {"p": np.eye(16, dtype=np.float32)})
+    model, xs = (
+        al.compile(file, device=device),
+        torch.randint(9, (12, 16, 16), device=device).float(),
+    )
+    assert len(model.sources) == 6
+    order = [*range(12), 5, 5, 5, 9, 2, 9, 2, *range(12)]
+    for n, result in zip(order, [model(xs[n]) for n in order], strict=True):
+        assert torch.equal(result, xs[n] * xs[n] + 5 * xs[n])
 
 
 def test_a_model_keeps_none_of_the_callers_tensors(device):

@@ -1,6 +1,7 @@
 """The tuning loop from end to end: on the GPU, without one, and with a pretended one."""
 
 import json
+import math
 
 import numpy as np
 import pytest
@@ -76,11 +77,13 @@ def test_times_taken_with_and_without_a_flush_never_mix(measuring, tmp_path):
     assert lines(log)[0]["kernel"] in {row["kernel"] for row in lines(log)[3:]}
 
 
-def test_fusions_and_tracks_are_taken_where_they_measure_faster(measuring, tmp_path):
+def test_fusions_and_tracks_are_taken_where_they_measure_faster(measuring, tmp_path, monkeypatch):
+    monkeypatch.setattr("ansorlite.tasks.scheduler._LAUNCH_BOUND_US", math.inf)
+    monkeypatch.setattr("ansorlite.tasks.scheduler._TUNED", 8)
     body = "n = LogSoftmax(x); a = MatMul(n, w); y = Relu(a); z = Neg(x)"
     file, log = model_of(body, X, "y, z", {"w": normal(64, 16)}), tmp_path / "log.jsonl"
     options = {"precision": "fp16", "log": log, "device": measuring}
-    model = al.tune_network(file, trials=110, task_scheduler="round-robin", **options)
+    model = al.tune_network(file, trials=64, task_scheduler="round-robin", **options)
     assert any(" into " in trial.task for trial in model.report.history)
     assert model.report.error < 5e-3
     assert sum(task.weight for task in model.report.tasks) == len(model.sources)

@@ -186,6 +186,18 @@ def test_persistent_programs_cover_every_tile(name, descriptors, device):
     assert Bench(definition, where).check(spec, build(spec, target.arch)) is None
 
 
+@pytest.mark.parametrize("name", ["aligned_matmul", "depthwise_conv", "symbolic_matmul"])
+def test_tiles_taken_backwards_cover_the_result(name):
+    definition = zoo.build(name)[0].definition
+    space = Space(definition, replace(H100, l2_bytes=64, multiprocessors=4), chained=True)
+    bench, random = Bench(definition, open_device("cpu")), Random(0)
+    for _ in range(3):
+        forwards = space.candidate(space.sample(random).schedule.changed(backwards=False))
+        backwards = space.candidate(forwards.schedule.changed(backwards=True)).spec
+        assert backwards.source != forwards.spec.source
+        assert bench.check_sample(backwards, tiles=40) is None
+
+
 def test_offsets_past_32_bits_are_computed_in_64():
     x = al.define.placeholder((3, 2**30), "float16")
     large, small = al.tasks.define([x], x + 1), al.tasks.softmax(8, 8)
