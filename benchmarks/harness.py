@@ -68,7 +68,7 @@ class Results:
             raise SystemExit(f"unknown rows {sorted(unknown)}; choose from {', '.join(names)}")
         if not torch.cuda.is_available():
             raise SystemExit("the benchmarks need a CUDA GPU")
-        self._path, self._wanted = options.results, options.rows or list(default)
+        self._path, self._names, self._wanted = options.results, names, options.rows or default
         self._rows = json.loads(self._path.read_text()) if self._path.exists() else {}
         packages = "torch", "triton", "onnxruntime"
         self._setting = {
@@ -82,6 +82,7 @@ class Results:
 
     def add(self, name: str, fields: Row) -> None:
         self._rows[name] = self._rows.get(name, {}) | fields | self._setting
+        self._rows = {n: self._rows[n] for n in [*self._names, *self._rows] if n in self._rows}
         self._path.write_text(json.dumps(self._rows, indent=1) + "\n")
         print(name, json.dumps(fields), flush=True)
 

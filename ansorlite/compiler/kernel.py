@@ -35,7 +35,7 @@ class Kernel:
     ) -> None:
         (self._launch,), self._device = package.plan.launches, machine.device
         self._binary = package.binaries.get(self._launch.spec.digest)
-        self._scratches: dict[int, Scratch] = {}
+        self._scratches: dict[int, tuple[int | None, Scratch]] = {}
         #: Every trial of the run, in the order in which they ended.
         self.history = list(history)
         #: As measured on the GPU; None without one.
@@ -71,15 +71,11 @@ class Kernel:
         return calling.unwrapped(calling.like(results, inputs))
 
     def _scratch(self) -> Scratch:
-        """Calls on one stream share it. Memory allocated during a capture belongs to that graph."""
-        stream, where = self._device.stream, self._device.where
-        if stream in self._scratches:
-            return self._scratches[stream]
-        scratch = Scratch(where)
-        scratch.make_room(self._launch.spec)
-        if where.type == "cuda" and not torch.cuda.is_current_stream_capturing():
-            self._scratches[stream] = scratch
-        return scratch
+        """Calls on one stream share it. A graph has its own, since it can be replayed anywhere."""
+        stream, capture = self._device.stream, self._device.capture
+        if stream not in self._scratches or self._scratches[stream][0] != capture:
+            self._scratches[stream] = capture, Scratch(self._device.where)
+        return self._scratches[stream][1]
 
     def __repr__(self) -> str:
         if self.latency_us is not None:

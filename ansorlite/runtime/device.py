@@ -59,6 +59,10 @@ class Device(Protocol):
     def stream(self) -> int:
         """The caller's stream."""
 
+    @property
+    def capture(self) -> int | None:
+        """Which graph that stream is being captured into, if any."""
+
     def bind(
         self,
         spec: KernelSpec,

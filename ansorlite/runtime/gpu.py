@@ -59,6 +59,12 @@ class Gpu:
     def stream(self) -> int:
         return int(torch._C._cuda_getCurrentRawStream(self.where.index))
 
+    @property
+    def capture(self) -> int | None:
+        if not torch.cuda.is_current_stream_capturing():
+            return None
+        return int(call(driver.cuStreamGetCaptureInfo, self.stream)[1])
+
     def function(self, binary: Binary) -> _Function:
         """The loaded code, which stays for as long as the binary or a launch of it lives."""
         function = self._functions.get(binary)

@@ -42,6 +42,7 @@ Watcher = Callable[[torch.Tensor, np.ndarray[Any, Any]], None]
 class Interpreter:
     where = torch.device("cpu")
     stream = 0
+    capture = None
 
     def bind(
         self,

@@ -53,7 +53,11 @@ def launch(nest: Nest, choose: Choices) -> Nest:
         )
         per_warp = 4096 if all(on_tensor_cores(nest, total) for total in products) else 1024
         fewest = min(max(round_up(-(-held // per_warp)), 2), 8)
-        options, wanted = powers_of_two(fewest, 8 if elements >= 2048 else 4), 4
+        options = powers_of_two(fewest, 8 if elements >= 2048 else 4)
+        # Deep or wide operands leave four warps too few registers for a large accumulator.
+        is_deep = nest.programs <= nest.target.multiprocessors
+        is_wide = any(operand_bytes(nest, total) == 4 for total in products)
+        wanted = 8 if held >= 1 << 14 and (is_deep or is_wide) else 4
     else:
         options = powers_of_two(round_up(elements // 2048), min(max(elements // 32, 1), 16))
         wanted = min(max(elements // 256, 1), 8)

@@ -141,7 +141,7 @@ def _unscaled(score: Expr, scale: float) -> Expr:
             return inner
         case Apply("where", (condition, a, b)) if scale != 1:
             return apply("where", condition, _unscaled(a, scale), _unscaled(b, scale))
-    return score if scale == 1 or isinstance(score, Const) else score / scale
+    return score / scale
 
 
 @lru_cache(maxsize=1024)

@@ -70,6 +70,38 @@ def test_causal_attention_is_right_in_any_order_and_however_it_is_peeled(
     assert Bench(definition, where).check(candidate.spec, binary) is None
 
 
+def test_a_score_that_is_constant_below_the_diagonal_is_scaled_once():
+    d, (q, k, v) = al.define, (zoo.single(*shape) for shape in ((64, 16), (16, 256), (256, 16)))
+    products = matmul(q, k)
+
+    def score(i, j):
+        return d.where(j <= i + 100, 3.0, d.where(j <= i + 100, products[i, j], -math.inf)) * 0.125
+
+    task = al.tasks.define([q, k, v], matmul(d.softmax(d.compute((64, 256), score)), v))
+    spec = kernel(task, peel_diagonal=True)
+    assert Bench(task.definition, open_device("cpu")).check(spec, None) is None
+
+
+@pytest.mark.gpu
+def test_graphs_of_one_split_kernel_can_be_replayed_at_the_same_time():
+    made, stream = untuned(al.tasks.matmul(16, 64, 16384), "cuda"), torch.cuda.Stream()
+    assert "atomic_add" in made.source
+    with torch.cuda.stream(stream):
+        pairs = [
+            [torch.randn(s, device="cuda").half() for s in ((16, 16384), (16384, 64))] for _ in "ab"
+        ]
+        expected = [made(*pair) for pair in pairs]
+    graphs, results = [torch.cuda.CUDAGraph() for _ in pairs], []
+    for graph, pair in zip(graphs, pairs, strict=True):
+        with torch.cuda.graph(graph, stream=stream):
+            results.append(torch.stack([made(*pair) for _ in range(200)]))
+    for graph in graphs:
+        with torch.cuda.stream(torch.cuda.Stream()):
+            graph.replay()
+    torch.cuda.synchronize()
+    assert all((got == wanted).all() for got, wanted in zip(results, expected, strict=True))
+
+
 def test_attention_on_the_largest_scores_picks_the_top_key(device):
     q, k, v = (torch.randn(1, 1, 200, 64, device=device) for _ in range(3))
     q, k, v = (q * 1e4).half(), (k * 1e4).half(), v.half()

@@ -1,0 +1,141 @@
+"""Write the tables and the chart of the docs from the rows in `benchmarks/results`."""
+
+from __future__ import annotations
+
+import json
+import re
+import statistics
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+ROOT = Path(__file__).parent.parent
+PAGES = ROOT / "README.md", ROOT / "docs" / "performance.md"
+_NAMES = {
+    "resnet50": "ResNet-50",
+    "mobilenet_v2": "MobileNetV2",
+    "bert": "BERT-base",
+    "vit_b_16": "ViT-B/16",
+    "gpt2": "GPT-2",
+}
+_PEERS = "max-autotune", "eager"
+
+Rows = Mapping[str, Mapping[str, Any]]
+
+
+def read(name: str) -> Rows:
+    rows: Rows = json.loads((ROOT / "benchmarks" / "results" / f"{name}.json").read_text())
+    return rows
+
+
+def _title(workload: str) -> str:
+    name, _, batch = workload.rpartition("-")
+    return f"{_NAMES[name]}, {batch}"
+
+
+def _us(time: float) -> str:
+    return f"{time:,.0f}" if time >= 100 else f"{time:.1f}" if time >= 10 else f"{time:.2f}"
+
+
+def _times(row: Mapping[str, Any], *names: str) -> list[str]:
+    return [_us(row["times"][name]["us"]) for name in names]
+
+
+def _error(error: float) -> str:
+    return f"{error:.1e}".replace("e-0", "e-")
+
+
+def _table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
+    lines = ["| " + " | ".join(map(str, row)) + " |" for row in [headings, *rows]]
+    return "\n".join([lines[0], "|---|" + "--:|" * (len(headings) - 1), *lines[1:]])
+
+
+def _with_mean(headings: Sequence[str], lines: Sequence[Sequence[str]], rows: Rows) -> str:
+    speedups = [row["speedup"] for row in rows.values()]
+    cells = [[*line, f"{speedup:.2f}×"] for line, speedup in zip(lines, speedups, strict=True)]
+    mean = f"**{statistics.geometric_mean(speedups):.2f}×**"
+    cells.append(["geometric mean", *[""] * (len(headings) - 1), mean])
+    return _table([*headings, "speedup"], cells)
+
+
+def _vendor_us(row: Mapping[str, Any]) -> float:
+    return float(min(time["us"] for who, time in row["times"].items() if who != "ansorlite"))
+
+
+def tables() -> dict[str, str]:
+    networks, operators, first = read("networks"), read("operators"), "network, batch"
+    titled = [(_title(name), row) for name, row in networks.items()]
+    speed = [[title, *_times(row, "fp16", *_PEERS)] for title, row in titled]
+    details = [
+        [
+            title,
+            *_times(row, "untuned"),
+            f"{row['tuning_s']:.0f}",
+            f"{row['trials']:,}",
+            row["kernels"],
+            f"{row['roofline']['us'] / row['times']['fp16']['us']:.0%}",
+            "{fp16:.0f} / {eager:.0f}".format(**row["peak_mib"]),
+            f"{row['host_us']:.0f} / {row['host_us_moving']:.0f}",
+        ]
+        for title, row in titled
+    ]
+    columns = "untuned, µs", "tuning, s", "trials", "kernels", "roofline"
+    memory = "peak MiB, ours / eager", "host µs, same / moving"
+    others = "bf16", "tf32", "fp32"
+    precisions = [
+        [title, *(_error(row["error"][name]) for name in ("eager", "fp16"))]
+        + [f"{_error(row['error'][p])}, {_times(row, p)[0]} µs" for p in others]
+        for title, row in titled
+    ]
+    limits = titled[0][1]["tolerance"]
+    precisions.append(["tolerance", "", *(_error(limits[p]) for p in ("fp16", *others))])
+    single = [
+        [name, *_times(row, "ansorlite"), _us(_vendor_us(row))] for name, row in operators.items()
+    ]
+    return {
+        "speed": _with_mean(
+            [first, *(f"{x}, µs" for x in ("ansorlite", *_PEERS))], speed, networks
+        ),
+        "details": _table([first, *columns, *memory], details),
+        "precisions": _table([first, "eager fp16", "fp16", *others], precisions),
+        "operators": _with_mean(["operator", "ansorlite, µs", "vendor, µs"], single, operators),
+    }
+
+
+def filled(page: str) -> str:
+    """The page with each table between `<!-- name -->` and `<!-- end -->` written anew."""
+    made = tables()
+    return re.sub(
+        r"<!-- (\w+) -->\n.*?<!-- end -->",
+        lambda found: f"<!-- {found[1]} -->\n{made[found[1]]}\n<!-- end -->",
+        page,
+        flags=re.DOTALL,
+    )
+
+
+def chart(path: Path) -> None:
+    from matplotlib.figure import Figure
+
+    networks = {_title(name): row for name, row in read("networks").items()}
+    panels = {
+        "Networks, against the faster of torch.compile and eager": networks,
+        "Operators, against cuBLAS, cuDNN and PyTorch's kernels": read("operators"),
+    }
+    figure = Figure(figsize=(11, 4.4), layout="constrained")
+    for axes, (title, rows) in zip(figure.subplots(1, 2), panels.items(), strict=True):
+        speedups = [row["speedup"] for row in rows.values()]
+        colours = ["#2b6cb0" if speedup >= 1 else "#c05621" for speedup in speedups]
+        axes.bar_label(axes.barh(list(rows), speedups, color=colours), fmt="%.2f×", padding=3)
+        axes.axvline(1, color="black", linewidth=0.8)
+        axes.set_title(title, fontsize=10)
+        axes.set_xlabel(f"speedup in fp16 on {next(iter(rows.values()))['card']}")
+        axes.margins(x=0.12, y=0.02)
+        axes.invert_yaxis()
+        axes.spines[["top", "right"]].set_visible(False)
+    figure.savefig(path, dpi=110)
+
+
+if __name__ == "__main__":
+    for page in PAGES:
+        page.write_text(filled(page.read_text()))
+    chart(ROOT / "docs" / "speedups.png")
