@@ -123,7 +123,7 @@ def main() -> None:
         kernels = schedule_all(tasks, machine, machine.gpus("cuda"), log, settings)
     for task, kernel in zip(tasks, kernels, strict=True):
         row = measure(task, kernel, OPERATORS[task.name][1])
-        results.add(task.name, {"trials": len(log.trials[task.key])} | row)
+        results.add(task.name, {"trials_in_log": len(log.trials[task.key])} | row)
 
 
 if __name__ == "__main__":

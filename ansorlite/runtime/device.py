@@ -22,7 +22,6 @@ class Port:
     def __init__(self) -> None:
         self.tensor: torch.Tensor | None = None
         self.address = 0
-        self.is_input = False
 
     def attach(self, tensor: torch.Tensor) -> None:
         self.tensor, self.address = tensor, tensor.data_ptr()

@@ -5,19 +5,30 @@ from __future__ import annotations
 import itertools
 import threading
 from collections import OrderedDict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 
 from ansorlite.errors import Error
+from ansorlite.ir.index import strides
 from ansorlite.plan.kernel import Binary
 from ansorlite.plan.plan import If, Launch, Plan, Step
-from ansorlite.runtime.device import Device, Run, resolved
+from ansorlite.runtime.device import Device, Port, Run, resolved
 from ansorlite.runtime.memory import Memory
 from ansorlite.runtime.tensors import concrete, is_ready, ready, symbol_sizes, torch_type
 
 _SHAPES_KEPT = 64
+
+
+@dataclass(frozen=True)
+class _Output:
+    name: str
+    port: Port
+    shape: tuple[int, ...]
+    #: Allocating through a tensor of the right kind takes half as long as `torch.empty`.
+    allocate: Callable[[], torch.Tensor]
 
 
 @dataclass
@@ -25,8 +36,7 @@ class _Instance:
     """The plan at one set of sizes."""
 
     sizes: Mapping[str, int]
-    #: The shape and the strides of each output.
-    results: Mapping[str, tuple[tuple[int, ...], tuple[int, ...]]]
+    outputs: Sequence[_Output]
     run: Run | None = None
 
 
@@ -40,75 +50,68 @@ class Engine:
         with torch.inference_mode(False):
             self._memory = Memory(plan.constants, device)
             self._memory.make_room(plan)
-        # Allocating through a tensor of the right kind takes half as long as `torch.empty`.
-        self._kinds = {
-            name: torch.empty(0, dtype=torch_type(plan.buffers[buffer].dtype), device=device.where)
-            for name, buffer in plan.outputs.items()
-        }
-        for buffer in plan.inputs.values():
-            self._memory.ports[buffer].is_input = True
+        self._inputs = [(name, self._memory.ports[b]) for name, b in plan.inputs.items()]
         self._follow_last_run()
 
     def run(
         self, inputs: Mapping[str, torch.Tensor], out: Mapping[str, torch.Tensor]
     ) -> dict[str, torch.Tensor]:
         """Results are fresh tensors, or those that `out` has for them."""
-        where, ports = self._device.where, self._memory.ports
+        where, shapes, results = self._device.where, [], {}
         with self._lock:
             if self._device.stream != self._last_handle:
                 self._follow_last_run()
-            instance = self._instance(inputs)
-            given = {}
-            for name, buffer in self._plan.inputs.items():
-                given[buffer] = ready(inputs[name], where)
-            results = self._results(instance, given, out)
-            for buffer, tensor in given.items():
-                ports[buffer].attach(tensor)
             try:
+                for name, port in self._inputs:
+                    port.attach(ready(inputs[name], where))
+                    shapes.append(inputs[name].shape)
+                instance = self._instance(tuple(shapes))
+                for y in instance.outputs:
+                    is_direct = y.name in out and self._can_write(out[y.name], y)
+                    result = results[y.name] = out[y.name] if is_direct else y.allocate()
+                    y.port.attach(result)
                 if instance.run is None:
                     with torch.inference_mode(False):
                         instance.run = self._tree(self._plan.steps, instance.sizes)
                 instance.run()
             finally:
-                for port in ports.values():
+                for port in self._memory.ports.values():
                     port.tensor = None
-        for name, target in out.items():
-            if results[name] is target:
-                torch.autograd.graph.increment_version(target)
+        for name in out:
+            if results[name] is out[name]:
+                torch.autograd.graph.increment_version(out[name])
             else:
-                results[name] = target.copy_(results[name])
+                results[name] = out[name].copy_(results[name])
         return results
 
-    def _instance(self, inputs: Mapping[str, torch.Tensor]) -> _Instance:
-        plan = self._plan
-        key = tuple([inputs[name].shape for name in plan.inputs])
-        if (instance := self._instances.get(key)) is not None:
-            self._instances.move_to_end(key)
+    def _instance(self, shapes: tuple[Sequence[int], ...]) -> _Instance:
+        if (instance := self._instances.get(shapes)) is not None:
+            self._instances.move_to_end(shapes)
             return instance
+        plan, outputs = self._plan, []
         declared = {name: plan.buffers[buffer].shape for name, buffer in plan.inputs.items()}
-        sizes = symbol_sizes(declared, dict(zip(declared, key, strict=True)))
-        shapes = {name: concrete(plan.buffers[b].shape, sizes) for name, b in plan.outputs.items()}
-        results = {name: (s, torch.empty(s, device="meta").stride()) for name, s in shapes.items()}
+        sizes = symbol_sizes(declared, dict(zip(declared, shapes, strict=True)))
+        for name, buffer in plan.outputs.items():
+            shape, dtype = concrete(plan.buffers[buffer].shape, sizes), plan.buffers[buffer].dtype
+            kind = torch.empty(0, dtype=torch_type(dtype), device=self._device.where)
+            allocate = partial(kind.new_empty_strided, shape, concrete(strides(shape), {}))
+            outputs.append(_Output(name, self._memory.ports[buffer], shape, allocate))
         if len(self._instances) == _SHAPES_KEPT:
             self._instances.popitem(last=False)
-        return self._instances.setdefault(key, _Instance(sizes, results))
+        return self._instances.setdefault(shapes, _Instance(sizes, outputs))
 
-    def _results(
-        self, instance: _Instance, given: dict[str, torch.Tensor], out: Mapping[str, torch.Tensor]
-    ) -> dict[str, torch.Tensor]:
-        """The tensors that the kernels will write, which are also added to `given`."""
-        where, results = self._device.where, {}
-        for name, (shape, strides) in instance.results.items():
-            target = out.get(name)
-            if target is not None and target.shape != shape:
-                raise Error(
-                    f"the array for {name!r} must have the shape {list(shape)}, "
-                    f"not {list(target.shape)}"
-                )
-            if target is None or not is_ready(target, where) or _overlaps(target, given.values()):
-                target = self._kinds[name].new_empty_strided(shape, strides)
-            results[name] = given[self._plan.outputs[name]] = target
-        return results
+    def _can_write(self, target: torch.Tensor, output: _Output) -> bool:
+        """Whether kernels can use the caller's array, which must not overlap what else they use."""
+        if target.shape != output.shape:
+            raise Error(
+                f"the array for {output.name!r} must have the shape {list(output.shape)}, "
+                f"not {list(target.shape)}"
+            )
+        start = target.data_ptr()
+        return is_ready(target, self._device.where) and not any(
+            port.tensor is not None and -port.tensor.nbytes < port.address - start < target.nbytes
+            for port in self._memory.ports.values()
+        )
 
     def _tree(self, steps: Sequence[Step], sizes: Mapping[str, int]) -> Run:
         plan, memory = self._plan, self._memory
@@ -146,8 +149,3 @@ class Engine:
             if last is not None:
                 now.wait_stream(last)
             self._last_stream, self._last_handle = now, now.cuda_stream
-
-
-def _overlaps(tensor: torch.Tensor, others: Iterable[torch.Tensor]) -> bool:
-    start = tensor.data_ptr()
-    return any(-other.nbytes < other.data_ptr() - start < tensor.nbytes for other in others)

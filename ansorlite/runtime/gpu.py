@@ -5,7 +5,6 @@ from __future__ import annotations
 import ctypes
 import threading
 import weakref
-from collections import Counter, deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -25,9 +24,6 @@ _TRITON_SCRATCH_POINTERS = 2  # Triton appends these to every kernel's parameter
 #: A loop that keeps its last result, or fills two input buffers in turn, alternates between a few
 #: sets of addresses. Each gets its own copy of the graph, which then needs no updating.
 _GRAPH_COPIES = 4
-#: An input that keeps moving is copied to a fixed place if it is this small and has more readers,
-#: as a mask has: that is quicker than updating each reader's node.
-_MOST_STAGED_BYTES, _MOST_UPDATED_READERS = 1 << 20, 3
 
 
 @cache
@@ -37,7 +33,7 @@ def gpu(number: int) -> Gpu:
 
 class Gpu:
     def __init__(self, number: int) -> None:
-        self.where = torch.device("cuda", number)
+        self.where, self._number = torch.device("cuda", number), number
         self.target = _target(number)
         self.context = call(driver.cuDevicePrimaryCtxRetain, call(driver.cuDeviceGet, number))
         with self.current():
@@ -57,7 +53,7 @@ class Gpu:
 
     @property
     def stream(self) -> int:
-        return int(torch._C._cuda_getCurrentRawStream(self.where.index))
+        return torch._C._cuda_getCurrentRawStream(self._number)
 
     @property
     def capture(self) -> int | None:
@@ -234,14 +230,6 @@ class _Graph:
         self._captured = tuple(port.address for port in self._ports)
         #: By the addresses that they point at, oldest first.
         self._copies: dict[tuple[int, ...], Any] = {}
-        self._missed: deque[tuple[int, ...]] = deque(maxlen=_GRAPH_COPIES)
-        readers = Counter(self._ports[n] for _, _, ports in self._users for n in set(ports))
-        self._staged = {
-            port: torch.empty_like(port.tensor)
-            for port, count in readers.items()
-            if port.is_input and count > _MOST_UPDATED_READERS
-            if port.tensor is not None and port.tensor.nbytes <= _MOST_STAGED_BYTES
-        }
 
     def __call__(self) -> None:
         stream = self._gpu.stream
@@ -253,23 +241,12 @@ class _Graph:
                 addresses = tuple([port.address for port in self._ports])
                 executable = self._copies.get(addresses)
                 if executable is None:
-                    executable = self._pointing_at(self._steadied(addresses, stream))
+                    executable = self._pointing_at(addresses)
                 call(driver.cuGraphLaunch, executable, stream)
         finally:
             driver.cuCtxPopCurrent()
 
-    def _steadied(self, addresses: tuple[int, ...], stream: int) -> tuple[int, ...]:
-        if not self._staged or len(self._copies) < _GRAPH_COPIES or addresses in self._missed:
-            return addresses
-        self._missed.append(addresses)
-        for port, place in self._staged.items():
-            call(driver.cuMemcpyDtoDAsync, place.data_ptr(), port.address, place.nbytes, stream)
-            port.attach(place)
-        return tuple([port.address for port in self._ports])
-
     def _pointing_at(self, addresses: tuple[int, ...]) -> Any:
-        if addresses in self._copies:
-            return self._copies[addresses]
         if len(self._copies) < _GRAPH_COPIES:
             old, executable = self._captured, call(driver.cuGraphInstantiate, self._graph, 0)
             weakref.finalize(self, driver.cuGraphExecDestroy, executable).atexit = False
