@@ -63,7 +63,16 @@ def tune(options: argparse.Namespace, file: bytes, inputs: Mapping[str, Any]) ->
         report = al.tune_network(file, inputs=inputs, progress=progress, **settings).report
     assert report is not None
     show_report(report)
-    return {"tuning_s": round(report.seconds, 1), "trials": len(report.history)}
+    return {
+        "tuning_s": round(report.seconds, 1),
+        "trials": len(report.history),
+        "kernels": sum(task.weight for task in report.tasks),
+        "tuner": {
+            "before_us": report.before_us,
+            "after_us": report.after_us,
+            "error": report.error,
+        },
+    }
 
 
 def roofline(program: Program, target: Target) -> harness.Row:
@@ -116,19 +125,20 @@ def host_us(model: al.Model, inputs: Inputs, buffers: int) -> float:
 def prepare(
     options: argparse.Namespace, workload: str, turn: together.Turns
 ) -> Callable[[], harness.Row]:
-    torch.set_grad_enabled(False)
     torch.set_num_threads(2)
     example = networks.example(*_EVERY[workload])
+    file = example.to_onnx()  # Without gradients, torch picks fused layers that it cannot export.
+    torch.set_grad_enabled(False)
     with turn():
         torch.cuda.set_stream(torch.cuda.Stream())
         eager, eager_mib = with_peak_mib(partial(peers.eager, example))
     rivals: dict[str, Callable[[], torch.Tensor]] = {"eager": eager}
     began = time.monotonic()
     if options.compile:
-        rivals["max-autotune"] = peers.max_autotune(eager, turn())
+        rivals["max-autotune"] = peers.max_autotune(eager, turn)
     row: harness.Row = {"peer_compile_s": round(time.monotonic() - began)}
 
-    network = open_network(example.to_onnx(), example.inputs, precision="fp16")
+    network = open_network(file, example.inputs, precision="fp16")
     expected, machine = verify.reference_outputs(network), machine_for("cuda", None)
     versions = {"fp16": (network, Log(options.log, must_exist=True)), "untuned": (network, Log())}
     versions |= {p: (replace(network, precision=p), Log()) for p in OTHER_PRECISIONS}

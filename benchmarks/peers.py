@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import itertools
 from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any
 
@@ -39,14 +40,20 @@ def eager(example: networks.Example) -> partial[torch.Tensor]:
 
 
 def max_autotune(
-    plain: partial[torch.Tensor], alone: Callable[[Callable[..., Any]], Callable[..., Any]]
+    plain: partial[torch.Tensor], turn: Callable[[], AbstractContextManager[None]]
 ) -> partial[torch.Tensor]:
-    """Compile with freezing. `alone` wraps the function with which Inductor times candidates."""
+    """Compile with freezing. Inductor times each of its candidates during a `turn`."""
     from torch._inductor import config
     from torch._inductor.runtime.benchmarking import benchmarker
 
-    config.freezing = True
-    benchmarker.benchmark_gpu = alone(benchmarker.benchmark_gpu)  # type: ignore[method-assign]
+    timed = benchmarker.benchmark_gpu
+
+    def in_turn(candidate: Callable[[], Any], *arguments: Any, **options: Any) -> Any:
+        candidate()  # Its first call compiles it, which nobody else should have to wait for.
+        with turn():
+            return timed(candidate, *arguments, **options)
+
+    config.freezing, benchmarker.benchmark_gpu = True, in_turn
     module = torch.compile(copy.deepcopy(plain.func), mode="max-autotune-no-cudagraphs")
     module(*plain.args)
     return partial(module, *plain.args)
@@ -88,7 +95,8 @@ def onnxruntime_peers(
     if installed := set(PROVIDERS).intersection(onnxruntime.get_available_providers()):
         inputs = {n: x.half() if x.is_floating_point() else x for n, x in example.inputs.items()}
         inputs = {name: x.cuda() for name, x in inputs.items()}
-        file = networks.Example(copy.deepcopy(example.module).half().cuda(), inputs).to_onnx()
+        with torch.enable_grad():
+            file = networks.Example(copy.deepcopy(example.module).half().cuda(), inputs).to_onnx()
         stream = {"user_compute_stream": str(torch.cuda.current_stream().cuda_stream)}
         for name in installed:
             try:

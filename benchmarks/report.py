@@ -23,9 +23,9 @@ _PEERS = "max-autotune", "eager"
 Rows = Mapping[str, Mapping[str, Any]]
 
 
-def read(name: str) -> Rows:
-    rows: Rows = json.loads((ROOT / "benchmarks" / "results" / f"{name}.json").read_text())
-    return rows
+def read(name: str, having: str = "times") -> Rows:
+    rows = json.loads((ROOT / "benchmarks" / "results" / f"{name}.json").read_text())
+    return {key: row for key, row in rows.items() if having in row}
 
 
 def _title(workload: str) -> str:
@@ -69,17 +69,19 @@ def tables() -> dict[str, str]:
     details = [
         [
             title,
-            *_times(row, "untuned"),
-            f"{row['tuning_s']:.0f}",
-            f"{row['trials']:,}",
-            row["kernels"],
             f"{row['roofline']['us'] / row['times']['fp16']['us']:.0%}",
             "{fp16:.0f} / {eager:.0f}".format(**row["peak_mib"]),
             f"{row['host_us']:.0f} / {row['host_us_moving']:.0f}",
         ]
         for title, row in titled
     ]
-    columns = "untuned, µs", "tuning, s", "trials", "kernels", "roofline"
+    tuning = [
+        [_title(name), f"{row['tuning_s']:.0f}", f"{row['trials']:,}", row["kernels"]]
+        + [_us(row["tuner"][moment]) for moment in ("before_us", "after_us")]
+        + [_error(row["tuner"]["error"])]
+        for name, row in read("networks", having="tuner").items()
+    ]
+    effort = "tuning, s", "trials", "kernels", "untuned, µs", "tuned, µs", "error"
     memory = "peak MiB, ours / eager", "host µs, same / moving"
     others = "bf16", "tf32", "fp32"
     precisions = [
@@ -96,7 +98,8 @@ def tables() -> dict[str, str]:
         "speed": _with_mean(
             [first, *(f"{x}, µs" for x in ("ansorlite", *_PEERS))], speed, networks
         ),
-        "details": _table([first, *columns, *memory], details),
+        "details": _table([first, "roofline", *memory], details),
+        "tuning": _table([first, *effort], tuning),
         "precisions": _table([first, "eager fp16", "fp16", *others], precisions),
         "operators": _with_mean(["operator", "ansorlite, µs", "vendor, µs"], single, operators),
     }

@@ -1,6 +1,8 @@
 """The parts of the benchmarks that need no GPU."""
 
 import os
+from contextlib import contextmanager
+from functools import partial
 
 import torch
 
@@ -24,6 +26,26 @@ def test_a_provider_writes_into_the_tensor_that_it_is_bound_to():
     example, output = networks.example("tiny"), torch.zeros(1, 10)
     peers.on_provider(example.to_onnx(), example.inputs, output, "CPUExecutionProvider", {})()
     torch.testing.assert_close(output, example.module(*example.inputs.values()))
+
+
+def test_inductor_compiles_a_candidate_before_it_takes_its_turn(monkeypatch):
+    from torch._inductor import config
+    from torch._inductor.runtime.benchmarking import benchmarker
+
+    events = []
+
+    @contextmanager
+    def turn():
+        events.append("turn")
+        yield
+        events.append("end")
+
+    monkeypatch.setattr(config, "freezing", False)
+    monkeypatch.setattr(benchmarker, "benchmark_gpu", lambda run, rep: events.append(rep))
+    monkeypatch.setattr(torch, "compile", lambda module, mode: module)
+    peers.max_autotune(partial(torch.nn.ReLU(), torch.ones(1)), turn)
+    benchmarker.benchmark_gpu(lambda: events.append("first call"), rep="timing")
+    assert events == ["first call", "turn", "timing", "end"]
 
 
 def row_named(name, turn):

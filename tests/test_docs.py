@@ -7,6 +7,7 @@ import numpy as np
 
 import ansorlite as al
 from ansorlite.frontend import importer
+from benchmarks import report
 from support.graphs import normal, relative_error
 
 DOCS = Path(__file__).parent.parent / "docs"
@@ -15,6 +16,12 @@ DOCS = Path(__file__).parent.parent / "docs"
 def test_the_operator_table_lists_exactly_what_is_lowered():
     rows = re.findall(r"^\| [a-z ]+ \| ([A-Z].*) \|$", (DOCS / "operators.md").read_text(), re.M)
     assert sorted(", ".join(rows).split(", ")) == sorted(importer.registry.LOWERINGS)
+
+
+def test_the_tables_of_speeds_are_those_of_the_stored_results():
+    for page in (page.read_text() for page in report.PAGES):
+        assert "<!-- speed -->\n| network" in page
+        assert report.filled(page) == page
 
 
 def test_the_example_of_a_definition_computes_what_it_says(ray):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,14 +15,14 @@ from ansorlite.runtime.tensors import as_tensor, to_numpy
 _NUMPY = np.ndarray, np.generic
 
 
-def by_name(names: Sequence[str], values: Sequence[Any]) -> dict[str, Any]:
+def by_name(names: Collection[str], values: Sequence[Any]) -> dict[str, Any]:
     if len(values) != len(names):
         raise Error(f"the inputs are {list(names)}, but {len(values)} were given")
     return dict(zip(names, values, strict=True))
 
 
 def tensors_for(types: Mapping[str, str], given: Mapping[str, Any]) -> dict[str, torch.Tensor]:
-    if type(given) is not dict and not isinstance(given, Mapping):
+    if not isinstance(given, Mapping):
         raise Error(f"the inputs must be a dict with the names {list(types)}")
     if given.keys() != types.keys():
         raise Error(f"the inputs are {list(types)}, not {list(given)}")

@@ -21,7 +21,7 @@ from ansorlite.errors import Error, expect
 from ansorlite.runtime import archive
 from ansorlite.runtime.archive import Package
 from ansorlite.runtime.engine import Engine
-from ansorlite.runtime.tensors import as_tensor
+from ansorlite.runtime.tensors import as_tensor, ready
 
 if TYPE_CHECKING:
     from ansorlite.compiler.report import Report
@@ -60,9 +60,14 @@ class Model:
         self, inputs: Mapping[str, Any], out: Mapping[str, Any] | None = None
     ) -> dict[str, Any]:
         """The outputs by name. Those named in `out` are written into the arrays given there."""
-        tensors = calling.tensors_for(self._types, inputs)
-        if out is None:
-            return calling.like(self._engine.run(tensors, {}), inputs.values())
+        is_direct = self._engine.takes(inputs)
+        if is_direct and inputs and out is None:  # Each further step costs about a microsecond.
+            return self._engine.run(inputs, {})
+        tensors, where = inputs, self._machine.device.where
+        if not is_direct:
+            given = calling.tensors_for(self._types, inputs)
+            tensors = {name: ready(x, where) for name, x in given.items()}
+        out = {} if out is None else out
         expect("out", out, Mapping, "a dict of arrays by name")
         if unknown := [name for name in out if name not in self._output_types]:
             raise Error(f"out has {unknown}, but the outputs are {self.outputs}")
@@ -81,7 +86,7 @@ class Model:
 
     def __call__(self, *inputs: Any) -> Any:
         """Inputs by position. One output comes back as it is, several as a tuple."""
-        return calling.unwrapped(self.run(calling.by_name(self.inputs, inputs)))
+        return calling.unwrapped(self.run(calling.by_name(self._types, inputs)))
 
     def save(self, path: str | os.PathLike[str]) -> None:
         expect("path", path, str | os.PathLike, "a path")

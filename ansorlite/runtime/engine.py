@@ -8,6 +8,7 @@ from collections import OrderedDict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import torch
 
@@ -17,7 +18,7 @@ from ansorlite.plan.kernel import Binary
 from ansorlite.plan.plan import If, Launch, Plan, Step
 from ansorlite.runtime.device import Device, Port, Run, resolved
 from ansorlite.runtime.memory import Memory
-from ansorlite.runtime.tensors import concrete, is_ready, ready, symbol_sizes, torch_type
+from ansorlite.runtime.tensors import concrete, is_plain, is_ready, symbol_sizes, torch_type
 
 _SHAPES_KEPT = 64
 
@@ -50,20 +51,32 @@ class Engine:
         with torch.inference_mode(False):
             self._memory = Memory(plan.constants, device)
             self._memory.make_room(plan)
-        self._inputs = [(name, self._memory.ports[b]) for name, b in plan.inputs.items()]
+        self._inputs = [
+            (name, self._memory.ports[buffer], torch_type(plan.buffers[buffer].dtype))
+            for name, buffer in plan.inputs.items()
+        ]
         self._follow_last_run()
+
+    def takes(self, inputs: Any) -> bool:
+        """Whether these are the model's inputs, as tensors that kernels can use as they lie."""
+        if type(inputs) is not dict or len(inputs) != len(self._inputs):
+            return False
+        for name, _, dtype in self._inputs:
+            if not is_plain(x := inputs.get(name), dtype) or not is_ready(x, self._device.where):
+                return False
+        return True
 
     def run(
         self, inputs: Mapping[str, torch.Tensor], out: Mapping[str, torch.Tensor]
     ) -> dict[str, torch.Tensor]:
-        """Results are fresh tensors, or those that `out` has for them."""
-        where, shapes, results = self._device.where, [], {}
+        """Inputs must be `ready`. Results are fresh tensors, or those that `out` has for them."""
+        shapes, results = [], {}
         with self._lock:
             if self._device.stream != self._last_handle:
                 self._follow_last_run()
             try:
-                for name, port in self._inputs:
-                    port.attach(ready(inputs[name], where))
+                for name, port, _ in self._inputs:
+                    port.attach(inputs[name])
                     shapes.append(inputs[name].shape)
                 instance = self._instance(tuple(shapes))
                 for y in instance.outputs:

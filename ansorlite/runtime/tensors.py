@@ -5,7 +5,7 @@ from __future__ import annotations
 import warnings
 from collections.abc import Mapping, Sequence
 from functools import cache
-from typing import Any
+from typing import Any, TypeGuard
 
 import numpy as np
 import torch
@@ -49,14 +49,18 @@ def to_numpy(tensor: torch.Tensor) -> Array:
     return tensor.numpy()
 
 
-def as_tensor(value: Any, name: str, dtype: str) -> torch.Tensor:
-    """A caller's array as a tensor. It is never converted to another type."""
-    if (
+def is_plain(value: Any, dtype: torch.dtype) -> TypeGuard[torch.Tensor]:
+    return (
         type(value) is torch.Tensor
-        and value.dtype is torch_type(dtype)
+        and value.dtype is dtype
         and value.layout is torch.strided
         and not value.requires_grad
-    ):
+    )
+
+
+def as_tensor(value: Any, name: str, dtype: str) -> torch.Tensor:
+    """A caller's array as a tensor. It is never converted to another type."""
+    if is_plain(value, torch_type(dtype)):
         return value
     if isinstance(value, np.ndarray | np.generic):
         given = value.dtype.name
