@@ -28,7 +28,7 @@ from ansorlite.ir.graph import Program
 from ansorlite.ir.index import highest
 from ansorlite.ir.node import walk
 from ansorlite.ir.structure import loads_in
-from ansorlite.plan.records import Log
+from ansorlite.plan.log import Log
 from ansorlite.plan.target import Target
 from ansorlite.tasks import networks
 from benchmarks import harness, peers, together

@@ -14,7 +14,7 @@ import ansorlite as al
 from ansorlite.cli.display import live_progress
 from ansorlite.compiler.machine import machine_for
 from ansorlite.frontend.operators import windows
-from ansorlite.plan.records import Log
+from ansorlite.plan.log import Log
 from ansorlite.search.options import Options
 from ansorlite.search.single import schedule_all
 from benchmarks import harness

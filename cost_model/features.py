@@ -11,6 +11,7 @@ from ansorlite.ir.expr import Apply, Expr, Load, Reduce
 from ansorlite.ir.index import Axis, highest, terms
 from ansorlite.ir.node import walk
 from ansorlite.ir.structure import span
+from ansorlite.plan.target import Target
 from ansorlite.sketches.nest import Nest, Tile
 from ansorlite.sketches.rules.contract import on_tensor_cores
 from ansorlite.sketches.rules.launch import largest_block, staged_bytes
@@ -69,12 +70,25 @@ class Features:
     flops: float = 0
     #: Of the ways to save work behind a causal mask: skipping, peeling and ordering, as bits.
     causal: float = 0
+    #: Rounds of programs on the busiest multiprocessor, and how full the GPU is while they run.
+    waves: float = 0
+    balance: float = 0
+    resident_warps: float = 0
+    #: How many times each byte of the inputs is read, and the arithmetic done on a byte read.
+    rereads: float = 0
+    intensity: float = 0
+    #: The busiest multiprocessor's work at the GPU's peaks, in microseconds, and its reads.
+    tensor_us: float = 0
+    memory_us: float = 0
+    busiest_bytes: float = 0
+    #: The tensors' size as a share of the L2 cache.
+    footprint: float = 0
 
     def vector(self) -> list[float]:
-        return [getattr(self, name) for name in _NAMES]
+        return [getattr(self, name) for name in NAMES]
 
 
-_NAMES = [field.name for field in fields(Features)]
+NAMES = [field.name for field in fields(Features)]
 
 
 @dataclass(frozen=True)
@@ -192,5 +206,18 @@ def features(nest: Nest) -> Features:
         64 // nest.warps,
     )
     found.occupancy = max(min(*limits, found.persistent or 32), 1)
-    found.load = found.programs / target.multiprocessors
+    _place_on(target, found)
     return found
+
+
+def _place_on(target: Target, found: Features) -> None:
+    found.load = found.programs / target.multiprocessors
+    queued, size = max(math.ceil(found.load), 1), max(found.weight_bytes + found.data_bytes, 1)
+    found.waves, found.balance = math.ceil(queued / found.occupancy), found.load / queued
+    found.resident_warps = min(queued, found.occupancy) * found.warps
+    found.rereads = found.programs * found.read_bytes / size
+    found.intensity = (found.tensor_flops + found.plain_operations) / max(found.read_bytes, 1)
+    peak = target.tensor_tflops * 1e6 / target.multiprocessors
+    found.tensor_us = queued * found.tensor_flops / peak
+    found.memory_us = size / (target.bandwidth * 1e3)
+    found.busiest_bytes, found.footprint = queued * found.sector_bytes, size / target.l2_bytes

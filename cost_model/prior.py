@@ -36,13 +36,12 @@ _MOST_HELD = 48.0
 def estimate_us(found: Features, target: Target) -> float:
     """The busiest multiprocessor's time: its throughput, or its chain of waits, or memory's."""
     queued = max(math.ceil(found.load), 1)
-    waves = math.ceil(queued / found.occupancy)
     partials = found.block_rows * found.block_columns * 4 * (found.parts > 1)
 
     peak = target.tensor_tflops * 1e6 / target.multiprocessors
     wide = found.product_rows >= 64 and found.warps >= 4
     efficiency = (_WIDE if wide else _NARROW) * min(found.product_columns / 128 + 0.25, 1.0)
-    busy = min(min(queued, found.occupancy) * found.warps / 4, 1.0)
+    busy = min(found.resident_warps / 4, 1.0)
     arithmetic = found.plain_operations / _OPERATIONS + found.scalar_reads / _SCALAR_READS
     compute = (found.tensor_flops / (peak * efficiency) + arithmetic) / busy
     traffic = (found.sector_bytes + found.written_bytes + 2 * partials) / _CACHE_BYTES
@@ -61,4 +60,4 @@ def estimate_us(found: Features, target: Target) -> float:
     if found.products and found.steps > 2:
         slowdown *= 1 + _SHALLOW * max(3 - found.stages, 0) ** 2
     launch = _LAUNCH + _UNHIDDEN_LAUNCH * (not found.overlap)
-    return launch + slowdown * math.hypot(throughput, waves * waits, memory)
+    return launch + slowdown * math.hypot(throughput, found.waves * waits, memory)

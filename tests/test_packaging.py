@@ -35,6 +35,7 @@ def wheel(checkout):
     (path,) = checkout.glob("dist/*.whl")
     tops = {name.split("/")[0] for name in zipfile.ZipFile(path).namelist()}
     assert {top for top in tops if not top.endswith(".dist-info")} == {"ansorlite"}
+    assert not any("measurements" in name for name in zipfile.ZipFile(path).namelist())
     return path
 
 

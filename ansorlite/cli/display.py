@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
@@ -14,6 +14,7 @@ from rich.text import Text
 
 if TYPE_CHECKING:
     from ansorlite.compiler.report import Report, Status
+    from ansorlite.plan.records import NetworkRecord, Record
     from ansorlite.tasks.task import Task
 
 _SECONDS_BETWEEN_LINES = 10
@@ -71,6 +72,15 @@ def show_tasks(tasks: Sequence[Task]) -> None:
     table = _table("task", "calls", "MFLOP", "key")
     for task in tasks:
         table.add_row(task.name, str(task.weight), f"{task.flops / 1e6:.2f}", task.key)
+    console().print(table)
+
+
+def show_log(records: Iterable[Record | NetworkRecord]) -> None:
+    from ansorlite.plan.pruning import summaries
+
+    table = _table("task or network", "GPU", "toolchain", "timed", "records", "failed", "best, us")
+    for (key, *where), found in summaries(records).items():
+        table.add_row(key, *where, str(found.count), str(found.failed), _time(found.best_us))
     console().print(table)
 
 

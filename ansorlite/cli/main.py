@@ -7,11 +7,12 @@ from typing import Annotated
 import typer
 
 import ansorlite as al
-from ansorlite.cli import arguments, display
+from ansorlite.cli import arguments, display, logs
 from ansorlite.cli.arguments import Device, Inputs, Log, Network, Output, Precision, Shapes, Target
 
 _PLAIN = {"add_completion": False, "pretty_exceptions_enable": False, "rich_markup_mode": None}
 app = typer.Typer(help="Tune ONNX networks into Triton kernels.", no_args_is_help=True, **_PLAIN)  # type: ignore[arg-type]
+app.add_typer(logs.app, name="log")
 
 
 @app.command()
@@ -34,6 +35,9 @@ def tune(
     flush_cache: Annotated[
         bool, typer.Option("--flush-cache", help="Time each task with no input in the cache.")
     ] = False,
+    cost_model: Annotated[
+        Path | None, typer.Option(help="A model from `ansorlite log train`, to start from.")
+    ] = None,
     device: Device = None,
     target: Target = None,
 ) -> None:
@@ -55,6 +59,7 @@ def tune(
             task_scheduler=task_scheduler,
             early_stopping=early_stopping,
             flush_cache=flush_cache,
+            cost_model=cost_model,
             device=device,
             target=target,
             progress=progress,

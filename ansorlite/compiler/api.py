@@ -12,7 +12,7 @@ from ansorlite.compiler.machine import Machine, machine_for
 from ansorlite.compiler.model import Model, OpenModel
 from ansorlite.compiler.network import Network, open_network
 from ansorlite.frontend.source import Source
-from ansorlite.plan.records import Log, PathLike
+from ansorlite.plan.log import Log, PathLike
 from ansorlite.runtime.archive import Package
 from ansorlite.tasks.task import Task, tasks_of
 
@@ -42,8 +42,9 @@ def compile(
 ) -> Model:
     """Compile with the best schedules that the log knows, and default ones for the rest."""
     machine = machine_for(device, target, untuned=log is None)
-    records = Log(log, must_exist=True)
     opened = open_network(network, inputs, shapes, precision, outputs)
+    keys = None if opened.is_open else opened.program.task_keys
+    records = Log(log, must_exist=True, tasks=keys)
     if not opened.is_open:
         return compiled(opened, machine, records)
     names = [y.name for y in opened.model.graph.output if outputs is None or y.name in outputs]

@@ -15,8 +15,8 @@ from ansorlite.ir.definition import Definition
 from ansorlite.ir.graph import Program
 from ansorlite.measure.bench import Bench
 from ansorlite.plan.kernel import Binary, KernelSpec
+from ansorlite.plan.log import Log
 from ansorlite.plan.plan import If, Launch, Plan, Step
-from ansorlite.plan.records import Log
 from ansorlite.plan.target import Target
 from ansorlite.runtime.archive import Package
 from ansorlite.runtime.build import BuildError, build_all

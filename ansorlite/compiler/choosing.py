@@ -10,7 +10,8 @@ from typing import NamedTuple
 from ansorlite.ir.definition import Definition
 from ansorlite.ir.graph import Program
 from ansorlite.plan.kernel import toolchain
-from ansorlite.plan.records import Log, NetworkRecord, Record
+from ansorlite.plan.log import Log
+from ansorlite.plan.records import NetworkRecord, Record
 from ansorlite.plan.target import Target
 from ansorlite.sketches.space import Candidate, Space
 

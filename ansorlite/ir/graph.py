@@ -83,6 +83,12 @@ class Program:
         """How often each distinct definition is called, in order of first use."""
         return Counter(call.definition for call in self.calls)
 
+    @property
+    def task_keys(self) -> set[str]:
+        """Of every definition that it may call."""
+        calls = (*self.calls, *(fusion.call for fusion in self.fusions.values()))
+        return {call.definition.key for call in calls}
+
     @cached_property
     def key(self) -> str:
         """A digest of the structure, shapes and precision; the values of weights play no part."""

@@ -9,13 +9,13 @@ from ansorlite.runtime.build import BuildError, build
 
 
 class Builder:
-    def __init__(self, scratch_folder: str, cache_folder: str) -> None:
+    def __init__(self, scratch_folder: str, cache_settings: dict[str, str]) -> None:
         """Triton's own cache goes to a folder that is thrown away: ours keeps what matters."""
         os.environ |= {
             "TRITON_CACHE_DIR": scratch_folder,
             "TRITON_STORE_BINARY_ONLY": "1",
             "TRITON_DISABLE_LINE_INFO": "1",
-            "ANSORLITE_CACHE": cache_folder,
+            **cache_settings,
         }
         os.nice(15)  # The search and the measuring actor come first.
 

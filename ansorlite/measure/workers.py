@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager
@@ -18,7 +17,7 @@ from ansorlite.measure.pool import Failure, Job, Pool, SetUp, advance
 from ansorlite.measure.runner import Runner
 from ansorlite.plan.kernel import Binary, KernelSpec
 from ansorlite.plan.target import Target
-from ansorlite.runtime.build import cache_folder
+from ansorlite.runtime import cache
 
 
 @dataclass(frozen=True)
@@ -42,9 +41,8 @@ class Workers:
             ray.remote(num_cpus=1)(Builder),
         )
         self.runners = Pool(ray, lambda: runner.remote(target), gpus)
-        self.builders = Pool(
-            ray, lambda: builder.remote(folder, os.fspath(cache_folder())), int(resources["CPU"])
-        )
+        settings = cache.settings()
+        self.builders = Pool(ray, lambda: builder.remote(folder, settings), int(resources["CPU"]))
 
     @property
     def unfinished(self) -> int:

@@ -12,12 +12,11 @@ import threading
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict
-from pathlib import Path
 from typing import Any
 
 from ansorlite.errors import Error
 from ansorlite.plan.kernel import ENTRY, Argument, Binary, KernelSpec, toolchain
-from ansorlite.runtime.files import replacing
+from ansorlite.runtime import cache
 
 #: The interpreter patches Triton's language module, so nothing else may use it meanwhile.
 TRITON_LOCK = threading.RLock()
@@ -32,11 +31,6 @@ class BuildError(Error):
 
 def cores() -> int:
     return len(os.sched_getaffinity(0))
-
-
-def cache_folder() -> Path:
-    base = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
-    return Path(os.environ.get("ANSORLITE_CACHE") or Path(base) / "ansorlite")
 
 
 def jit_function(source: str, name: str) -> Any:
@@ -102,13 +96,12 @@ def restore(cubin: bytes, description: dict[str, Any]) -> Binary:
 
 
 def build(spec: KernelSpec, arch: int) -> Binary:
-    path = cache_folder() / toolchain() / f"sm_{arch}" / spec.digest
     try:
-        head, _, cubin = path.read_bytes().partition(b"\n")
+        head, _, cubin = cache.fetch(arch, spec.digest).partition(b"\n")
         size, description = json.loads(head)
         if size == len(cubin):
             return restore(cubin, description)
-    except (OSError, ValueError, TypeError, KeyError):
+    except (ValueError, TypeError, KeyError):
         pass  # Absent or damaged: build it again.
     compiled = compile_with_triton(spec, arch)
     facts, cubin = compiled.metadata, compiled.asm["cubin"]
@@ -117,12 +110,8 @@ def build(spec: KernelSpec, arch: int) -> Binary:
     boxes = tuple((box["swizzle"], *box["block_size"]) for box in facts.tensordesc_meta or ())
     threads = 32 * facts.num_warps
     binary = Binary(cubin, arch, toolchain(), threads, facts.shared, *_resources(cubin), boxes)
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with replacing(path) as file:
-            file.write(json.dumps([len(cubin), describe(binary)]).encode() + b"\n" + cubin)
-    except OSError:
-        pass  # A cache that cannot be written costs only time.
+    head = json.dumps([len(cubin), describe(binary)]).encode()
+    cache.store(arch, spec.digest, head + b"\n" + cubin)
     return binary
 
 

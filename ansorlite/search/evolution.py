@@ -8,7 +8,8 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from random import Random
 
-from ansorlite.cost_model.model import Array, CostModel, describe
+from ansorlite.cost_model.examples import Array, describe
+from ansorlite.cost_model.model import CostModel
 from ansorlite.plan.schedule import Answer, Schedule
 from ansorlite.sketches.space import Candidate, Space
 

@@ -14,7 +14,7 @@ from typing import Any
 
 from ansorlite.compiler.assembly import plan_of
 from ansorlite.compiler.choosing import Choice, fused_calls, verdicts
-from ansorlite.cost_model.model import describe
+from ansorlite.cost_model.examples import describe
 from ansorlite.ir.graph import Program
 from ansorlite.measure.pool import Failure, Job, SetUp
 from ansorlite.plan.kernel import KernelSpec

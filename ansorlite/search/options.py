@@ -8,7 +8,10 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from ansorlite.compiler.report import Status
+from ansorlite.cost_model.model import CostModel
+from ansorlite.cost_model.trained import Trained, shipped
 from ansorlite.errors import Error
+from ansorlite.plan.target import Target
 from ansorlite.tasks.scheduler import check_strategy
 
 DEFAULT_SECONDS = 120.0
@@ -22,6 +25,8 @@ class Options:
     scheduler: str = "gradient"
     early_stopping: int | None = None
     progress: Callable[[Status], None] | None = None
+    #: A model of the user's own, in place of the one that is shipped.
+    cost_model: Trained | None = None
     began: float = field(default_factory=time.monotonic)
 
     def __post_init__(self) -> None:
@@ -46,6 +51,11 @@ class Options:
     @property
     def time_limit(self) -> float:
         return self.seconds or (DEFAULT_SECONDS if self.trials is None else math.inf)
+
+    def model_for(self, target: Target) -> CostModel:
+        trained = self.cost_model or shipped()
+        is_apt = self.cost_model is not None or target.arch in trained.architectures
+        return CostModel(self.seed, trained if is_apt else None)
 
     def tell(
         self,

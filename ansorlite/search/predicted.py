@@ -10,14 +10,14 @@ from functools import partial
 from ansorlite.compiler.choosing import measured, verdicts
 from ansorlite.compiler.machine import Machine
 from ansorlite.compiler.report import Trial
-from ansorlite.cost_model.model import CostModel, describe
+from ansorlite.cost_model.examples import describe
 from ansorlite.errors import Error
 from ansorlite.ir.definition import Definition
 from ansorlite.measure.bench import Bench
 from ansorlite.measure.pool import Failure
 from ansorlite.measure.workers import Workers
 from ansorlite.plan.kernel import Binary
-from ansorlite.plan.records import Log
+from ansorlite.plan.log import Log
 from ansorlite.search.evolution import Evolution
 from ansorlite.search.options import Options
 from ansorlite.sketches.space import Candidate, Space
@@ -41,7 +41,7 @@ class Predictor:
 
     def __init__(self, machine: Machine, workers: Workers, log: Log, options: Options) -> None:
         self._machine, self._workers, self._log, self._options = machine, workers, log, options
-        self._model = CostModel(options.seed)
+        self._model = options.model_for(machine.target)
         self._built: dict[str, Binary | Failure] = {}
         self.history: list[Trial] = []
 

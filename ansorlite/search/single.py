@@ -12,11 +12,12 @@ from ansorlite.compiler.choosing import preferences
 from ansorlite.compiler.kernel import Kernel
 from ansorlite.compiler.machine import Machine, machine_for
 from ansorlite.compiler.report import Status
+from ansorlite.cost_model.trained import Trained
 from ansorlite.errors import expect
 from ansorlite.ir.graph import Program
 from ansorlite.measure.bench import Measurement
 from ansorlite.measure.workers import hired
-from ansorlite.plan.records import Log, PathLike
+from ansorlite.plan.log import Log, PathLike
 from ansorlite.search.options import Options
 from ansorlite.search.predicted import Predictor
 from ansorlite.search.tuner import Tuner
@@ -35,14 +36,17 @@ def auto_schedule(
     seed: int = 0,
     early_stopping: int | None = None,
     flush_cache: bool = False,
+    cost_model: PathLike | None = None,
     device: str | None = None,
     target: str | None = None,
     progress: Callable[[Status], None] | None = None,
 ) -> Kernel:
     """Search for the task's fastest kernel. `trials` counts new trials, on top of the log's."""
     expect("task", task, Task, "a task from ansorlite.tasks")
-    options = Options(trials, seconds, seed, early_stopping=early_stopping, progress=progress)
-    machine, records = machine_for(device, target), Log(log, flushed=bool(flush_cache))
+    trained = None if cost_model is None else Trained.load(cost_model)
+    options = Options(trials, seconds, seed, "gradient", early_stopping, progress, trained)
+    machine = machine_for(device, target)
+    records = Log(log, flushed=bool(flush_cache), tasks={task.key})
     (kernel,) = schedule_all([task], machine, machine.gpus(device), records, options)
     return kernel
 

@@ -8,12 +8,12 @@ from concurrent.futures import Future, ThreadPoolExecutor
 
 from ansorlite.compiler.choosing import by_speed, counts, measured
 from ansorlite.compiler.report import Trial
-from ansorlite.cost_model.model import CostModel
 from ansorlite.ir.definition import Definition
 from ansorlite.measure.bench import Measurement
 from ansorlite.measure.workers import Workers
 from ansorlite.plan.kernel import toolchain
-from ansorlite.plan.records import Log, Record
+from ansorlite.plan.log import Log
+from ansorlite.plan.records import Record
 from ansorlite.search.evolution import Evolution
 from ansorlite.search.options import Options
 from ansorlite.sketches.space import Candidate, Space
@@ -40,7 +40,7 @@ class Tuner:
     ) -> None:
         """`cold` says that kernels will find their weights in memory and not in the cache."""
         self.tasks, self.workers, self.log, self.options = tasks, workers, log, options
-        self.model = CostModel(options.seed)
+        self.model = options.model_for(workers.target)
         self.cold = "inputs" if log.flushed else "weights" if cold else "nothing"
         self.searches = {
             t.key: Evolution(spaces[t.definition], self.model, options.seed) for t in tasks

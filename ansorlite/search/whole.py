@@ -19,11 +19,12 @@ from ansorlite.compiler.model import Model
 from ansorlite.compiler.network import Network, open_network
 from ansorlite.compiler.report import Report, Status, TaskReport, Trial
 from ansorlite.cost_model.features import features
+from ansorlite.cost_model.trained import Trained
 from ansorlite.errors import Error, WrongAnswer
 from ansorlite.frontend.source import Source
 from ansorlite.ir.definition import Definition
 from ansorlite.measure.workers import Workers, hired
-from ansorlite.plan.records import Log, PathLike
+from ansorlite.plan.log import Log, PathLike
 from ansorlite.runtime.tensors import Array
 from ansorlite.search.in_network import NetworkTuner
 from ansorlite.search.options import Options
@@ -60,6 +61,7 @@ def tune_network(
     task_scheduler: str = "gradient",
     early_stopping: int | None = None,
     flush_cache: bool = False,
+    cost_model: PathLike | None = None,
     device: str | None = None,
     target: str | None = None,
     progress: Callable[[Status], None] | None = None,
@@ -68,11 +70,13 @@ def tune_network(
 
     The result is compared with onnxruntime, and `model.report` says what was found.
     """
-    options = Options(trials, seconds, seed, task_scheduler, early_stopping, progress)
-    machine, records = machine_for(device, target), Log(log, flushed=bool(flush_cache))
+    trained = None if cost_model is None else Trained.load(cost_model)
+    options = Options(trials, seconds, seed, task_scheduler, early_stopping, progress, trained)
+    machine = machine_for(device, target)
     options.tell("reading the network")
     opened = open_network(network, inputs, shapes, precision, outputs)
     program, samples = opened.program, opened.samples
+    records = Log(log, flushed=bool(flush_cache), tasks=program.task_keys)
     tasks, spaces = tasks_of(program), spaces_of(program, machine.target)
     if machine.has_gpu:
         records.check_writable()

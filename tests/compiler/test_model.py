@@ -13,7 +13,8 @@ from ansorlite.compiler.assembly import assemble, plan_of
 from ansorlite.compiler.machine import machine_for
 from ansorlite.ir.graph import Program
 from ansorlite.plan.kernel import toolchain
-from ansorlite.plan.records import Log, Record
+from ansorlite.plan.log import Log
+from ansorlite.plan.records import Record
 from ansorlite.plan.target import TARGETS
 from ansorlite.runtime import build
 from ansorlite.sketches.space import Space

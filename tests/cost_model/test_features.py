@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import ansorlite as al
+from ansorlite.cost_model.examples import describe
 from ansorlite.cost_model.features import features
-from ansorlite.cost_model.model import describe
 from ansorlite.plan.schedule import Schedule
 from ansorlite.plan.target import TARGETS
 from ansorlite.sketches.space import Space

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 import ansorlite as al
-from ansorlite.plan.records import Log
+from ansorlite.plan.log import Log
 from support.graphs import normal
 
 HERE = Path(__file__).parent

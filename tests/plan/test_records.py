@@ -1,9 +1,11 @@
 import json
+from dataclasses import replace
 
 import pytest
 
 import ansorlite as al
-from ansorlite.plan.records import Log, NetworkRecord, Record
+from ansorlite.plan.log import Log
+from ansorlite.plan.records import NetworkRecord, Record
 from ansorlite.plan.schedule import Schedule
 
 DEFINITION = al.tasks.matmul(8, 8, 8).definition
@@ -49,6 +51,15 @@ def test_a_log_reads_the_same_however_it_was_saved(path, saved):
     path.write_bytes(saved(path.read_text()).encode())
     Log(path).append(RECORDS[0])
     assert Log(path).trials[DEFINITION.key] == [*RECORDS, RECORDS[0]]
+
+
+def test_a_run_decodes_only_its_own_tasks_and_still_reports_a_torn_line(path):
+    other = replace(RECORDS[0], definition=al.tasks.softmax(4, 4).definition)
+    path.write_text(path.read_text()[:-40])
+    with pytest.warns(UserWarning, match="line 2 of"):
+        Log(path).append(other)
+    with pytest.warns(UserWarning, match="line 2 of"):
+        assert Log(path, tasks={other.definition.key}).trials == {other.definition.key: [other]}
 
 
 def test_a_torn_line_is_reported_and_costs_no_other_record(path):

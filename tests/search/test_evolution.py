@@ -6,7 +6,8 @@ from random import Random
 import numpy as np
 
 import ansorlite as al
-from ansorlite.cost_model.model import CostModel, describe
+from ansorlite.cost_model.examples import describe
+from ansorlite.cost_model.model import CostModel
 from ansorlite.plan.target import TARGETS
 from ansorlite.search.evolution import Evolution, crossed, mutated
 from ansorlite.sketches.space import Space

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import ansorlite as al
-from ansorlite.plan.records import Log
+from ansorlite.plan.log import Log
 from support import stand_ins
 from support.graphs import by_onnxruntime, model_of, normal, relative_error
 

@@ -1,0 +1,142 @@
+"""The tuning log: an append-only file of records, one JSON object to a line."""
+
+from __future__ import annotations
+
+import gzip
+import json
+import lzma
+import os
+import warnings
+import zlib
+from collections import defaultdict
+from collections.abc import Container, Iterable, Iterator
+from pathlib import Path
+from typing import Any, TypeAlias
+
+from ansorlite.errors import Error, expect
+from ansorlite.ir.definition import Definition
+from ansorlite.plan.records import NetworkRecord, Record, from_json
+
+FORMAT = 1
+_MARK = "ansorlite"
+_OPENING = f'{{"{_MARK}":'
+#: How we begin a trial's line. Its task's key follows, so other tasks' lines need no parsing.
+_TRIAL = f'{_OPENING}{FORMAT},"kind":"trial","task":"'
+_KEY = slice(len(_TRIAL), len(_TRIAL) + 20)
+#: By suffix: the first bytes of such a file, and the module that opens it.
+COMPRESSIONS: dict[str, tuple[bytes, Any]] = {
+    ".gz": (b"\x1f\x8b", gzip),
+    ".xz": (b"\xfd7zXZ", lzma),
+}
+
+PathLike: TypeAlias = "str | os.PathLike[str]"
+
+
+def line_of(record: Record | NetworkRecord) -> str:
+    return json.dumps({_MARK: FORMAT, **record.to_json()}, separators=(",", ":")) + "\n"
+
+
+def _compression(path: Path) -> Any:
+    with path.open("rb") as file:
+        head = file.read(8)
+    return next((module for magic, module in COMPRESSIONS.values() if head.startswith(magic)), None)
+
+
+def read(path: Path, tasks: Container[str] | None = None) -> Iterator[Record | NetworkRecord]:
+    """A file's records in order. Given the keys of some tasks, others' trials may be left out."""
+    try:
+        opener = getattr(_compression(path), "open", open)
+        with opener(path, "rt", encoding="utf-8-sig", errors="replace") as lines:
+            yield from _parse(lines, path, tasks)
+    except (OSError, EOFError, lzma.LZMAError, zlib.error) as error:
+        cause = getattr(error, "strerror", None) or error
+        raise Error(f"cannot read the log {path}: {cause}") from error
+
+
+class Log:
+    """The records of a file, and of this run. Without a path they are only kept in memory."""
+
+    def __init__(
+        self,
+        path: PathLike | None = None,
+        *,
+        must_exist: bool = False,
+        flushed: bool = False,
+        tasks: Container[str] | None = None,
+    ) -> None:
+        """Times that were not taken as `flushed` says are only hints."""
+        self.flushed = flushed
+        expect("log", path, str | os.PathLike | None, "a path")
+        self.path = None if path is None else Path(path)
+        self.trials: dict[str, list[Record]] = defaultdict(list)
+        self.networks: dict[str, list[NetworkRecord]] = defaultdict(list)
+        if self.path is not None and (must_exist or self.path.exists()):
+            for record in read(self.path, tasks):
+                self._keep(record)
+
+    def append(self, record: Record | NetworkRecord) -> None:
+        self._write(line_of(record))
+        self._keep(record)
+
+    def check_writable(self) -> None:
+        self._write("")
+        if self.path is not None and _compression(self.path):
+            raise Error(f"cannot add to the log {self.path}, which is compressed: unpack it first")
+
+    def _write(self, line: str) -> None:
+        """One write to a file opened for appending, so that two runs can share it."""
+        if self.path is None:
+            return
+        try:
+            with self.path.open("a+b") as file:
+                if line and file.tell() > 0:
+                    file.seek(-1, os.SEEK_END)
+                    line = line if file.read(1) == b"\n" else "\n" + line  # After a torn line.
+                file.write(line.encode())
+        except OSError as error:
+            raise Error(f"cannot write to the log {self.path}: {error.strerror}") from error
+
+    def _keep(self, record: Record | NetworkRecord) -> None:
+        if isinstance(record, Record):
+            self.trials[record.definition.key].append(record)
+        else:
+            self.networks[record.network].append(record)
+
+
+def _parse(
+    lines: Iterable[str], path: Path, tasks: Container[str] | None
+) -> Iterator[Record | NetworkRecord]:
+    definitions: dict[str, Definition] = {}
+    recognised = False
+    for number, raw in enumerate(lines, start=1):
+        if tasks is not None and raw.startswith(_TRIAL) and raw.endswith("}}\n"):
+            recognised = True
+            if raw[_KEY] not in tasks and raw.count(_OPENING) == 1:
+                continue
+        line = raw.strip().lstrip("\ufeff")
+        if not line:
+            continue
+        recognised = (
+            recognised or _OPENING.startswith(line[: len(_OPENING)]) or f'"{_MARK}":' in line
+        )
+        if not recognised:
+            raise Error(f"{path} is not a tuning log")
+        try:
+            data = json.loads(line)
+            if data[_MARK] > FORMAT:
+                raise Error(
+                    f"line {number} of {path} has format {data[_MARK]}, and this version of "
+                    f"ansorlite reads up to {FORMAT}: upgrade it"
+                )
+            yield from_json(data, definitions)
+        except (
+            ValueError,
+            TypeError,
+            LookupError,
+            AttributeError,
+            RecursionError,
+            OverflowError,
+        ) as error:
+            warnings.warn(
+                f"skipped line {number} of {path}, which is damaged: {error!r}", stacklevel=2
+            )

@@ -1,0 +1,82 @@
+from dataclasses import replace
+
+import pytest
+from typer.testing import CliRunner
+
+import ansorlite as al
+from ansorlite.cli.main import app
+from ansorlite.cost_model.trained import Trained
+from ansorlite.plan.log import Log, line_of, read
+from ansorlite.plan.records import NetworkRecord, Record
+from ansorlite.plan.schedule import Schedule
+from ansorlite.plan.target import TARGETS
+
+DEFINITION, SCHEDULE = al.tasks.matmul(64, 64, 64).definition, Schedule.of("contract", {})
+WHERE = TARGETS["h100"].name, "triton-3"
+
+
+def trial(kernel, time):
+    return Record(DEFINITION, SCHEDULE, *WHERE, kernel, "ok", (time,))
+
+
+OLD = [
+    *(trial(kernel, time) for kernel, time in zip("abcde", (1.0, 2.0, 3.0, 4.0, 5.0), strict=True)),
+    NetworkRecord("net", *WHERE, (SCHEDULE,), ("d",), (9.0,)),
+]
+NEW = [
+    replace(trial("a", 1.0), outcome="wrong", times_us=()),
+    replace(trial("f", 1.0), outcome="too_large", times_us=()),
+    replace(trial("c", 7.0), gpu="[red]another card"),
+    NetworkRecord("net", *WHERE, (SCHEDULE,), ("e",), (9.5,)),
+]
+
+
+@pytest.fixture
+def log(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "old").write_text("".join(map(line_of, OLD)))
+    (tmp_path / "new").write_text("".join(map(line_of, OLD[:2] + NEW)))
+    return lambda line: CliRunner().invoke(app, ["log", *line.split()], catch_exceptions=False)
+
+
+@pytest.mark.parametrize("name", ["both", "both.gz", "both.xz"])
+def test_merging_keeps_each_record_once_and_in_order(log, tmp_path, name):
+    log(f"merge old new -o {name}")
+    assert list(read(tmp_path / name)) == OLD + NEW
+    if "." in name:
+        with pytest.raises(al.Error, match="is compressed"):
+            Log(name).check_writable()
+        (tmp_path / name).write_bytes((tmp_path / name).read_bytes()[:-30])
+        with pytest.raises(al.Error, match="cannot read the log"):
+            Log(name)
+
+
+def test_pruning_keeps_the_fastest_the_chosen_and_the_wrong(log, tmp_path):
+    log("prune old new --keep 1 -o best")
+    assert list(read(tmp_path / "best")) == [OLD[1], OLD[4], NEW[0], *NEW[2:]]
+
+
+def test_showing_gives_the_best_time_that_still_stands(log):
+    rows = [line.split() for line in log("show old new").stdout.splitlines()[3:-1]]
+    assert [row[-3:] for row in rows] == [
+        ["7", "2", "2.00"],
+        ["2", "0", "9.00"],
+        ["1", "0", "7.00"],
+    ]
+    assert rows[2][1] == "[red]another"
+
+
+def test_training_writes_a_model(log):
+    assert "trained on 7 trials" in log("train old new -o own.ubj").stdout
+    assert Trained.load("own.ubj").architectures == [90]
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [("prune old -o old", "old exists"), ("merge old gone -o out", "cannot read")],
+)
+def test_a_command_that_fails_changes_no_file(log, tmp_path, line, message):
+    before = {path: path.read_bytes() for path in tmp_path.iterdir()}
+    with pytest.raises(al.Error, match=message):
+        log(line)
+    assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before

@@ -1,0 +1,115 @@
+"""Models that are trained ahead of a run: the shipped one, and a user's own."""
+
+import json
+import math
+from dataclasses import replace
+from random import Random
+
+import numpy as np
+import pytest
+
+import ansorlite as al
+from ansorlite.cost_model import trained
+from ansorlite.cost_model.examples import COLUMNS, describe, estimates, examples_of
+from ansorlite.cost_model.trained import Trained
+from ansorlite.plan.log import Log, read
+from ansorlite.plan.records import Record
+from ansorlite.plan.target import TARGETS
+from ansorlite.search.options import Options
+from ansorlite.sketches.space import Space
+from benchmarks import collect, corpus
+from benchmarks.cost_model import MEASUREMENTS, scores
+from support import stand_ins
+
+H100 = TARGETS["h100"]
+
+
+def made_up(size, count, target=H100):
+    """Records in which two warps are best, whatever the analytical estimate says."""
+    space, random = Space(al.tasks.matmul(size, size, 256).definition, target), Random(size)
+    for candidate in (space.sample(random) for _ in range(count)):
+        where = target.name, "triton", str(candidate.schedule)
+        yield Record(space.definition, candidate.schedule, *where, "ok", (candidate.nest.warps**2,))
+
+
+@pytest.fixture(scope="module")
+def own():
+    return Trained.on(*examples_of([*made_up(128, 300), *made_up(512, 300)]))
+
+
+def test_a_users_model_steers_the_search_on_a_shape_that_it_never_saw(own, ray, tmp_path):
+    (path := tmp_path / "own.ubj").write_bytes(own.to_bytes())
+    task = al.tasks.matmul(256, 256, 256)
+    assert "warps=2" in al.auto_schedule(task, cost_model=path, device="cpu").schedule
+
+
+def test_a_stored_model_finds_its_columns_after_features_have_changed(own, monkeypatch, tmp_path):
+    (path := tmp_path / "own.ubj").write_bytes(own.to_bytes())
+    rows = np.stack([example.row for example in examples_of(made_up(256, 20))[0]])
+    order = [0, *range(len(COLUMNS) - 1, 0, -1)]
+    monkeypatch.setattr(trained, "COLUMNS", (*(COLUMNS[n] for n in order), "new"))
+    changed = np.pad(rows[:, order], [(0, 0), (0, 1)])
+    np.testing.assert_array_equal(Trained.load(path).predict_logs(changed), own.predict_logs(rows))
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (lambda b: b"", "is not a cost model"),
+        (lambda b: b[: len(b) // 2], "is not a cost model, or is damaged"),
+        (lambda b: b'{"ansorlite":1,"kind":"trial"}\n', "is not a cost model"),
+        (lambda b: b.replace(b'"format": 1', b'"format": 2'), "has format 2"),
+    ],
+)
+def test_a_file_that_is_no_model_is_refused(own, damage, message, tmp_path):
+    (path := tmp_path / "own.ubj").write_bytes(damage(own.to_bytes()))
+    with pytest.raises(al.Error, match=message):
+        al.auto_schedule(al.tasks.matmul(8, 8, 8), cost_model=path, device="cpu")
+
+
+def test_an_architecture_that_the_shipped_model_never_saw_gets_the_estimate():
+    for name, is_known in ("h200", True), ("a100", False):
+        row = describe(
+            Space(al.tasks.matmul(512, 512, 512).definition, TARGETS[name]).candidate().nest
+        )
+        (predicted,) = Options().model_for(TARGETS[name]).predict_us([row])
+        assert math.isclose(predicted, math.exp(row[0]), rel_tol=1e-5) != is_known
+
+
+def test_trials_on_an_unknown_gpu_teach_nothing():
+    with pytest.raises(al.Error, match="no time to learn from"):
+        examples_of(made_up(128, 3, replace(H100, name="a card")))
+
+
+def test_the_shipped_model_fits_todays_features_and_has_seen_nothing_held_out():
+    records = list(read(MEASUREMENTS))
+    assert corpus.held_out_keys().isdisjoint(record.definition.key for record in records)
+    assert MEASUREMENTS.stat().st_size < 10**7
+    sample = [example for example in examples_of(records[::60])[0] if example.latency_us]
+    rows, logs = np.stack([e.row for e in sample]), np.log([e.latency_us for e in sample])
+    errors = (np.median(abs(f(rows) - logs)) for f in (trained.shipped().predict_logs, estimates))
+    assert 3 * next(errors) < next(errors)
+
+
+def test_the_held_out_tasks_are_the_ones_that_were_named():
+    named = json.loads(corpus.HELD_OUT.read_text())
+    assert len(named) == 20 + 2
+    assert all(named[task.name] == [task.key] for task in corpus.held_out_tasks())
+
+
+def test_collecting_resumes_and_gives_every_task_its_trials(ray, monkeypatch, tmp_path):
+    stand_ins.pretend_to_have_a_gpu(monkeypatch)
+    monkeypatch.setattr(
+        corpus, "drawn", lambda _, n: [al.tasks.softmax(64, 99 + i) for i in range(n)]
+    )
+    for count in "2", "3":
+        collect.main(
+            ["--log", str(tmp_path / "log"), "--tasks", count, "--trials", "8", "--device", "cpu"]
+        )
+    assert [len(trials) for trials in Log(tmp_path / "log").trials.values()] == [8, 8, 8]
+
+
+def test_scores_of_a_perfect_and_of_a_reversed_ranking():
+    times = np.arange(1.0, 33.0)
+    assert scores(times * 2, times) == pytest.approx((1, 1, 1, 1))
+    assert scores(-times, times) == pytest.approx((-1, 0, 32, 25))
