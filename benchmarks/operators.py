@@ -17,6 +17,7 @@ from ansorlite.frontend.operators import windows
 from ansorlite.plan.log import Log
 from ansorlite.search.options import Options
 from ansorlite.search.single import schedule_all
+from ansorlite.search.site import Site
 from benchmarks import harness
 
 Vendor = Callable[..., torch.Tensor]
@@ -120,7 +121,7 @@ def main() -> None:
     with live_progress() as progress:
         budget = options.trials * len(tasks), options.seconds
         settings = Options(*budget, scheduler="round-robin", progress=progress)
-        kernels = schedule_all(tasks, machine, machine.gpus("cuda"), log, settings)
+        kernels = schedule_all(tasks, Site(machine, machine.gpus("cuda")), log, settings)
     for task, kernel in zip(tasks, kernels, strict=True):
         row = measure(task, kernel, OPERATORS[task.name][1])
         results.add(task.name, {"trials_in_log": len(log.trials[task.key])} | row)

@@ -40,6 +40,9 @@ def tune(
     ] = None,
     device: Device = None,
     target: Target = None,
+    ray_address: Annotated[
+        str | None, typer.Option(help="Work on a running Ray cluster, given as host:port.")
+    ] = None,
 ) -> None:
     """Tune a network, check it against onnxruntime, and save it.
 
@@ -62,6 +65,7 @@ def tune(
             cost_model=cost_model,
             device=device,
             target=target,
+            address=ray_address,
             progress=progress,
         )
     assert model.report is not None

@@ -3,28 +3,33 @@
 from __future__ import annotations
 
 import os
+import tempfile
 
-from ansorlite.plan.kernel import Binary, KernelSpec
+from ansorlite.errors import Error
+from ansorlite.plan.kernel import Binary, KernelSpec, toolchain
 from ansorlite.runtime.build import BuildError, build
 
 
 class Builder:
-    def __init__(self, scratch_folder: str, cache_settings: dict[str, str]) -> None:
-        """Triton's own cache goes to a folder that is thrown away: ours keeps what matters."""
-        os.environ |= {
-            "TRITON_CACHE_DIR": scratch_folder,
-            "TRITON_STORE_BINARY_ONLY": "1",
-            "TRITON_DISABLE_LINE_INFO": "1",
-            **cache_settings,
-        }
+    def __init__(self, wanted: str, scratch_folder: str | None, settings: dict[str, str]) -> None:
+        """Triton's own cache goes to folders that are thrown away: ours keeps what matters."""
+        self._wanted, self._scratch_folder = wanted, scratch_folder
+        os.environ |= {"TRITON_STORE_BINARY_ONLY": "1", "TRITON_DISABLE_LINE_INFO": "1", **settings}
         os.nice(15)  # The search and the measuring actor come first.
 
     def start(self) -> None:
         import triton  # noqa: F401
 
+        if self._scratch_folder is not None:  # A session that the user started may span machines.
+            os.makedirs(self._scratch_folder, exist_ok=True)
+        if toolchain() != self._wanted:
+            raise Error(f"the worker has {toolchain()}, but tuning is for {self._wanted}")
+
     def build(self, spec: KernelSpec, arch: int) -> Binary | str:
         """The binary, or the compiler's complaint."""
         try:
-            return build(spec, arch)
+            with tempfile.TemporaryDirectory(dir=self._scratch_folder) as folder:
+                os.environ["TRITON_CACHE_DIR"] = folder
+                return build(spec, arch)
         except BuildError as error:
             return str(error)

@@ -1,23 +1,26 @@
-"""Starting an embedded Ray that talks to nothing but the loopback interface."""
+"""Starting an embedded Ray that talks to nothing but loopback, or joining a user's cluster."""
 
 from __future__ import annotations
 
 import logging
 import os
+import socket
 import sys
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
-from ansorlite.errors import Error
+from ansorlite.errors import Error, expect
 from ansorlite.runtime.build import cores
 
+_NO_STATISTICS = {"RAY_USAGE_STATS_ENABLED": "0"}
 #: Ray reads these when it is imported. The first makes it use 127.0.0.1 as the node's address,
 #: where it would otherwise find one by opening a socket towards a public name server.
-_LOOPBACK = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_USAGE_STATS_ENABLED": "0"}
+_LOOPBACK = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", **_NO_STATISTICS}
 #: The second keeps Ray from printing the errors of jobs that were queued behind a crash.
 _QUIET = {"RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "0", "RAY_IGNORE_UNHANDLED_ERRORS": "1"}
 _OBJECT_STORE_BYTES = 1 << 30
+_CONNECT_SECONDS = 10
 
 
 @contextmanager
@@ -45,6 +48,52 @@ def ray_session(gpus: Sequence[int] = ()) -> Iterator[Any]:
             yield ray
         finally:
             ray.shutdown()
+
+
+@contextmanager
+def joined(address: str) -> Iterator[Any]:
+    """The `ray` module, connected to a running cluster. On loopback, Ray is kept there."""
+    expect("address", address, str, "the host and port of a Ray cluster's head")
+    host, _, port = address.rpartition(":")
+    if not host or not port.isdecimal():
+        raise Error(f"address must be the host and port of a Ray cluster's head, not {address!r}")
+    if "ray" in sys.modules and sys.modules["ray"].is_initialized():
+        raise Error("this process is already connected to Ray; shut that down, or give no address")
+    try:  # Ray itself would keep trying for minutes.
+        socket.create_connection((host.strip("[]"), int(port)), _CONNECT_SECONDS).close()
+    except (OSError, OverflowError) as error:
+        raise Error(f"no Ray cluster answers at {address}: {error}") from error
+    is_local = host in ("localhost", "[::1]") or host.startswith("127.")
+    with _environment((_LOOPBACK if is_local else _NO_STATISTICS) | _QUIET):
+        import ray
+
+        with _off_the_network() if is_local else nullcontext():
+            try:
+                ray.init(address=address, log_to_driver=False, logging_level=logging.ERROR)
+            except Exception as error:  # Its errors have no common base.
+                ray.shutdown()
+                raise Error(f"cannot join the Ray cluster at {address}: {error}") from error
+        try:
+            yield ray
+        finally:
+            ray.shutdown()
+
+
+def nodes_of(ray: Any) -> dict[str, tuple[int, int]]:
+    """The cores and GPUs of each living node."""
+    resources = {node["NodeID"]: node["Resources"] for node in ray.nodes() if node["Alive"]}
+    return {
+        node: (int(has.get("CPU", 0)), int(has.get("GPU", 0))) for node, has in resources.items()
+    }
+
+
+def on_node(actor: Any, node: str | None) -> Any:
+    """The actor class, with its instances tied to a node if one is named."""
+    from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+    if node is None:
+        return actor
+    return actor.options(scheduling_strategy=NodeAffinitySchedulingStrategy(node, soft=False))
 
 
 @contextmanager

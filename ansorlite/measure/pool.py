@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import time
+import warnings
 from collections import deque
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
@@ -39,34 +40,50 @@ class Job:
     needs: SetUp | None = None
 
 
-@dataclass
+@dataclass(eq=False)
 class _Worker:
     actor: Any
+    #: The node that it is tied to, in a cluster whose nodes may come and go.
+    node: str | None
     running: deque[tuple[Any, Job | SetUp]] = field(default_factory=deque)
     prepared: set[Hashable] = field(default_factory=set)
     #: When the call at the head of the queue began.
     since: float = field(default_factory=time.monotonic)
+    #: What took down the worker before it. That call is to blame only if the node is still there.
+    suspect: tuple[Job | SetUp, Failure] | None = None
+
+    @property
+    def takes_jobs(self) -> bool:
+        """On a cluster, an actor may wait long for its turn, or never get one."""
+        return self.node is None or _START.key in self.prepared
 
 
 _START = SetUp("start", "start")
 
 
 class Pool:
-    def __init__(self, ray: Any, hire: Callable[[], Any], size: int) -> None:
-        """`hire` makes an actor, whose method `start` is called before any job."""
+    def __init__(self, ray: Any, hire: Callable[[str | None], Any], size: int) -> None:
+        """`hire` makes an actor on a node, or anywhere. Its method `start` is called first."""
         self._ray, self._hire = ray, hire
         self.backlog: deque[Job] = deque()
-        self.workers = [self._new_worker() for _ in range(size)]
+        self.workers: list[_Worker] = []
+        for _ in range(size):
+            self.add(None)
 
     @property
     def unfinished(self) -> int:
         held = (call for worker in self.workers for _, call in worker.running)
-        return len(self.backlog) + sum(isinstance(call, Job) for call in held)
+        suspects = sum(worker.suspect is not None for worker in self.workers)
+        return len(self.backlog) + suspects + sum(isinstance(call, Job) for call in held)
 
     @property
     def room(self) -> int:
         """How many more jobs it takes to keep every worker busy."""
         return _DEPTH * len(self.workers) - self.unfinished
+
+    def add(self, node: str | None) -> None:
+        self.workers.append(_Worker(self._hire(node), node))
+        self._send(self.workers[-1], _START)
 
     def submit(self, job: Job, *, urgent: bool = False) -> None:
         self.backlog.insert(0 if urgent else len(self.backlog), job)
@@ -76,11 +93,6 @@ class Pool:
         for worker in self.workers:
             self._ray.kill(worker.actor)
 
-    def _new_worker(self) -> _Worker:
-        worker = _Worker(self._hire())
-        self._send(worker, _START)
-        return worker
-
     def _send(self, worker: _Worker, call: Job | SetUp) -> None:
         if not worker.running:
             worker.since = time.monotonic()
@@ -88,19 +100,17 @@ class Pool:
 
     def _dispatch(self) -> None:
         while self.backlog:
-            worker = min(self.workers, key=lambda worker: len(worker.running))
-            if len(worker.running) >= _DEPTH:
+            free = [w for w in self.workers if w.takes_jobs and len(w.running) < _DEPTH]
+            if not free:
                 return
-            job = self.backlog.popleft()
+            worker, job = min(free, key=lambda worker: len(worker.running)), self.backlog.popleft()
             if job.needs is not None and job.needs.key not in worker.prepared:
                 worker.prepared.add(job.needs.key)
                 self._send(worker, job.needs)
             self._send(worker, job)
 
     def _collect(self, ready: set[Any]) -> None:
-        for number, worker in enumerate(self.workers):
-            if not worker.running:
-                continue
+        for worker in [worker for worker in self.workers if worker.running]:
             reference, call = worker.running[0]
             limit = call.seconds if isinstance(call, Job) else _SET_UP_SECONDS
             if reference in ready:
@@ -115,19 +125,42 @@ class Pool:
                 continue
             worker.running.popleft()
             worker.since = time.monotonic()
-            if isinstance(result, Failure):  # A CUDA error outlives its kernel: begin afresh.
-                self._ray.kill(worker.actor)
-                if isinstance(call, SetUp):
-                    raise Error(f"a worker failed in {call.method}: {result.message}")
-                innocent = [job for _, job in worker.running if isinstance(job, Job)]
-                self.backlog.extendleft(reversed(innocent))
-                self.workers[number] = self._new_worker()
+            ended: tuple[Job | SetUp, Any] | None = call, result
+            if isinstance(result, Failure):
+                ended = self._replace(worker, call, result)
+            elif call is _START:
+                worker.prepared.add(_START.key)
+                ended, worker.suspect = worker.suspect, None
             self._dispatch()
-            if isinstance(call, Job):
-                call.then(result)
+            if ended is not None:
+                _report(*ended)
+
+    def _replace(
+        self, worker: _Worker, call: Job | SetUp, failure: Failure
+    ) -> tuple[Job | SetUp, Failure] | None:
+        """A CUDA error outlives its kernel, so begin afresh. Gives the verdict, if it is sure."""
+        self._ray.kill(worker.actor)
+        self.workers.remove(worker)
+        innocent = [each for _, each in worker.running] + list((worker.suspect or ())[:1])
+        self.backlog.extendleft(job for job in reversed(innocent) if isinstance(job, Job))
+        if worker.node is not None and call is _START:
+            warnings.warn(f"going on without one of the workers: {failure.message}", stacklevel=2)
+            return None
+        self.add(worker.node)
+        if worker.node is None:
+            return call, failure
+        self.workers[-1].suspect = call, failure
+        return None
 
     def _is_done(self, reference: Any) -> bool:
         return bool(self._ray.wait([reference], timeout=0)[0])
+
+
+def _report(call: Job | SetUp, result: Any) -> None:
+    if isinstance(call, Job):
+        call.then(result)
+    elif isinstance(result, Failure):
+        raise Error(f"a worker failed in {call.method}: {result.message}")
 
 
 def advance(ray: Any, pools: Sequence[Pool], seconds: float) -> None:

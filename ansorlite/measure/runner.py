@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import OrderedDict
 from collections.abc import Mapping, Sequence
 from functools import cached_property
+from typing import TYPE_CHECKING, cast
 
 import torch
 
@@ -15,22 +16,28 @@ from ansorlite.measure.timing import time_us
 from ansorlite.plan.kernel import Binary, KernelSpec
 from ansorlite.plan.plan import Plan
 from ansorlite.plan.target import Target
-from ansorlite.runtime.device import Run, open_device
+from ansorlite.runtime.device import Run, open_device, resolved
 from ansorlite.runtime.memory import Memory
-from ansorlite.runtime.tensors import Array, concrete, from_numpy, ready, torch_type
+from ansorlite.runtime.tensors import Array, concrete, from_numpy, ready, to_numpy, torch_type
+
+if TYPE_CHECKING:
+    from ansorlite.runtime.gpu import Gpu
 
 _ROUND_US = 1000  # Each timing of a network covers about this much.
 
 
 class Runner:
-    def __init__(self, target: Target) -> None:
-        self._target = target
+    def __init__(self, wanted: str | None) -> None:
+        """`wanted` is the name of the only model of GPU that it may work on."""
+        self._wanted = wanted
         self._benches: OrderedDict[Definition, Bench] = OrderedDict()
 
-    def start(self) -> None:
+    def start(self) -> Target:
         self._device = open_device("cuda")
-        if (name := torch.cuda.get_device_name()) != self._target.name:
-            raise Error(f"the worker has a {name}, but tuning is for a {self._target.name}")
+        card = self._target = cast("Gpu", self._device).target
+        if self._wanted not in (None, card.name):
+            raise Error(f"the worker has a {card.name}, but tuning is for a {self._wanted}")
+        return card
 
     def prepare(self, definition: Definition) -> None:
         """Compute the right answers. Benches make way for new ones when memory gets short."""
@@ -79,6 +86,12 @@ class Runner:
                 self._bound[key] = memory.bind(plan, launch, binaries[digest], {}, slot.track)
             runs.append(self._bound[key])
         return self._device.record(runs, plan.slots)
+
+    def run_network(self, plan: Plan, binaries: Mapping[str, Binary]) -> dict[str, Array]:
+        """The outputs of a version of the loaded network."""
+        self._memory.make_room(plan)
+        self._graph(plan, binaries)()
+        return {name: to_numpy(resolved(self._memory.ports[b])) for name, b in plan.outputs.items()}
 
     def time_networks(
         self, versions: Sequence[Plan], binaries: Mapping[str, Binary], rounds: int

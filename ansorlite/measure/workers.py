@@ -2,7 +2,11 @@
 
 from __future__ import annotations
 
+import math
 import tempfile
+import time
+import warnings
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
@@ -12,44 +16,74 @@ from ansorlite.errors import Error
 from ansorlite.ir.definition import Definition
 from ansorlite.measure.bench import Measurement
 from ansorlite.measure.builder import Builder
-from ansorlite.measure.cluster import ray_session
+from ansorlite.measure.cluster import nodes_of, on_node, ray_session
 from ansorlite.measure.pool import Failure, Job, Pool, SetUp, advance
 from ansorlite.measure.runner import Runner
-from ansorlite.plan.kernel import Binary, KernelSpec
+from ansorlite.plan.kernel import Binary, KernelSpec, toolchain
 from ansorlite.plan.target import Target
 from ansorlite.runtime import cache
+
+_LOOK_SECONDS = 1.0  # Between looks for nodes that have joined.
+_SURVEY_SECONDS = 120
 
 
 @dataclass(frozen=True)
 class Limits:
     build_seconds: float = 20.0
     run_seconds: float = 10.0
+    #: How long a cluster may be without a GPU, or without a core.
+    unstaffed_seconds: float = 120.0
 
 
 class Workers:
     """Results arrive through callbacks, which run inside `advance`."""
 
-    def __init__(self, ray: Any, target: Target, gpus: int, limits: Limits, folder: str) -> None:
+    def __init__(
+        self, ray: Any, target: Target, gpus: int | None, limits: Limits, folder: str
+    ) -> None:
+        """Without a number of GPUs, it works on whatever nodes the cluster has at each moment."""
         self.ray, self.target, self.limits = ray, target, limits
         #: Every binary that was built and fits, by its kernel's digest.
         self.binaries: dict[str, Binary] = {}
+        self._nodes: set[str] | None = set() if gpus is None else None
+        self._looked, self._staffed = -math.inf, time.monotonic()
         resources = ray.cluster_resources()
-        if resources.get("GPU", 0) < gpus or resources.get("CPU", 0) < 1:
+        if resources.get("GPU", 0) < (gpus or 0) or resources.get("CPU", 0) < 1:
             raise Error(f"the Ray session has too few CPUs or GPUs for tuning: {resources}")
-        runner, builder = (
-            ray.remote(num_cpus=0, num_gpus=1)(Runner),
-            ray.remote(num_cpus=1)(Builder),
+        runner, builder = _runner(ray), ray.remote(num_cpus=1)(Builder)
+        disk = (None, {}) if gpus is None else (folder, cache.settings())
+        self.runners = Pool(ray, lambda node: on_node(runner, node).remote(target.name), gpus or 0)
+        self.builders = Pool(
+            ray,
+            lambda node: on_node(builder, node).remote(toolchain(), *disk),
+            0 if gpus is None else int(resources["CPU"]),
         )
-        self.runners = Pool(ray, lambda: runner.remote(target), gpus)
-        settings = cache.settings()
-        self.builders = Pool(ray, lambda: builder.remote(folder, settings), int(resources["CPU"]))
 
     @property
     def unfinished(self) -> int:
         return self.builders.unfinished + self.runners.unfinished
 
     def advance(self, seconds: float = 0.05) -> None:
-        advance(self.ray, [self.runners, self.builders], seconds)
+        pools = self.runners, self.builders
+        if self._nodes is not None and time.monotonic() - self._looked > _LOOK_SECONDS:
+            self._follow_cluster(self._nodes)
+        if not any(worker.running for pool in pools for worker in pool.workers) and self.unfinished:
+            time.sleep(seconds)  # Until a node joins.
+        advance(self.ray, pools, seconds)
+
+    def _follow_cluster(self, known: set[str]) -> None:
+        now = self._looked = time.monotonic()
+        for node, counts in nodes_of(self.ray).items():
+            if node not in known:
+                known.add(node)
+                for pool, count in zip((self.builders, self.runners), counts, strict=True):
+                    for _ in range(count):
+                        pool.add(node)
+        if self.runners.workers and self.builders.workers:
+            self._staffed = now
+        elif now - self._staffed > self.limits.unstaffed_seconds:
+            lacking = "core that can compile" if self.runners.workers else self.target.name
+            raise Error(f"the cluster has had no {lacking} for {self.limits.unstaffed_seconds:g} s")
 
     def abandon(self) -> None:
         """Drop the kernels that no compiler has been given yet."""
@@ -115,11 +149,36 @@ class Workers:
             self.build(spec, run, patience)
 
 
+def _runner(ray: Any) -> Any:
+    return ray.remote(num_cpus=0, num_gpus=1)(Runner)
+
+
+def cards_of(ray: Any) -> Counter[Target]:
+    """The GPUs of a cluster, going by one on each node."""
+    counts = {node: gpus for node, (_, gpus) in nodes_of(ray).items() if gpus}
+    probes = {node: on_node(_runner(ray), node).remote(None) for node in counts}
+    answers, cards = {probes[node].start.remote(): node for node in counts}, Counter[Target]()
+    for answer in ray.wait(list(answers), num_returns=len(answers), timeout=_SURVEY_SECONDS)[0]:
+        try:
+            cards[ray.get(answer)] += counts[answers[answer]]
+        except ray.exceptions.RayError as error:
+            warnings.warn(
+                f"a node's GPU cannot be used: {getattr(error, 'cause', error)}", stacklevel=2
+            )
+    for probe in probes.values():
+        ray.kill(probe)
+    return cards
+
+
 @contextmanager
-def hired(target: Target, gpus: Sequence[int], limits: Limits | None = None) -> Iterator[Workers]:
+def hired(
+    target: Target, gpus: Sequence[int] | None, limits: Limits | None = None
+) -> Iterator[Workers]:
+    """`gpus` are this machine's. None takes those of the cluster that has been joined."""
+    count = None if gpus is None else len(gpus)
     with (
-        ray_session(gpus) as ray,
+        ray_session(gpus or ()) as ray,
         tempfile.TemporaryDirectory(prefix="ansorlite-", ignore_cleanup_errors=True) as folder,
-        closing(Workers(ray, target, len(gpus), limits or Limits(), folder)) as workers,
+        closing(Workers(ray, target, count, limits or Limits(), folder)) as workers,
     ):
         yield workers

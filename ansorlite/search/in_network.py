@@ -10,7 +10,7 @@ import statistics
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
 from ansorlite.compiler.assembly import plan_of
 from ansorlite.compiler.choosing import Choice, fused_calls, verdicts
@@ -75,16 +75,23 @@ class NetworkTuner:
 
     def times(self, versions: Sequence[Choice], rounds: int) -> list[list[float]] | None:
         """Each version's times, or None if one of them cannot run."""
-        workers, results = self._tuner.workers, list[Any]()
         plans = [replace(self._plan(version), constants={}) for version in versions]
+        return cast(list[list[float]] | None, self._ask("time_networks", plans, plans, rounds))
+
+    def outputs(self) -> dict[str, Array] | None:
+        """What the chosen version gives on the sample inputs, or None if it cannot run."""
+        plan = replace(self._plan(self.chosen), constants={})
+        return cast(dict[str, Array] | None, self._ask("run_network", [plan], plan))
+
+    def _ask(self, method: str, plans: Sequence[Plan], first: object, *rest: object) -> Any:
+        """Call a runner's method, with the binaries of the plans as its second argument."""
+        workers, results = self._tuner.workers, list[Any]()
         specs = {launch.spec.digest: launch.spec for plan in plans for launch in plan.launches}
         if not self._have_binaries(specs.values()):
             return None
-        arguments = plans, {digest: workers.binaries[digest] for digest in specs}, rounds
+        arguments = first, {digest: workers.binaries[digest] for digest in specs}, *rest
         seconds = 6 * workers.limits.run_seconds
-        workers.runners.submit(
-            Job("time_networks", arguments, seconds, results.append, self._loaded)
-        )
+        workers.runners.submit(Job(method, arguments, seconds, results.append, self._loaded))
         self._tuner.wait(lambda: results)
         return None if isinstance(results[0], Failure) else results[0]
 

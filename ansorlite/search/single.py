@@ -10,7 +10,6 @@ from functools import partial
 from ansorlite.compiler.assembly import assemble, plan_of
 from ansorlite.compiler.choosing import preferences
 from ansorlite.compiler.kernel import Kernel
-from ansorlite.compiler.machine import Machine, machine_for
 from ansorlite.compiler.report import Status
 from ansorlite.cost_model.trained import Trained
 from ansorlite.errors import expect
@@ -20,6 +19,7 @@ from ansorlite.measure.workers import hired
 from ansorlite.plan.log import Log, PathLike
 from ansorlite.search.options import Options
 from ansorlite.search.predicted import Predictor
+from ansorlite.search.site import Site, site_for
 from ansorlite.search.tuner import Tuner
 from ansorlite.sketches.space import Candidate, Space
 from ansorlite.tasks.task import Task
@@ -39,26 +39,25 @@ def auto_schedule(
     cost_model: PathLike | None = None,
     device: str | None = None,
     target: str | None = None,
+    address: str | None = None,
     progress: Callable[[Status], None] | None = None,
 ) -> Kernel:
     """Search for the task's fastest kernel. `trials` counts new trials, on top of the log's."""
     expect("task", task, Task, "a task from ansorlite.tasks")
     trained = None if cost_model is None else Trained.load(cost_model)
     options = Options(trials, seconds, seed, "gradient", early_stopping, progress, trained)
-    machine = machine_for(device, target)
     records = Log(log, flushed=bool(flush_cache), tasks={task.key})
-    (kernel,) = schedule_all([task], machine, machine.gpus(device), records, options)
-    return kernel
+    with site_for(device, target, address) as site:
+        return schedule_all([task], site, records, options)[0]
 
 
-def schedule_all(
-    tasks: Sequence[Task], machine: Machine, gpus: Sequence[int], log: Log, options: Options
-) -> list[Kernel]:
+def schedule_all(tasks: Sequence[Task], site: Site, log: Log, options: Options) -> list[Kernel]:
     """Tune distinct tasks for use on their own, with shared workers and one budget."""
+    machine = site.machine
     spaces = {task.definition: Space(task.definition, machine.target) for task in tasks}
     found: list[tuple[Candidate, float | None, float | None]] = []
-    with hired(machine.target, gpus) as workers:
-        if machine.has_gpu:
+    with hired(machine.target, site.gpus) as workers:
+        if site.measures:
             log.check_writable()
             with closing(Tuner(tasks, spaces, workers, log, options)) as tuner:
                 tuner.search(options.trial_limit, options.time_limit)

@@ -14,7 +14,7 @@ from typing import Any
 from ansorlite.compiler import verify
 from ansorlite.compiler.assembly import assemble, plan_of, spaces_of
 from ansorlite.compiler.choosing import Choice, choose, counts, network_choice, record_of
-from ansorlite.compiler.machine import Machine, machine_for
+from ansorlite.compiler.machine import Machine
 from ansorlite.compiler.model import Model
 from ansorlite.compiler.network import Network, open_network
 from ansorlite.compiler.report import Report, Status, TaskReport, Trial
@@ -29,6 +29,7 @@ from ansorlite.runtime.tensors import Array
 from ansorlite.search.in_network import NetworkTuner
 from ansorlite.search.options import Options
 from ansorlite.search.predicted import Predictor
+from ansorlite.search.site import Site, site_for
 from ansorlite.search.tuner import Tuner
 from ansorlite.sketches.space import Space
 from ansorlite.tasks.task import Task, optional_tasks, tasks_of
@@ -45,6 +46,8 @@ class _Outcome:
     history: Sequence[Trial]
     before_us: float | None
     after_us: float | None
+    #: What the chosen network gave on a cluster's GPU, if there is none here to run it.
+    outputs: Mapping[str, Array] | None = None
 
 
 def tune_network(
@@ -64,6 +67,7 @@ def tune_network(
     cost_model: PathLike | None = None,
     device: str | None = None,
     target: str | None = None,
+    address: str | None = None,
     progress: Callable[[Status], None] | None = None,
 ) -> Model:
     """Tune until `trials` new trials or `seconds` are spent (120 s if neither is given).
@@ -72,21 +76,25 @@ def tune_network(
     """
     trained = None if cost_model is None else Trained.load(cost_model)
     options = Options(trials, seconds, seed, task_scheduler, early_stopping, progress, trained)
-    machine = machine_for(device, target)
-    options.tell("reading the network")
-    opened = open_network(network, inputs, shapes, precision, outputs)
-    program, samples = opened.program, opened.samples
-    records = Log(log, flushed=bool(flush_cache), tasks=program.task_keys)
+    with site_for(device, target, address) as site:
+        options.tell("reading the network")
+        opened = open_network(network, inputs, shapes, precision, outputs)
+        records = Log(log, flushed=bool(flush_cache), tasks=opened.program.task_keys)
+        return _tuned(opened, site, records, options)
+
+
+def _tuned(opened: Network, site: Site, records: Log, options: Options) -> Model:
+    program, samples, machine = opened.program, opened.samples, site.machine
     tasks, spaces = tasks_of(program), spaces_of(program, machine.target)
-    if machine.has_gpu:
+    if site.measures:
         records.check_writable()
     options.tell("starting workers")
-    with hired(machine.target, machine.gpus(device)) as workers, ThreadPoolExecutor(1) as side:
+    with hired(machine.target, site.gpus) as workers, ThreadPoolExecutor(1) as side:
         expected = side.submit(verify.reference_outputs, opened)
-        run = _by_measuring if machine.has_gpu else _by_predicting
+        run = _by_measuring if site.measures else _by_predicting
         outcome = run(opened, tasks, spaces, machine, workers, records, options)
     options.tell(
-        "checking the network", len(outcome.history), outcome.after_us, measured=machine.has_gpu
+        "checking the network", len(outcome.history), outcome.after_us, measured=site.measures
     )
     plan = plan_of(program, machine.target, *outcome.chosen)
     model = Model(assemble(plan, machine, records, workers.binaries), machine)
@@ -95,11 +103,14 @@ def tune_network(
         for found in map(features, (c.nest for c in outcome.chosen.candidates))
     )
     error, note = None, "the whole network is too large to run in the interpreter"
-    if machine.has_gpu or sum(steps) <= _MOST_INTERPRETED_STEPS:
-        error, note = _checked(model.run(samples), expected.result, verify.tolerance(opened))
+    got = outcome.outputs
+    if got is None and (machine.has_gpu or sum(steps) <= _MOST_INTERPRETED_STEPS):
+        got = model.run(samples)
+    if got is not None:
+        error, note = _checked(got, expected.result, verify.tolerance(opened))
     model.report = Report(
         machine.target.name,
-        machine.has_gpu,
+        site.measures,
         outcome.tasks,
         tuple(outcome.history),
         outcome.before_us,
@@ -164,6 +175,7 @@ def _by_measuring(
         defaults = {definition: space.candidate() for definition, space in every.items()}
         untuned = Choice(tuple(defaults[call.definition] for call in program.calls))
         times = inside.times([chosen, untuned], 21) or inside.times([chosen], 21) or []
+        outputs = None if machine.has_gpu else inside.outputs()
     after, before, *_ = [*map(statistics.median, times), None, None]
     if times:
         log.append(record_of(program, target, chosen, times[0]))
@@ -176,7 +188,7 @@ def _by_measuring(
         latencies = alone.get(first.spec.digest), alone.get(last.spec.digest)
         weight = weights[task.definition]
         reports.append(TaskReport(task.name, weight, len(alone), *latencies, str(last.schedule)))
-    return _Outcome(chosen, tuple(reports), tuner.history, before, after)
+    return _Outcome(chosen, tuple(reports), tuner.history, before, after, outputs)
 
 
 def _by_predicting(

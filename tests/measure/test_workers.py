@@ -33,7 +33,7 @@ def test_a_worker_that_dies_or_hangs_is_replaced_and_its_other_jobs_go_on(ray):
 
     jobs, results = [1, "die", 2, "hang", 3, "raise", 4], {}
     actor = ray.remote(num_cpus=0)(Fragile)
-    with closing(Pool(ray, actor.remote, 1)) as pool:
+    with closing(Pool(ray, lambda node: actor.remote(), 1)) as pool:
         for what in jobs:
             keep = lambda result, what=what: results.update({what: result})  # noqa: E731
             seconds = 1 if what == "hang" else 60

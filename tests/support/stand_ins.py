@@ -1,8 +1,13 @@
 """A runner for machines without a GPU, so that the tuning loop itself can be tested anywhere."""
 
 import zlib
+from dataclasses import replace
 
+import ansorlite as al
+from ansorlite.compiler.machine import machine_for
 from ansorlite.measure.bench import Measurement
+from ansorlite.plan.target import TARGETS
+from ansorlite.runtime.archive import Package
 
 
 def made_up_us(spec):
@@ -11,22 +16,34 @@ def made_up_us(spec):
 
 
 class PretendRunner:
-    def __init__(self, target):
-        pass
+    def __init__(self, wanted):
+        self.wanted = wanted
 
     def start(self):
-        pass
+        """A node with the resource "a100" has that card."""
+        import ray
+
+        here = ray.get_runtime_context().get_node_id()
+        (node,) = (node for node in ray.nodes() if node["NodeID"] == here)
+        self.card = TARGETS["a100" if "a100" in node["Resources"] else "h100"]
+        assert self.wanted in (None, self.card.name), f"this is a {self.card.name}"
+        return self.card
 
     def prepare(self, definition):
         pass
 
     def load_network(self, plan, inputs):
-        self.outputs = plan.outputs
+        self.outputs, self.constants, self.inputs = plan.outputs, plan.constants, inputs
 
     def measure(self, definition, spec, binary, cold, thorough):
+        assert self.card.name == self.wanted
         if spec.warps == 1:
             return Measurement("wrong", message="pretended")
         return Measurement("ok", (made_up_us(spec),) * 3)
+
+    def run_network(self, plan, binaries):
+        package = Package(replace(plan, constants=self.constants), {})
+        return al.Model(package, machine_for("cpu", None)).run(self.inputs)
 
     def time_networks(self, versions, binaries, rounds):
         """Inside the network, kernels that prefetch gain what they never do alone."""
