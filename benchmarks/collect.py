@@ -31,13 +31,13 @@ def main(arguments: list[str] | None = None) -> None:
     if not machine.has_gpu:
         raise SystemExit("collecting needs a CUDA GPU")
     log.check_writable()
-    tasks = [t for t in corpus.training_tasks(given.tasks) if len(log.trials[t.key]) < given.trials]
+    tasks = corpus.training_tasks(given.tasks)
     with hired(machine.target, machine.gpus(given.device)) as workers, live_progress() as progress:
         options = Options(seconds=given.seconds, scheduler="round-robin", progress=progress)
         for first in range(0, len(tasks), _BATCH):
-            if options.elapsed > given.seconds:
-                break
-            batch = tasks[first : first + _BATCH]
+            batch = [t for t in tasks[first:][:_BATCH] if len(log.trials[t.key]) < given.trials]
+            if not batch or options.elapsed > given.seconds:
+                continue
             spaces = {
                 t.definition: Space(t.definition, machine.target, chained=True) for t in batch
             }

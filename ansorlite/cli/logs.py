@@ -22,7 +22,7 @@ NewLog = Annotated[
 ]
 
 
-def _records(logs: list[Path]) -> Iterator[Any]:
+def _records(logs: list[Path]) -> list[Any]:
     from ansorlite.plan.log import read
     from ansorlite.plan.pruning import distinct
 
@@ -72,10 +72,11 @@ def prune(
     output: NewLog,
     keep: Annotated[int, typer.Option(min=1, help="Of each task's fastest kernels.")] = 4,
 ) -> None:
-    """Keep only the best records, what networks chose, and the kernels that must not be used."""
+    """Keep only the best records, what networks chose, and the failures."""
+    from ansorlite.compiler.choosing import is_current
     from ansorlite.plan.pruning import pruned
 
-    _write(pruned(list(_records(logs)), keep), output)
+    _write(pruned(_records(logs), keep, is_current), output)
 
 
 @app.command()

@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import statistics
 from collections.abc import Iterator, Mapping, Sequence
+from functools import lru_cache
 from typing import NamedTuple
 
 from ansorlite.ir.definition import Definition
@@ -12,7 +13,7 @@ from ansorlite.ir.graph import Program
 from ansorlite.plan.kernel import toolchain
 from ansorlite.plan.log import Log
 from ansorlite.plan.records import NetworkRecord, Record
-from ansorlite.plan.target import Target
+from ansorlite.plan.target import TARGETS, Target
 from ansorlite.sketches.space import Candidate, Space
 
 #: If this many of a task's best records describe kernels that are no longer generated, all do.
@@ -57,6 +58,20 @@ def measured(log: Log, space: Space) -> Iterator[tuple[Candidate, Record]]:
             stale += 1
 
 
+_space = lru_cache(maxsize=64)(Space)
+
+
+def is_current(record: Record) -> bool:
+    """Whether today's generator is known to print that very kernel from its schedule."""
+    return any(
+        _space(record.definition, target, chained=chained).candidate(record.schedule).spec.digest
+        == record.kernel
+        for target in TARGETS.values()
+        if target.name == record.gpu
+        for chained in (True, False)
+    )
+
+
 def verdicts(log: Log, definition: Definition, target: Target) -> dict[str, str]:
     """The latest outcome of each kernel that was tried on this GPU and toolchain."""
     records = log.trials.get(definition.key, ())
@@ -95,8 +110,8 @@ def network_choice(
     pairs, every = list(zip(definitions, record.schedules, strict=True)), {**spaces, **fused}
     candidates = {pair: every[pair[0]].candidate(pair[1]) for pair in set(pairs)}
     chosen = tuple(candidates[pair] for pair in pairs)
-    is_current = tuple(candidate.spec.digest for candidate in chosen) == record.kernels
-    return Choice(chosen, record.tracks) if is_current or not has_trials else None
+    is_same = tuple(candidate.spec.digest for candidate in chosen) == record.kernels
+    return Choice(chosen, record.tracks) if is_same or not has_trials else None
 
 
 def choose(

@@ -7,6 +7,7 @@ import tempfile
 
 from ansorlite.errors import Error
 from ansorlite.plan.kernel import Binary, KernelSpec, toolchain
+from ansorlite.runtime import cache
 from ansorlite.runtime.build import BuildError, build
 
 
@@ -22,14 +23,17 @@ class Builder:
 
         if self._scratch_folder is not None:  # A session that the user started may span machines.
             os.makedirs(self._scratch_folder, exist_ok=True)
+        cache.settings()  # Bad ones must stop the worker, and not count against a kernel.
         if toolchain() != self._wanted:
             raise Error(f"the worker has {toolchain()}, but tuning is for {self._wanted}")
 
-    def build(self, spec: KernelSpec, arch: int) -> Binary | str:
-        """The binary, or the compiler's complaint."""
+    def build(self, spec: KernelSpec, arch: int) -> Binary | str | OSError:
+        """The binary, or the compiler's complaint, or what is wrong with this machine."""
         try:
             with tempfile.TemporaryDirectory(dir=self._scratch_folder) as folder:
                 os.environ["TRITON_CACHE_DIR"] = folder
                 return build(spec, arch)
         except BuildError as error:
             return str(error)
+        except OSError as error:
+            return error

@@ -61,7 +61,7 @@ def joined(address: str) -> Iterator[Any]:
         raise Error("this process is already connected to Ray; shut that down, or give no address")
     try:  # Ray itself would keep trying for minutes.
         socket.create_connection((host.strip("[]"), int(port)), _CONNECT_SECONDS).close()
-    except (OSError, OverflowError) as error:
+    except (OSError, OverflowError, ValueError) as error:
         raise Error(f"no Ray cluster answers at {address}: {error}") from error
     is_local = host in ("localhost", "[::1]") or host.startswith("127.")
     with _environment((_LOOPBACK if is_local else _NO_STATISTICS) | _QUIET):

@@ -24,7 +24,7 @@ from ansorlite.plan.target import Target
 from ansorlite.runtime import cache
 
 _LOOK_SECONDS = 1.0  # Between looks for nodes that have joined.
-_SURVEY_SECONDS = 120
+_SURVEY_SECONDS, _STRAGGLER_SECONDS = 120, 10  # For the first node to name its GPU, and the rest.
 
 
 @dataclass(frozen=True)
@@ -101,7 +101,9 @@ class Workers:
         *,
         urgent: bool = False,
     ) -> None:
-        def built(result: Binary | Failure | str) -> None:
+        def built(result: Binary | Failure | str | OSError) -> None:
+            if isinstance(result, OSError):
+                raise Error(f"a worker cannot compile: {result}")
             if isinstance(result, str):
                 then(Failure("compile_error", result))
             elif isinstance(result, Binary) and (cause := result.misfit(self.target)):
@@ -158,7 +160,12 @@ def cards_of(ray: Any) -> Counter[Target]:
     counts = {node: gpus for node, (_, gpus) in nodes_of(ray).items() if gpus}
     probes = {node: on_node(_runner(ray), node).remote(None) for node in counts}
     answers, cards = {probes[node].start.remote(): node for node in counts}, Counter[Target]()
-    for answer in ray.wait(list(answers), num_returns=len(answers), timeout=_SURVEY_SECONDS)[0]:
+    if answers and not ray.wait(list(answers), timeout=_SURVEY_SECONDS)[0]:
+        raise Error(f"none of the cluster's GPUs came free in {_SURVEY_SECONDS} s")
+    ready, busy = ray.wait(list(answers), num_returns=len(answers), timeout=_STRAGGLER_SECONDS)
+    if busy:
+        warnings.warn(f"the GPUs of {len(busy)} of the cluster's nodes are busy", stacklevel=2)
+    for answer in ready:
         try:
             cards[ray.get(answer)] += counts[answers[answer]]
         except ray.exceptions.RayError as error:

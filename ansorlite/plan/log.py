@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import gzip
+import io
 import json
 import lzma
 import os
@@ -36,18 +37,19 @@ def line_of(record: Record | NetworkRecord) -> str:
     return json.dumps({_MARK: FORMAT, **record.to_json()}, separators=(",", ":")) + "\n"
 
 
-def _compression(path: Path) -> Any:
-    with path.open("rb") as file:
-        head = file.read(8)
+def _compression(file: io.BufferedReader) -> Any:
+    head = file.peek(8)
     return next((module for magic, module in COMPRESSIONS.values() if head.startswith(magic)), None)
 
 
 def read(path: Path, tasks: Container[str] | None = None) -> Iterator[Record | NetworkRecord]:
     """A file's records in order. Given the keys of some tasks, others' trials may be left out."""
     try:
-        opener = getattr(_compression(path), "open", open)
-        with opener(path, "rt", encoding="utf-8-sig", errors="replace") as lines:
-            yield from _parse(lines, path, tasks)
+        with path.open("rb") as file:  # Only once, for it may be a pipe.
+            module = _compression(file)
+            data = module.open(file) if module else file
+            with io.TextIOWrapper(data, encoding="utf-8-sig", errors="replace") as lines:
+                yield from _parse(lines, path, tasks)
     except (OSError, EOFError, lzma.LZMAError, zlib.error) as error:
         cause = getattr(error, "strerror", None) or error
         raise Error(f"cannot read the log {path}: {cause}") from error
@@ -80,8 +82,10 @@ class Log:
 
     def check_writable(self) -> None:
         self._write("")
-        if self.path is not None and _compression(self.path):
-            raise Error(f"cannot add to the log {self.path}, which is compressed: unpack it first")
+        if self.path is not None:
+            with self.path.open("rb") as file:
+                if _compression(file):
+                    raise Error(f"cannot add to the log {self.path}, which is compressed")
 
     def _write(self, line: str) -> None:
         """One write to a file opened for appending, so that two runs can share it."""

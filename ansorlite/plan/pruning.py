@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import hashlib
+import itertools
 import statistics
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
 
 from ansorlite.plan.records import NetworkRecord, Record
 
@@ -43,29 +43,33 @@ def summaries(records: Iterable[AnyRecord]) -> dict[tuple[str, str, str, str], S
     return found
 
 
-def distinct(records: Iterable[AnyRecord]) -> Iterator[AnyRecord]:
-    seen: set[bytes] = set()
-    for record in records:
-        brief = replace(record, definition=None) if isinstance(record, Record) else record  # type: ignore[arg-type]
-        digest = hashlib.sha256(repr((_group(record), brief)).encode()).digest()[:16]
-        if digest not in seen:
-            seen.add(digest)
-            yield record
+def distinct(records: Iterable[AnyRecord]) -> list[AnyRecord]:
+    """The last copy of each, since a later record overrules."""
+    return list(dict.fromkeys(reversed(list(records))))[::-1]
 
 
-def pruned(records: Sequence[AnyRecord], keep: int) -> list[AnyRecord]:
-    """Each network's last choice and its kernels, each task's fastest, and all that misbehaved."""
+def _kernel(record: Record) -> tuple[str, str, str]:
+    return record.gpu, record.toolchain, record.kernel
+
+
+def pruned(
+    records: Sequence[AnyRecord], keep: int, is_current: Callable[[Record], bool]
+) -> list[AnyRecord]:
+    """Each network's last choice and its kernels, each task's fastest, and all that ever failed.
+
+    Kernels for networks do not compete with lone ones, and stale ones push out no current one.
+    """
     networks = {_group(r): r for r in records if isinstance(r, NetworkRecord)}
+    trials = [record for record in records if isinstance(record, Record)]
+    failed = {_kernel(record) for record in trials if record.outcome != "ok"}
     chosen = {(r.gpu, r.toolchain, kernel) for r in networks.values() for kernel in r.kernels}
-    latest = {(_group(r), r.kernel): r for r in records if isinstance(r, Record)}
-    kept = {id(record) for record in networks.values()}
+    kept: set[AnyRecord] = {*networks.values(), *(r for r in trials if _kernel(r) in failed)}
     rivals: dict[object, list[Record]] = defaultdict(list)
-    for (group, _), record in latest.items():
-        if record.outcome == "ok":
-            rivals[group].append(record)
-        is_chosen = (record.gpu, record.toolchain, record.kernel) in chosen
-        if is_chosen or record.outcome in ("wrong", "crash"):
-            kept.add(id(record))
+    for record in {(_kernel(r), r.timed): r for r in trials if _kernel(r) not in failed}.values():
+        rivals[_group(record), "overlap" in record.schedule.knobs].append(record)
     for working in rivals.values():
-        kept.update(map(id, sorted(working, key=lambda r: statistics.median(r.times_us))[:keep]))
-    return [record for record in records if id(record) in kept]
+        working.sort(key=lambda record: statistics.median(record.times_us))
+        current = (record for record in working if is_current(record))
+        kept.update(working[:keep], itertools.islice(current, keep))
+        kept.update(record for record in working if _kernel(record) in chosen)
+    return [record for record in records if record in kept]

@@ -10,11 +10,12 @@ import statistics
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, cast
+from typing import Any
 
 from ansorlite.compiler.assembly import plan_of
 from ansorlite.compiler.choosing import Choice, fused_calls, verdicts
 from ansorlite.cost_model.examples import describe
+from ansorlite.errors import Error
 from ansorlite.ir.graph import Program
 from ansorlite.measure.pool import Failure, Job, SetUp
 from ansorlite.plan.kernel import KernelSpec
@@ -76,24 +77,27 @@ class NetworkTuner:
     def times(self, versions: Sequence[Choice], rounds: int) -> list[list[float]] | None:
         """Each version's times, or None if one of them cannot run."""
         plans = [replace(self._plan(version), constants={}) for version in versions]
-        return cast(list[list[float]] | None, self._ask("time_networks", plans, plans, rounds))
+        times = self._ask("time_networks", plans, plans, rounds)
+        return None if isinstance(times, Failure) else list(times)
 
-    def outputs(self) -> dict[str, Array] | None:
-        """What the chosen version gives on the sample inputs, or None if it cannot run."""
+    def outputs(self) -> dict[str, Array]:
+        """What the chosen version gives on the sample inputs."""
         plan = replace(self._plan(self.chosen), constants={})
-        return cast(dict[str, Array] | None, self._ask("run_network", [plan], plan))
+        if isinstance(outputs := self._ask("run_network", [plan], plan), Failure):
+            raise Error(f"the tuned network cannot run on the cluster: {outputs.message}")
+        return dict(outputs)
 
     def _ask(self, method: str, plans: Sequence[Plan], first: object, *rest: object) -> Any:
         """Call a runner's method, with the binaries of the plans as its second argument."""
         workers, results = self._tuner.workers, list[Any]()
         specs = {launch.spec.digest: launch.spec for plan in plans for launch in plan.launches}
         if not self._have_binaries(specs.values()):
-            return None
+            return Failure("compile_error", "one of its kernels cannot be built")
         arguments = first, {digest: workers.binaries[digest] for digest in specs}, *rest
         seconds = 6 * workers.limits.run_seconds
         workers.runners.submit(Job(method, arguments, seconds, results.append, self._loaded))
         self._tuner.wait(lambda: results)
-        return None if isinstance(results[0], Failure) else results[0]
+        return results[0]
 
     def _have_binaries(self, specs: Iterable[KernelSpec]) -> bool:
         workers, built = self._tuner.workers, list[Any]()

@@ -1,15 +1,21 @@
+import os
 from dataclasses import replace
+from pathlib import Path
+from random import Random
 
 import pytest
 from typer.testing import CliRunner
 
 import ansorlite as al
 from ansorlite.cli.main import app
+from ansorlite.compiler.choosing import measured, verdicts
 from ansorlite.cost_model.trained import Trained
+from ansorlite.plan.kernel import toolchain
 from ansorlite.plan.log import Log, line_of, read
 from ansorlite.plan.records import NetworkRecord, Record
 from ansorlite.plan.schedule import Schedule
 from ansorlite.plan.target import TARGETS
+from ansorlite.sketches.space import Space
 
 DEFINITION, SCHEDULE = al.tasks.matmul(64, 64, 64).definition, Schedule.of("contract", {})
 WHERE = TARGETS["h100"].name, "triton-3"
@@ -42,7 +48,7 @@ def log(tmp_path, monkeypatch):
 @pytest.mark.parametrize("name", ["both", "both.gz", "both.xz"])
 def test_merging_keeps_each_record_once_and_in_order(log, tmp_path, name):
     log(f"merge old new -o {name}")
-    assert list(read(tmp_path / name)) == OLD + NEW
+    assert list(read(tmp_path / name)) == OLD[2:] + OLD[:2] + NEW
     if "." in name:
         with pytest.raises(al.Error, match="is compressed"):
             Log(name).check_writable()
@@ -51,14 +57,48 @@ def test_merging_keeps_each_record_once_and_in_order(log, tmp_path, name):
             Log(name)
 
 
-def test_pruning_keeps_the_fastest_the_chosen_and_the_wrong(log, tmp_path):
+def test_pruning_keeps_the_fastest_the_chosen_and_the_failures(log, tmp_path):
     log("prune old new --keep 1 -o best")
-    assert list(read(tmp_path / "best")) == [OLD[1], OLD[4], NEW[0], *NEW[2:]]
+    assert list(read(tmp_path / "best")) == [OLD[4], *OLD[:2], *NEW]
+
+
+@pytest.mark.parametrize("command", ["merge", "prune --keep 1"])
+def test_a_rewritten_log_gives_the_same_first_choice(log, tmp_path, command):
+    space, random = Space(DEFINITION, TARGETS["h100"], chained=True), Random(0)
+    candidates = [space.sample(random) for _ in range(4)]
+    for number in range(60):
+        records = []
+        for candidate in random.choices(candidates, k=8):
+            gpu = TARGETS[random.choice(["h100", "h100", "h200"])].name
+            kernel = random.choice([candidate.spec.digest] * 3 + [f"old {candidate.spec.digest}"])
+            outcome = random.choice(["ok", "ok", "ok", "crash", "timeout"])
+            times = (random.uniform(1, 9),) * (outcome == "ok")
+            facts = gpu, toolchain(), kernel, outcome, times
+            records.append(Record(DEFINITION, candidate.schedule, *facts))
+        (tmp_path / "in").write_text("".join(map(line_of, records)))
+        log(f"{command} in -o {number}")
+        before, after = Log("in"), Log(str(number))
+        failures = {
+            k: v for k, v in verdicts(before, DEFINITION, space.target).items() if v != "ok"
+        }
+        assert failures.items() <= verdicts(after, DEFINITION, space.target).items()
+        picks = [
+            next((c.spec.digest for c, _ in measured(x, space)), None) for x in (before, after)
+        ]
+        assert picks[0] == picks[1]
+
+
+def test_a_log_can_come_through_a_pipe():
+    source, sink = os.pipe()
+    with open(sink, "w") as file:
+        file.write("".join(map(line_of, OLD)))
+    with open(source):
+        assert list(read(Path(f"/dev/fd/{source}"))) == OLD
 
 
 def test_showing_gives_the_best_time_that_still_stands(log):
     rows = [line.split() for line in log("show old new").stdout.splitlines()[3:-1]]
-    assert [row[-3:] for row in rows] == [
+    assert sorted(row[-3:] for row in rows)[::-1] == [
         ["7", "2", "2.00"],
         ["2", "0", "9.00"],
         ["1", "0", "7.00"],

@@ -8,8 +8,10 @@ from dataclasses import replace
 import pytest
 
 import ansorlite as al
+from ansorlite.measure.builder import Builder
 from ansorlite.measure.pool import Failure, Job, Pool, SetUp, advance
 from ansorlite.measure.workers import Limits, hired
+from ansorlite.plan.kernel import toolchain
 from ansorlite.plan.target import TARGETS
 from ansorlite.runtime import build
 from ansorlite.runtime.device import open_device
@@ -58,6 +60,16 @@ def test_builds_are_cached_and_failures_say_why(ray, monkeypatch):
     assert "no_such_thing" in results[1].message
     monkeypatch.setattr(build, "compile_with_triton", None)
     assert build.build(good, 90).arch == 90
+
+
+def test_a_workers_own_trouble_is_not_held_against_a_kernel(monkeypatch, tmp_path):
+    monkeypatch.setattr(os, "nice", lambda _: 0)
+    monkeypatch.setattr(os, "environ", dict(os.environ))
+    builder = Builder(toolchain(), str(tmp_path / "gone"), {"ANSORLITE_CACHE_MB": "1G"})
+    spec = Space(al.tasks.softmax(4, 64).definition, TARGETS["h100"]).candidate().spec
+    assert isinstance(builder.build(spec, 90), FileNotFoundError)
+    with pytest.raises(al.Error, match="ANSORLITE_CACHE_MB"):
+        builder.start()
 
 
 CLOCK = 'tl.inline_asm_elementwise("mov.u64 $0, %globaltimer;", "=l", [], tl.int64, False, 1)'
