@@ -62,6 +62,7 @@ class _Extraction:
         self.stored = set(roots)
         self.groups = {root: self._group(root) for root in roots}
         self.types = storage.ResultTypes(graph, self._is_stored, precision)
+        self._known_types: dict[Tensor, str] = {}
         self.places, self.joined = joins(self.groups, self._may_share)
         #: The order of the dimensions of each tensor that is written piece by piece.
         self.orders: dict[Tensor, tuple[int, ...]] = {}
@@ -94,7 +95,9 @@ class _Extraction:
     def _type(self, root: Tensor) -> str:
         if root in self.outputs:
             return root.dtype
-        return self.types.of(root, inliner(self.groups[root])(root.body))
+        if root not in self._known_types:  # Each piece of a concatenation asks for the whole's.
+            self._known_types[root] = self.types.of(root, inliner(self.groups[root])(root.body))
+        return self._known_types[root]
 
     def _may_share(self, piece: Tensor, whole: Tensor) -> bool:
         """An output has the file's layout and type, which would not suit other readers."""

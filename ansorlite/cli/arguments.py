@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import zipfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, BinaryIO
 
 import typer
 
@@ -60,16 +62,22 @@ def check_folder(path: Path | None) -> None:
         raise Error(f"cannot write {path}: it is a folder, or its folder does not exist")
 
 
+@contextmanager
+def writing(path: Path) -> Iterator[BinaryIO]:
+    from ansorlite.runtime.files import replacing
+
+    try:
+        with replacing(path) as file:
+            yield file
+    except OSError as error:
+        raise Error(f"cannot write {path}: {error.strerror}") from error
+
+
 def write_arrays(path: Path, arrays: dict[str, Any]) -> None:
     """An .npz file. `np.savez` takes names as keywords, which not every output's name can be."""
     import numpy as np
 
-    from ansorlite.runtime.files import replacing
-
-    try:
-        with replacing(path) as file, zipfile.ZipFile(file, "w") as archive:
-            for name, array in arrays.items():
-                with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
-                    np.lib.format.write_array(member, array)
-    except OSError as error:
-        raise Error(f"cannot write {path}: {error.strerror}") from error
+    with writing(path) as file, zipfile.ZipFile(file, "w") as archive:
+        for name, array in arrays.items():
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                np.lib.format.write_array(member, array)

@@ -1,7 +1,6 @@
 """The commands under `ansorlite log`."""
 
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Annotated, Any, BinaryIO
 
@@ -29,29 +28,21 @@ def _records(logs: list[Path]) -> list[Any]:
     return distinct(record for log in logs for record in read(log))
 
 
-@contextmanager
-def _new_file(path: Path) -> Iterator[BinaryIO]:
-    from ansorlite.runtime.files import replacing
-
+def _new_file(path: Path) -> AbstractContextManager[BinaryIO]:
     arguments.check_folder(path)
     if path.exists():
         raise Error(f"{path} exists; name a new file, so that nothing is lost")
-    try:
-        with replacing(path) as file:
-            yield file
-    except OSError as error:
-        raise Error(f"cannot write {path}: {error.strerror}") from error
+    return arguments.writing(path)
 
 
-def _write(records: Iterable[Any], path: Path) -> None:
+def _write(records: list[Any], path: Path) -> None:
     from ansorlite.plan.log import COMPRESSIONS, line_of
 
-    count, packer = 0, COMPRESSIONS.get(path.suffix)
+    packer = COMPRESSIONS.get(path.suffix)
     with _new_file(path) as raw, packer[1].open(raw, "wb") if packer else nullcontext(raw) as file:
         for record in records:
             file.write(line_of(record).encode())
-            count += 1
-    display.console().print(f"Saved {count} records in {path}")
+    display.console().print(f"Saved {len(records)} records in {path}")
 
 
 @app.command()

@@ -25,10 +25,8 @@ from ansorlite.sketches.space import Candidate, Space
 _SUBSTITUTES = 12
 
 
-def spaces_of(program: Program, target: Target, *, chained: bool = True) -> dict[Definition, Space]:
-    return {
-        definition: Space(definition, target, chained=chained) for definition in program.weights
-    }
+def spaces_of(program: Program, target: Target) -> dict[Definition, Space]:
+    return {definition: Space(definition, target, chained=True) for definition in program.weights}
 
 
 def plan_of(program: Program, target: Target, chosen: Sequence[Candidate], tracks: int = 1) -> Plan:

@@ -9,7 +9,7 @@ from typing import Any, ClassVar
 
 from ansorlite.ir.definition import Definition
 from ansorlite.plan.schedule import Schedule
-from ansorlite.plan.tracks import MOST_TRACKS
+from ansorlite.plan.tracks import checked_tracks
 
 _FLUSHED = "alone, cache flushed"
 
@@ -98,9 +98,10 @@ def from_json(data: dict[str, Any], definitions: dict[str, Definition]) -> Recor
     if data["kind"] == "network":
         schedules = tuple(Schedule.from_json(call) for call in data["calls"])
         kernels = tuple(str(call["kernel"]) for call in data["calls"])
-        fused, tracks = tuple(map(int, data.get("fused", ()))), int(data.get("tracks", 1))
-        if not 1 <= tracks <= MOST_TRACKS:
-            raise ValueError(f"{tracks} is not a number of tracks")
+        fused, tracks = (
+            tuple(map(int, data.get("fused", ()))),
+            checked_tracks(data.get("tracks", 1)),
+        )
         network = str(data["network"])
         return NetworkRecord(network, gpu, toolchain, schedules, kernels, times, fused, tracks)
     if data["outcome"] not in OUTCOMES:

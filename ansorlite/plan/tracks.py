@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 MOST_TRACKS = 4
 
@@ -18,6 +19,12 @@ class Slot:
     after: tuple[int, ...]
     #: All below this number have ended before it touches a buffer.
     ended: int
+
+
+def checked_tracks(stored: Any) -> int:
+    if stored not in range(1, MOST_TRACKS + 1):
+        raise ValueError(f"{stored!r} is not a number of tracks")
+    return int(stored)
 
 
 def assign(launches: Iterable[tuple[Sequence[str], Sequence[str]]], tracks: int) -> list[Slot]:

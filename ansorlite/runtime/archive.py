@@ -22,7 +22,7 @@ from ansorlite.plan.kernel import Argument, Binary, KernelSpec, Packing, Window
 from ansorlite.plan.plan import If, Launch, Plan, Step
 from ansorlite.plan.schedule import Schedule
 from ansorlite.plan.target import Target
-from ansorlite.plan.tracks import MOST_TRACKS
+from ansorlite.plan.tracks import checked_tracks
 from ansorlite.runtime.build import describe, restore
 from ansorlite.runtime.files import replacing
 from ansorlite.runtime.tensors import concrete
@@ -116,9 +116,7 @@ def _package(manifest: dict[str, Any], archive: zipfile.ZipFile) -> Package:
 
     steps = tuple(map(step, manifest["steps"]))
     target, ends = Target(**manifest["target"]), (manifest["inputs"], manifest["outputs"])
-    if (tracks := manifest.get("tracks", 1)) not in range(1, MOST_TRACKS + 1):
-        raise ValueError(f"{tracks!r} is not a number of tracks")
-    plan = Plan(target, *ends, buffers, constants, steps, int(tracks))
+    plan = Plan(target, *ends, buffers, constants, steps, checked_tracks(manifest.get("tracks", 1)))
     binaries = {
         specs[digest].digest: restore(archive.read(f"{digest}.cubin"), description)
         for digest, description in manifest["binaries"].items()

@@ -15,7 +15,7 @@ from ansorlite.measure.bench import Bench
 from ansorlite.runtime.build import build
 from ansorlite.runtime.device import open_device
 from ansorlite.sketches.space import Space
-from support.graphs import by_onnxruntime, ints, model_of, normal, relative_error
+from support.graphs import by_onnxruntime, model_of, normal, relative_error
 
 IMAGE = {"x": normal(2, 16, 6, 6)}
 WEIGHTS = {
@@ -30,7 +30,6 @@ WEIGHTS = {
     "taps": normal(16, 1, 3, 3) / 3,
     "gain": normal(6),
     "matrix": normal(6, 40),
-    "flat": ints(2, -1),
 }
 PADS = "pads=[1,1,1,1]"
 PIECES = (
