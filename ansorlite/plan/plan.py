@@ -13,6 +13,7 @@ from ansorlite.ir import dtypes
 from ansorlite.ir.definition import Definition
 from ansorlite.ir.graph import Buffer
 from ansorlite.ir.index import highest, product
+from ansorlite.plan.arena import Block, placed
 from ansorlite.plan.kernel import KernelSpec
 from ansorlite.plan.schedule import Schedule
 from ansorlite.plan.target import Target
@@ -102,18 +103,7 @@ class Plan:
             time += 1
         for name in self.outputs.values():
             first.pop(name, None)
-        offsets: dict[str, int] = {}
-        live: list[tuple[int, int, str]] = []
-        for name in sorted(first, key=first.__getitem__):
-            live = sorted(block for block in live if last[block[2]] >= first[name])
-            size, place = capacity(self.buffers[name]), 0
-            for start, end, _ in live:
-                if start - place >= size:
-                    break
-                place = max(place, end)
-            offsets[name] = place
-            live.append((place, place + size, name))
-        return offsets
+        return placed({n: Block(capacity(self.buffers[n]), first[n], last[n]) for n in first})
 
     @property
     def arena_bytes(self) -> int:
