@@ -83,6 +83,33 @@ class Features:
     busiest_bytes: float = 0
     #: The tensors' size as a share of the L2 cache.
     footprint: float = 0
+    chained: float = 0
+    backwards: float = 0
+    #: The task's shape, and how many axes its rows and its longest reduction are made of.
+    rows: float = 0
+    columns: float = 0
+    length: float = 0
+    row_axes: float = 0
+    length_axes: float = 0
+    itemsize: float = 0
+    #: Tiles across the columns, the shallowest reduction block, and the block's shape.
+    column_tiles: float = 0
+    least_depth: float = 0
+    aspect: float = 0
+    #: How many threads lie along the columns, if each takes 16 bytes.
+    column_threads: float = 0
+    accumulated_per_thread: float = 0
+    #: What one thread does in all, and has written out in its code.
+    bytes_per_thread: float = 0
+    operations_per_thread: float = 0
+    code_size: float = 0
+    #: The pipeline's depth against the loop's length, and the bytes in flight on a multiprocessor.
+    filled: float = 0
+    in_flight: float = 0
+    shared_share: float = 0
+    #: The share of the slots in all waves that programs take.
+    wave_balance: float = 0
+    epilogue_operations: float = 0
 
     def vector(self) -> list[float]:
         return [getattr(self, name) for name in NAMES]
@@ -158,13 +185,22 @@ def features(nest: Nest) -> Features:
         overlap=("off", "late", "early", "first").index(nest.overlap),
         prefetch=nest.prefetch,
         flops=definition.flops,
+        chained=nest.chained,
+        backwards=nest.backwards,
+        rows=span(rows.axes),
+        columns=span(columns.axes),
+        row_axes=len(rows.axes),
+        itemsize=dtypes.ITEMSIZE[definition.outputs[0].dtype],
+        column_tiles=columns.steps,
+        aspect=rows.block / columns.block,
+        least_depth=min((sweep.tile.block for sweep in nest.sweeps.values()), default=0),
     )
     loops = {sweep.tile.name for sweep in nest.sweeps.values()} | (
         {"n"} if columns.serial else set()
     )
-    found.plain_operations = (
-        block * passes / rows.copies * _count(found, nest.values, nest.tiles, loops)
-    )
+    found.epilogue_operations = found.code_size = _count(found, nest.values, nest.tiles, loops)
+    found.plain_operations = block * passes / rows.copies * found.epilogue_operations
+    found.code_size *= block
     for total, live in nest.reductions():
         sweep = nest.sweeps[total]
         tile, tiles = sweep.tile, (*live, sweep.tile)
@@ -179,9 +215,13 @@ def features(nest: Nest) -> Features:
         if sweep.product_block:
             found.products += 1
             found.product_rows, found.product_columns = sweep.product_block
-        if not getattr(sweep, "unrolled", False):
-            found.steps += steps
-        found.unrolled += getattr(sweep, "unrolled", False)
+        unrolled = getattr(sweep, "unrolled", False)
+        found.steps += steps * (not unrolled)
+        found.unrolled += unrolled
+        written = sum(size for _, size in sweep.staged) or terms_in_all / (1 if unrolled else steps)
+        found.code_size += (operations + 1) * written
+        if span(tile.axes) > found.length:
+            found.length, found.length_axes = span(tile.axes), len(tile.axes)
         if isinstance(sweep, Stream) and sweep.causal:
             found.causal = 4 + 2 * nest.last_rows_first + sweep.peeled
         found.reductions += 1
@@ -206,6 +246,13 @@ def features(nest: Nest) -> Features:
         64 // nest.warps,
     )
     found.occupancy = max(min(*limits, found.persistent or 32), 1)
+    threads = 32 * nest.warps
+    found.code_size *= rows.copies / threads
+    found.column_threads = columns.block * found.itemsize / 16
+    found.accumulated_per_thread = block / threads
+    found.bytes_per_thread = (found.read_bytes + found.written_bytes) / threads
+    found.operations_per_thread = found.plain_operations / threads
+    found.filled = nest.stages / max(found.steps, 1)
     _place_on(target, found)
     return found
 
@@ -215,6 +262,9 @@ def _place_on(target: Target, found: Features) -> None:
     queued, size = max(math.ceil(found.load), 1), max(found.weight_bytes + found.data_bytes, 1)
     found.waves, found.balance = math.ceil(queued / found.occupancy), found.load / queued
     found.resident_warps = min(queued, found.occupancy) * found.warps
+    found.wave_balance = found.load / (found.waves * found.occupancy)
+    found.in_flight = min(queued, found.occupancy) * found.shared_bytes
+    found.shared_share = found.shared_bytes / target.shared_memory
     found.rereads = found.programs * found.read_bytes / size
     found.intensity = (found.tensor_flops + found.plain_operations) / max(found.read_bytes, 1)
     peak = target.tensor_tflops * 1e6 / target.multiprocessors

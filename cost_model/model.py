@@ -8,10 +8,11 @@ import numpy as np
 import xgboost
 
 from ansorlite.cost_model.examples import Array, Example, estimates, fit
-from ansorlite.cost_model.trained import Trained
+from ansorlite.cost_model.trained import Trained, shipped
+from ansorlite.plan.target import Target
 
 _SETTINGS = {"max_depth": 6, "eta": 0.12, "subsample": 0.8, "colsample_bytree": 0.7, "lambda": 2.0}
-_TREES = 100
+_FEWEST_TREES, _MOST_TREES = 40, 100
 _MOST_EXAMPLES = 8000
 
 
@@ -24,18 +25,30 @@ class CostModel:
         #: How many measurements the trees have seen.
         self.trained_on = 0
 
+    @staticmethod
+    def on(target: Target, seed: int = 0, own: Trained | None = None) -> CostModel:
+        """With a user's own model, or the shipped one if that has seen the architecture."""
+        if own is None and not target.interpreted and target.arch in shipped().architectures:
+            own = shipped()
+        return CostModel(seed, own)
+
+    @property
+    def is_trained(self) -> bool:
+        return self._trained is not None
+
     def observe(self, task: str, row: Array, latency_us: float | None) -> None:
         self._examples.append(Example(task, row, latency_us))
 
     @property
     def is_stale(self) -> bool:
-        return len(self._examples) - self.trained_on >= max(16, min(self.trained_on // 8, 96))
+        return len(self._examples) - self.trained_on >= max(6, min(self.trained_on // 8, 96))
 
     def retrain(self) -> None:
         """Safe to call while another thread predicts."""
         everything = self._examples[:]
         settings = {**_SETTINGS, "seed": self._seed, "nthread": 1, "max_bin": 64}
-        self._booster = fit(everything[-_MOST_EXAMPLES:], self._start, settings, _TREES)
+        trees = min(max(len(everything) // 2, _FEWEST_TREES), _MOST_TREES)
+        self._booster = fit(everything[-_MOST_EXAMPLES:], self._start, settings, trees)
         self.trained_on = len(everything)
 
     def predict_us(self, rows: Sequence[Array]) -> Array:
@@ -43,6 +56,16 @@ class CostModel:
         margin = self._start(matrix)
         logs = margin if booster is None else booster.inplace_predict(matrix, base_margin=margin)
         return np.asarray(np.exp(logs), np.float32)
+
+    def risks(self, rows: Sequence[Array]) -> Array:
+        """Each one's chance of failing to compile, fit, run or answer right."""
+        if self._trained is None:
+            return np.zeros(len(rows), np.float32)
+        return self._trained.risks(np.stack(rows))
+
+    def costs(self, rows: Sequence[Array]) -> Array:
+        """What to rank by: the predicted time, made longer by the chance of failure."""
+        return np.asarray(self.predict_us(rows) / np.maximum(1 - self.risks(rows), 0.01))
 
     def _start(self, rows: Array) -> Array:
         return estimates(rows) if self._trained is None else self._trained.predict_logs(rows)

@@ -24,6 +24,8 @@ _SETTINGS = {
     "seed": 0,
 }
 _TREES = 300
+_FAILURE_SETTINGS = {"objective": "binary:logistic", "max_depth": 4, "eta": 0.2, "seed": 0}
+_FAILURE_TREES = 40
 
 
 class Trained:
@@ -39,6 +41,10 @@ class Trained:
             raise ValueError("its trees and its columns do not match")
         self._booster = booster
         booster.set_param({"nthread": 1})
+        failures = booster.attr("failures")
+        self._failures = failures and xgboost.Booster(
+            {"nthread": 1}, [], bytearray(failures, "utf-8")
+        )
 
     @staticmethod
     def on(examples: Sequence[Example], architectures: Collection[int]) -> Trained:
@@ -46,6 +52,10 @@ class Trained:
         assert booster is not None
         facts = {"format": FORMAT, "architectures": sorted(architectures), "columns": COLUMNS}
         booster.set_attr(ansorlite=json.dumps(facts))
+        if any(failed := [example.latency_us is None for example in examples]):
+            data = xgboost.DMatrix(np.stack([example.row for example in examples]), failed)
+            classifier = xgboost.train(_FAILURE_SETTINGS, data, _FAILURE_TREES)
+            booster.set_attr(failures=classifier.save_raw("json").decode())
         return Trained(booster)
 
     @staticmethod
@@ -67,8 +77,17 @@ class Trained:
 
     def predict_logs(self, rows: Array) -> Array:
         """The logarithm of each row's time in microseconds."""
-        own = np.pad(rows, [(0, 0), (0, 1)], constant_values=np.nan).take(self._columns, axis=1)
-        return np.asarray(self._booster.inplace_predict(own, base_margin=estimates(rows)))
+        return np.asarray(
+            self._booster.inplace_predict(self._own(rows), base_margin=estimates(rows))
+        )
+
+    def risks(self, rows: Array) -> Array:
+        if not self._failures:
+            return np.zeros(len(rows), np.float32)
+        return np.asarray(self._failures.inplace_predict(self._own(rows)))
+
+    def _own(self, rows: Array) -> Array:
+        return np.pad(rows, [(0, 0), (0, 1)], constant_values=np.nan).take(self._columns, axis=1)
 
 
 @cache

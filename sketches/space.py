@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from random import Random
@@ -63,6 +63,22 @@ class Candidate:
     @cached_property
     def spec(self) -> KernelSpec:
         return print_kernel(lower(self.nest))
+
+    def alternatives(self, knob: str) -> list[Answer]:
+        """A knob's other values: the two beside it if they are ordered, or else all."""
+        options, answer = self.options[knob], self.schedule.knobs[knob]
+        place = options.index(answer)
+        near = options[max(place - 1, 0) : place + 2] if type(answer) is int else options
+        return [option for option in near if option != answer]
+
+    def neighbours(self, knobs: Iterable[str] | None = None) -> list[Schedule]:
+        """Those that differ in one of these knobs, or in any one."""
+        return [
+            self.schedule.changed(**{knob: value})
+            for knob in (self.options if knobs is None else knobs)
+            if knob in self.options
+            for value in self.alternatives(knob)
+        ]
 
 
 class Space:

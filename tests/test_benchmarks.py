@@ -1,16 +1,21 @@
 """The parts of the benchmarks that need no GPU."""
 
+import json
 import os
 from contextlib import contextmanager
 from functools import partial
+from itertools import chain
 
+import pytest
 import torch
 
+import ansorlite as al
 from ansorlite.compiler.network import open_network
 from ansorlite.plan.target import TARGETS
 from ansorlite.tasks import networks
-from benchmarks import peers, together
+from benchmarks import corpus, peers, search, together
 from benchmarks.networks import roofline
+from support import stand_ins
 from support.graphs import ints, model_of, normal
 
 
@@ -46,6 +51,24 @@ def test_inductor_compiles_a_candidate_before_it_takes_its_turn(monkeypatch):
     peers.max_autotune(partial(torch.nn.ReLU(), torch.ones(1)), turn)
     benchmarker.benchmark_gpu(lambda: events.append("first call"), rep="timing")
     assert events == ["first call", "turn", "timing", "end"]
+
+
+def test_the_search_study_resumes_and_measures_no_kernel_twice(ray, monkeypatch, tmp_path):
+    stand_ins.pretend_to_have_a_gpu(monkeypatch)
+    task = al.tasks.softmax(16, 300)
+    monkeypatch.setattr(corpus, "held_out_tasks", lambda: [task])
+    arms = {name: search.Arm(4 + 6 * (name == "reference"), seeds=2) for name in search.ARMS}
+    monkeypatch.setattr(search, "ARMS", arms)
+    for names in ["trained"], []:
+        search.main([*names, "--folder", str(tmp_path), "--device", "cpu"])
+    runs = {name: log.trials[task.key] for name, log in search.logs_in(tmp_path).items()}
+    assert {name: len(run) for name, run in runs.items()} == {
+        f"{name}-{seed}": arm.trials for name, arm in arms.items() for seed in range(2)
+    }
+    results, records = json.loads((tmp_path / "results.json").read_text()), [*chain(*runs.values())]
+    assert sum(rate["trials"] for rate in results["rates"]) == len({r.kernel for r in records})
+    best = min(filter(None, (record.latency_us for record in records)))
+    assert results["tasks"][task.name]["best"] == pytest.approx(best, abs=1e-3)
 
 
 def row_named(name, turn):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any
 
 from ansorlite.compiler.assembly import assemble, plan_of, spaces_of
@@ -11,6 +12,8 @@ from ansorlite.compiler.choosing import choose
 from ansorlite.compiler.machine import Machine, machine_for
 from ansorlite.compiler.model import Model, OpenModel
 from ansorlite.compiler.network import Network, open_network
+from ansorlite.compiler.untuned import first_choice
+from ansorlite.cost_model.model import CostModel
 from ansorlite.frontend.source import Source
 from ansorlite.plan.log import Log, PathLike
 from ansorlite.runtime.archive import Package
@@ -40,7 +43,7 @@ def compile(
     device: str | None = None,
     target: str | None = None,
 ) -> Model:
-    """Compile with the best schedules that the log knows, and default ones for the rest."""
+    """Compile with the best schedules that the log knows, and predicted ones for the rest."""
     machine = machine_for(device, target, untuned=log is None)
     opened = open_network(network, inputs, shapes, precision, outputs)
     keys = None if opened.is_open else opened.program.task_keys
@@ -58,8 +61,10 @@ def compiled(network: Network, machine: Machine, log: Log) -> Model:
     if log.path and not any(log.trials.get(definition.key) for definition in program.weights):
         warnings.warn(
             f"{log.path} has no record of this network at these shapes and this precision; "
-            "it gets default schedules",
+            "it gets untuned schedules",
             stacklevel=3,
         )
-    plan = plan_of(program, target, *choose(log, program, spaces_of(program, target), target))
+    guess = partial(first_choice, CostModel.on(target), log)
+    chosen = choose(log, program, spaces_of(program, target), target, guess)
+    plan = plan_of(program, target, *chosen)
     return Model(assemble(plan, machine, log) if machine.has_gpu else Package(plan, {}), machine)

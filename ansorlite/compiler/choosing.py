@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import statistics
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -18,6 +18,8 @@ from ansorlite.sketches.space import Candidate, Space
 
 #: If this many of a task's best records describe kernels that are no longer generated, all do.
 _STALE_LIMIT = 16
+
+Guess = Callable[[Space], Candidate]
 
 
 class Choice(NamedTuple):
@@ -78,12 +80,12 @@ def verdicts(log: Log, definition: Definition, target: Target) -> dict[str, str]
     return {record.kernel: record.outcome for record in records if is_local(record, target)}
 
 
-def preferences(log: Log, space: Space) -> Iterator[Candidate]:
-    """Measured kernels from the fastest down, then hints from other records, then the default."""
+def preferences(log: Log, space: Space, guess: Guess | None = None) -> Iterator[Candidate]:
+    """Measured kernels from the fastest down, hints from other records, a guess, the default."""
     known = verdicts(log, space.definition, space.target)
     hints = (space.candidate(record.schedule) for record in by_speed(log, space)[:4])
     fastest = (candidate for candidate, _ in measured(log, space))
-    for candidate in itertools.chain(fastest, hints):
+    for candidate in itertools.chain(fastest, hints, map(guess, [space]) if guess else ()):
         if known.get(candidate.spec.digest, "ok") == "ok":
             yield candidate
     yield space.candidate()
@@ -115,11 +117,11 @@ def network_choice(
 
 
 def choose(
-    log: Log, program: Program, spaces: Mapping[Definition, Space], target: Target
+    log: Log, program: Program, spaces: Mapping[Definition, Space], target: Target, guess: Guess
 ) -> Choice:
     if (chosen := network_choice(log, program, spaces, target)) is not None:
         return chosen
-    best = {d: next(preferences(log, spaces[d])) for d in program.weights}
+    best = {d: next(preferences(log, spaces[d], guess)) for d in program.weights}
     return Choice(tuple(best[call.definition] for call in program.calls))
 
 

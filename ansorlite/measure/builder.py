@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import tempfile
+import time
 
 from ansorlite.errors import Error
 from ansorlite.plan.kernel import Binary, KernelSpec, toolchain
@@ -16,6 +17,7 @@ class Builder:
         """Triton's own cache goes to folders that are thrown away: ours keeps what matters."""
         self._wanted, self._scratch_folder = wanted, scratch_folder
         os.environ |= {"TRITON_STORE_BINARY_ONLY": "1", "TRITON_DISABLE_LINE_INFO": "1", **settings}
+        self._busy_seconds = 0.0
         os.nice(15)  # The search and the measuring actor come first.
 
     def start(self) -> None:
@@ -29,6 +31,7 @@ class Builder:
 
     def build(self, spec: KernelSpec, arch: int) -> Binary | str | OSError:
         """The binary, or the compiler's complaint, or what is wrong with this machine."""
+        began = time.monotonic()
         try:
             with tempfile.TemporaryDirectory(dir=self._scratch_folder) as folder:
                 os.environ["TRITON_CACHE_DIR"] = folder
@@ -37,3 +40,8 @@ class Builder:
             return str(error)
         except OSError as error:
             return error
+        finally:
+            self._busy_seconds += time.monotonic() - began
+
+    def busy_seconds(self) -> float:
+        return self._busy_seconds

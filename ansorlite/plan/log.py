@@ -7,6 +7,7 @@ import io
 import json
 import lzma
 import os
+import re
 import warnings
 import zlib
 from collections import defaultdict
@@ -24,6 +25,8 @@ _OPENING = f'{{"{_MARK}":'
 #: How we begin a trial's line. Its task's key follows, so other tasks' lines need no parsing.
 _TRIAL = f'{_OPENING}{FORMAT},"kind":"trial","task":"'
 _KEY = slice(len(_TRIAL), len(_TRIAL) + 20)
+_FIRST_TIME = re.compile(r'"times_us":\[(\d+\.?\d*)')
+_OTHER_TASKS = 256
 #: By suffix: the first bytes of such a file, and the module that opens it.
 COMPRESSIONS: dict[str, tuple[bytes, Any]] = {
     ".gz": (b"\x1f\x8b", gzip),
@@ -43,7 +46,7 @@ def _compression(file: io.BufferedReader) -> Any:
 
 
 def read(path: Path, tasks: Container[str] | None = None) -> Iterator[Record | NetworkRecord]:
-    """A file's records in order. Given the keys of some tasks, others' trials may be left out."""
+    """A file's records in order. Given the keys of some tasks, most others' trials are left out."""
     try:
         with path.open("rb") as file:  # Only once, for it may be a pipe.
             module = _compression(file)
@@ -72,9 +75,16 @@ class Log:
         self.path = None if path is None else Path(path)
         self.trials: dict[str, list[Record]] = defaultdict(list)
         self.networks: dict[str, list[NetworkRecord]] = defaultdict(list)
+        #: By task, on whatever GPU. It also has some that were not asked for.
+        self.fastest: dict[str, Record] = {}
         if self.path is not None and (must_exist or self.path.exists()):
             for record in read(self.path, tasks):
-                self._keep(record)
+                if isinstance(record, Record) and not (
+                    tasks is None or record.definition.key in tasks
+                ):
+                    self._compare(record)
+                else:
+                    self._keep(record)
 
     def append(self, record: Record | NetworkRecord) -> None:
         self._write(line_of(record))
@@ -103,8 +113,36 @@ class Log:
     def _keep(self, record: Record | NetworkRecord) -> None:
         if isinstance(record, Record):
             self.trials[record.definition.key].append(record)
+            self._compare(record)
         else:
             self.networks[record.network].append(record)
+
+    def _compare(self, record: Record) -> None:
+        key, time = record.definition.key, record.latency_us
+        if time and time < (self.fastest.setdefault(key, record).latency_us or 0):
+            self.fastest[key] = record
+
+
+def _sifted(lines: Iterable[str], tasks: Container[str] | None) -> Iterator[tuple[int, str]]:
+    """Numbered lines. Of other tasks' trials, only the fastest of the latest few tasks come, last.
+
+    Those are told by their first timing, without decoding them.
+    """
+    others: dict[str, tuple[float, int, str]] = {}
+    is_first = True
+    for number, line in enumerate(lines, start=1):
+        is_whole = line.startswith(_TRIAL) and line.endswith("}}\n")
+        if tasks is None or not is_whole or line[_KEY] in tasks or line.count(_OPENING) > 1:
+            yield number, line
+        elif is_first:  # It shows that the file is a log.
+            is_first = False
+            yield number, line
+        elif found := _FIRST_TIME.search(line):
+            entry = float(found[1]), number, line
+            others[line[_KEY]] = min(others.pop(line[_KEY], entry), entry)
+            if len(others) > _OTHER_TASKS:
+                del others[next(iter(others))]
+    yield from (entry[1:] for entry in others.values())
 
 
 def _parse(
@@ -112,11 +150,7 @@ def _parse(
 ) -> Iterator[Record | NetworkRecord]:
     definitions: dict[str, Definition] = {}
     recognised = False
-    for number, raw in enumerate(lines, start=1):
-        if tasks is not None and raw.startswith(_TRIAL) and raw.endswith("}}\n"):
-            recognised = True
-            if raw[_KEY] not in tasks and raw.count(_OPENING) == 1:
-                continue
+    for number, raw in _sifted(lines, tasks):
         line = raw.strip().lstrip("\ufeff")
         if not line:
             continue

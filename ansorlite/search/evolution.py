@@ -8,27 +8,31 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from random import Random
 
+from ansorlite.cost_model.climbing import climbed
 from ansorlite.cost_model.examples import Array, describe
 from ansorlite.cost_model.model import CostModel
-from ansorlite.plan.schedule import Answer, Schedule
+from ansorlite.plan.schedule import Schedule
 from ansorlite.sketches.space import Candidate, Space
 
-_FIRST_POPULATION = 128
-_IMMIGRANTS = 16
+_IMMIGRANTS, _MANY_IMMIGRANTS = 12, 128
 _GENERATIONS = 2
-_CHILDREN = 48
+_CHILDREN = 40
 _PARENTS = 12
-_MOST_KEPT = 512
+_MOST_KEPT = 256
 _MUTATION = 0.85
 _RANDOM_PICKS = 0.05
+_MOST_RISK = 0.25  # Of failure, for a random pick.
 #: The spread of the noise on predictions, which lets near-ties take turns.
 _DOUBT = 0.04
 
 
-@dataclass(frozen=True)
+@dataclass
 class _Individual:
     candidate: Candidate
     row: Array
+    #: Its predicted cost, and how much the model had seen then.
+    cost: float = 0.0
+    version: int = -1
 
 
 class Evolution:
@@ -41,23 +45,28 @@ class Evolution:
         self._tried: set[Schedule] = set()
         self._kernels: set[str] = set()
         self._measured: list[tuple[float, Candidate]] = []
-        self._first: list[Candidate] = [space.candidate()]
+        self._first: list[Schedule] = [space.candidate().schedule]
+        self._has_climbed = False
 
     def suggest(self, schedules: Iterable[Schedule]) -> None:
         """Have these tried before anything that evolution finds."""
-        self._first += map(self.space.candidate, schedules)
+        self._first += schedules
 
-    def exclude(self, candidate: Candidate, kernel: str) -> None:
-        self._tried.add(candidate.schedule)
+    def adopt(self, schedules: Iterable[Schedule]) -> None:
+        """Let these compete, and breed, with what evolution finds."""
+        self._admit(map(self.space.candidate, schedules))
+
+    def exclude(self, schedule: Schedule, kernel: str) -> None:
+        self._tried.add(schedule)
         self._kernels.add(kernel)
-        self._population.pop(candidate.schedule, None)
+        self._population.pop(schedule, None)
 
     def claim(self, candidate: Candidate) -> bool:
         """Take a candidate for a trial, unless its very kernel has had one."""
         if candidate.schedule in self._tried:
             return False
         is_new = candidate.spec.digest not in self._kernels
-        self.exclude(candidate, candidate.spec.digest)
+        self.exclude(candidate.schedule, candidate.spec.digest)
         return is_new
 
     def observe(self, candidate: Candidate, latency_us: float | None) -> None:
@@ -70,7 +79,7 @@ class Evolution:
         """Up to `count` new candidates; none once the space is used up."""
         chosen: list[Candidate] = []
         while self._first and len(chosen) < count:
-            chosen += filter(self.claim, [self._first.pop(0)])
+            chosen += filter(self.claim, [self.space.candidate(self._first.pop(0))])
         for _ in range(3):
             if len(chosen) < count:
                 self.evolve()
@@ -79,38 +88,49 @@ class Evolution:
         return chosen
 
     def evolve(self) -> None:
-        random = self._random
-        newcomers = _IMMIGRANTS if len(self._population) > _PARENTS else _FIRST_POPULATION
+        random, population = self._random, self._population
+        if not self._has_climbed:
+            starts = [x.candidate for x in population.values()] + [c for _, c in self._measured]
+            for candidate, row, _ in climbed(self.space, self._model, random, starts):
+                if candidate.schedule not in self._tried:
+                    population[candidate.schedule] = _Individual(candidate, row)
+            self._has_climbed = True
+            return
+        newcomers = _IMMIGRANTS if len(population) > _PARENTS else _MANY_IMMIGRANTS
         self._admit(self.space.sample(random) for _ in range(newcomers))
-        for _ in range(_GENERATIONS):
-            fittest = [candidate for candidate, _ in self.ranked()[:_PARENTS]]
-            if parents := [candidate for _, candidate in self._measured] + fittest:
-                self._admit([self._child(parents) for _ in range(_CHILDREN)])
-        for candidate, _ in self.ranked()[_MOST_KEPT:]:
-            del self._population[candidate.schedule]
+        ranked = [candidate for candidate, _ in self.ranked()]
+        for candidate in ranked[_MOST_KEPT:]:
+            del population[candidate.schedule]
+        for generation in range(_GENERATIONS):
+            if generation:
+                ranked = [candidate for candidate, _ in self.ranked()]
+            if parents := [candidate for _, candidate in self._measured] + ranked[:_PARENTS]:
+                children = filter(self._is_new, (self._child(parents) for _ in range(_CHILDREN)))
+                self._admit(self.space.candidate(child, random) for child in children)
 
     def ranked(self) -> list[tuple[Candidate, float]]:
-        """The untried population with its predicted times, fastest first."""
-        individuals = list(self._population.values())
-        if not individuals:
-            return []
-        times = self._model.predict_us([individual.row for individual in individuals]).tolist()
-        pairs = zip((individual.candidate for individual in individuals), times, strict=True)
-        return sorted(pairs, key=lambda pair: pair[1])
+        """The untried population with its predicted costs, the lowest first."""
+        individuals, version = self._population.values(), self._model.trained_on
+        if outdated := [x for x in individuals if x.version != version]:
+            costs = self._model.costs([individual.row for individual in outdated]).tolist()
+            for individual, cost in zip(outdated, costs, strict=True):
+                individual.cost, individual.version = cost, version
+        return sorted(((x.candidate, x.cost) for x in individuals), key=lambda pair: pair[1])
+
+    def _is_new(self, schedule: Schedule) -> bool:
+        return schedule not in self._tried and schedule not in self._population
 
     def _admit(self, candidates: Iterable[Candidate]) -> None:
-        for candidate in candidates:
-            if candidate.schedule not in self._tried and candidate.schedule not in self._population:
-                self._population[candidate.schedule] = _Individual(
-                    candidate, describe(candidate.nest)
-                )
+        for new in candidates:
+            if self._is_new(new.schedule):
+                self._population[new.schedule] = _Individual(new, describe(new.nest))
 
-    def _child(self, parents: list[Candidate]) -> Candidate:
+    def _child(self, parents: list[Candidate]) -> Schedule:
         random = self._random
         first, second = random.choice(parents), random.choice(parents)
         if random.random() < _MUTATION:
-            return self.space.candidate(mutated(first, random), random)
-        return self.space.candidate(crossed(first.schedule, second.schedule, random), random)
+            return mutated(first, random)
+        return crossed(first.schedule, second.schedule, random)
 
     def _picks(self) -> Iterator[Candidate]:
         """The most promising first. Those that the analysis cannot tell apart wait their turn."""
@@ -123,22 +143,16 @@ class Evolution:
             alike[estimate] += 1
         for _, candidate in sorted(order, key=lambda pair: pair[0]):
             if random.random() < _RANDOM_PICKS:
-                yield self.space.sample(random)
+                drawn = self.space.sample(random)
+                if self._model.risks([describe(drawn.nest)])[0] < _MOST_RISK:
+                    yield drawn
             yield candidate
-
-
-def alternatives(candidate: Candidate, knob: str) -> list[Answer]:
-    """A knob's other values: the two beside it if they are ordered, or else all."""
-    options, answer = candidate.options[knob], candidate.schedule.knobs[knob]
-    place = options.index(answer)
-    near = options[max(place - 1, 0) : place + 2] if type(answer) is int else options
-    return [option for option in near if option != answer]
 
 
 def mutated(parent: Candidate, random: Random) -> Schedule:
     knobs = list(parent.options)
     changed = random.sample(knobs, min(random.choice((1, 1, 2, 3)), len(knobs)))
-    return parent.schedule.changed(**{k: random.choice(alternatives(parent, k)) for k in changed})
+    return parent.schedule.changed(**{k: random.choice(parent.alternatives(k)) for k in changed})
 
 
 def crossed(first: Schedule, second: Schedule, random: Random) -> Schedule:

@@ -22,7 +22,6 @@ from ansorlite.plan.kernel import KernelSpec
 from ansorlite.plan.plan import Plan
 from ansorlite.plan.tracks import MOST_TRACKS
 from ansorlite.runtime.tensors import Array
-from ansorlite.search.evolution import alternatives
 from ansorlite.search.tuner import Tuner
 from ansorlite.sketches.space import Candidate
 from ansorlite.tasks.task import Task
@@ -159,12 +158,7 @@ class NetworkTuner:
         space = self._tuner.searches[task.key].space
         for site in sites.values() if len(sites) > 1 else ():
             holder = self.chosen.candidates[site[0]]
-            variants = [
-                space.candidate(holder.schedule.changed(**{knob: value}))
-                for knob in _NEIGHBOURLY
-                if knob in holder.options
-                for value in alternatives(holder, knob)
-            ]
+            variants = list(map(space.candidate, holder.neighbours(_NEIGHBOURLY)))
             self._contest_kernels(task, site, variants)
 
     def _neighbours(self, task: Task, trials: float) -> list[Candidate]:
@@ -173,16 +167,13 @@ class NetworkTuner:
         if not (held := self._held(task)):
             return []
         search, holder = tuner.searches[task.key], self.chosen.candidates[held[0]]
-        changes = [(knob, value) for knob in holder.options for value in alternatives(holder, knob)]
-        if not changes:
+        near, first = holder.neighbours(), holder.neighbours(_NEIGHBOURLY)
+        if not (candidates := list(map(search.space.candidate, near))):
             return []
-        near = [search.space.candidate(holder.schedule.changed(**{k: v})) for k, v in changes]
-        predicted = tuner.model.predict_us([describe(candidate.nest) for candidate in near])
-        order = sorted(
-            range(len(near)), key=lambda n: (changes[n][0] not in _NEIGHBOURLY, predicted[n])
-        )
+        costs = tuner.model.costs([describe(candidate.nest) for candidate in candidates])
+        order = sorted(range(len(near)), key=lambda n: (near[n] not in first, costs[n]))
         taken: list[Candidate] = []
-        for candidate in (near[number] for number in order):
+        for candidate in (candidates[number] for number in order):
             if len(taken) == _NEIGHBOURS:
                 break
             if candidate.spec.digest not in self._contested:

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 
 from ansorlite.compiler.report import Status
 from ansorlite.cost_model.model import CostModel
-from ansorlite.cost_model.trained import Trained, shipped
+from ansorlite.cost_model.trained import Trained
 from ansorlite.errors import Error
 from ansorlite.plan.target import Target
 from ansorlite.tasks.scheduler import check_strategy
@@ -53,9 +53,7 @@ class Options:
         return self.seconds or (DEFAULT_SECONDS if self.trials is None else math.inf)
 
     def model_for(self, target: Target) -> CostModel:
-        trained = self.cost_model or shipped()
-        is_apt = self.cost_model is not None or target.arch in trained.architectures
-        return CostModel(self.seed, trained if is_apt else None)
+        return CostModel.on(target, self.seed, self.cost_model)
 
     def tell(
         self,

@@ -9,6 +9,7 @@ from functools import partial
 
 from ansorlite.compiler.choosing import measured, verdicts
 from ansorlite.compiler.machine import Machine
+from ansorlite.compiler.relatives import borrowed
 from ansorlite.compiler.report import Trial
 from ansorlite.cost_model.examples import describe
 from ansorlite.errors import Error
@@ -70,8 +71,9 @@ class Predictor:
     def _leaders(self, space: Space) -> list[Candidate]:
         """What the log measured as fastest, then what the model expects to be, then the default."""
         search = Evolution(space, self._model, self._options.seed)
-        for _ in range(_ROUNDS):
-            if self._is_early():
+        search.adopt(borrowed(self._log, space))
+        for number in range(_ROUNDS):
+            if self._is_early() or number == self._options.trials == 0:
                 search.evolve()
         known = verdicts(self._log, space.definition, space.target)
         fastest = (candidate for candidate, _ in itertools.islice(measured(self._log, space), 1))

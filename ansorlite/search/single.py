@@ -63,7 +63,7 @@ def schedule_all(tasks: Sequence[Task], site: Site, log: Log, options: Options) 
                 tuner.search(options.trial_limit, options.time_limit)
                 for task in tasks:
                     times = _timed_again(tuner, task)
-                    fallback = next(preferences(log, spaces[task.definition]))
+                    fallback = next(preferences(log, spaces[task.definition], tuner.guess))
                     best = min(times, key=times.__getitem__, default=fallback)
                     found.append((best, times.get(best), None))
             history = tuner.history

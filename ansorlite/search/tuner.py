@@ -7,7 +7,9 @@ from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 
 from ansorlite.compiler.choosing import by_speed, counts, measured
+from ansorlite.compiler.relatives import borrowed
 from ansorlite.compiler.report import Trial
+from ansorlite.compiler.untuned import first_choice
 from ansorlite.ir.definition import Definition
 from ansorlite.measure.bench import Measurement
 from ansorlite.measure.workers import Workers
@@ -23,6 +25,7 @@ from ansorlite.tasks.task import Task
 ROUND = 8
 _FIRST_QUEUE, _QUEUE = 320, 96
 _HINTS = 4
+_LESSONS = 128  # Of a log's trials for a task, the model sees the fastest and as many others.
 _DEFAULT_PATIENCE = 4.0  # Every task needs one kernel, however slow the machine is to build it.
 
 
@@ -60,37 +63,58 @@ class Tuner:
         search = self.searches[task.key]
         target = self.workers.target
         records = [r for r in self.log.trials.get(task.key, ()) if counts(r, self.log, target)]
-        sample = by_speed(self.log, search.space)[:_HINTS] + records[-_HINTS:]
+        fastest = by_speed(self.log, search.space)
+        sample = fastest[:_HINTS] + records[-_HINTS:]
+        spread = records[:: len(records) // _LESSONS + 1]
+        lessons = {record.kernel for record in fastest[:_LESSONS] + spread}
         current = all(
             search.space.candidate(record.schedule).spec.digest == record.kernel
             for record in sample
             if counts(record, self.log, target)
         )
         for record in records:
-            candidate = search.space.candidate(record.schedule)
-            if current or candidate.spec.digest == record.kernel:
-                search.exclude(candidate, record.kernel)
-                search.observe(candidate, record.latency_us)
+            if current or search.space.candidate(record.schedule).spec.digest == record.kernel:
+                search.exclude(record.schedule, record.kernel)
                 self.scheduler.observe(task.key, record.latency_us)
-        search.suggest(record.schedule for record in by_speed(self.log, search.space)[:_HINTS])
+                if record.kernel in lessons:
+                    search.observe(search.space.candidate(record.schedule), record.latency_us)
+        search.suggest(record.schedule for record in fastest[:_HINTS])
 
     def search(self, trials: float, until: float) -> None:
         """Go on until that many trials have ended, or the run is `until` seconds old."""
-        builders = self.workers.builders
         while self.options.elapsed < until:
-            # One round beyond the workers' own queues covers the time that the next search takes.
-            # At first the GPU's queue may grow long: its actor starts later than the compilers.
-            queue = _FIRST_QUEUE if self.started < _FIRST_QUEUE else _QUEUE
-            is_hungry = builders.room > -ROUND and self.workers.runners.unfinished < queue
-            task = self.scheduler.pick() if is_hungry and self.started < trials else None
-            if task is not None:
-                candidates = self.searches[task.key].propose(int(min(ROUND, trials - self.started)))
-                self.scheduler.grant(task.key, len(candidates))
-                for candidate in candidates:
-                    self.attempt(task, candidate)
-            elif not self.workers.unfinished:
+            has_offered = self.is_hungry and self.offer(trials)
+            if not has_offered and not self.workers.unfinished:
                 return
-            self.advance(0.0 if task else 0.05)
+            self.advance(0.0 if has_offered else 0.05)
+
+    @property
+    def is_hungry(self) -> bool:
+        """One round beyond the workers' own queues covers the time that the next search takes.
+
+        At first the GPU's queue may grow long: its actor starts later than the compilers.
+        """
+        queue = _FIRST_QUEUE if self.started < _FIRST_QUEUE else _QUEUE
+        return self.workers.builders.room > -ROUND and self.workers.runners.unfinished < queue
+
+    def offer(self, trials: float) -> bool:
+        """Start a round, if a task wants one. A small budget is not spent before results come."""
+        few, sweep = self.options.trial_limit / 8, ROUND * len(self.tasks)
+        if self.started >= trials or self.started - len(self.history) >= max(few, sweep / 2):
+            return False
+        if (task := self.scheduler.pick()) is None:
+            return False
+        if few <= ROUND and self._training is not None:
+            self._training.result()
+        search = self.searches[task.key]
+        near = borrowed(self.log, search.space)
+        search.suggest(near[:1])
+        search.adopt(near)
+        candidates = search.propose(int(min(ROUND, trials - self.started)))
+        self.scheduler.grant(task.key, len(candidates))
+        for candidate in candidates:
+            self.attempt(task, candidate)
+        return True
 
     def attempt(
         self, task: Task, candidate: Candidate, then: Callable[[], None] = lambda: None
@@ -121,18 +145,24 @@ class Tuner:
 
     def advance(self, seconds: float = 0.05) -> None:
         self.workers.advance(seconds)
+        self.learn()
+        total = self.scheduler.latency
+        latency = total if math.isfinite(total) else None
+        self.options.tell(self.stage, len(self.history), latency, measured=True)
+
+    def learn(self) -> None:
         if self._training is not None and self._training.done():
             self._training.result()
             self._training = None
         if self._training is None and self.model.is_stale:
             self._training = self._trainer.submit(self.model.retrain)
-        total = self.scheduler.latency
-        latency = total if math.isfinite(total) else None
-        self.options.tell(self.stage, len(self.history), latency, measured=True)
 
     def wait(self, done: Callable[[], object]) -> None:
         while not done():
             self.advance()
+
+    def guess(self, space: Space) -> Candidate:
+        return first_choice(self.model, self.log, space)
 
     def finalists(self, task: Task, count: int) -> list[Candidate]:
         fastest = measured(self.log, self.searches[task.key].space)

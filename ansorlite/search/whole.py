@@ -166,9 +166,8 @@ def _by_measuring(
             spent + (until - spent) * _SEARCH_SHARE,
         )
         tuner.stage = "choosing inside the network"
-        inside = NetworkTuner(
-            tuner, program, earlier or choose(log, program, spaces, target), network.samples
-        )
+        start = earlier or choose(log, program, spaces, target, tuner.guess)
+        inside = NetworkTuner(tuner, program, start, network.samples)
         inside.improve(options.trial_limit, until)
         workers.abandon()
         chosen = inside.chosen

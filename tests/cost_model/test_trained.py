@@ -11,10 +11,12 @@ import pytest
 import ansorlite as al
 from ansorlite.cost_model import trained
 from ansorlite.cost_model.examples import COLUMNS, describe, estimates, examples_of
+from ansorlite.cost_model.model import CostModel
 from ansorlite.cost_model.trained import Trained
 from ansorlite.plan.log import Log, read
 from ansorlite.plan.records import Record
 from ansorlite.plan.target import TARGETS
+from ansorlite.search.evolution import Evolution
 from ansorlite.search.options import Options
 from ansorlite.sketches.space import Space
 from benchmarks import collect, corpus
@@ -41,6 +43,26 @@ def test_a_users_model_steers_the_search_on_a_shape_that_it_never_saw(own, ray, 
     (path := tmp_path / "own.ubj").write_bytes(own.to_bytes())
     task = al.tasks.matmul(256, 256, 256)
     assert "warps=2" in al.auto_schedule(task, cost_model=path, device="cpu").schedule
+
+
+def test_failures_are_predicted_and_get_no_trials_however_fast_they_look(tmp_path):
+    def doomed(schedule):
+        return schedule.knobs["descriptors"] == "none"
+
+    records = [
+        replace(record, outcome="crash", times_us=()) if doomed(record.schedule) else record
+        for record in [*made_up(128, 200), *made_up(512, 200)]
+    ]
+    (path := tmp_path / "own.ubj").write_bytes(Trained.on(*examples_of(records)).to_bytes())
+    model = CostModel(0, Trained.load(path))
+    space = Space(al.tasks.matmul(256, 256, 256).definition, H100)
+    draws = [space.sample(Random(seed)) for seed in range(100)]
+    risks = model.risks([describe(candidate.nest) for candidate in draws])
+    assert list(risks > 0.5) == [doomed(candidate.schedule) for candidate in draws]
+    search = Evolution(space, model, 0)
+    _, *proposed = (candidate for _ in range(20) for candidate in search.propose(8))
+    assert len(proposed) == 159
+    assert not any(doomed(candidate.schedule) for candidate in proposed)
 
 
 def test_a_stored_model_finds_its_columns_after_features_have_changed(own, monkeypatch, tmp_path):

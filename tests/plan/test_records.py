@@ -1,3 +1,4 @@
+import itertools
 import json
 from dataclasses import replace
 
@@ -60,6 +61,17 @@ def test_a_run_decodes_only_its_own_tasks_and_still_reports_a_torn_line(path):
         Log(path).append(other)
     with pytest.warns(UserWarning, match="line 2 of"):
         assert Log(path, tasks={other.definition.key}).trials == {other.definition.key: [other]}
+
+
+def test_of_other_tasks_only_the_fastest_of_the_latest_few_are_kept(tmp_path, monkeypatch):
+    monkeypatch.setattr("ansorlite.plan.log._OTHER_TASKS", 2)
+    log = Log(tmp_path / "log.jsonl")
+    others = [al.tasks.softmax(4, 4 + n).definition for n in range(5)]
+    for definition, time in itertools.product(others, (11.0, 9.5, 10.0)):
+        log.append(replace(RECORDS[0], definition=definition, times_us=(time,)))
+    fastest = Log(log.path, tasks={DEFINITION.key}).fastest
+    assert [fastest[definition.key].latency_us for definition in others[3:]] == [9.5, 9.5]
+    assert not any(definition.key in fastest for definition in others[1:3])
 
 
 def test_a_torn_line_is_reported_and_costs_no_other_record(path):

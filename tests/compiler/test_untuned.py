@@ -1,0 +1,74 @@
+"""What a task gets when nobody has measured it: predictions, and hints from its relatives."""
+
+from random import Random
+
+import numpy as np
+
+import ansorlite as al
+from ansorlite.compiler.relatives import borrowed
+from ansorlite.compiler.untuned import first_choice
+from ansorlite.cost_model.examples import describe
+from ansorlite.cost_model.model import CostModel
+from ansorlite.plan.log import Log
+from ansorlite.plan.records import Record
+from ansorlite.plan.target import TARGETS
+from ansorlite.sketches.space import Space
+from support import stand_ins
+from support.graphs import by_onnxruntime, model_of, normal, relative_error
+
+H100 = TARGETS["h100"]
+
+
+def test_the_first_choice_is_predicted_to_beat_a_thousand_draws_or_nearly():
+    model, random = CostModel.on(H100), Random(1)
+    for task in al.tasks.matmul(640, 1280, 320), al.tasks.softmax(999, 640):
+        space = Space(task.definition, H100)
+        chosen = first_choice(model, Log(), space)
+        assert chosen.schedule == first_choice(model, Log(), space).schedule
+        rivals = [chosen, space.candidate(), *(space.sample(random) for _ in range(1000))]
+        own, default, *drawn = model.costs([describe(rival.nest) for rival in rivals])
+        assert own <= min(default, 1.03 * np.min(drawn))
+
+
+def test_compile_takes_it_where_the_model_was_trained_and_else_the_default():
+    x = {"x": normal(128, 192)}
+    file = model_of("y = MatMul(x, w)", x, weights={"w": normal(192, 64)})
+    (task,) = al.extract_tasks(file, precision="fp16")
+    for name, is_default in ("h100", False), ("a100", True):
+        space = Space(task.definition, TARGETS[name], chained=True)
+        model = al.compile(file, precision="fp16", device="cpu", target=name)
+        choice = first_choice(CostModel.on(TARGETS[name]), Log(), space)
+        assert model.sources == [choice.spec.source]
+        assert (choice.schedule == space.candidate().schedule) == is_default
+        assert relative_error(model.run(x)["y"], by_onnxruntime(file, x)["y"]) < 2e-3
+
+
+def logged(log, task, times, gpu="another card"):
+    """Random schedules with these times; gives the fastest."""
+    space, random = Space(task.definition, H100), Random(task.key)
+    schedules = [space.sample(random).schedule for _ in times]
+    for schedule, time in zip(schedules, times, strict=True):
+        log.append(Record(task.definition, schedule, gpu, "triton", str(schedule), "ok", (time,)))
+    return schedules[np.argmin(times)]
+
+
+def test_relatives_are_near_in_shape_and_of_one_kind_and_survive_a_filtered_read(tmp_path):
+    log, task = Log(tmp_path / "log"), al.tasks.matmul(256, 256, 256)
+    logged(log, al.tasks.softmax(256, 256), [1.0])
+    logged(log, al.tasks.matmul(8192, 8192, 8192), [1.0])
+    further = logged(log, al.tasks.matmul(512, 512, 256), [3.0, 12.5, 2.5])
+    nearest = logged(log, al.tasks.matmul(320, 256, 256), [9.0, 4.0, 10.0])
+    logged(log, task, [1.0])
+    for each in log, Log(log.path), Log(log.path, tasks={task.key}):
+        assert borrowed(each, Space(task.definition, H100)) == [nearest, further]
+
+
+def test_a_search_tries_its_nearest_relatives_best_right_after_the_default(
+    ray, monkeypatch, tmp_path
+):
+    stand_ins.pretend_to_have_a_gpu(monkeypatch)
+    log, task = Log(tmp_path / "log"), al.tasks.matmul(64, 64, 64)
+    best, space = logged(log, al.tasks.matmul(64, 64, 96), [2.0, 1.0]), Space(task.definition, H100)
+    kernel = al.auto_schedule(task, trials=2, log=log.path, device="cpu")
+    expected = {str(space.candidate(schedule).schedule) for schedule in (None, best)}
+    assert {trial.schedule for trial in kernel.history} == expected
