@@ -93,7 +93,7 @@ class _Extraction:
         )
 
     def _type(self, root: Tensor) -> str:
-        if root in self.outputs:
+        if root in self.outputs or root.kept:
             return root.dtype
         if root not in self._known_types:  # Each piece of a concatenation asks for the whole's.
             self._known_types[root] = self.types.of(root, inliner(self.groups[root])(root.body))

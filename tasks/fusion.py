@@ -51,7 +51,7 @@ class _Read:
 
 def stored_stages(graph: Graph) -> list[Tensor]:
     """The stages whose results go to memory, in the order of their computation."""
-    outputs = set(graph.outputs.values())
+    outputs = {*graph.outputs.values(), *(tensor for tensor in graph.tensors if tensor.kept)}
     stages = [tensor for tensor in graph.tensors if tensor.body is not None]
     streamed = {inner for stage in stages for inner in _attention_weights(stage, graph, outputs)}
     epilogues, cheap = _epilogues(stages, graph, outputs, streamed), _cheap(stages)

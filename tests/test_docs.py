@@ -1,21 +1,23 @@
 """The manual describes this code."""
 
+import json
 import re
 from pathlib import Path
 
 import numpy as np
 
 import ansorlite as al
-from ansorlite.frontend import importer
-from benchmarks import report
+from ansorlite.frontend import functions, importer
+from benchmarks import conformance, report
 from support.graphs import normal, relative_error
 
 DOCS = Path(__file__).parent.parent / "docs"
 
 
-def test_the_operator_table_lists_exactly_what_is_lowered():
-    rows = re.findall(r"^\| [a-z ]+ \| ([A-Z].*) \|$", (DOCS / "operators.md").read_text(), re.M)
-    assert sorted(", ".join(rows).split(", ")) == sorted(importer.registry.LOWERINGS)
+def test_the_operator_table_is_that_of_the_stored_run_and_lists_all_that_is_lowered():
+    page = conformance.PAGE.read_text()
+    assert conformance.filled(page, json.loads(conformance.RESULTS.read_text())) == page
+    assert set(re.findall(r"[\w.]+", page)) >= {*importer.registry.LOWERINGS, *functions.EXPANDED}
 
 
 def test_the_tables_of_speeds_are_those_of_the_stored_results():

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -12,8 +13,10 @@ from ansorlite.compiler.choosing import choose
 from ansorlite.compiler.machine import Machine, machine_for
 from ansorlite.compiler.model import Model, OpenModel
 from ansorlite.compiler.network import Network, open_network
+from ansorlite.compiler.staged import StagedModel
 from ansorlite.compiler.untuned import first_choice
 from ansorlite.cost_model.model import CostModel
+from ansorlite.frontend.folding import Undecided
 from ansorlite.frontend.source import Source
 from ansorlite.plan.log import Log, PathLike
 from ansorlite.runtime.archive import Package
@@ -46,14 +49,33 @@ def compile(
     """Compile with the best schedules that the log knows, and predicted ones for the rest."""
     machine = machine_for(device, target, untuned=log is None)
     opened = open_network(network, inputs, shapes, precision, outputs)
-    keys = None if opened.is_open else opened.program.task_keys
-    records = Log(log, must_exist=True, tasks=keys)
-    if not opened.is_open:
+    is_fixed = not opened.is_open and not _depends_on_values(opened)
+    records = Log(log, must_exist=True, tasks=opened.program.task_keys if is_fixed else None)
+    if is_fixed:
         return compiled(opened, machine, records)
     names = [y.name for y in opened.model.graph.output if outputs is None or y.name in outputs]
-    return OpenModel(
-        opened.types, names, lambda sizes: compiled(opened.sized(sizes), machine, records)
-    )
+
+    def specialised(sized: Network) -> Model:
+        if not _depends_on_values(sized):
+            return compiled(sized, machine, records)
+        return StagedModel(
+            sized.types,
+            names,
+            machine,
+            lambda answers: compiled(replace(sized, answers=answers), machine, records),
+        )
+
+    if not opened.is_open:
+        return specialised(opened)
+    return OpenModel(opened.types, names, lambda sizes: specialised(opened.sized(sizes)))
+
+
+def _depends_on_values(network: Network) -> bool:
+    try:
+        _ = network.program
+    except Undecided:
+        return True
+    return False
 
 
 def compiled(network: Network, machine: Machine, log: Log) -> Model:

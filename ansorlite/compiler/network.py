@@ -33,6 +33,8 @@ class Network:
     precision: str | None
     outputs: Sequence[str] | None
     given: Mapping[str, Array] | None = None
+    #: If not None, the program is the stretch of a run that follows these values.
+    answers: tuple[Array, ...] | None = None
 
     @property
     def types(self) -> dict[str, str]:
@@ -48,7 +50,8 @@ class Network:
 
     @cached_property
     def program(self) -> Program:
-        return extract(import_graph(self.model, self.ports, self.outputs), self.precision)
+        graph = import_graph(self.model, self.ports, self.outputs, self.answers)
+        return extract(graph, self.precision)
 
     @cached_property
     def samples(self) -> Mapping[str, Array]:

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Sequence
+from contextvars import ContextVar
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
@@ -20,14 +23,37 @@ Array = np.ndarray[Any, Any]
 SMALL = 1 << 16
 
 
+class Undecided(Unsupported):
+    """An operator needs a value that only a run can give."""
+
+
+#: Gives such values, while a network is imported for one run. See `stretches.py`.
+ASK: ContextVar[Callable[[Tensor, Sequence[Tensor]], Array] | None] = ContextVar(
+    "ask", default=None
+)
+
+_known: WeakKeyDictionary[Tensor, bool] = WeakKeyDictionary()
+
+
 def is_known(tensor: Tensor) -> bool:
-    return all(leaf.value is not None or leaf.body is not None for leaf in _cone(tensor))
+    for stage in topological([tensor], stop=lambda t: t in _known or t.value is not None):
+        if stage not in _known:
+            _known[stage] = stage.value is not None or (
+                stage.body is not None and all(_known[source] for source in stage.sources)
+            )
+    return _known[tensor]
 
 
-def value_of(tensor: Tensor, what: str = "this input") -> Array:
-    """The elements of a tensor that depends on none of the network's inputs."""
+def value_of(tensor: Tensor, what: str = "this input", keep: Sequence[Tensor] = ()) -> Array:
+    """A tensor's elements. If they depend on inputs, `keep` has what the caller goes on to use."""
+    if tensor.size == 0:
+        return np.zeros([highest(e) for e in tensor.shape], dtypes.to_numpy(tensor.dtype))
     if not is_known(tensor):
-        raise Unsupported(f"{what} must be known when the model is built, but depends on an input")
+        if (ask := ASK.get()) is None:
+            raise Undecided(
+                f"{what} must be known when the model is built, but depends on an input"
+            )
+        return ask(tensor, keep)
     values: dict[Tensor, Array] = {}
     for stage in _cone(tensor):
         values[stage] = _evaluate(stage, values) if stage.value is None else stage.value

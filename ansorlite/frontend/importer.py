@@ -4,98 +4,94 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from typing import Any
 
-import numpy as np
 import onnx
-from onnx import numpy_helper
 
 from ansorlite.errors import Error, Unsupported
 from ansorlite.frontend import operators, registry  # noqa: F401  (operators register themselves)
-from ansorlite.frontend.folding import folded, is_known, value_of
-from ansorlite.frontend.source import Port, dtype_of, open_dimensions
+from ansorlite.frontend.batch_norms import fold_batch_norms
+from ansorlite.frontend.folding import ASK, Array
+from ansorlite.frontend.functions import Library
+from ansorlite.frontend.nodes import Node, needed, subgraphs
+from ansorlite.frontend.scope import Refusals, Scope, lowering_of
+from ansorlite.frontend.source import Port, dtype_of, open_dimensions, stored_types
+from ansorlite.frontend.stretches import Pause, Stretches
 from ansorlite.ir import dtypes
 from ansorlite.ir.graph import Graph
-from ansorlite.ir.tensor import Tensor, compute, constant, placeholder, topological
-
-OLDEST_OPSET = 11
-_STANDARD = ("", "ai.onnx")
-
-
-@dataclass(frozen=True)
-class _Node:
-    operator: str
-    name: str
-    inputs: tuple[str, ...]
-    outputs: tuple[str, ...]
-    proto: onnx.NodeProto
-
-    @property
-    def attributes(self) -> dict[str, Any]:
-        return {attribute.name: _attribute(attribute) for attribute in self.proto.attribute}
-
-    def __str__(self) -> str:
-        return f"{self.operator} node {self.name!r}"
+from ansorlite.ir.tensor import Tensor, compute, placeholder, topological
 
 
 def import_graph(
-    model: onnx.ModelProto, inputs: Sequence[Port], outputs: Sequence[str] | None = None
+    model: onnx.ModelProto,
+    inputs: Sequence[Port],
+    outputs: Sequence[str] | None = None,
+    answers: Sequence[Array] | None = None,
 ) -> Graph:
-    """Lower every node that the outputs need, or refuse and list all that stand in the way."""
+    """Lower every node that the outputs need, or refuse and list all that stand in the way.
+
+    With `answers`, the graph is the stretch that follows them: see `stretches.py`.
+    """
     if missing := open_dimensions(inputs):
         raise Error(f"the sizes of {missing} are not known; give them in shapes, or sample inputs")
-    wanted, opset = _wanted(model, outputs), _opset(model)
-    nodes = _needed(model.graph, wanted)
+    wanted = _wanted(model, outputs)
+    nodes = needed(model.graph.node, wanted)
     given = {p.name: placeholder([int(d) for d in p.dims], p.dtype, name=p.name) for p in inputs}
-    used = {name for node in nodes for name in node.inputs} | set(wanted)
-    values = given | {w.name: _weight(w) for w in model.graph.initializer if w.name in used}
-    origins: dict[Tensor, tuple[str, str]] = {}
-    refusals: list[str] = []
-    lost: set[str] = set()
-    for node in _fold_batch_norms(nodes, values, wanted):
-        try:
-            lowering = _lowering(node, opset)
-            if lost.isdisjoint(node.inputs):
-                results = _lower(node, lowering, values)
-                values.update(results)
-                for stage in topological(results.values(), stop=origins.__contains__):
-                    origins.setdefault(stage, (node.operator, node.name))
-                continue
-        except Error as error:
-            refusals.append(f"{node}: {error}")
-        lost.update(filter(None, node.outputs))
-    if refusals:
-        raise _refusal(refusals)
-    if undefined := [name for name in wanted if name not in values]:
-        raise Error(f"no node computes the outputs {undefined}")
-    declared = {y.name: y.type.tensor_type.elem_type for y in model.graph.output}
-    typed = {name: _as_declared(name, values[name], declared[name]) for name in wanted}
-    return Graph(given, _own_stages(typed), origins)
+    values, origins = dict(given), dict[Tensor, tuple[str, str]]()
+    scope = Scope(values, Library.of(model))
+    scope.add_weights(model.graph, {name for node in nodes for name in node.reads} | set(wanted))
+    nodes = fold_batch_norms(nodes, values, wanted)
+    reads = Counter([*wanted, *(name for node in nodes for name in node.reads)])
+    stretches = Stretches(answers or (), lambda: [t for n, t in values.items() if reads[n]])
+
+    def made_by(node: Node, results: Sequence[Tensor]) -> None:
+        for stage in topological(results, stop=origins.__contains__):
+            origins.setdefault(stage, (node.operator, node.name))
+
+    token = ASK.set(None if answers is None else stretches.ask)
+    try:
+        for node in nodes:
+            made_by(node, scope.lower(node))
+            reads.subtract(node.reads)
+    except Pause as pause:
+        results = pause.results
+        made_by(node, list(results.values()))
+    else:
+        declared = {y.name: y.type.tensor_type.elem_type for y in model.graph.output}
+        computed = zip(wanted, scope.results(wanted), strict=True)
+        results = {name: _as_declared(name, y, declared[name]) for name, y in computed}
+    finally:
+        ASK.reset(token)
+    scope.refusals.check()
+    graph = stretches.cut(Graph(given, results, origins))
+    return Graph(graph.inputs, _own_stages(dict(graph.outputs)), graph.origins)
 
 
 def check_operators(model: onnx.ModelProto, outputs: Sequence[str] | None = None) -> None:
     """Refuse what can be refused before any shape is known."""
-    opset, refusals = _opset(model), []
-    for node in _needed(model.graph, _wanted(model, outputs)):
+    wanted, refusals = _wanted(model, outputs), Refusals()
+    nodes = needed(model.graph.node, wanted)
+    _check_nodes(nodes, Library.of(model), refusals)
+    used = {name for node in nodes for name in node.reads}.union(wanted)
+    for holder, element_type in stored_types(model.graph, used):
         try:
-            _lowering(node, opset)
+            dtype_of(element_type)
         except Unsupported as error:
-            refusals.append(f"{node}: {error}")
-    if refusals:
-        raise _refusal(refusals)
+            refusals.add(holder, error)
+    refusals.check()
 
 
-def _refusal(causes: list[str]) -> Unsupported:
-    heading = f"cannot compile {len(causes)} node{'s' * (len(causes) > 1)}:"
-    return Unsupported("\n  ".join([heading, *causes]))
-
-
-def _opset(model: onnx.ModelProto) -> int:
-    opset = max((o.version for o in model.opset_import if o.domain in _STANDARD), default=0)
-    if opset < OLDEST_OPSET:
-        raise Unsupported(f"the file has opset {opset}; export it with {OLDEST_OPSET} or later")
-    return int(opset)
+def _check_nodes(nodes: Sequence[Node], library: Library, refusals: Refusals) -> None:
+    for node in nodes:
+        try:
+            lowering_of(node, library)
+        except Unsupported as error:
+            refusals.add(str(node), error)
+            continue
+        for graph in subgraphs(node.proto):
+            _check_nodes(needed(graph.node, [y.name for y in graph.output]), library, refusals)
+        if (function := library.local(node)) is not None:
+            wanted = [own for own, y in zip(function.output, node.outputs, strict=False) if y]
+            _check_nodes(needed(function.node, wanted), library.inside(function), refusals)
 
 
 def _wanted(model: onnx.ModelProto, outputs: Sequence[str] | None) -> list[str]:
@@ -103,103 +99,6 @@ def _wanted(model: onnx.ModelProto, outputs: Sequence[str] | None) -> list[str]:
     if outputs is not None and (not outputs or not set(outputs) <= set(names)):
         raise Error(f"outputs must be some of {names}, not {list(outputs)}")
     return [name for name in names if outputs is None or name in outputs]
-
-
-def _needed(graph: onnx.GraphProto, wanted: Sequence[str]) -> list[_Node]:
-    live, nodes = set(wanted), []
-    for proto in reversed(graph.node):
-        if not live.isdisjoint(proto.output):
-            live.update(filter(None, proto.input))
-            prefix = "" if proto.domain in _STANDARD else f"{proto.domain}."
-            outputs = tuple(name if name in live else "" for name in proto.output)
-            name = proto.name or proto.output[0]
-            nodes.append(_Node(prefix + proto.op_type, name, tuple(proto.input), outputs, proto))
-    return nodes[::-1]
-
-
-def _weight(proto: onnx.TensorProto) -> Tensor:
-    if proto.data_location == onnx.TensorProto.EXTERNAL:
-        raise Error(f"weight {proto.name!r} is in an external file: pass the model by its path")
-    try:
-        return constant(numpy_helper.to_array(proto))
-    except (ValueError, TypeError, KeyError) as error:
-        raise Error(f"cannot read the weight {proto.name!r}: {error}") from error
-
-
-def _attribute(proto: onnx.AttributeProto) -> Any:
-    value = onnx.helper.get_attribute_value(proto)
-    if isinstance(value, onnx.TensorProto):
-        return _weight(value)
-    return value.decode(errors="replace") if isinstance(value, bytes) else value
-
-
-def _lowering(node: _Node, opset: int) -> registry.Lowering:
-    lowering = registry.find(node.operator, opset)
-    if lowering is None:
-        raise Unsupported("the operator is not supported")
-    known = lowering.signature.parameters
-    if unknown := [a.name for a in node.proto.attribute if a.name not in known]:
-        raise Unsupported(f"the attributes {unknown} are not supported")
-    return lowering
-
-
-def _lower(
-    node: _Node, lowering: registry.Lowering, values: dict[str, Tensor]
-) -> dict[str, Tensor]:
-    if undefined := [name for name in node.inputs if name and name not in values]:
-        raise Error(f"{undefined} is read before any node computes it")
-    attributes = node.attributes
-    if "outputs" in lowering.signature.parameters:
-        attributes["outputs"] = len(node.outputs)
-    try:
-        result = lowering.function(*(values.get(name) for name in node.inputs), **attributes)
-    except (TypeError, ValueError, LookupError, AttributeError, ArithmeticError) as error:
-        raise Error(f"its inputs or attributes are not valid ({error})") from error
-    results = [result] if isinstance(result, Tensor) else list(result)
-    if any(node.outputs[len(results) :]):
-        raise Unsupported(f"only {len(results)} of its outputs can be computed")
-    return {name: folded(t) for name, t in zip(node.outputs, results, strict=False) if name}
-
-
-def _fold_batch_norms(
-    nodes: list[_Node], values: dict[str, Tensor], wanted: Sequence[str]
-) -> list[_Node]:
-    """Move each batch norm into the weights of the convolution that feeds it alone."""
-    uses = Counter([*wanted, *(name for node in nodes for name in node.inputs)])
-    producers = {node.outputs[0]: node for node in nodes}
-    replacements: dict[str, _Node | None] = {}
-
-    def stored(name: str) -> Tensor | None:
-        while name in producers and producers[name].operator == "Identity":
-            name = producers[name].inputs[0]
-        return values[name] if name in values and is_known(values[name]) else None
-
-    for norm in nodes:
-        if norm.operator != "BatchNormalization" or len(norm.inputs) != 5 or any(norm.outputs[1:]):
-            continue
-        conv, attributes = producers.get(norm.inputs[0]), norm.attributes
-        if conv is None or conv.operator != "Conv" or uses[norm.inputs[0]] > 1:
-            continue
-        parameters = [stored(name) for name in norm.inputs[1:] + conv.inputs[1:] if name]
-        known = [tensor for tensor in parameters if tensor is not None]
-        if len(known) < max(len(parameters), 5) or attributes.get("training_mode"):
-            continue
-        gamma, beta, mean, variance, weight, *bias = (value_of(t).astype(float) for t in known)
-        if any(x.shape != weight.shape[:1] for x in (gamma, beta, mean, variance, *bias)):
-            continue
-        gain = gamma / np.sqrt(variance + attributes.get("epsilon", 1e-5))
-        scaled = weight * gain.reshape(-1, *[1] * (weight.ndim - 1))
-        shift = (sum(bias) - mean) * gain + beta
-        dtype = value_of(known[4]).dtype
-        if max(np.abs(scaled).max(), np.abs(shift).max()) > dtypes.limits(dtype.name)[1]:
-            continue
-        names = f"{norm.outputs[0]}\0weight", f"{norm.outputs[0]}\0bias"
-        values.update(zip(names, (constant(x.astype(dtype)) for x in (scaled, shift)), strict=True))
-        inputs = (conv.inputs[0], *names)
-        replacements[conv.outputs[0]] = replace(conv, inputs=inputs, outputs=norm.outputs[:1])
-        replacements[norm.outputs[0]] = None
-    kept = (replacements.get(node.outputs[0], node) for node in nodes)
-    return [node for node in kept if node is not None]
 
 
 def _as_declared(name: str, output: Tensor, element_type: int) -> Tensor:

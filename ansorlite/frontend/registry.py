@@ -8,33 +8,46 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, TypeVar
 
+from ansorlite.ir.tensor import Tensor
+
 Function = TypeVar("Function", bound=Callable[..., Any])
+#: Lowers a subgraph for these inputs, and gives its outputs.
+Body = Callable[..., list[Tensor]]
 
 
 @dataclass(frozen=True)
 class Lowering:
     """Inputs arrive by position (None if left out) and attributes by keyword.
 
-    A keyword named `outputs` receives the number of outputs that the node has.
+    A keyword named `outputs` receives the number of outputs that the node has, and one named
+    `wanted` whether each is read. An attribute that is a graph arrives as a `Body`.
     """
 
     since: int
     function: Callable[..., Any]
+    #: The function that its `**keywords` go on to.
+    passing_to: Callable[..., Any] | None = None
 
     @cached_property
-    def signature(self) -> inspect.Signature:
-        return inspect.signature(self.function)
+    def keywords(self) -> set[str]:
+        names = set(inspect.signature(self.function).parameters)
+        if self.passing_to is not None:
+            others = inspect.signature(self.passing_to).parameters.values()
+            names.update(other.name for other in others if other.kind is other.KEYWORD_ONLY)
+        return names
 
 
 LOWERINGS: dict[str, list[Lowering]] = {}
 
 
-def lowers(*operators: str, since: int = 1) -> Callable[[Function], Function]:
+def lowers(
+    *operators: str, since: int = 1, passing_to: Callable[..., Any] | None = None
+) -> Callable[[Function], Function]:
     """Register a function for these operators, from an opset until a later one replaces it."""
 
     def register(function: Function) -> Function:
         for operator in operators:
-            LOWERINGS.setdefault(operator, []).append(Lowering(since, function))
+            LOWERINGS.setdefault(operator, []).append(Lowering(since, function, passing_to))
         return function
 
     return register

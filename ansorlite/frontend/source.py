@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Integral
 from pathlib import Path
@@ -11,7 +12,7 @@ from typing import Any, TypeAlias
 
 import onnx
 import onnx.inliner
-from google.protobuf.message import DecodeError
+from google.protobuf.message import DecodeError, EncodeError
 
 from ansorlite.errors import Error, Unsupported
 from ansorlite.ir import dtypes
@@ -46,7 +47,14 @@ def read(source: Source) -> onnx.ModelProto:
         raise Error(f"cannot read {label} as ONNX: {error}") from error
     if not model.graph.output:
         raise Error(f"{label} is not an ONNX model with outputs")
-    return onnx.inliner.inline_local_functions(model) if model.functions else model
+    # What is not inlined is expanded when it is lowered. The inliner drops default attributes,
+    # and takes no model of over 2 GB.
+    if model.functions and not any(function.attribute_proto for function in model.functions):
+        with contextlib.suppress(
+            onnx.checker.ValidationError, EncodeError, ValueError, RuntimeError
+        ):
+            return onnx.inliner.inline_local_functions(model)
+    return model
 
 
 def dtype_of(element_type: int) -> str:
@@ -56,9 +64,24 @@ def dtype_of(element_type: int) -> str:
         raise Unsupported(f"ONNX element type {element_type} is not supported") from None
 
 
+def weight_names(graph: onnx.GraphProto) -> set[str]:
+    return {w.name for w in graph.initializer} | {w.values.name for w in graph.sparse_initializer}
+
+
+def stored_types(graph: onnx.GraphProto, used: Container[str]) -> Iterator[tuple[str, int]]:
+    """The element type of each input that is a tensor, and of each weight that is used."""
+    weights = weight_names(graph)
+    for x in graph.input:
+        if x.name not in weights and x.type.HasField("tensor_type"):
+            yield f"input {x.name!r}", x.type.tensor_type.elem_type
+    for w in [*graph.initializer, *(sparse.values for sparse in graph.sparse_initializer)]:
+        if w.name in used:
+            yield f"weight {w.name!r}", w.data_type
+
+
 def ports(model: onnx.ModelProto) -> list[Port]:
     """The inputs that the caller gives. An input that has an initializer counts as a weight."""
-    weights = {tensor.name for tensor in model.graph.initializer}
+    weights = weight_names(model.graph)
     found = []
     for value in model.graph.input:
         if value.name in weights:

@@ -334,6 +334,8 @@ def apply(op: str, *operands: Operand) -> Expr:
     dtype = reduce(dtypes.promote, (value.dtype for value in values))
     if op in scalars.LOGIC and dtype != "bool":
         raise Error(f"{op!r} takes conditions, not values of type {dtype}")
+    if op in scalars.BITWISE and dtype not in dtypes.INTEGERS:
+        raise Error(f"{op!r} takes integers, not values of type {dtype}")
     if op in scalars.REAL and dtype not in dtypes.FLOATS:
         dtype = "float32"
     elif dtype == "bool" and op not in (*scalars.LOGIC, "where", "eq", "max", "min"):
@@ -341,6 +343,8 @@ def apply(op: str, *operands: Operand) -> Expr:
     held = dtypes.in_registers(dtype)
     values = [v if dtypes.in_registers(v.dtype) == held else cast(v, held) for v in values]
     result = "bool" if op in scalars.PREDICATES else dtype
+    if op == "bits":
+        result = scalars.SAME_WIDTH[held]
     simpler = _simplified(op, (*condition, *values))
     if simpler is not None and dtypes.in_registers(simpler.dtype) == dtypes.in_registers(result):
         return simpler

@@ -17,6 +17,11 @@ INFIX = {
     "and": "&",
     "or": "|",
     "xor": "^",
+    "bitwise_and": "&",
+    "bitwise_or": "|",
+    "bitwise_xor": "^",
+    "bitwise_left_shift": "<<",
+    "bitwise_right_shift": ">>",
 }
 
 

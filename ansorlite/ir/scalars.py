@@ -15,6 +15,25 @@ def _truncating_divide(a: Any, b: Any) -> Any:
     return (a - np.fmod(a, b)) // b
 
 
+def _bits(x: Any) -> Any:
+    return np.asarray(x).view(SAME_WIDTH[x.dtype.name])
+
+
+#: The type as which the operation "bits" reads each other.
+SAME_WIDTH = {"float32": "int32", "int32": "float32", "float64": "int64", "int64": "float64"}
+TRIGONOMETRY = (
+    "sin",
+    "cos",
+    "tan",
+    "asin",
+    "acos",
+    "atan",
+    "sinh",
+    "cosh",
+    "asinh",
+    "acosh",
+    "atanh",
+)
 #: Operations whose result is a float whatever they are given.
 REAL: dict[str, Callable[..., Any]] = {
     "div": np.divide,
@@ -27,8 +46,7 @@ REAL: dict[str, Callable[..., Any]] = {
     "sqrt": np.sqrt,
     "erf": np.vectorize(math.erf, otypes=[np.float64]),
     "tanh": np.tanh,
-    "sin": np.sin,
-    "cos": np.cos,
+    **{name: getattr(np, name) for name in TRIGONOMETRY},
     "floor": np.floor,
     "ceil": np.ceil,
     "round": np.rint,
@@ -45,8 +63,16 @@ PREDICATES: dict[str, Callable[..., Any]] = {
     "not": np.logical_not,
 }
 LOGIC = ("and", "or", "xor", "not")
+#: Operations on integers. A shift must be by less than the type's width, and not negative.
+BITWISE: dict[str, Callable[..., Any]] = {
+    "bitwise_and": np.bitwise_and,
+    "bitwise_or": np.bitwise_or,
+    "bitwise_xor": np.bitwise_xor,
+    "bitwise_left_shift": np.left_shift,
+    "bitwise_right_shift": np.right_shift,
+}
 #: Operations whose result can jump when an operand changes in its last bit.
-STEPS = ("lt", "le", "eq", "floor", "ceil", "round", "rem")
+STEPS = ("lt", "le", "eq", "floor", "ceil", "round", "rem", "bits")
 OPERATIONS: dict[str, Callable[..., Any]] = {
     "add": np.add,
     "sub": np.subtract,
@@ -58,6 +84,8 @@ OPERATIONS: dict[str, Callable[..., Any]] = {
     "max": np.maximum,  # Both pass NaN on.
     "min": np.minimum,
     "where": np.where,
+    "bits": _bits,
+    **BITWISE,
     **REAL,
     **PREDICATES,
 }

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NoReturn
 
@@ -50,6 +50,10 @@ class Tensor(Arithmetic):
     #: Known when the model is built, so it may be packed and fetched early.
     constant: bool = False
     value: np.ndarray[Any, Any] | None = None
+    #: A stage that is stored in its own type, whatever fusion and the precision would choose.
+    kept: bool = False
+    #: Orders tensors by when they were made.
+    age: int = field(default_factory=itertools.count().__next__)
 
     @property
     def rank(self) -> int:
@@ -75,7 +79,7 @@ class Tensor(Arithmetic):
     @cached_property
     def is_view(self) -> bool:
         """Whether reading this stage costs no more than index arithmetic."""
-        return self.body is not None and _is_view(self.body)
+        return self.body is not None and not self.kept and _is_view(self.body)
 
     def at(self, indices: Sequence[Ix]) -> Expr:
         """The stage's formula for one element."""
@@ -220,6 +224,18 @@ def constant(value: np.ndarray[Any, Any]) -> Tensor:
         if np.array_equal(value, first + sum(g * s for g, s in zip(grids, steps, strict=True))):
             body = position(first + sum(a.index * s for a, s in zip(axes, steps, strict=True)))
     return Tensor("w", value.shape, dtype, axes, body, constant=True, value=value)
+
+
+def parameter(number: int) -> Expr:
+    """A known integer that is loaded, so that stages which differ only in it share a kernel."""
+    return Tensor("w", (1,), "int64", constant=True, value=np.array([number], np.int64))[0]
+
+
+def kept(tensor: Tensor) -> Tensor:
+    """The same elements, stored: one pass of an algorithm, which no reader may compute again."""
+    if tensor.body is None or tensor.value is not None or tensor.kept:
+        return tensor
+    return Tensor("t", tensor.shape, tensor.dtype, tensor.axes, tensor.body, kept=True)
 
 
 def compute(shape: Sequence[Ix], element: Callable[..., Operand]) -> Tensor:

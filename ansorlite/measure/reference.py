@@ -168,6 +168,12 @@ class _Stage:
                 value = visit(operand)
                 rounded = value.to(torch_type(dtype)) if dtype in dtypes.FLOATS else value
                 return _wrapped(rounded.to(_held(dtype, self.real)), dtype)
+            case Apply("bits", (operand,), dtype):
+                exact = visit(operand).to(torch_type(dtypes.in_registers(operand.dtype)))
+                return exact.view(torch_type(dtype)).to(_held(dtype, self.real))
+            case Apply("bitwise_right_shift", (number, places), "uint64"):
+                sign = torch.full_like(visit(places), -2) << (63 - visit(places))
+                return (visit(number) >> visit(places)) & ~sign
             case Apply(op, operands, dtype):
                 function: Any = _RENAMED.get(op) or getattr(torch, op)
                 return _wrapped(function(*map(visit, operands)), dtype)

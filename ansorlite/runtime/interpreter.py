@@ -29,7 +29,8 @@ from ansorlite.runtime.device import Operand, Run, Scratch, arguments_of, grid_o
 
 _BFLOAT16 = dtypes.to_numpy("bfloat16")
 _LIBDEVICE = {
-    **{name: scalars.REAL[name] for name in ("pow", "expm1", "log1p", "tanh", "sin", "cos")},
+    **{name: scalars.REAL[name] for name in ("pow", "expm1", "log1p", "tanh")},
+    **{name: scalars.REAL[name] for name in scalars.TRIGONOMETRY},
     "rint": np.rint,
     "fmod": np.fmod,
 }

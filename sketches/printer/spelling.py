@@ -6,13 +6,13 @@ import math
 
 import numpy as np
 
-from ansorlite.ir import dtypes
+from ansorlite.ir import dtypes, scalars
 from ansorlite.ir.expr import Const
 
 _NATIVE = ("exp", "exp2", "log", "sqrt", "erf", "floor", "ceil", "abs", "where")
 FUNCTIONS = {
     **{op: f"tl.{op}" for op in _NATIVE},
-    **{op: f"libdevice.{op}" for op in ("pow", "expm1", "log1p", "tanh", "sin", "cos")},
+    **{op: f"libdevice.{op}" for op in ("pow", "expm1", "log1p", "tanh", *scalars.TRIGONOMETRY)},
     "round": "libdevice.rint",
 }
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from functools import cached_property
 
-from ansorlite.ir import dtypes
+from ansorlite.ir import dtypes, scalars
 from ansorlite.ir.expr import TRUE, Apply, Const, Expr, NotNegative, Position
 from ansorlite.ir.formula import INFIX, inequality
 from ansorlite.ir.node import Node, walk
@@ -109,6 +109,9 @@ class ValuePrinter(AddressPrinter):
         op, dtype = node.op, dtypes.in_registers(node.dtype)
         if op == "cast":
             return self._converted(self.value(node.operands[0]), node.dtype)
+        if op == "bits":
+            held, name = self._held(node.operands[0]).text, spelling.type_name(dtype)
+            return Value(f"tl.cast({held}, {name}, bitcast=True)", lanes, dtype)
         inner = _plus_one(node)
         if inner is not None and dtype == "float32" and node not in self._decisive:
             argument = self._held(inner.operands[0])
@@ -124,7 +127,7 @@ class ValuePrinter(AddressPrinter):
             if isinstance(part, Const):
                 is_small = part.dtype in dtypes.INTEGERS and abs(part.value) < 128
                 bare = spelling.is_plain(part) and "libdevice" not in callee
-                if bare or (sign and is_small):
+                if bare or (sign and is_small and op not in scalars.BITWISE):
                     return Value(spelling.literal(part))
             return self._held(part).over(lanes)
 

@@ -1,80 +1,75 @@
-"""ONNX's own node cases, from the installed package: each is computed right, or refused."""
+"""A seeded sample of ONNX's own node cases, and the command and the adapter that run them."""
 
-import warnings
+import dataclasses
+import json
 from collections import defaultdict
 from functools import cache
+from random import Random
 
 import numpy as np
 import onnx
 import pytest
-from onnx.backend.test.case.node import collect_testcases
 
-import ansorlite as al
-from ansorlite.frontend import importer, registry
+from ansorlite.compiler.backend import Backend
+from ansorlite.runtime.build import BuildError, build_all
+from benchmarks import conformance
+from support.graphs import launches_of
 
-CASES_FOR_EACH = 12
-
-
-def as_array(value):
-    return onnx.numpy_helper.to_array(value) if isinstance(value, onnx.TensorProto) else value
+STORED = json.loads(conformance.RESULTS.read_text())["cases"]
+CASES_FOR_EACH = 2
 
 
 @cache
 def cases_by_operator():
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        cases = collect_testcases(None)
     found = defaultdict(list)
-    for case in cases:
-        values = [as_array(value) for side in case.data_sets[0] for value in side]
-        if len(case.model.graph.node) == 1 and all(
-            isinstance(v, np.ndarray | np.generic) for v in values
-        ):
-            found[case.model.graph.node[0].op_type].append(case)
+    for case in conformance.in_scope():
+        if case.name in STORED:
+            found[conformance.operator_of(case)].append(case)
     return found
 
 
-def outputs_of(case):
-    """Sizes and axes that a case passes as inputs become weights, as in an exported file."""
-    model = onnx.ModelProto()
-    model.CopyFrom(case.model)
-    if case.model.opset_import[0].version < importer.OLDEST_OPSET:
-        model.opset_import[0].version = importer.OLDEST_OPSET  # Unchanged since before then.
-    inputs = dict(
-        zip((x.name for x in model.graph.input), map(as_array, case.data_sets[0][0]), strict=True)
-    )
-    try:
-        return al.compile(model, device="cpu").run(inputs)
-    except al.Error as error:
-        if "must be known when the model is built" not in str(error):
-            raise
-    for name in [
-        name for name, x in inputs.items() if x.ndim == 0 or (x.ndim == 1 and x.dtype == np.int64)
-    ]:
-        model.graph.initializer.append(
-            onnx.numpy_helper.from_array(np.asarray(inputs.pop(name)), name)
-        )
-    return al.compile(model, device="cpu").run(inputs)
+@pytest.mark.parametrize("operator", sorted({row["operator"] for row in STORED.values()}))
+def test_cases_come_out_as_the_docs_say(operator):
+    if not (cases := cases_by_operator()[operator]):
+        pytest.skip("the installed onnx has none of these cases")
+    for case in Random(operator).sample(cases, min(CASES_FOR_EACH, len(cases))):
+        row = conformance.run_case(case)
+        assert row["outcome"] == STORED[case.name]["outcome"], (case.name, row)
 
 
-@pytest.mark.parametrize("operator", sorted(registry.LOWERINGS))
-def test_cases_are_right_or_refused(operator):
-    passed, refusals = 0, []
-    for case in cases_by_operator()[operator]:
-        if passed == CASES_FOR_EACH:
-            break
-        try:
-            outputs = outputs_of(case)
-        except al.Error as error:
-            refusals.append(f"{case.name}: {error}")
-            continue
-        for got, wanted in zip(outputs.values(), map(as_array, case.data_sets[0][1]), strict=True):
-            assert (got.dtype, got.shape) == (wanted.dtype, wanted.shape), case.name
-            if "float" in got.dtype.name:
-                rtol = {"float16": 4e-3, "bfloat16": 3e-2}.get(got.dtype.name, case.rtol)
-                pair = got.astype(float), wanted.astype(float)
-                np.testing.assert_allclose(*pair, rtol=rtol, atol=1e-5, err_msg=case.name)
-            else:
-                np.testing.assert_array_equal(got, wanted, err_msg=case.name)
-        passed += 1
-    assert passed, refusals
+def test_new_operations_and_algorithms_compile_for_a_gpu():
+    specs = []
+    for name in "bitshift_right_int8", "bitcast_float32_to_int32", "atanh", "top_k", "gridsample":
+        case = conformance.all_cases()[f"test_{name}"]
+        prepared = Backend.prepare(case.model, target="h100")
+        got = prepared.run(case.data_sets[0][0])
+        np.testing.assert_allclose(got[0], case.data_sets[0][1][0], case.rtol, case.atol)
+        specs += [launch.spec for launch in launches_of(prepared.model)]
+    assert [b for b in build_all(specs, 90).values() if isinstance(b, BuildError)] == []
+
+
+def test_a_miss_is_wrong_unless_onnx_misses_too(monkeypatch):
+    case = conformance.all_cases()["test_abs"]
+    ((inputs, (y,)),) = case.data_sets
+    spoiled = dataclasses.replace(case, data_sets=[(inputs, [y * np.float32(1.002)])])
+    assert conformance.run_case(spoiled)["outcome"] == "faulty"
+    monkeypatch.setattr("ansorlite.compiler.backend.Prepared.run", lambda *_: (y * 1.002,))
+    assert conformance.run_case(case)["outcome"] == "wrong"
+
+
+def test_the_command_takes_a_subset_and_goes_on_where_it_stopped(tmp_path, monkeypatch):
+    file, ran, run_case = tmp_path / "results.json", [], conformance.run_case
+    monkeypatch.setattr(conformance, "run_case", lambda c, **how: ran.append(c.name) or run_case(c))
+    assert conformance.main(["test_abs", "--results", str(file)]) == 0
+    assert conformance.main(["Abs", "test_det_2*", "--results", str(file)]) == 0
+    assert ran == ["test_abs", "test_det_2d"]
+    rows = json.loads(file.read_text())["cases"]
+    assert [row["outcome"] for row in rows.values()] == ["passed", "refused"]
+
+
+def test_the_adapter_runs_one_node():
+    node = onnx.helper.make_node("Clip", ["x", "", "high"], ["y"])
+    (y,) = Backend.run_node(node, [np.float32([1, 5]), np.float32(2)])
+    assert y.tolist() == [1, 2]
+    assert Backend.supports_device("CPU")
+    assert not Backend.supports_device("CUDA:99")

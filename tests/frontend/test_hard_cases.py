@@ -237,3 +237,50 @@ def test_attention_passes_nan_on_and_gives_zeros_only_for_a_masked_row():
 def test_invalid_nodes_are_refused(body, message):
     with pytest.raises(al.Error, match=message):
         run(body, {"x": RAMP}, weights={"i": ints(0, 7, 1), "s": np.float32([1, 2, 3])})
+
+
+@pytest.mark.parametrize("padding", ["SAME_UPPER", "SAME_LOWER"])
+def test_same_padding_counts_dilation_in_pools_too(padding):
+    x, pads = normal(1, 2, 8), (2, 3) if padding == "SAME_UPPER" else (3, 2)
+    window = f'kernel_shape=[3], dilations=[3], strides=[2], auto_pad="{padding}"'
+    got = run(f"y = MaxPool<{window}>(x); z = AveragePool<{window}>(x)", {"x": x}, "y, z", opset=19)
+    padded = np.pad(x, [(0, 0), (0, 0), pads], constant_values=np.nan)
+    taps = np.lib.stride_tricks.sliding_window_view(padded, 7, 2)[:, :, ::2, ::3]
+    close(got["y"], np.nanmax(taps, 3))
+    close(got["z"], np.nanmean(taps, 3))
+
+
+@pytest.mark.parametrize("opset", [18, 29])
+def test_every_norm_keeps_its_variance_under_a_large_mean(opset):
+    body = """a = InstanceNormalization(x, one, zero); c = MeanVarianceNormalization<axes=[2]>(x)
+        b = GroupNormalization<num_groups=1>(x, one, zero)"""
+    weights = {"one": np.float32([1]), "zero": np.float32([0])}
+    got = run(body, {"x": np.float32([[[80000, 80001, 80002, 80003]]])}, "a, b, c", weights, opset)
+    for y in got.values():
+        close(y.ravel(), [-1.3416, -0.44721, 0.44721, 1.3416])
+
+
+@pytest.mark.parametrize(
+    ("node", "expected"),
+    [
+        ("Selu(x)", [np.nan, -1.7581, 210.14]),
+        ("Celu(x)", [np.nan, -1, 200]),
+        ("Swish(x)", [np.nan, 0, 200]),
+        ("Mish(x)", [np.nan, 0, 200]),
+        ("ReduceLogSumExp(x, one)", [np.nan, -200, 200]),
+        ("LogCumSumExp(x)", [np.nan] * 3),
+    ],
+)
+def test_other_curves_pass_nan_on_and_do_not_overflow(node, expected):
+    got = run(
+        f"y = {node}", {"x": np.float32([[np.nan], [-200], [200]])}, "y", {"one": ints(1)}, 29
+    )
+    close(got["y"].ravel(), expected)
+
+
+@pytest.mark.parametrize("opset", [11, 13])
+def test_a_log_probability_near_zero_keeps_its_digits(opset, device):
+    x = np.float32([[0, -20, -np.inf], [3, 3, -30], [1, np.nan, 2]])
+    got = run("y = LogSoftmax(x)", {"x": x}, opset=opset, device=device)["y"]
+    expected = [[-np.exp(-20), -20, -np.inf], np.array([0, 0, -33]) - np.log(2), [np.nan] * 3]
+    np.testing.assert_allclose(got, expected, rtol=1e-5)

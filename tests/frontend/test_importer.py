@@ -10,7 +10,7 @@ X = {"x": normal(2, 6)}
 
 def test_every_unsupported_node_is_listed_at_once():
     body = """a = custom.Mystery(x); b = Relu(a); c = Det(b); d = LeakyRelu<beta=1.0>(c); y = Det(d)
-        unused = Hardmax(x)"""
+        unused = Det(x)"""
     with pytest.raises(al.Error) as refusal:
         al.compile(model_of(body, {"x": ["open", 6]}))
     assert str(refusal.value).splitlines() == [
@@ -37,11 +37,12 @@ def test_nodes_that_cannot_be_lowered_are_listed_together():
         (b"version https://git-lfs.github.com/spec/v1\n", "cannot read the model as ONNX"),
         (b"", "not an ONNX model with outputs"),
         (model_of("y = Relu(x)", X).SerializeToString()[:-9], "cannot read the model as ONNX"),
-        (model_of("y = Relu(x)", X, opset=9), "the file has opset 9"),
+        (model_of("y = Add(x, x)", X, opset=6), "the file has opset 6"),
+        (model_of("y = Add(x, x)", X, opset=99), "the file has opset 99"),
         (model_of("a = Relu(y); y = Relu(a)", X), "is read before any node computes it"),
         (42, "a network is a path, bytes or a ModelProto"),
     ],
-    ids=range(7),
+    ids=range(8),
 )
 def test_a_bad_file_is_an_error_that_names_the_cause(network, message):
     with pytest.raises(al.Error, match=message):

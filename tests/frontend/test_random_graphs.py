@@ -12,12 +12,15 @@ from ansorlite.compiler.network import open_network
 from ansorlite.runtime.archive import Package
 from support.graphs import by_onnxruntime, ints, model_of, normal
 
+#: Later seeds also draw operators of several passes.
+PLAIN_SEEDS = 60
+
 
 class Grower:
     """Adds one node at a time, to a value that is usually the newest."""
 
     def __init__(self, seed):
-        self.random = Random(seed)
+        self.seed, self.random = seed, Random(seed)
         sizes = [
             self.random.choice([1, 2, 3, 4, 6, 9, 20])
             for _ in range(self.random.choice([2, 3, 4, 4]))
@@ -66,6 +69,20 @@ class Grower:
             ),
             lambda: f'Einsum<equation="...ik,...jk->...ij">({x}, {other})',
         ]
+        if self.seed >= PLAIN_SEEDS:
+            resized = ints(*shape[:-1], random.choice([2, 5, 2 * shape[-1]]))
+            places = np.random.default_rng(seed).integers(-shape[axis], shape[axis], shape)
+            mode = "linear" if rank == 3 else "cubic" if rank in (2, 4) else "nearest"
+            k = random.randint(1, shape[axis])
+            scatter = f'ScatterElements<axis={axis}, reduction="add">'
+            options += 2 * [
+                lambda: f"CumSum<reverse={seed % 2}>({x}, {w(np.int64(axis))})",
+                lambda: f"TopK<axis={axis}, largest={seed % 2}>({x}, {w(ints(k))})",
+                lambda: f'Resize<mode="{mode}">({x}, "", "", {w(resized)})',
+                lambda: f"{scatter}({x}, {w(places)}, {other})",
+                lambda: f"LogSoftmax<axis={axis}>({x})",
+                lambda: f"ReduceLogSumExp<axes=[{axis}]>({x})",
+            ]
         if rank == 4:
             groups = random.choice([n for n in (1, 2, 3, shape[1]) if shape[1] % n == 0])
             filters = (
@@ -85,13 +102,14 @@ class Grower:
         for _ in range(count):
             names = list(self.shapes)
             x, name = self.random.choice(names[-1:] * 6 + names[-3:]), f"v{len(names)}"
-            self.lines.append(f"{name} = {self.node(x, self.shapes[x])}")
+            node = self.node(x, self.shapes[x])
+            self.lines.append(f"{name}{f', {name}_places' * node.startswith('TopK')} = {node}")
             self.shapes[name] = by_onnxruntime(self.model(name), self.inputs)[name].shape
         names = list(self.shapes)
         return self.model(", ".join({names[-1]: 0, self.random.choice(names[1:]): 0}))
 
 
-@pytest.mark.parametrize("seed", range(60))
+@pytest.mark.parametrize("seed", range(PLAIN_SEEDS + 15))
 def test_a_random_graph_matches_onnxruntime(seed):
     grower = Grower(seed)
     file = grower.grown(9)

@@ -5,12 +5,15 @@ import onnx
 import onnxruntime
 
 import ansorlite as al
+from ansorlite.compiler.staged import StagedModel
+from ansorlite.measure.bench import Bench
+from ansorlite.runtime.interpreter import Interpreter
 
 
 def model_of(body, inputs, outputs="y", weights=None, opset=17):
     """`body` is in ONNX's text syntax, one node to a line or between semicolons."""
     names = ", ".join(f"float {name.strip()}" for name in outputs.split(","))
-    header = f'<ir_version: 10, opset_import: ["": {opset}, "custom": 1]>'
+    header = f'<ir_version: 10, opset_import: ["": {opset}, "custom": 1, "com.microsoft": 1]>'
     model = onnx.parser.parse_model(
         f"{header} g () => ({names}) {{ {body.replace(';', chr(10))} }}"
     )
@@ -39,6 +42,35 @@ def by_onnxruntime(model, inputs):
 def run(body, inputs, outputs="y", weights=None, opset=17, **options):
     model = model_of(body, inputs, outputs, weights, opset)
     return al.compile(model, **{"device": "cpu", **options}).run(inputs)
+
+
+def launches_of(model):
+    """Of a model that depends on values, those that its runs have needed."""
+    parts = model._stretches.values() if isinstance(model, StagedModel) else [model]
+    return [launch for part in parts for launch in part._package.plan.launches]
+
+
+def agrees(body, inputs, outputs="y", weights=None, opset=17, expected=None, tolerance=2e-5):
+    """Compare with onnxruntime, or with `expected`. Kernels must pass a GPU's check too."""
+    file = model_of(body, inputs, outputs, weights, opset)
+    model = al.compile(file, device="cpu")
+    got = model.run(inputs)
+    for name, wanted in (expected or by_onnxruntime(file, inputs)).items():
+        if wanted.dtype.kind == "f":
+            np.testing.assert_allclose(
+                got[name], wanted, tolerance, tolerance, strict=True, err_msg=name
+            )
+        else:
+            np.testing.assert_array_equal(got[name], wanted, strict=True, err_msg=name)
+    for launch in {x.definition: x for x in launches_of(model)}.values():
+        assert Bench(launch.definition, Interpreter()).check(launch.spec, None) is None, (
+            launch.label
+        )
+    return model
+
+
+def integers(low, high, *shape, dtype=np.int64, seed=0):
+    return np.random.default_rng([seed, *shape]).integers(low, high, shape).astype(dtype)
 
 
 def normal(*shape, dtype=np.float32, seed=0):

@@ -1,12 +1,20 @@
 """One small function for each ONNX operator. Importing a module registers its operators."""
 
-from ansorlite.frontend.operators import (
+from ansorlite.frontend.operators import (  # noqa: F401
     arithmetic,
+    control,
+    fused,
     indexing,
+    ordering,
     products,
+    quantized,
+    recurrent,
     reductions,
+    resizing,
+    sampling,
+    scatters,
+    selection,
     shapes,
+    spectra,
     windows,
 )
-
-__all__ = ["arithmetic", "indexing", "products", "reductions", "shapes", "windows"]

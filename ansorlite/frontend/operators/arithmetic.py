@@ -7,20 +7,23 @@ import operator
 from collections.abc import Callable
 from functools import partial
 
-from ansorlite.errors import Unsupported
+from ansorlite.errors import Error, Unsupported
+from ansorlite.frontend.folding import value_of
 from ansorlite.frontend.registry import lowers
 from ansorlite.frontend.source import dtype_of
-from ansorlite.ir import dtypes
+from ansorlite.ir import dtypes, scalars
 from ansorlite.ir.define import equal, erf, exp, maximum, minimum, sigmoid, tanh, where
-from ansorlite.ir.expr import Const, Expr, apply, cast, const
-from ansorlite.ir.tensor import Tensor, balanced, elementwise
+from ansorlite.ir.expr import TRUE, Const, Expr, apply, cast, const
+from ansorlite.ir.tensor import Tensor, balanced, compute, elementwise
 
+_LARGEST = dtypes.limits("float32")[1]
 _ONE_OPERATION = {
     "Add": "add", "Sub": "sub", "Mul": "mul", "Neg": "neg", "Abs": "abs", "Exp": "exp",
-    "Log": "log", "Sqrt": "sqrt", "Erf": "erf", "Tanh": "tanh", "Sin": "sin", "Cos": "cos",
+    "Log": "log", "Sqrt": "sqrt", "Erf": "erf", "Tanh": "tanh", "Log1p": "log1p", "Expm1": "expm1",
     "Floor": "floor", "Ceil": "ceil", "Round": "round", "Less": "lt", "LessOrEqual": "le",
     "Equal": "eq", "IsNaN": "isnan", "And": "and", "Or": "or", "Xor": "xor", "Not": "not",
-    "Where": "where",
+    "Where": "where", "BitwiseAnd": "bitwise_and", "BitwiseOr": "bitwise_or",
+    "BitwiseXor": "bitwise_xor", **{op.capitalize(): op for op in scalars.TRIGONOMETRY},
 }  # fmt: skip
 for _operator, _op in _ONE_OPERATION.items():
     lowers(_operator)(partial(Tensor.operate, _op))
@@ -47,6 +50,7 @@ _FORMULAS: dict[str, Callable[..., Expr]] = {
     "Mish": lambda x: x * tanh(_softplus(x)),
     "HardSwish": lambda x: x * _hard_sigmoid(x, 1 / 6, 0.5),
     "Sign": lambda x: cast(where(x > 0, 1, where(x < 0, -1, x)), x.dtype),
+    "BitwiseNot": lambda x: apply("bitwise_xor", x, cast(const(-1, "int64"), x.dtype)),
     "Sum": lambda *xs: balanced(operator.add, xs),
     "Mean": lambda *xs: balanced(operator.add, xs) / len(xs),
     "Max": lambda *xs: balanced(maximum, xs),
@@ -61,12 +65,18 @@ def identity(x: Tensor) -> Tensor:
     return x
 
 
-@lowers("Dropout")
+@lowers("Dropout", since=10)
 def dropout(
     x: Tensor, ratio: Tensor | float = 0.5, training: Tensor | None = None, *, seed: int = 0
-) -> Tensor:
-    if training is not None and not (isinstance(flag := training[()], Const) and not flag.value):
+) -> tuple[Tensor, Tensor]:
+    if training is not None and value_of(training, "the mode").any():
         raise Unsupported("training mode is not supported")
+    return x, compute(x.shape, lambda *_: TRUE)
+
+
+@lowers("Dropout")
+def dropout_without_mask(x: Tensor, *, ratio: float = 0.5) -> Tensor:
+    """Before opset 10, nothing says what the mask holds outside training."""
     return x
 
 
@@ -78,6 +88,38 @@ def cast_to(x: Tensor, *, to: int, saturate: int = 1, round_mode: str = "up") ->
 @lowers("CastLike")
 def cast_like(x: Tensor, like: Tensor, *, saturate: int = 1, round_mode: str = "up") -> Tensor:
     return x.astype(like.dtype)
+
+
+@lowers("BitCast", since=26)
+def bit_cast(x: Tensor, *, to: int) -> Tensor:
+    dtype = dtype_of(to)
+    if dtypes.ITEMSIZE[dtype] != dtypes.ITEMSIZE[x.dtype]:
+        raise Error(f"{x.dtype} and {dtype} differ in width")
+    if dtype != x.dtype and not {dtype, x.dtype}.isdisjoint(dtypes.HALVES):
+        raise Unsupported("16-bit floats are held in 32 bits, so their own cannot be read")
+
+    def element(value: Expr) -> Expr:
+        whole = apply("bits", value) if x.dtype in dtypes.FLOATS else value
+        if dtype in dtypes.FLOATS:
+            return apply("bits", cast(whole, scalars.SAME_WIDTH[dtype]))
+        return cast(whole, dtype)
+
+    return x if dtype == x.dtype else elementwise(element, x)
+
+
+@lowers("BitShift", since=11)
+def bit_shift(a: Tensor, b: Tensor, *, direction: str) -> Tensor:
+    """A shift by a negative count, or by the type's width or more, leaves only the sign."""
+    op = {"LEFT": "bitwise_left_shift", "RIGHT": "bitwise_right_shift"}[direction]
+
+    def element(x: Expr, places: Expr) -> Expr:
+        fits = (places >= 0) & (places < 8 * dtypes.ITEMSIZE[x.dtype])
+        rest: Expr = const(0, x.dtype)
+        if direction == "RIGHT" and x.dtype.startswith("int"):
+            rest = where(x < 0, -1, rest)
+        return apply("where", fits, apply(op, x, where(fits, places, 0)), rest)
+
+    return elementwise(element, a, b)
 
 
 @lowers("Div")
@@ -105,6 +147,17 @@ def modulo(a: Tensor, b: Tensor, *, fmod: int = 0) -> Tensor:
     return elementwise(element, a, b)
 
 
+def _by_squaring(x: Expr, y: Expr) -> Expr:
+    """No float holds every 64-bit power. Past 63, only 0, 1 and -1 have powers that fit."""
+    bits = where((y < 0) | (y > 63), 62 + apply("bitwise_and", y, 1), y)
+    result: Expr = const(1, x.dtype)
+    square = x
+    for place in range(6):
+        result *= where(equal(apply("bitwise_and", bits, 1 << place), 0), 1, square)
+        square *= square
+    return apply("where", (y < 0) & ((x > 1) | (x + 1 < 0)), 0, result)
+
+
 @lowers("Pow")
 def power(base: Tensor, exponent: Tensor) -> Tensor:
     is_whole = exponent.dtype in dtypes.INTEGERS
@@ -115,7 +168,7 @@ def power(base: Tensor, exponent: Tensor) -> Tensor:
         if base.dtype in dtypes.FLOATS and not is_whole:
             return cast(x**y, base.dtype)
         if base.dtype in ("int64", "uint64") and is_whole:
-            raise Unsupported("powers of 64-bit integers are exact only up to the cube")
+            return _by_squaring(x, cast(y, "int64"))
         wide = cast(x, "float64") ** cast(y, "float64")
         if is_whole and base.dtype in dtypes.INTEGERS:  # The last bit may be low, and a cast cuts.
             wide = apply("where", y < 0, wide, apply("round", wide))
@@ -124,10 +177,15 @@ def power(base: Tensor, exponent: Tensor) -> Tensor:
     return elementwise(element, base, exponent)
 
 
-@lowers("Clip")
+@lowers("Clip", since=11)
 def clip(x: Tensor, low: Tensor | None = None, high: Tensor | None = None) -> Tensor:
     raised: Tensor = x if low is None else maximum(x, low)
     return raised if high is None else minimum(raised, high)
+
+
+@lowers("Clip")
+def clip_by_attributes(x: Tensor, *, min: float = -_LARGEST, max: float = _LARGEST) -> Tensor:
+    return elementwise(lambda v: minimum(maximum(v, min), max), x)
 
 
 @lowers("IsInf")
@@ -149,6 +207,36 @@ def leaky_relu(x: Tensor, *, alpha: float = 0.01) -> Tensor:
 @lowers("Elu")
 def elu(x: Tensor, *, alpha: float = 1.0) -> Tensor:
     return elementwise(lambda v: where(v < 0, alpha * apply("expm1", v), v), x)
+
+
+@lowers("Selu")
+def selu(
+    x: Tensor, *, alpha: float = 1.67326319217681885, gamma: float = 1.05070102214813232
+) -> Tensor:
+    return elu(x, alpha=alpha) * gamma
+
+
+@lowers("Celu", since=12)
+def celu(x: Tensor, *, alpha: float = 1.0) -> Tensor:
+    return elementwise(lambda v: maximum(v, 0) + minimum(alpha * apply("expm1", v / alpha), 0), x)
+
+
+@lowers("ThresholdedRelu")
+def thresholded_relu(x: Tensor, *, alpha: float = 1.0) -> Tensor:
+    return elementwise(lambda v: where(v > alpha, v, 0), x)
+
+
+@lowers("Shrink", since=9)
+def shrink(x: Tensor, *, bias: float = 0.0, lambd: float = 0.5) -> Tensor:
+    real = x if x.dtype in dtypes.FLOATS else x.astype("float64")
+    return elementwise(
+        lambda v: cast(where(v < -lambd, v + bias, where(v > lambd, v - bias, 0)), x.dtype), real
+    )
+
+
+@lowers("Swish", since=24)
+def swish(x: Tensor, *, alpha: float = 1.0) -> Tensor:
+    return elementwise(lambda v: v * sigmoid(v * alpha), x)
 
 
 @lowers("HardSigmoid")

@@ -8,16 +8,17 @@ from collections.abc import Sequence
 import numpy as np
 
 from ansorlite.errors import Error
-from ansorlite.frontend.folding import is_known, value_of
+from ansorlite.frontend.folding import integers, is_known, value_of
 from ansorlite.frontend.operators.shapes import replaced, static
 from ansorlite.frontend.registry import lowers
 from ansorlite.ir import dtypes
-from ansorlite.ir.expr import Expr, all_of, apply, cast, const
+from ansorlite.ir.define import equal
+from ansorlite.ir.expr import Expr, all_of, apply, cast, const, position
 from ansorlite.ir.index import Ix
 from ansorlite.ir.tensor import Tensor, compute
 
 
-def _check_known(indices: Tensor, extents: Sequence[int]) -> None:
+def check_known(indices: Tensor, extents: Sequence[int]) -> None:
     if indices.size != 0 and is_known(indices):
         values, limit = value_of(indices), np.array(extents)
         if ((values < -limit) | (values >= limit)).any():
@@ -39,7 +40,7 @@ def look_up(x: Tensor, indices: Sequence[Ix | Expr]) -> Expr:
 @lowers("Gather")
 def gather(x: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
     dim = x.dim(axis)
-    _check_known(indices, [static(x)[dim]])
+    check_known(indices, [static(x)[dim]])
     end = dim + indices.rank
     shape = x.shape[:dim] + indices.shape + x.shape[dim + 1 :]
     return compute(shape, lambda *i: look_up(x, [*i[:dim], indices[i[dim:end]], *i[end:]]))
@@ -48,7 +49,7 @@ def gather(x: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
 @lowers("GatherElements")
 def gather_elements(x: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
     dim = x.dim(axis)
-    _check_known(indices, [static(x)[dim]])
+    check_known(indices, [static(x)[dim]])
     sizes = enumerate(zip(static(indices), static(x), strict=True))
     if any(wanted > extent for other, (wanted, extent) in sizes if other != dim):
         raise Error(f"indices of the shape {list(indices.shape)} do not fit in {list(x.shape)}")
@@ -58,10 +59,47 @@ def gather_elements(x: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
 @lowers("GatherND")
 def gather_nd(x: Tensor, indices: Tensor, *, batch_dims: int = 0) -> Tensor:
     depth, end = static(indices)[-1], indices.rank - 1
-    _check_known(indices, static(x)[batch_dims:][:depth])
+    check_known(indices, static(x)[batch_dims:][:depth])
 
     def element(*i: Ix) -> Expr:
         picked = [indices[(*i[:end], k)] for k in range(depth)]
         return look_up(x, [*i[:batch_dims], *picked, *i[end:]])
 
     return compute(indices.shape[:-1] + x.shape[batch_dims + depth :], element)
+
+
+@lowers("OneHot", since=11)
+def one_hot(indices: Tensor, depth: Tensor, values: Tensor, *, axis: int = -1) -> Tensor:
+    return _one_hot(indices, depth, values, axis, wraps=True)
+
+
+@lowers("OneHot", since=9)
+def one_hot_from_zero(indices: Tensor, depth: Tensor, values: Tensor, *, axis: int = -1) -> Tensor:
+    return _one_hot(indices, depth, values, axis, wraps=False)
+
+
+def _one_hot(indices: Tensor, depth: Tensor, values: Tensor, axis: int, wraps: bool) -> Tensor:
+    (classes,), dim = integers(depth, "the depth"), range(indices.rank + 1)[axis]
+    pair = values.reshape([2])
+
+    def element(*i: Ix) -> Expr:
+        index = cast(indices[i[:dim] + i[dim + 1 :]], "int64")
+        index = apply("where", index < 0, index + classes, index) if wraps else index
+        return apply("where", equal(index, position(i[dim])), pair[1], pair[0])
+
+    return compute([*indices.shape[:dim], classes, *indices.shape[dim:]], element)
+
+
+@lowers("ReverseSequence", since=10)
+def reverse_sequence(
+    x: Tensor, lengths: Tensor, *, batch_axis: int = 1, time_axis: int = 0
+) -> Tensor:
+    if {batch_axis, time_axis} != {0, 1} or lengths.shape != (x.shape[batch_axis],):
+        raise Error(f"the lengths {lengths!r} do not fit the batch of {x!r}")
+
+    def element(*i: Ix) -> Expr:
+        length, time = lengths[i[batch_axis]], position(i[time_axis])
+        source = apply("where", time < length, length - 1 - time, time)
+        return look_up(x, replaced(i, time_axis, source))
+
+    return compute(x.shape, element)

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import math
 import string
+from collections.abc import Callable
 
 from ansorlite.errors import Error, Unsupported
-from ansorlite.frontend.operators.shapes import concat, static
+from ansorlite.frontend.operators.indexing import look_up
+from ansorlite.frontend.operators.shapes import at_or, concat, moved, static
 from ansorlite.frontend.registry import lowers
 from ansorlite.ir.define import equal, exp, tanh, where
-from ansorlite.ir.expr import Expr, apply, const, less
-from ansorlite.ir.index import Ix
+from ansorlite.ir.expr import Expr, apply, const, position
+from ansorlite.ir.index import Ix, highest
 from ansorlite.ir.structure import multiply
 from ansorlite.ir.tensor import Tensor, broadcast_shape, compute, elementwise, sum_over
 
@@ -54,6 +56,11 @@ def matmul(a: Tensor, b: Tensor) -> Tensor:
     return einsum(a, b, equation=f"...{m}k,...k{n}->...{m}{n}")
 
 
+def swapped(x: Tensor) -> Tensor:
+    """Each matrix transposed. A vector stays as it is."""
+    return moved(x, -1, -2) if x.rank > 1 else x
+
+
 @lowers("Gemm")
 def gemm(
     a: Tensor,
@@ -65,14 +72,37 @@ def gemm(
     transA: int = 0,  # noqa: N803
     transB: int = 0,  # noqa: N803
 ) -> Tensor:
-    y = matmul(a.transpose(1, 0) if transA else a, b.transpose(1, 0) if transB else b)
+    y = matmul(swapped(a) if transA else a, b.transpose(1, 0) if transB else b)
     scales = [int(scale) if scale == int(scale) else scale for scale in (alpha, beta)]
     if c is None or beta == 0:
         return (y if alpha == 1 else y * scales[0]).astype(a.dtype)
     return elementwise(lambda p, q: p * scales[0] + q * scales[1], y, c).astype(a.dtype)
 
 
-def _split_heads(x: Tensor, heads: int) -> Tensor:
+@lowers("GroupedMatMul", since=29)
+def grouped_matmul(
+    x: Tensor,
+    weights: Tensor,
+    groups: Tensor,
+    bias: Tensor | None = None,
+    *,
+    transB: int = 0,  # noqa: N803
+) -> Tensor:
+    """Each row reads its own matrix in place; ONNX's definition would first copy them all."""
+    w = swapped(weights) if transB else weights
+    if x.shape != (groups.shape[0], w.shape[1]) or (
+        bias is not None and bias.shape != w.shape[::2]
+    ):
+        raise Error(f"{weights!r}, its bias and {groups!r} do not fit {x!r}")
+
+    def element(m: Ix, s: Ix, n: Ix) -> Expr:
+        total = sum_over(x.shape[1], lambda k: x[m, k] * look_up(w, [groups[m, s], k, n]))
+        return total if bias is None else total + bias[groups[m, s], n]
+
+    return compute([*groups.shape, w.shape[2]], element)
+
+
+def split_heads(x: Tensor, heads: int) -> Tensor:
     if x.rank == 4:
         return x
     return x.reshape([*x.shape[:2], heads, x.shape[2] // heads]).transpose(0, 2, 1, 3)
@@ -82,6 +112,49 @@ def _share_heads(x: Tensor, heads: Ix) -> Tensor:
     """Repeat each key or value head for the query heads of its group."""
     group = heads // x.shape[1]
     return compute([x.shape[0], heads, *x.shape[2:]], lambda b, h, s, d: x[b, h // group, s, d])
+
+
+def merged_heads(y: Tensor) -> Tensor:
+    batch, heads, length, depth = y.shape
+    return y.transpose(0, 2, 1, 3).reshape([batch, length, heads * depth])
+
+
+def attend(
+    queries: Tensor, keys: Tensor, values: Tensor, score: Callable[..., Expr], guarded: bool
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """The result, and on the way to it the products, the scores and the weights.
+
+    `score(product, batch, head, query, key)` scales and masks. If `guarded`, a row that is wholly
+    masked gives zeros.
+    """
+    heads = queries.shape[1]
+    if heads % keys.shape[1] or keys.shape[:3] != values.shape[:3]:
+        raise Error(f"{keys!r} and {values!r} do not fit {queries!r}")
+    products = matmul(queries, _share_heads(keys, heads).transpose(0, 1, 3, 2))
+    scores = compute(products.shape, lambda *i: score(products[i], *i))
+    peak = scores.max(-1, keepdims=True)
+    weights = exp(scores - peak)
+    weights /= weights.sum(-1, keepdims=True)
+    if guarded:
+        weights = elementwise(lambda top, p: where(equal(top, -math.inf), 0, p), peak, weights)
+    return matmul(weights, _share_heads(values, heads)), products, scores, weights
+
+
+def check_broadcasts(x: Tensor, shape: tuple[Ix, ...]) -> None:
+    if broadcast_shape(x.shape, shape) != shape:
+        raise Error(f"{x!r} does not broadcast to {list(shape)}")
+
+
+def _lengthened(mask: Tensor, length: Ix) -> Tensor:
+    """A mask that is shorter than the keys hides the rest."""
+    if mask.shape[-1] == length:
+        return mask
+    if mask.shape[-1] == 1:
+        raise Unsupported("a mask of one key could be meant to broadcast, or to hide the others")
+    hidden = const(0 if mask.dtype == "bool" else -math.inf, mask.dtype)
+    if static(mask)[-1] > highest(length):
+        raise Error(f"{mask!r} is longer than the {length} keys")
+    return compute([*mask.shape[:-1], length], lambda *i: at_or(mask, i, hidden))
 
 
 @lowers("Attention", since=23)
@@ -101,36 +174,43 @@ def attention(
     softcap: float = 0.0,
     softmax_precision: int = 0,
     qk_matmul_output_mode: int = 0,
+    left_window_size: int = -1,
+    right_window_size: int = -1,
 ) -> tuple[Tensor, ...]:
-    queries = _split_heads(q, q_num_heads)
-    keys, values = _split_heads(k, kv_num_heads), _split_heads(v, kv_num_heads)
+    queries = split_heads(q, q_num_heads)
+    keys, values = split_heads(k, kv_num_heads), split_heads(v, kv_num_heads)
     past = 0
-    if past_key is not None and past_value is not None:
+    if past_key is not None and past_value is not None and lengths is None:
         keys, values = concat(past_key, keys, axis=2), concat(past_value, values, axis=2)
         past = static(past_key)[2]
-    if lengths is not None or (mask is not None and mask.shape[-1] != keys.shape[2]):
-        raise Unsupported("key lengths, and masks shorter than the keys, are not supported")
-    batch, heads, length, depth = static(queries)
-    products = matmul(queries, _share_heads(keys, heads).transpose(0, 1, 3, 2))
+    elif past_key is not None or past_value is not None:
+        raise Error("past keys and values come together, and without key lengths")
+    if mask is not None:
+        mask = _lengthened(mask, keys.shape[2])
+        check_broadcasts(mask, (*queries.shape[:3], keys.shape[2]))
+    _, _, length, depth = static(queries)
+    factor, ahead = depth**-0.5 if scale is None else scale, 0 if is_causal else right_window_size
 
-    def score(*i: Ix) -> Expr:
-        value = products[i] * (depth**-0.5 if scale is None else scale)
-        if softcap > 0:
-            value = softcap * tanh(value / softcap)
+    def capped(product: Expr) -> Expr:
+        value = product * factor
+        return softcap * tanh(value / softcap) if softcap > 0 else value
+
+    def score(product: Expr, *i: Ix) -> Expr:
+        value, key = capped(product), position(i[3])
+        query = position(i[2]) + (past if lengths is None else lengths[i[0]] - length)
         if mask is not None:
             bias = mask.broadcast_at(i)
             if mask.dtype == "bool":
                 bias = where(bias, const(0, q.dtype), -math.inf)
             value = value + bias
-        return apply("where", less(i[2] + past, i[3]), -math.inf, value) if is_causal else value
+        if lengths is not None:
+            value = apply("where", key < lengths[i[0]], value, -math.inf)
+        if left_window_size >= 0:
+            value = apply("where", key < query - left_window_size, -math.inf, value)
+        return apply("where", query + ahead < key, -math.inf, value) if ahead >= 0 else value
 
-    scores = compute(products.shape, score)
-    peak = scores.max(-1, keepdims=True)
-    weights = exp(scores - peak)
-    weights /= weights.sum(-1, keepdims=True)
-    if mask is not None:  # A row that is wholly masked gives zeros.
-        weights = elementwise(lambda top, p: where(equal(top, -math.inf), 0, p), peak, weights)
-    y = matmul(weights, _share_heads(values, heads))
-    if q.rank == 3:
-        y = y.transpose(0, 2, 1, 3).reshape([batch, length, heads * y.shape[3]])
-    return y.astype(q.dtype), keys, values
+    guarded = mask is not None or lengths is not None or left_window_size >= 0
+    y, products, scores, weights = attend(queries, keys, values, score, guarded)
+    shown = {0: products * factor, 1: elementwise(capped, products), 2: scores, 3: weights}
+    y = merged_heads(y) if q.rank == 3 else y
+    return y.astype(q.dtype), keys, values, shown[qk_matmul_output_mode].astype(q.dtype)

@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+import math
+from collections.abc import Callable, Iterable, Sequence
 
-from ansorlite.errors import Unsupported
+from ansorlite.errors import Error, Unsupported
 from ansorlite.frontend.folding import integers
-from ansorlite.frontend.operators.shapes import Ints
+from ansorlite.frontend.operators.shapes import Ints, at_or
 from ansorlite.frontend.registry import lowers
 from ansorlite.ir import dtypes
-from ansorlite.ir.define import exp, log, softmax, sqrt
-from ansorlite.ir.expr import cast
-from ansorlite.ir.index import product
-from ansorlite.ir.tensor import Tensor, elementwise
+from ansorlite.ir.define import equal, exp, log, softmax, sqrt, where
+from ansorlite.ir.expr import Expr, apply, cast
+from ansorlite.ir.index import Ix, product
+from ansorlite.ir.tensor import Tensor, compute, elementwise, sum_over
 
 Reducer = Callable[[Tensor, list[int], bool], Tensor]
 
@@ -20,6 +21,13 @@ Reducer = Callable[[Tensor, list[int], bool], Tensor]
 def _length(x: Tensor, axes: list[int], keepdims: bool) -> Tensor:
     real = x if x.dtype in dtypes.FLOATS else x.astype("float64")
     return (real * real).reduce("sum", axes, keepdims, lambda total, _: cast(sqrt(total), x.dtype))
+
+
+def _log_sum_exp(x: Tensor, axes: list[int], keepdims: bool) -> Tensor:
+    real = x if x.dtype in dtypes.FLOATS else x.astype("float64")
+    peak = elementwise(lambda top: where(abs(top) < math.inf, top, 0), real.max(axes, True))
+    total: Tensor = log(exp(real - peak).sum(axes, keepdims))
+    return (total + peak.reshape(total.shape)).astype(x.dtype)
 
 
 _REDUCERS: dict[str, Reducer] = {
@@ -31,6 +39,8 @@ _REDUCERS: dict[str, Reducer] = {
     "ReduceSumSquare": lambda x, axes, keep: (x * x).sum(axes, keep),
     "ReduceL1": lambda x, axes, keep: abs(x).sum(axes, keep),
     "ReduceL2": _length,
+    "ReduceLogSum": lambda x, axes, keep: log(x.sum(axes, keep)).astype(x.dtype),
+    "ReduceLogSumExp": _log_sum_exp,
 }
 
 
@@ -58,6 +68,11 @@ def global_max_pool(x: Tensor) -> Tensor:
     return x.max(range(2, x.rank), keepdims=True)
 
 
+@lowers("GlobalLpPool")
+def global_lp_pool(x: Tensor, *, p: int = 2) -> Tensor:
+    return (abs(x) ** p).sum(range(2, x.rank), keepdims=True) ** (1 / p)
+
+
 @lowers("Softmax", since=13)
 def softmax_along(x: Tensor, *, axis: int = -1) -> Tensor:
     return softmax(x, axis)
@@ -70,9 +85,13 @@ def softmax_from(x: Tensor, *, axis: int = 1) -> Tensor:
 
 @lowers("LogSoftmax", since=13)
 def log_softmax_along(x: Tensor, *, axis: int | list[int] = -1) -> Tensor:
+    """The maximum's own 1 stays out of the sum, which would round away all that is far below it."""
     shifted = x - x.max(axis, keepdims=True)
-    result: Tensor = shifted - log(exp(shifted).sum(axis, keepdims=True))
-    return result
+    peaks = equal(shifted, 0).astype(x.dtype).sum(axis, keepdims=True)
+    others = elementwise(lambda v: where(equal(v, 0), 0, exp(v)), shifted).sum(axis, keepdims=True)
+    return elementwise(
+        lambda v, n, rest: v - apply("log1p", rest + (n - 1)), shifted, peaks, others
+    )
 
 
 @lowers("LogSoftmax")
@@ -90,11 +109,38 @@ def standardised(x: Tensor, axes: Iterable[int], epsilon: float) -> tuple[Tensor
     return centred * inverse, mean, inverse
 
 
-def _per_channel(parameter: Tensor, x: Tensor) -> Tensor:
+def per_channel(parameter: Tensor, x: Tensor) -> Tensor:
     return parameter.reshape([x.shape[1] if x.rank > 1 else 1, *[1] * (x.rank - 2)])
 
 
-@lowers("LayerNormalization", since=17)
+@lowers("MeanVarianceNormalization", since=9)
+def mean_variance_norm(
+    x: Tensor, *, axes: Sequence[int] = (0, 2, 3), epsilon: float = 1e-9
+) -> Tensor:
+    """In two passes, where ONNX's definition before opset 29 subtracts two large squares."""
+    centred = x - x.mean(axes or None, keepdims=True)
+    result: Tensor = centred / (sqrt((centred * centred).mean(axes or None, True)) + epsilon)
+    return result
+
+
+@lowers("LpNormalization")
+def lp_norm(x: Tensor, *, axis: int = -1, p: int = 2) -> Tensor:
+    length = {1: _REDUCERS["ReduceL1"], 2: _length}[p](x, [axis], True)
+    return elementwise(lambda v, n: where(equal(n, 0), 0, v / n), x, length)
+
+
+@lowers("LRN")
+def local_response_norm(
+    x: Tensor, *, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1.0
+) -> Tensor:
+    def element(n: Ix, c: Ix, *place: Ix) -> Expr:
+        squares = sum_over(size, lambda k: at_or(x, [n, c + k - (size - 1) // 2, *place], 0) ** 2)
+        return x[(n, c, *place)] / (bias + alpha / size * squares) ** beta
+
+    return compute(x.shape, element)
+
+
+@lowers("LayerNormalization")  # onnxruntime writes it into files of opsets before 17 too.
 def layer_norm(
     x: Tensor,
     scale: Tensor,
@@ -120,7 +166,7 @@ def rms_norm(
 @lowers("InstanceNormalization")
 def instance_norm(x: Tensor, scale: Tensor, bias: Tensor, *, epsilon: float = 1e-5) -> Tensor:
     unit = standardised(x, range(2, x.rank), epsilon)[0]
-    return unit * _per_channel(scale, x) + _per_channel(bias, x)
+    return unit * per_channel(scale, x) + per_channel(bias, x)
 
 
 @lowers("GroupNormalization", since=21)
@@ -135,7 +181,19 @@ def group_norm(
 ) -> Tensor:
     groups = x.reshape([x.shape[0], num_groups, product(x.shape[1:]) // num_groups])
     unit = standardised(groups, [2], epsilon)[0].reshape(x.shape)
-    return unit * _per_channel(scale, x) + _per_channel(bias, x)
+    return unit * per_channel(scale, x) + per_channel(bias, x)
+
+
+@lowers("GroupNormalization", since=18)
+def group_norm_by_group(
+    x: Tensor, scale: Tensor, bias: Tensor, *, num_groups: int, epsilon: float = 1e-5
+) -> Tensor:
+    """Before opset 21, each group has one scale and one bias."""
+    if not scale.shape == bias.shape == (num_groups,):
+        raise Error(f"the scale and the bias need one value for each of {num_groups} groups")
+    share = x.shape[1] // num_groups
+    scale, bias = (compute(x.shape[1:2], lambda c, p=p: p[c // share]) for p in (scale, bias))
+    return group_norm(x, scale, bias, num_groups=num_groups, epsilon=epsilon)
 
 
 @lowers("BatchNormalization")
@@ -144,14 +202,16 @@ def batch_norm(
     *statistics: Tensor,
     epsilon: float = 1e-5,
     momentum: float = 0.9,
+    spatial: int = 1,
     training_mode: int = 0,
+    outputs: int = 1,
 ) -> Tensor:
-    if training_mode:
+    if training_mode or outputs > 1:  # Before opset 14, further outputs mean training.
         raise Unsupported("training mode is not supported")
     return elementwise(
         lambda v, scale, bias, mean, variance: (
             (v - mean) * (scale / sqrt(variance + epsilon)) + bias
         ),
         x,
-        *(_per_channel(parameter, x) for parameter in statistics),
+        *(per_channel(p, x) if spatial else p.reshape(x.shape[1:]) for p in statistics),
     ).astype(x.dtype)

@@ -8,9 +8,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ansorlite.errors import Error, Unsupported
-from ansorlite.frontend.folding import integers, value_of
+from ansorlite.errors import Error
+from ansorlite.frontend.folding import integers, is_known, value_of
 from ansorlite.frontend.registry import lowers
+from ansorlite.frontend.source import dtype_of
 from ansorlite.ir import dtypes
 from ansorlite.ir.expr import Expr, Operand, apply, cast, const, inside, less, position
 from ansorlite.ir.index import Ix, highest, product
@@ -27,10 +28,24 @@ def replaced(indices: Sequence[Ix], dim: int, index: Ix | Expr) -> list[Ix | Exp
     return [*indices[:dim], index, *indices[dim + 1 :]]
 
 
+def scalar(x: Tensor) -> Expr:
+    if x.size != 1:
+        raise Error(f"one number is needed, not a tensor of the shape {list(x.shape)}")
+    return x[[0] * x.rank]
+
+
+def moved(x: Tensor, source: int, destination: int) -> Tensor:
+    """The tensor with one dimension in another place."""
+    order = [dim for dim in range(x.rank) if dim != x.dim(source)]
+    order.insert(x.dim(destination), x.dim(source))
+    return x.transpose(*order)
+
+
 @lowers("Constant")
 def literal(
     *,
     value: Tensor | None = None,
+    sparse_value: Tensor | None = None,
     value_float: float | None = None,
     value_floats: list[float] | None = None,
     value_int: int | None = None,
@@ -38,6 +53,8 @@ def literal(
 ) -> Tensor:
     if value is not None:
         return value
+    if sparse_value is not None:
+        return sparse_value
     if value_float is not None or value_floats is not None:
         return constant(np.array(value_floats if value_float is None else value_float, np.float32))
     return constant(np.array(value_ints if value_int is None else value_int, np.int64))
@@ -54,7 +71,15 @@ def arange(start: Tensor, limit: Tensor, delta: Tensor, *, stash_type: int = 1) 
     first, last, step = (value_of(x, "each bound").item() for x in (start, limit, delta))
     count = max(math.ceil((last - first) / step), 0)
     held = "int64" if isinstance(step, int) else dtypes.in_registers(start.dtype)
+    if not (is_known(start) and is_known(delta)):
+        first, step = (cast(scalar(x), held) for x in (start, delta))
     return compute([count], lambda i: cast(cast(position(i), held) * step + first, start.dtype))
+
+
+@lowers("EyeLike", since=9)
+def eye_like(x: Tensor, *, dtype: int | None = None, k: int = 0) -> Tensor:
+    kind = x.dtype if dtype is None else dtype_of(dtype)
+    return compute(x.shape, lambda i, j: cast(inside([j - i - k], [1]), kind))
 
 
 @lowers("Shape")
@@ -101,6 +126,27 @@ def transpose(x: Tensor, *, perm: list[int] | None = None) -> Tensor:
     return x.transpose(*(reversed(range(x.rank)) if perm is None else perm))
 
 
+@lowers("DepthToSpace")
+def depth_to_space(x: Tensor, *, blocksize: int, mode: str = "DCR") -> Tensor:
+    n, c, h, w = static(x)
+    side, depth = blocksize, c // blocksize**2
+    layouts = {
+        "DCR": ([side, side, depth], (3, 4, 1, 5, 2)),
+        "CRD": ([depth, side, side], (1, 4, 2, 5, 3)),
+    }
+    parts, order = layouts[mode]
+    return x.reshape([n, *parts, h, w]).transpose(0, *order).reshape([n, depth, h * side, w * side])
+
+
+@lowers("SpaceToDepth")
+def space_to_depth(x: Tensor, *, blocksize: int, mode: str = "DCR") -> Tensor:
+    n, c, h, w = static(x)
+    blocks = x.reshape([n, c, h // blocksize, blocksize, w // blocksize, blocksize])
+    depth = {"DCR": (3, 5, 1), "CRD": (1, 3, 5)}[mode]
+    shape = [n, c * blocksize**2, h // blocksize, w // blocksize]
+    return blocks.transpose(0, *depth, 2, 4).reshape(shape)
+
+
 @lowers("Expand")
 def expand(x: Tensor, shape: Tensor) -> Tensor:
     full = broadcast_shape(x.shape, integers(shape, "the shape"))
@@ -113,7 +159,7 @@ def tile(x: Tensor, repeats: Tensor) -> Tensor:
     return compute(shape, lambda *i: x[[k % (e or 1) for k, e in zip(i, x.shape, strict=True)]])
 
 
-@lowers("Slice", since=10)
+@lowers("Slice")
 def strided_slice(
     x: Tensor, starts: Ints, ends: Ints, axes: Ints = None, steps: Ints = None
 ) -> Tensor:
@@ -174,7 +220,7 @@ def at_or(x: Tensor, indices: Sequence[Ix], fill: Operand) -> Expr:
 @lowers("Pad", since=11)
 def pad(
     x: Tensor,
-    pads: Tensor,
+    pads: Ints,
     value: Tensor | None = None,
     axes: Ints = None,
     *,
@@ -185,10 +231,12 @@ def pad(
     before, after = [0] * x.rank, [0] * x.rank
     for dim, a, b in zip(dims, amounts[: len(dims)], amounts[len(dims) :], strict=True):
         before[dim], after[dim] = a, b
-    if mode not in ("constant", "edge", "reflect", "wrap") or (
-        mode != "constant" and min(amounts, default=0) < 0
-    ):
-        raise Unsupported(f"mode {mode!r} is not supported with the pads {amounts}")
+    if mode not in ("constant", "edge", "reflect", "wrap"):
+        raise Error(f"{mode!r} is not a kind of padding")
+    if mode != "constant" and min(amounts, default=0) < 0:  # What is cut off is not repeated.
+        ends = [extent + min(b, 0) for extent, b in zip(static(x), after, strict=True)]
+        x = strided_slice(x, [max(-a, 0) for a in before], [max(end, 0) for end in ends])
+        before, after = ([max(amount, 0) for amount in side] for side in (before, after))
 
     def folded_back(index: Ix, extent: int) -> Ix | Expr:
         if mode == "wrap" or extent == 1:
@@ -198,13 +246,22 @@ def pad(
         return extent - 1 - abs(position(index % (2 * extent - 2) - (extent - 1)))
 
     def element(*i: Ix) -> Expr:
-        moved = [k - a for k, a in zip(i, before, strict=True)]
+        shifted = [k - a for k, a in zip(i, before, strict=True)]
         if mode == "constant":
-            return at_or(x, moved, const(0, x.dtype) if value is None else value[[0] * value.rank])
-        padded = zip(moved, static(x), before, after, strict=True)
+            return at_or(
+                x, shifted, const(0, x.dtype) if value is None else value[[0] * value.rank]
+            )
+        padded = zip(shifted, static(x), before, after, strict=True)
         return x[[folded_back(k, extent) if a or b else k for k, extent, a, b in padded]]
 
     return compute([e + a + b for e, a, b in zip(x.shape, before, after, strict=True)], element)
+
+
+@lowers("Pad")
+def pad_by_attributes(
+    x: Tensor, *, pads: list[int], mode: str = "constant", value: float = 0.0
+) -> Tensor:
+    return pad(x, pads, compute([], lambda: const(value, x.dtype)), mode=mode)
 
 
 @lowers("Trilu", since=14)

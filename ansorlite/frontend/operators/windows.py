@@ -7,12 +7,14 @@ from dataclasses import dataclass
 from typing import Any
 
 from ansorlite.errors import Error, Unsupported
+from ansorlite.frontend.folding import integers
 from ansorlite.frontend.operators.shapes import at_or, static
 from ansorlite.frontend.registry import lowers
 from ansorlite.ir import scalars
-from ansorlite.ir.expr import Expr, all_of, apply, const, inside, less, position
-from ansorlite.ir.index import Ix, product
-from ansorlite.ir.tensor import Tensor, compute, reduce_over, sum_over
+from ansorlite.ir.define import equal, isnan
+from ansorlite.ir.expr import Expr, all_of, apply, as_index, const, inside, less, position
+from ansorlite.ir.index import Ix, flatten, product, unflatten
+from ansorlite.ir.tensor import Tensor, compute, kept, placeholder, reduce_over, sum_over
 
 Sizes = Sequence[int]
 
@@ -83,7 +85,7 @@ def slides(
     return found
 
 
-def _taps(window: Sequence[Slide], place: Sequence[Ix], tap: Sequence[Ix]) -> list[Ix]:
+def taps_at(window: Sequence[Slide], place: Sequence[Ix], tap: Sequence[Ix]) -> list[Ix]:
     return [slide.tap(p, t) for slide, p, t in zip(window, place, tap, strict=True)]
 
 
@@ -112,7 +114,7 @@ def conv(
     def element(n: Ix, f: Ix, *place: Ix) -> Expr:
         def term(c: Ix, *tap: Ix) -> Expr:
             channel = f // (filters // group) * depth + c
-            return at_or(x, [n, channel, *_taps(window, place, tap)], 0) * w[(f, c, *tap)]
+            return at_or(x, [n, channel, *taps_at(window, place, tap)], 0) * w[(f, c, *tap)]
 
         total = sum_over([depth, *kernel], term)
         return total if bias is None else total + bias[f]
@@ -120,7 +122,7 @@ def conv(
     return compute([x.shape[0], filters, *(slide.positions for slide in window)], element)
 
 
-@lowers("ConvTranspose")
+@lowers("ConvTranspose", since=11)
 def conv_transpose(
     x: Tensor,
     w: Tensor,
@@ -131,6 +133,7 @@ def conv_transpose(
     group: int = 1,
     kernel_shape: Sizes | None = None,
     output_padding: Sizes | None = None,
+    output_shape: Sizes | None = None,
     pads: Sizes | None = None,
     strides: Sizes | None = None,
 ) -> Tensor:
@@ -140,8 +143,9 @@ def conv_transpose(
     if x.shape[1] != depth * group or (bias is not None and bias.shape != (share * group,)):
         raise Error(f"{w!r} and its bias do not fit {x!r} in {group} groups")
     amounts, spreads = _padding(auto_pad, pads, count), []
-    for extent, taps, stride, dilation, extra, before, after in zip(
+    for extent, wanted, taps, stride, dilation, extra, before, after in zip(
         static(x)[2:],
+        output_shape[-count:] if output_shape else [-1] * count,
         kernel,
         strides or [1] * count,
         dilations or [1] * count,
@@ -151,7 +155,12 @@ def conv_transpose(
         strict=True,
     ):
         full = (extent - 1) * stride + (taps - 1) * dilation + 1 + extra
-        if auto_pad.startswith("SAME"):
+        if wanted >= 0:
+            if wanted - full >= stride:
+                raise Error(f"an input of {extent} cannot give an output of {wanted}")
+            before = _halves(max(full - wanted, 0), auto_pad)[0]
+            after = full - wanted - before
+        elif auto_pad.startswith("SAME"):
             if full < extent * stride:
                 raise Unsupported("SAME padding has no agreed size for a kernel below its stride")
             before, after = _halves(full - extent * stride, auto_pad)
@@ -171,6 +180,18 @@ def conv_transpose(
         return total if bias is None else total + bias[f]
 
     return compute([x.shape[0], share * group, *(spread.positions for spread in spreads)], element)
+
+
+@lowers("ConvTranspose", passing_to=conv_transpose)
+def early_conv_transpose(x: Tensor, w: Tensor, bias: Tensor | None = None, **window: Any) -> Tensor:
+    """Before opset 11, the specification and the runtimes cut an odd element from opposite ends."""
+    y = conv_transpose(x, w, bias, **window)
+    if "output_shape" in window or window.get("auto_pad", "").startswith("SAME"):
+        uncut: dict[str, Any] = {"auto_pad": "VALID", "output_shape": None}
+        spans = zip(static(conv_transpose(x, w, **window | uncut)), static(y), strict=True)
+        if any(full > size and (full - size) % 2 for full, size in spans):
+            raise Unsupported("uneven padding has no agreed side before opset 11")
+    return y
 
 
 @dataclass(frozen=True)
@@ -197,6 +218,33 @@ class _Spread:
         return moved // self.stride, step, less(moved % self.stride, 1)
 
 
+@lowers("Col2Im", since=18)
+def columns_to_image(
+    x: Tensor,
+    image_shape: Tensor,
+    block_shape: Tensor,
+    *,
+    dilations: Sizes | None = None,
+    pads: Sizes | None = None,
+    strides: Sizes | None = None,
+) -> Tensor:
+    sizes, kernel = integers(image_shape, "the image's shape"), integers(block_shape, "the block's")
+    image = placeholder([x.shape[0], x.shape[1] // product(kernel), *sizes])
+    window = slides(image, kernel, strides, dilations, pads, "NOTSET")
+    blocks = x.reshape([*image.shape[:2], *kernel, *(slide.positions for slide in window)])
+
+    def term(n: Ix, c: Ix, place: Sizes, tap: Sizes) -> Expr:
+        spans = [
+            (p + s.before - t * s.dilation, s.stride)
+            for s, p, t in zip(window, place, tap, strict=True)
+        ]
+        meets = all_of([less(start % stride, 1) for start, stride in spans])
+        value = at_or(blocks, [n, c, *tap, *(start // stride for start, stride in spans)], 0)
+        return apply("where", meets, value, 0)
+
+    return compute(image.shape, lambda n, c, *i: sum_over(kernel, lambda *tap: term(n, c, i, tap)))
+
+
 def _pooled(x: Tensor, window: Sequence[Slide], element: Callable[..., Expr]) -> Tensor:
     return compute([*x.shape[:2], *(slide.positions for slide in window)], element)
 
@@ -212,14 +260,58 @@ def max_pool(
     pads: Sizes | None = None,
     storage_order: int = 0,
     strides: Sizes | None = None,
-) -> Tensor:
+    wanted: Sequence[bool] = (True,),
+) -> Tensor | tuple[Tensor, Tensor]:
     window = slides(x, kernel_shape, strides, dilations, pads, auto_pad, ceil_mode)
+    x = kept(x) if any(wanted[1:]) else x  # Both passes must see the very same numbers.
     lowest = const(scalars.identity("max", x.dtype), x.dtype)
 
     def element(n: Ix, c: Ix, *place: Ix) -> Expr:
         return reduce_over(
-            "max", kernel_shape, lambda *tap: at_or(x, [n, c, *_taps(window, place, tap)], lowest)
+            "max", kernel_shape, lambda *tap: at_or(x, [n, c, *taps_at(window, place, tap)], lowest)
         )
+
+    def first_peak(n: Ix, c: Ix, *place: Ix) -> Expr:
+        """The place in its image of the window's first maximum."""
+
+        def term(*tap: Ix) -> Expr:
+            at = taps_at(window, place, tap)
+            hit = equal(x[(n, c, *at)], peaks[(n, c, *place)]) | isnan(x[(n, c, *at)])
+            return apply("where", inside(at, image) & hit, flatten(at, image), product(image))
+
+        return reduce_over("min", kernel_shape, term)
+
+    def index(n: Ix, c: Ix, *place: Ix) -> Expr:
+        at = as_index(places[(n, c, *place)], product(image))
+        at = flatten(unflatten(at, image)[::-1], image[::-1]) if storage_order else at
+        return position((n * x.shape[1] + c) * product(image) + at)
+
+    image, peaks = x.shape[2:], _pooled(x, window, element)
+    if not any(wanted[1:]):
+        return peaks
+    peaks = kept(peaks)
+    places = kept(_pooled(x, window, first_peak))
+    return peaks, _pooled(x, window, index)
+
+
+@lowers("LpPool")
+def lp_pool(
+    x: Tensor,
+    *,
+    kernel_shape: Sizes,
+    auto_pad: str = "NOTSET",
+    ceil_mode: int = 0,
+    dilations: Sizes | None = None,
+    p: int = 2,
+    pads: Sizes | None = None,
+    strides: Sizes | None = None,
+) -> Tensor:
+    window = slides(x, kernel_shape, strides, dilations, pads, auto_pad, ceil_mode)
+
+    def element(n: Ix, c: Ix, *place: Ix) -> Expr:
+        return sum_over(
+            kernel_shape, lambda *tap: abs(at_or(x, [n, c, *taps_at(window, place, tap)], 0)) ** p
+        ) ** (1 / p)
 
     return _pooled(x, window, element)
 
@@ -249,7 +341,9 @@ def average_pool(
         return sum((apply("where", hit, 1, 0) for hit in hits), position(0))
 
     def element(n: Ix, c: Ix, *place: Ix) -> Expr:
-        total = sum_over(kernel_shape, lambda *tap: at_or(x, [n, c, *_taps(window, place, tap)], 0))
+        total = sum_over(
+            kernel_shape, lambda *tap: at_or(x, [n, c, *taps_at(window, place, tap)], 0)
+        )
         counts: Any = map(counted, window, x.shape[2:], place, kernel_shape)
         return total / product(counts)
 

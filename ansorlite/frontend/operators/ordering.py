@@ -1,0 +1,113 @@
+"""Operators that depend on the order along an axis: cumulative ones, extremes and sorting."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+
+from ansorlite.errors import Error
+from ansorlite.frontend.folding import integers
+from ansorlite.frontend.operators.shapes import (
+    at_or,
+    flatten,
+    moved,
+    static,
+    strided_slice,
+)
+from ansorlite.frontend.passes import doubled, running, sorting_order
+from ansorlite.frontend.registry import lowers
+from ansorlite.ir import dtypes, scalars
+from ansorlite.ir.define import equal, exp, isnan, maximum
+from ansorlite.ir.expr import Expr, apply, cast, const, position
+from ansorlite.ir.index import Ix
+from ansorlite.ir.tensor import Tensor, compute, kept
+
+
+def _cumulative(op: str) -> Callable[..., Tensor]:
+    def lowering(x: Tensor, axis: Tensor, *, exclusive: int = 0, reverse: int = 0) -> Tensor:
+        (dim,) = integers(axis, "the axis")
+
+        def turned(rows: Tensor) -> Tensor:
+            return strided_slice(rows, [-1], [-(2**63)], [-1], [-1]) if reverse else rows
+
+        totals = running(op, turned(moved(x, dim, -1)))
+        nothing = const(scalars.identity(op, totals.dtype), totals.dtype)
+        shifted = compute(
+            totals.shape, lambda *i: at_or(totals, [*i[:-1], i[-1] - bool(exclusive)], nothing)
+        )
+        return moved(turned(shifted), -1, dim).astype(x.dtype)
+
+    return lowering
+
+
+lowers("CumSum", since=11)(_cumulative("sum"))
+lowers("CumProd", since=26)(_cumulative("prod"))
+
+
+@lowers("LogCumSumExp", since=29)
+def log_cumulative_sum_exp(x: Tensor, *, axis: int = 0) -> Tensor:
+    def join(a: Expr, b: Expr, *_: object) -> Expr:
+        peak = maximum(a, b)
+        return apply("where", abs(peak) < math.inf, peak + apply("log1p", exp(-abs(a - b))), peak)
+
+    rows = moved(x, axis, -1).astype(dtypes.in_registers(x.dtype))
+    return moved(doubled(rows, join), -1, axis).astype(x.dtype)
+
+
+def place_of(op: str, x: Tensor, axis: int, keepdims: bool, last: bool = False) -> Tensor:
+    """Where the maximum or the minimum first, or last, occurs. As in NumPy, a NaN wins."""
+    x, dim = kept(x), x.dim(axis)  # Both passes must see the very same numbers, never narrowed.
+    if x.shape[dim] == 0:
+        raise Error("an empty axis has no extreme")
+    extremes = kept(x.reduce(op, dim, keepdims=True))
+
+    def candidate(*i: Ix) -> Expr:
+        hit = equal(x[i], extremes.broadcast_at(i))
+        hit = hit | isnan(x[i]) if x.dtype in dtypes.FLOATS else hit
+        return apply("where", hit, position(i[dim]), 0 if last else x.shape[dim] - 1)
+
+    return compute(x.shape, candidate).reduce("max" if last else "min", dim, keepdims)
+
+
+def _extreme(op: str) -> Callable[..., Tensor]:
+    def lowering(
+        x: Tensor, *, axis: int = 0, keepdims: int = 1, select_last_index: int = 0
+    ) -> Tensor:
+        return place_of(op, x, axis, bool(keepdims), bool(select_last_index))
+
+    return lowering
+
+
+lowers("ArgMax")(_extreme("max"))
+lowers("ArgMin")(_extreme("min"))
+
+
+@lowers("Hardmax", since=13)
+def hardmax_along(x: Tensor, *, axis: int = -1) -> Tensor:
+    if x.size == 0:
+        return x
+    first = place_of("max", x, axis, keepdims=True)
+    return compute(
+        x.shape, lambda *i: cast(equal(first.broadcast_at(i), position(i[axis])), x.dtype)
+    )
+
+
+@lowers("Hardmax")
+def hardmax_from(x: Tensor, *, axis: int = 1) -> Tensor:
+    return hardmax_along(flatten(x, axis=axis)).reshape(x.shape)
+
+
+@lowers("TopK")
+def top_k(
+    x: Tensor, k: Tensor | int, *, axis: int = -1, largest: int = 1, sorted: int = 1
+) -> tuple[Tensor, Tensor]:
+    (count,), dim = [k] if isinstance(k, int) else integers(k, "k"), x.dim(axis)
+    if not 0 <= count <= static(x)[dim]:
+        raise Error(f"there are no top {count} of {x.shape[dim]} elements")
+    rows = kept(moved(x, dim, -1))
+    if count == 1 and largest:
+        order = kept(place_of("max", rows, -1, keepdims=True))
+    else:
+        order = strided_slice(sorting_order(rows, bool(largest)), [0], [count], [-1])
+    values = compute(order.shape, lambda *i: rows[(*i[:-1], order[i])])
+    return moved(values, -1, dim), moved(order, -1, dim)

@@ -1,0 +1,188 @@
+"""Recurrent layers. The inputs of all steps are projected at once, and the steps share kernels."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from ansorlite.errors import Error
+from ansorlite.frontend import registry
+from ansorlite.frontend.operators.control import check_steps, step_of
+from ansorlite.frontend.operators.products import einsum
+from ansorlite.frontend.operators.shapes import moved, static, strided_slice
+from ansorlite.frontend.passes import stacked
+from ansorlite.frontend.registry import lowers
+from ansorlite.ir.define import equal, maximum, minimum, tanh, where
+from ansorlite.ir.expr import const
+from ansorlite.ir.tensor import Tensor, compute, kept, parameter
+
+Activation = Callable[[Tensor], Tensor]
+
+#: The activations, with how many of alpha and beta each takes.
+_PARAMETERS = {
+    "Relu": 0, "Tanh": 0, "Sigmoid": 0, "Softsign": 0, "Softplus": 0, "LeakyRelu": 1,
+    "ThresholdedRelu": 1, "Elu": 1, "HardSigmoid": 2, "Affine": 2, "ScaledTanh": 2,
+}  # fmt: skip
+_NOT_OPERATORS: dict[str, Callable[..., Tensor]] = {
+    "Affine": lambda x, alpha, beta: x * alpha + beta,
+    "ScaledTanh": lambda x, alpha, beta: tanh(x * beta) * alpha,
+}
+
+
+def _activations(
+    names: Sequence[str], alphas: Sequence[float], betas: Sequence[float]
+) -> list[Activation]:
+    """Each takes the next alpha and beta if it needs them."""
+    left, found = {"alpha": list(alphas), "beta": list(betas)}, []
+    for given in names:
+        name = {known.lower(): known for known in _PARAMETERS}[given.lower()]
+        options = {key: left[key].pop(0) for key in list(left)[: _PARAMETERS[name]] if left[key]}
+        function = _NOT_OPERATORS.get(name) or registry.LOWERINGS[name][0].function
+        found.append(partial(function, **options))
+    return list(found)
+
+
+@dataclass(frozen=True)
+class _Cell:
+    """One direction of a layer."""
+
+    direction: int
+    size: int
+    weights: Tensor
+    #: What is added to the product with the hidden state.
+    bias: Tensor
+    activations: Sequence[Activation]
+    clip: float | None
+
+    def gates(self, x: Tensor, first: int, count: int = 1, axis: int = -1) -> Tensor:
+        return strided_slice(x, [first * self.size], [(first + count) * self.size], [axis])
+
+    def recurrence(self, hidden: Tensor, first: int, count: int) -> Tensor:
+        weights = self.gates(self.weights, first, count, axis=0)
+        return einsum(hidden, weights, equation="bk,nk->bn") + self.gates(self.bias, first, count)
+
+    def activated(self, number: int, x: Tensor) -> Tensor:
+        bounded = x if self.clip is None else minimum(maximum(x, -self.clip), self.clip)
+        return self.activations[number](bounded)
+
+
+def _part(x: Tensor, number: int) -> Tensor:
+    return compute(x.shape[1:], lambda *i: x[(number, *i)])
+
+
+def _layer(
+    step: Callable[..., list[Tensor]],
+    gates: int,
+    usual: list[str],
+    given: Sequence[Any],
+    initial: Sequence[Tensor | None],
+    *,
+    activation_alpha: Sequence[float] = (),
+    activation_beta: Sequence[float] = (),
+    activations: Sequence[str] = (),
+    clip: float | None = None,
+    direction: str = "forward",
+    hidden_size: int | None = None,
+    layout: int = 0,
+) -> list[Tensor]:
+    """`step(cell, projected input, *states)` gives the next states, the hidden one first."""
+    x, w, r, bias, lengths = given
+    backwards = {"forward": [False], "reverse": [True], "bidirectional": [False, True]}[direction]
+    x = moved(x, 1, 0) if layout else x
+    (count, batch, depth), size, ways = static(x), hidden_size or static(r)[2], len(backwards)
+    check_steps(count)
+
+    def or_zeros(tensor: Tensor | None, *shape: int) -> Tensor:
+        if tensor is not None and tensor.shape != shape:
+            raise Error(f"{tensor!r} must have the shape {list(shape)}")
+        return compute(shape, lambda *_: const(0, x.dtype)) if tensor is None else tensor
+
+    w, r = or_zeros(w, ways, gates * size, depth), or_zeros(r, ways, gates * size, size)
+    biases = or_zeros(bias, ways, 2 * gates * size).reshape([ways, 2, gates * size])
+    starts = [
+        or_zeros(moved(s, 1, 0) if layout and s is not None else s, ways, batch, size)
+        for s in initial
+    ]
+    functions = _activations(activations or usual * ways, activation_alpha, activation_beta)
+    sequences, finals = [], []
+    for way, back in enumerate(backwards):
+        own = functions[way * len(usual) :][: len(usual)]
+        cell = _Cell(way, size, _part(r, way), _part(_part(biases, way), 1), own, clip)
+        projected = einsum(x, _part(w, way), equation="tbk,nk->tbn") + _part(_part(biases, way), 0)
+        projected, states = kept(projected), [_part(start, way) for start in starts]
+        hidden = {}
+        for time in reversed(range(count)) if back else range(count):
+            new = step(cell, step_of(projected, time), *states)
+            if lengths is not None:
+                on = compute([batch, 1], lambda b, _, time=time: parameter(time) < lengths[b])
+                new = [where(on, after, before) for after, before in zip(new, states, strict=True)]
+            states = list(map(kept, new))
+            hidden[time] = states[0]
+        y = (
+            stacked([hidden[time] for time in range(count)])
+            if count
+            else or_zeros(None, 0, batch, size)
+        )
+        if lengths is not None:
+            y = compute(y.shape, lambda t, b, n, y=y: where(lengths[b] > t, y[t, b, n], 0))
+            is_empty = equal(lengths, 0).reshape([batch, 1])
+            states = [where(is_empty, 0, state) for state in states]
+        sequences.append(y)
+        finals.append(states)
+    y, last = moved(stacked(sequences), 0, 1), map(stacked, zip(*finals, strict=True))
+    return [moved(y, 2, 0), *(moved(s, 1, 0) for s in last)] if layout else [y, *last]
+
+
+@lowers("RNN", passing_to=_layer)
+def plain_layer(
+    x: Tensor, w: Tensor, r: Tensor, bias: Tensor | None = None, lengths: Tensor | None = None,
+    hidden: Tensor | None = None, **shared: Any,
+) -> list[Tensor]:  # fmt: skip
+    def step(cell: _Cell, given: Tensor, h: Tensor) -> list[Tensor]:
+        return [cell.activated(0, given + cell.recurrence(h, 0, 1))]
+
+    return _layer(step, 1, ["Tanh"], (x, w, r, bias, lengths), [hidden], **shared)
+
+
+@lowers("GRU", passing_to=_layer)
+def gated_layer(
+    x: Tensor, w: Tensor, r: Tensor, bias: Tensor | None = None, lengths: Tensor | None = None,
+    hidden: Tensor | None = None, *, linear_before_reset: int = 0, **shared: Any,
+) -> list[Tensor]:  # fmt: skip
+    def step(cell: _Cell, given: Tensor, h: Tensor) -> list[Tensor]:
+        sums = kept(cell.recurrence(h, 0, 3 if linear_before_reset else 2))
+        update, reset = (
+            cell.activated(0, cell.gates(given, n) + cell.gates(sums, n)) for n in (0, 1)
+        )
+        past = (
+            reset * cell.gates(sums, 2) if linear_before_reset else cell.recurrence(reset * h, 2, 1)
+        )
+        return [(1 - update) * cell.activated(1, cell.gates(given, 2) + past) + update * h]
+
+    return _layer(step, 3, ["Sigmoid", "Tanh"], (x, w, r, bias, lengths), [hidden], **shared)
+
+
+@lowers("LSTM", passing_to=_layer)
+def long_short_term_layer(
+    x: Tensor, w: Tensor, r: Tensor, bias: Tensor | None = None, lengths: Tensor | None = None,
+    hidden: Tensor | None = None, memory: Tensor | None = None, peepholes: Tensor | None = None,
+    *, input_forget: int = 0, **shared: Any,
+) -> list[Tensor]:  # fmt: skip
+    def step(cell: _Cell, given: Tensor, h: Tensor, c: Tensor) -> list[Tensor]:
+        sums = kept(given + cell.recurrence(h, 0, 4))
+
+        def gate(number: int, seen: Tensor) -> Tensor:
+            total = cell.gates(sums, number)
+            if peepholes is not None:
+                total += cell.gates(_part(peepholes, cell.direction), number) * seen
+            return cell.activated(0, total)
+
+        entering = gate(0, c)
+        staying = 1 - entering if input_forget else gate(2, c)
+        c = kept(staying * c + entering * cell.activated(1, cell.gates(sums, 3)))
+        return [gate(1, c) * cell.activations[2](c), c]
+
+    usual = ["Sigmoid", "Tanh", "Tanh"]
+    return _layer(step, 4, usual, (x, w, r, bias, lengths), [hidden, memory], **shared)

@@ -1,0 +1,231 @@
+"""Operators that read an image at coordinates which come from data."""
+
+from __future__ import annotations
+
+import itertools
+import math
+import operator
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import reduce
+
+from ansorlite.errors import Error, Unsupported
+from ansorlite.frontend.folding import value_of
+from ansorlite.frontend.operators.products import einsum
+from ansorlite.frontend.operators.reductions import per_channel
+from ansorlite.frontend.operators.resizing import cubic
+from ansorlite.frontend.operators.shapes import static
+from ansorlite.frontend.operators.windows import Sizes, slides, taps_at
+from ansorlite.frontend.registry import lowers
+from ansorlite.ir import dtypes, scalars
+from ansorlite.ir.define import maximum, minimum, where
+from ansorlite.ir.expr import Expr, all_of, apply, cast, const, position
+from ansorlite.ir.index import Ix, unflatten
+from ansorlite.ir.tensor import Tensor, balanced, compute, elementwise, kept, reduce_over
+
+#: A neighbour along one axis, and its weight.
+Tap = tuple[Expr, Expr]
+
+_FAR = 2.0**30  # Coordinates are held within this, so that they fit an integer.
+_MOST_TAPS = 64
+_MOST_SAMPLES = 1024  # Along one side of a region's bin.
+
+
+def _taps(at: Expr, mode: str = "linear") -> list[Tap]:
+    low = apply("round" if mode == "nearest" else "floor", at)
+    first, rest = cast(where(low > -_FAR, minimum(low, _FAR), -_FAR), "int32"), at - low
+    if mode == "nearest":
+        return [(first, const(1, at.dtype))]
+    if mode == "linear":
+        return [(first, 1 - rest), (first + 1, rest)]
+    distances = rest + 1, rest, 1 - rest, 2 - rest
+    return [(first + (n - 1), cubic(d, -0.75)[n in (0, 3)]) for n, d in enumerate(distances)]
+
+
+def _terms(
+    x: Tensor, image: Sequence[Ix | Expr], taps: Sequence[Sequence[Tap]], zeros: bool
+) -> list[Expr]:
+    """Each neighbour times its weight. Past an edge lie zeros, or else the edge again."""
+    terms = []
+    for corner in itertools.product(*taps):
+        places, weights = zip(*corner, strict=True)
+        value = x[(*image, *places)]
+        if zeros:
+            spans = zip(places, static(x)[2:], strict=True)
+            value = where(all_of([(p >= 0) & (p < extent) for p, extent in spans]), value, 0)
+        terms.append(value * reduce(operator.mul, weights))
+    return terms
+
+
+def _reflected(place: Expr, extent: int, on_centres: bool) -> Expr:
+    """Mirrors stand on the centres of the outermost pixels, or else on their outer edges."""
+    period = max(2 * extent - 2 * on_centres, 1)
+    turn = apply("rem", apply("rem", place, period) + period, period)
+    return apply("where", turn < extent, turn, (period - (not on_centres)) - turn)
+
+
+@lowers("GridSample", since=16)
+def grid_sample(
+    x: Tensor,
+    grid: Tensor,
+    *,
+    align_corners: int = 0,
+    mode: str = "linear",
+    padding_mode: str = "zeros",
+) -> Tensor:
+    mode, sizes = mode.removeprefix("bi"), static(x)[2:]
+    if grid.rank != x.rank or (grid.shape[0], grid.shape[-1]) != (x.shape[0], len(sizes)):
+        raise Error(f"the grid {grid!r} does not fit {x!r}")
+    if padding_mode not in ("zeros", "border", "reflection"):
+        raise Error(f"{padding_mode!r} is not a kind of padding")
+    if {"nearest": 1, "linear": 2, "cubic": 4}[mode] ** len(sizes) > _MOST_TAPS:
+        raise Unsupported(f"a sample can have at most {_MOST_TAPS} neighbours")
+    if mode != "nearest" and x.dtype not in dtypes.FLOATS:
+        raise Unsupported("interpolated integers have no agreed rounding")
+    grid = kept(grid)
+
+    def element(n: Ix, c: Ix, *place: Ix) -> Expr:
+        taps = []
+        for dim, extent in enumerate(sizes):
+            unit = grid[(n, *place, len(sizes) - 1 - dim)] + 1
+            own = _taps(unit / 2 * (extent - 1) if align_corners else (unit * extent - 1) / 2, mode)
+            if padding_mode == "reflection":
+                own = [(_reflected(p, extent, bool(align_corners)), weight) for p, weight in own]
+            taps.append([(p, const(1, x.dtype)) for p, _ in own] if mode == "nearest" else own)
+        return cast(
+            balanced(operator.add, _terms(x, [n, c], taps, padding_mode == "zeros")), x.dtype
+        )
+
+    return compute([*x.shape[:2], *grid.shape[1:-1]], element)
+
+
+def _roi_align(default_mode: str) -> Callable[..., Tensor]:
+    def lowering(
+        x: Tensor,
+        rois: Tensor,
+        images: Tensor,
+        *,
+        coordinate_transformation_mode: str = default_mode,
+        mode: str = "avg",
+        output_height: int = 1,
+        output_width: int = 1,
+        sampling_ratio: int = 0,
+        spatial_scale: float = 1.0,
+    ) -> Tensor:
+        shift = {"half_pixel": 0.5, "output_half_pixel": 0.0}[coordinate_transformation_mode]
+        if x.rank != 4 or rois.shape != (*images.shape, 4):
+            raise Error(f"the regions {rois!r} and {images!r} do not fit {x!r}")
+        edges = rois.astype(dtypes.in_registers(rois.dtype)) * spatial_scale - shift
+        sides = [
+            _Side.of(edges, 1, output_height, not shift, sampling_ratio),
+            _Side.of(edges, 0, output_width, not shift, sampling_ratio),
+        ]
+        return _pooled_regions(x, images, sides, {"avg": "sum", "max": "max"}[mode])
+
+    return lowering
+
+
+lowers("RoiAlign", since=10)(_roi_align("output_half_pixel"))
+lowers("RoiAlign", since=16)(_roi_align("half_pixel"))
+
+
+@dataclass(frozen=True)
+class _Side:
+    """How each region is cut along one axis: into bins, and each bin into samples."""
+
+    starts: Tensor
+    widths: Tensor
+    samples: Tensor
+    bins: int
+
+    @staticmethod
+    def of(edges: Tensor, column: int, bins: int, at_least_one: bool, samples: int) -> _Side:
+        starts, ends = (
+            compute(edges.shape[:1], lambda r, c=c: edges[r, c]) for c in (column, column + 2)
+        )
+        widths = (maximum(ends - starts, 1) if at_least_one else ends - starts) / bins
+        if samples > 0:
+            return _Side(kept(starts), kept(widths), compute([], lambda: float(samples)), bins)
+        counts = kept(elementwise(lambda w: maximum(apply("ceil", w), 0), widths))
+        return _Side(kept(starts), kept(widths), counts, bins)
+
+    def most_samples(self) -> int:
+        """Where the run must tell, it is rounded up, so that few values need kernels."""
+        most = maximum(self.samples.max(), 1)
+        if self.samples.rank:
+            most = elementwise(
+                lambda n: apply("exp2", apply("ceil", apply("log", n) * 1.4427)), most
+            )
+        count = float(value_of(most, "the number of samples", [self.samples]))
+        if not count <= _MOST_SAMPLES:
+            raise Unsupported(f"a bin can have at most {_MOST_SAMPLES} samples along a side")
+        return round(count)
+
+
+def _pooled_regions(x: Tensor, images: Tensor, sides: Sequence[_Side], op: str) -> Tensor:
+    most = [side.most_samples() for side in sides]
+
+    def element(r: Ix, c: Ix, *place: Ix) -> Expr:
+        counts = [side.samples.broadcast_at([r]) for side in sides]
+
+        def sample(*number: Ix) -> Expr:
+            taps, within, exists = [], [], []
+            for side, extent, count, p, k in zip(
+                sides, static(x)[2:], counts, place, number, strict=True
+            ):
+                width = side.widths[r]
+                at = side.starts[r] + position(p) * width + (position(k) + 0.5) * width / count
+                taps.append(_taps(minimum(maximum(at, 0), extent - 1)))
+                within.append((at >= -1) & (at <= extent))
+                exists.append(position(k) < count)
+            join = operator.add if op == "sum" else maximum
+            value = where(all_of(within), balanced(join, _terms(x, [images[r], c], taps, False)), 0)
+            return apply("where", all_of(exists), value, scalars.identity(op, value.dtype))
+
+        total, count = reduce_over(op, most, sample), counts[0] * counts[1]
+        total = where(count > 0, total / count if op == "sum" else total, 0)
+        known = (images[r] >= 0) & (images[r] < x.shape[0])
+        return cast(where(known, total, math.nan), x.dtype)
+
+    return compute([images.shape[0], x.shape[1], *(side.bins for side in sides)], element)
+
+
+@lowers("DeformConv", since=19)
+def deformable_conv(
+    x: Tensor,
+    w: Tensor,
+    offsets: Tensor,
+    bias: Tensor | None = None,
+    mask: Tensor | None = None,
+    *,
+    dilations: Sizes | None = None,
+    group: int = 1,
+    kernel_shape: Sizes | None = None,
+    offset_group: int = 1,
+    pads: Sizes | None = None,
+    strides: Sizes | None = None,
+) -> Tensor:
+    """The samples of every window are stored, and then multiplied by the weights."""
+    (batch, channels, *_), (filters, depth, *kernel) = static(x), static(w)
+    window, count = slides(x, kernel, strides, dilations, pads, "NOTSET"), math.prod(kernel)
+    image = [slide.positions for slide in window]
+    shifts = kept(offsets).reshape([batch, offset_group, count, len(kernel), *image])
+    gains = None if mask is None else mask.reshape([batch, offset_group, count, *image])
+
+    def sample(n: Ix, c: Ix, tap: Ix, *place: Ix) -> Expr:
+        team, regular = (
+            c // (channels // offset_group),
+            taps_at(window, place, unflatten(tap, kernel)),
+        )
+        taps = [_taps(shifts[(n, team, tap, d, *place)] + at) for d, at in enumerate(regular)]
+        value = balanced(operator.add, _terms(x, [n, c], taps, zeros=True))
+        return value if gains is None else value * gains[(n, team, tap, *place)]
+
+    samples = compute([batch, channels, count, *image], sample).reshape(
+        [batch, group, depth * count, math.prod(image)]
+    )
+    y = einsum(
+        samples, w.reshape([group, filters // group, depth * count]), equation="ngkp,gfk->ngfp"
+    )
+    y = y.reshape([batch, filters, *image])
+    return y if bias is None else y + per_channel(bias, y)

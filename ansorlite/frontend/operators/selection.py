@@ -1,0 +1,161 @@
+"""Operators whose results have a size that depends on data. They ask the run for it."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+
+from ansorlite.errors import Error, Unsupported
+from ansorlite.frontend.folding import value_of
+from ansorlite.frontend.operators.shapes import moved, replaced, scalar, static, strided_slice
+from ansorlite.frontend.passes import count_up_to, running, sorting_order, stacked
+from ansorlite.frontend.registry import lowers
+from ansorlite.ir.define import equal, maximum, minimum, where
+from ansorlite.ir.expr import TRUE, Expr, apply, less, position
+from ansorlite.ir.index import Ix, strides
+from ansorlite.ir.tensor import Tensor, compute, elementwise, kept, reduce_over
+
+_WIDEST_SLICE = 64  # Unique sorts once for each element of a slice.
+_ROUNDS = 8  # Of suppression, between two looks at whether it has settled.
+
+
+def places_where(flags: Tensor, keep: Sequence[Tensor] = ()) -> Tensor:
+    """The places of a vector's true elements."""
+    if flags.size == 0:
+        return compute([0], lambda _: 0)
+    totals = running("sum", flags.astype("int64"))
+    last = strided_slice(totals, [-1], static(totals))
+    return count_up_to(
+        totals, int(value_of(last, "the size of the result", [totals, *keep]).item())
+    )
+
+
+def _taken(x: Tensor, places: Tensor, dim: int = 0) -> Tensor:
+    shape = [*x.shape[:dim], places.shape[0], *x.shape[dim + 1 :]]
+    return compute(shape, lambda *i: x[replaced(i, dim, places[i[dim]])])
+
+
+def _coordinates(places: Tensor, shape: Sequence[int]) -> list[Tensor]:
+    def digit(extent: int, stride: Ix) -> Tensor:
+        return elementwise(
+            lambda p: apply("rem", apply("idiv", p, stride or 1), extent or 1), places
+        )
+
+    return list(map(digit, shape, strides(shape)))
+
+
+@lowers("NonZero", since=9)
+def non_zero(x: Tensor) -> Tensor:
+    if x.rank == 0:
+        raise Unsupported("the result for a scalar has no agreed shape")
+    return stacked(_coordinates(places_where(x.astype("bool").reshape([x.size])), static(x)))
+
+
+@lowers("Compress", since=9)
+def compress(x: Tensor, condition: Tensor, *, axis: int | None = None) -> Tensor:
+    x, dim = (x.reshape([x.size]), 0) if axis is None else (x, x.dim(axis))
+    return _taken(x, places_where(strided_slice(condition, [0], [static(x)[dim]])), dim)
+
+
+@lowers("Unique", since=11)
+def unique(x: Tensor, *, axis: int | None = None, sorted: int = 1) -> tuple[Tensor, ...]:
+    x, dim = (x.reshape([x.size]), 0) if axis is None else (x, x.dim(axis))
+    length, *rest = static(moved(x, dim, 0))
+    if (width := math.prod(rest)) > _WIDEST_SLICE:
+        raise Unsupported(f"slices of up to {_WIDEST_SLICE} elements can be compared, not {width}")
+    slices, order = kept(moved(x, dim, 0).reshape([length, width])), compute([length], position)
+    for column in reversed(range(width)):
+        keys = compute([length], lambda n, c=column, order=order: slices[order[n], c])
+        order = kept(_taken(order, sorting_order(keys)))
+
+    def is_new(n: Ix) -> Expr:
+        same = reduce_over(
+            "min", width, lambda c: equal(slices[order[n], c], slices[order[n - 1], c])
+        )
+        return less(n, 1) | ~same
+
+    heads = kept(compute([length], is_new))
+    starts = places_where(heads, [order, heads])
+    count, groups = starts.shape[0], running("sum", heads.astype("int64")) - 1
+    counts = compute(
+        [count], lambda g: where(less(g + 1, count), starts[g + 1], length) - starts[g]
+    )
+    firsts, inverse = _taken(order, starts), _taken(groups, sorting_order(order))
+    if not sorted:
+        by_first = sorting_order(firsts)
+        firsts, counts = _taken(firsts, by_first), _taken(counts, by_first)
+        inverse = _taken(sorting_order(by_first), inverse)
+    return _taken(x, firsts, dim), firsts, inverse, counts
+
+
+def _overlap(a: Sequence[Expr], b: Sequence[Expr]) -> Expr:
+    """Intersection over union, of boxes given as their two lowest and two highest coordinates."""
+    sides = [minimum(a[d + 2], b[d + 2]) - maximum(a[d], b[d]) for d in range(2)]
+    areas = [(box[2] - box[0]) * (box[3] - box[1]) for box in (a, b)]
+    shared = sides[0] * sides[1]
+    return apply(
+        "where", (sides[0] > 0) & (sides[1] > 0), shared / (areas[0] + areas[1] - shared), 0
+    )
+
+
+def _survivors(valid: Tensor, clash: Callable[..., Expr], keep: Sequence[Tensor]) -> Tensor:
+    """The greedy choice is the one fixed point of "no earlier survivor clashes with it"."""
+
+    def thinned(alive: Tensor) -> Tensor:
+        def element(b: Ix, c: Ix, n: Ix) -> Expr:
+            beaten = reduce_over(
+                "max", valid.shape[2], lambda k: less(k, n) & alive[b, c, k] & clash(b, c, k, n)
+            )
+            return valid[b, c, n] & ~beaten
+
+        return kept(compute(valid.shape, element))
+
+    alive = valid
+    while True:
+        for _ in range(_ROUNDS):
+            before, alive = alive, thinned(alive)
+        if not value_of((before ^ alive).max(), "the selection", [alive, valid, *keep]):
+            return alive
+
+
+@lowers("NonMaxSuppression", since=10)
+def non_max_suppression(
+    boxes: Tensor,
+    scores: Tensor,
+    most: Tensor | None = None,
+    iou_threshold: Tensor | None = None,
+    score_threshold: Tensor | None = None,
+    *,
+    center_point_box: int = 0,
+) -> Tensor:
+    batch, classes, length = static(scores)
+    if boxes.shape != (batch, length, 4):
+        raise Error(f"{boxes!r} does not fit the scores {scores!r}")
+    if most is None or most.size == 0 or scores.size == 0:
+        return compute([0, 3], lambda *_: 0)
+    limit = 0.0 if iou_threshold is None or iou_threshold.size == 0 else scalar(iou_threshold)
+    ranked = scores = kept(scores)
+    passing = compute(scores.shape, lambda *_: TRUE)
+    if score_threshold is not None and score_threshold.size:
+        passing = kept(scores > score_threshold.reshape([]))
+        ranked = kept(where(passing, scores, -math.inf))
+        longest = int(value_of(passing.sum(-1).max(), "the selection", [passing, ranked]).item())
+        length = min(length, 1 << max(longest - 1, 0).bit_length())
+    order = strided_slice(sorting_order(ranked, descending=True), [0], [length], [2])
+
+    def corner(b: Ix, c: Ix, n: Ix, side: Ix) -> Expr:
+        first, second = (boxes[b, order[b, c, n], side % 2 + k] for k in (0, 2))
+        if center_point_box:
+            return apply("where", less(side, 2), first - second / 2, first + second / 2)
+        return apply("where", less(side, 2), minimum(first, second), maximum(first, second))
+
+    def clash(b: Ix, c: Ix, *pair: Ix) -> Expr:
+        return _overlap(*([corners[b, c, n, side] for side in range(4)] for n in pair)) > limit
+
+    corners = kept(compute([*order.shape, 4], corner))
+    valid = kept(compute(order.shape, lambda b, c, n: passing[b, c, order[b, c, n]]))
+    alive = _survivors(valid, clash, [order, corners])
+    chosen = alive & (running("sum", alive.astype("int64")) <= most.reshape([]))
+    places = places_where(chosen.reshape([chosen.size]), [order])
+    images, kinds, _ = _coordinates(places, [batch, classes, length])
+    return stacked([images, kinds, _taken(order.reshape([order.size]), places)]).transpose(1, 0)

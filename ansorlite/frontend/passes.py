@@ -1,0 +1,154 @@
+"""Algorithms of several passes: prefix scans, sorting, searching, and stacking many steps.
+
+Each pass is an ordinary stage that is kept. What differs from pass to pass is a `parameter`, so one
+kernel serves them all. The dimension worked on is the last.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+from ansorlite.ir import dtypes, scalars
+from ansorlite.ir.define import equal, isnan, where
+from ansorlite.ir.expr import Expr, apply, cast, const, less, position
+from ansorlite.ir.index import Ix, highest
+from ansorlite.ir.tensor import Tensor, compute, kept, parameter, reduce_over, sum_over
+
+#: Up to this length, comparing or adding all pairs of a row beats a pass for each power of two.
+SHORT = 256
+_STACKED_AT_ONCE = 16
+
+#: Joins an earlier element with a later one; it is also told the row and both of their places.
+Join = Callable[[Expr, Expr, Sequence[Ix], Expr, Expr], Expr]
+
+
+def _length(x: Tensor) -> int:
+    return highest(x.shape[-1])
+
+
+def doubled(x: Tensor, join: Join, longest: int | None = None) -> Tensor:
+    """An inclusive scan: each pass joins every element with one twice as far back as before."""
+
+    def after(x: Tensor, distance: Expr) -> Tensor:
+        def element(*i: Ix) -> Expr:
+            here = position(i[-1])
+            joined = join(x[(*i[:-1], here - distance)], x[i], i[:-1], here - distance, here)
+            return apply("where", here < distance, x[i], joined)
+
+        return kept(compute(x.shape, element))
+
+    x = kept(x)
+    for power in range((max(longest or _length(x), 1) - 1).bit_length()):
+        x = after(x, parameter(1 << power))
+    return x
+
+
+def running(op: str, x: Tensor) -> Tensor:
+    """The sum or the product of each prefix, in the type of arithmetic."""
+    x = x.astype(dtypes.in_registers(x.dtype))
+    if _length(x) > SHORT:
+        return doubled(x, lambda a, b, *_: apply(scalars.COMBINERS[op], a, b))
+    nothing = const(scalars.identity(op, x.dtype), x.dtype)
+
+    def element(*i: Ix) -> Expr:
+        return reduce_over(
+            op, _length(x), lambda k: where(less(i[-1], k), nothing, x[(*i[:-1], k)])
+        )
+
+    return kept(compute(x.shape, element))
+
+
+def precedes(a: Expr, b: Expr, when_equal: Expr, descending: bool = False) -> Expr:
+    """A total order, in which NaN is the largest value."""
+    low, high = (b, a) if descending else (a, b)
+    if a.dtype in dtypes.FLOATS:
+        return apply(
+            "where",
+            isnan(high),
+            ~isnan(low) | when_equal,
+            (low < high) | (equal(a, b) & when_equal),
+        )
+    result: Expr = (low < high) | (equal(a, b) & when_equal)
+    return result
+
+
+def sorting_order(x: Tensor, descending: bool = False) -> Tensor:
+    """The places of each row's elements, in their order. Equal ones stay as they were."""
+    x, length = kept(x), _length(x)
+
+    def before(row: Sequence[Ix], a: Expr, b: Expr) -> Expr:
+        return precedes(x[(*row, a)], x[(*row, b)], a < b, descending)
+
+    def rank(*i: Ix) -> Expr:
+        return sum_over(
+            length, lambda k: cast(before(i[:-1], position(k), position(i[-1])), "int32")
+        )
+
+    def holder(*i: Ix) -> Expr:
+        return sum_over(length, lambda k: where(equal(ranks[(*i[:-1], k)], i[-1]), position(k), 0))
+
+    if length <= SHORT:
+        ranks = kept(compute(x.shape, rank))
+        return kept(compute(x.shape, holder))
+
+    def exchanged(order: Tensor, pattern: Expr) -> Tensor:
+        """One layer of a bitonic network. Partners past the end count as the largest."""
+
+        def element(*i: Ix) -> Expr:
+            row, here = i[:-1], position(i[-1])
+            there = apply("bitwise_xor", here, pattern)
+            own, other = order[i], order[(*row, there)]
+            swaps = (there < length) & (before(row, other, own) ^ (there < here))
+            return apply("where", swaps, other, own)
+
+        return kept(compute(x.shape, element))
+
+    order = kept(compute(x.shape, lambda *i: position(i[-1])))
+    for level in range((length - 1).bit_length()):
+        for pattern in (2 << level) - 1, *(1 << bit for bit in reversed(range(level))):
+            order = exchanged(order, parameter(pattern))
+    return order
+
+
+def count_up_to(x: Tensor, limits: int) -> Tensor:
+    """For each number below `limits`, how many integers of an ascending row do not exceed it."""
+    x, shape, length = kept(x), [*x.shape[:-1], limits], _length(x)
+
+    def counted(*i: Ix) -> Expr:
+        return sum_over(length, lambda k: cast(x[(*i[:-1], k)] <= position(i[-1]), "int64"))
+
+    def refined(counts: Tensor, step: Expr) -> Tensor:
+        def element(*i: Ix) -> Expr:
+            more = counts[i] + step
+            holds = (more <= length) & (x[(*i[:-1], more - 1)] <= position(i[-1]))
+            return apply("where", holds, more, counts[i])
+
+        return kept(compute(shape, element))
+
+    if length <= SHORT:
+        return kept(compute(shape, counted))
+    counts = compute(shape, lambda *_: 0)
+    for power in reversed(range(length.bit_length())):
+        counts = refined(counts, parameter(1 << power))
+    return counts
+
+
+def stacked(steps: Sequence[Tensor]) -> Tensor:
+    """Tensors along a new first dimension. A kernel takes only a few, as each is an argument."""
+    count, shape = len(steps), steps[0].shape
+    if count <= _STACKED_AT_ONCE:
+
+        def pick(parts: Sequence[Tensor], n: Ix, i: Sequence[Ix]) -> Expr:
+            if (half := len(parts) // 2) == 0:
+                return parts[0][i]
+            return apply(
+                "where", less(n, half), pick(parts[:half], n, i), pick(parts[half:], n - half, i)
+            )
+
+        return compute([count, *shape], lambda n, *i: pick(steps, n, i))
+    filled = [*steps, *[steps[-1]] * (-count % _STACKED_AT_ONCE)]
+    starts = range(0, count, _STACKED_AT_ONCE)
+    groups = stacked([kept(stacked(filled[n : n + _STACKED_AT_ONCE])) for n in starts])
+    return compute(
+        [count, *shape], lambda n, *i: groups[(n // _STACKED_AT_ONCE, n % _STACKED_AT_ONCE, *i)]
+    )

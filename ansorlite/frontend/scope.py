@@ -1,0 +1,144 @@
+"""Lowering the nodes of one graph: the file's own, a branch, a loop's body or a function."""
+
+from __future__ import annotations
+
+from collections import ChainMap
+from collections.abc import Container, MutableMapping, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+
+import onnx
+
+from ansorlite.errors import Error, Unsupported
+from ansorlite.frontend import functions, registry
+from ansorlite.frontend.folding import Undecided, folded
+from ansorlite.frontend.nodes import Node, needed, weight
+from ansorlite.ir.tensor import Tensor
+
+OLDEST_OPSET, NEWEST_OPSET = 7, 29
+
+
+@dataclass
+class Refusals:
+    causes: list[tuple[str, Error]] = field(default_factory=list)
+
+    def add(self, subject: str, error: Error) -> None:
+        self.causes.append((subject, error))
+
+    def check(self) -> None:
+        """Raise all at once: as `Undecided`, if a run could settle every one."""
+        if count := len(self.causes):
+            lines = (f"{subject}: {error}".replace("\n", "\n  ") for subject, error in self.causes)
+            noun = "node" if all(" node " in subject for subject, _ in self.causes) else "part"
+            kind = Undecided if all(type(e) is Undecided for _, e in self.causes) else Unsupported
+            raise kind("\n  ".join([f"cannot compile {count} {noun}{'s' * (count > 1)}:", *lines]))
+
+
+def lowering_of(node: Node, library: functions.Library) -> registry.Lowering | None:
+    """None stands for a function's body. Refuses what is not supported."""
+    if library.local(node) is not None:
+        return None
+    opset = library.opset(node)
+    lowering, schema = registry.find(node.operator, opset), functions.schema_of(node, opset)
+    if lowering is not None:
+        known: Container[str] = lowering.keywords
+    elif node.operator in functions.EXPANDED and schema is not None:
+        known = schema.attributes
+    else:
+        raise Unsupported("the operator is not supported")
+    if not node.domain and opset != (nearest := min(max(opset, OLDEST_OPSET), NEWEST_OPSET)):
+        other = functions.schema_of(node, nearest)
+        is_same = schema and other and schema.since_version == other.since_version
+        if not is_same or opset > onnx.defs.onnx_opset_version():
+            raise Unsupported(
+                f"the file has opset {opset}; export it with {OLDEST_OPSET} to {NEWEST_OPSET}"
+            )
+    if unknown := [a.name for a in node.proto.attribute if a.name not in known]:
+        raise Unsupported(f"the attributes {unknown} are not supported")
+    return lowering
+
+
+@dataclass
+class Scope:
+    values: MutableMapping[str, Tensor]
+    library: functions.Library
+    #: The optional inputs of a function that its caller left out.
+    absent: Container[str] = ()
+    refusals: Refusals = field(default_factory=Refusals)
+    #: What the refused nodes would have computed.
+    lost: set[str] = field(default_factory=set)
+
+    def add_weights(self, graph: onnx.GraphProto, used: Container[str]) -> None:
+        self.values.update({w.name: weight(w) for w in graph.initializer if w.name in used})
+        sparse = (w for w in graph.sparse_initializer if w.values.name in used)
+        self.values.update({w.values.name: weight(w) for w in sparse})
+
+    def lower(self, node: Node) -> list[Tensor]:
+        """The node's results. A refusal is noted, so that later nodes get their turn."""
+        try:
+            lowering = lowering_of(node, self.library)
+            if self.lost.isdisjoint(node.reads):
+                results = self._results_of(node, lowering)
+                self.values.update(results)
+                return list(results.values())
+        except Error as error:
+            self.refusals.add(str(node), error)
+        self.lost.update(filter(None, node.outputs))
+        return []
+
+    def results(self, names: Sequence[str]) -> list[Tensor]:
+        self.refusals.check()
+        if undefined := [name for name in names if name not in self.values]:
+            raise Error(f"no node computes the outputs {undefined}")
+        return [self.values[name] for name in names]
+
+    def _results_of(self, node: Node, lowering: registry.Lowering | None) -> dict[str, Tensor]:
+        if undefined := [n for n in node.reads if n not in self.values and n not in self.absent]:
+            raise Error(f"{undefined} is read before any node computes it")
+        inputs = [self.values.get(name) for name in node.inputs]
+        if lowering is None:
+            return self._expanded(node, inputs)
+        attributes = {
+            name: partial(self._subgraph, value) if isinstance(value, onnx.GraphProto) else value
+            for name, value in node.attributes.items()
+        }
+        if "outputs" in lowering.keywords:
+            attributes["outputs"] = len(node.outputs)
+        if "wanted" in lowering.keywords:
+            attributes["wanted"] = list(map(bool, node.outputs))
+        try:
+            result = lowering.function(*inputs, **attributes)
+        except (TypeError, ValueError, LookupError, AttributeError, ArithmeticError) as error:
+            raise Error(f"its inputs or attributes are not valid ({error})") from error
+        results = [result] if isinstance(result, Tensor) else list(result)
+        pairs = zip(node.outputs, results + [None] * len(node.outputs), strict=False)
+        named = {name: tensor for name, tensor in pairs if name}
+        if missing := [name for name, tensor in named.items() if tensor is None]:
+            raise Unsupported(f"its outputs {missing} cannot be computed")
+        return {name: folded(tensor) for name, tensor in named.items() if tensor is not None}
+
+    def _subgraph(self, graph: onnx.GraphProto, *inputs: Tensor) -> list[Tensor]:
+        if len(inputs) != len(graph.input):
+            raise Error(f"{graph.name!r} takes {len(graph.input)} inputs, not {len(inputs)}")
+        wanted = [y.name for y in graph.output]
+        nodes = needed(graph.node, wanted)
+        inner = Scope(ChainMap({}, self.values), self.library, self.absent)
+        inner.add_weights(graph, {name for node in nodes for name in node.reads}.union(wanted))
+        inner.values.update(zip((x.name for x in graph.input), inputs, strict=True))
+        return inner._run(nodes, wanted)
+
+    def _expanded(self, node: Node, inputs: Sequence[Tensor | None]) -> dict[str, Tensor]:
+        if (function := self.library.local(node)) is None:
+            function = functions.body_of(node, self.library.opset(node), inputs)
+        if len(inputs) > len(function.input) or any(node.outputs[len(function.output) :]):
+            raise Error("it has more inputs or outputs than the operator")
+        given = {n: x for n, x in zip(function.input, inputs, strict=False) if x is not None}
+        inner = Scope(given, self.library.inside(function), set(function.input).difference(given))
+        names = {y: own for y, own in zip(node.outputs, function.output, strict=False) if y}
+        wanted = list(names.values())
+        return dict(zip(names, inner._run(needed(function.node, wanted), wanted), strict=True))
+
+    def _run(self, nodes: Sequence[Node], wanted: Sequence[str]) -> list[Tensor]:
+        for node in nodes:
+            self.lower(node)
+        return self.results(wanted)

@@ -1,0 +1,83 @@
+"""Cutting a network where an operator needs a value that only a run can give.
+
+Such a value is a shape, an axis, a count or a condition. The stretch ahead of the cut computes it.
+The network is then imported again with that answer, as far as the next question or the end.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from ansorlite.errors import Unsupported
+from ansorlite.frontend.folding import Array, is_known
+from ansorlite.ir.expr import Load
+from ansorlite.ir.graph import Graph
+from ansorlite.ir.node import Visit, rewriter
+from ansorlite.ir.tensor import Tensor, placeholder, topological
+
+#: The output that the next stretch depends on. A stretch without it gives the file's outputs.
+QUESTION = "\0question"
+#: Each answer has the network imported again, so their number costs quadratic time.
+MOST_QUESTIONS = 100
+
+
+class Pause(Exception):
+    """The import has reached a question without an answer. The stretch ends with these results."""
+
+    def __init__(self, results: dict[str, Tensor]) -> None:
+        self.results = results
+
+
+class Stretches:
+    def __init__(self, answers: Sequence[Array], live: Callable[[], list[Tensor]]) -> None:
+        """`live` gives the values that the nodes still to come read."""
+        self._answers, self._live = answers, live
+        self._answered: dict[Tensor, Array] = {}
+        #: The stages that earlier stretches computed and handed on, with their names as inputs.
+        self._handed: dict[Tensor, str] = {}
+
+    def ask(self, tensor: Tensor, keep: Sequence[Tensor]) -> Array:
+        if tensor not in self._answered:
+            if (number := len(self._answered)) == MOST_QUESTIONS:
+                raise Unsupported(f"a run can wait for at most {MOST_QUESTIONS} values from data")
+            stages = self._still_needed(tensor, [*self._live(), *keep])
+            names = {stage: f"\0{number}.{n}" for n, stage in enumerate(stages)}
+            if number == len(self._answers):
+                raise Pause({QUESTION: tensor} | {name: stage for stage, name in names.items()})
+            self._handed |= names
+            self._answered[tensor] = self._answers[number]
+        return self._answered[tensor]
+
+    def _still_needed(self, question: Tensor, live: Sequence[Tensor]) -> list[Tensor]:
+        """What the question's stretch computes anyway, and later ones need not compute again."""
+        cone = set(topological([question], stop=self._handed.__contains__))
+        reached = topological(
+            live, stop=lambda t: t in self._handed or (t in cone and not t.is_view)
+        )
+        stages = (t for t in reached if t in cone and t.body is not None and not t.is_view)
+        fresh = (t for t in stages if t not in self._handed and not is_known(t))
+        return sorted(fresh, key=lambda stage: stage.age)
+
+    def cut(self, graph: Graph) -> Graph:
+        """The graph with an input in the place of each stage that was handed on."""
+        if not self._handed:
+            return graph
+        inputs, copies = dict(graph.inputs), dict[Tensor, Tensor]()
+
+        def rule(node: Any, visit: Visit) -> Any:
+            if isinstance(node, Load):
+                return Load(copies[node.tensor], tuple(map(visit, node.indices)))
+            return None
+
+        for t in topological(graph.outputs.values(), stop=self._handed.__contains__):
+            copies[t] = t
+            if name := self._handed.get(t):
+                copies[t] = inputs[name] = placeholder(t.shape, t.dtype)
+            elif any(copies[source] is not source for source in t.sources):
+                copies[t] = Tensor(
+                    "t", t.shape, t.dtype, t.axes, rewriter(rule)(t.body), kept=t.kept
+                )
+        outputs = {name: copies[y] for name, y in graph.outputs.items()}
+        origins = {copy: graph.origins[t] for t, copy in copies.items() if t in graph.origins}
+        return Graph(inputs, outputs, origins)
