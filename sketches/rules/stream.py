@@ -8,8 +8,20 @@ from dataclasses import dataclass, replace
 from functools import lru_cache, partial
 from typing import Any
 
+from ansorlite.ir import dtypes
 from ansorlite.ir.define import equal, maximum, where
-from ansorlite.ir.expr import FALSE, TRUE, Apply, Const, Expr, NotNegative, Reduce, apply, const
+from ansorlite.ir.expr import (
+    FALSE,
+    TRUE,
+    Apply,
+    Const,
+    Expr,
+    NotNegative,
+    Reduce,
+    apply,
+    cast,
+    const,
+)
 from ansorlite.ir.index import Axis, Ix, Symbol, bounds, terms
 from ansorlite.ir.node import Visit, rewriter, substitute, walk
 from ansorlite.ir.structure import SoftmaxAverage, softmax_average, span
@@ -86,6 +98,9 @@ class Stream(Sweep):
         if self.tile.steps == 1:
             peak = across("max", keys, scores(lowered))
             weights = weight(scores(lowered), peak)
+            if lowering.nest.definition.precision is None and dtype in dtypes.HALVES:
+                # Few roundings do not average out, so the mass is that of the rounded weights.
+                weights = cast(weights, dtype)
             mass, acc = across("sum", keys, weights), dot(weights, value, None, lanes, dtype)
         else:
             state: Sequence[Expr] = _LOWEST, ZERO, ZERO
