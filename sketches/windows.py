@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from ansorlite.ir import dtypes
 from ansorlite.ir.expr import Expr, Loaded, conjuncts, inside
-from ansorlite.ir.index import highest, terms
+from ansorlite.ir.index import bounds, highest, terms
 from ansorlite.ir.node import walk
 from ansorlite.plan.kernel import Window
 from ansorlite.sketches.blocks import Read, Transfer, lanes_of
@@ -23,9 +23,8 @@ def as_transfer(read: Expr) -> Transfer | None:
     corner = read.offset - down.index * pitch - along.index
     if (
         read.dtype not in dtypes.FLOATS
-        or not isinstance(size, int)
-        or not 0 < pitch <= size < 2**31
-        or size % pitch
+        or not 0 < pitch <= bounds(size)[0] <= highest(size) < 2**31
+        or size % pitch != 0
         or lanes_of(corner)
         or any(isinstance(node, Loaded) for node in walk(corner))
         or any(number % unit != 0 for number in (pitch, along.extent, corner))
@@ -36,5 +35,5 @@ def as_transfer(read: Expr) -> Transfer | None:
     edges = inside([row + down.index, column + along.index], [rows, pitch])
     if set(conjuncts(edges)) != set(conjuncts(read.mask)):
         return None
-    window = Window(rows, pitch, (down.extent, along.extent))
+    window = Window(rows if isinstance(rows, int) else None, pitch, (down.extent, along.extent))
     return Transfer(read.tensor, window, (row, column), (down, along))

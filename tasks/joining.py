@@ -54,7 +54,9 @@ def _pieces(stage: Tensor, formula: Expr) -> tuple[int, dict[Tensor, int]] | Non
     if not 1 < len(set(pieces)) == len(leaves) or any(x.rank != stage.rank for x in pieces):
         return None
     dims = {d for x in pieces for d in range(x.rank) if x.shape[d] != stage.shape[d]}
-    if len(dims) != 1 or not all(isinstance(e, int) and e for x in pieces for e in x.shape):
+    if len(dims) != 1 or any(0 in x.shape for x in pieces):
+        return None
+    if not all(isinstance(x.shape[dim], int) for x in pieces for dim in dims):
         return None
     dim, starts, end = dims.pop(), {}, 0
     for piece in pieces:

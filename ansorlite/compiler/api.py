@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -17,9 +16,12 @@ from ansorlite.compiler.staged import StagedModel
 from ansorlite.compiler.untuned import first_choice
 from ansorlite.cost_model.model import CostModel
 from ansorlite.frontend.folding import Undecided
+from ansorlite.frontend.importer import Importer
 from ansorlite.frontend.source import Source
+from ansorlite.ir.graph import Program
 from ansorlite.plan.log import Log, PathLike
 from ansorlite.runtime.archive import Package
+from ansorlite.tasks.extract import extract
 from ansorlite.tasks.task import Task, tasks_of
 
 
@@ -58,11 +60,12 @@ def compile(
     def specialised(sized: Network) -> Model:
         if not _depends_on_values(sized):
             return compiled(sized, machine, records)
+        importer = Importer(sized.model, sized.ports, sized.outputs)
         return StagedModel(
             sized.types,
             names,
             machine,
-            lambda answers: compiled(replace(sized, answers=answers), machine, records),
+            lambda answers: _built(extract(importer.graph(answers), precision), machine, records),
         )
 
     if not opened.is_open:
@@ -79,7 +82,11 @@ def _depends_on_values(network: Network) -> bool:
 
 
 def compiled(network: Network, machine: Machine, log: Log) -> Model:
-    program, target = network.program, machine.target
+    return _built(network.program, machine, log)
+
+
+def _built(program: Program, machine: Machine, log: Log) -> Model:
+    target = machine.target
     if log.path and not any(log.trials.get(definition.key) for definition in program.weights):
         warnings.warn(
             f"{log.path} has no record of this network at these shapes and this precision; "

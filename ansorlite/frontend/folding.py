@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from typing import Any
@@ -10,9 +11,11 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from ansorlite.errors import Unsupported
+from ansorlite.frontend.limits import check_folded
+from ansorlite.frontend.sizes import fixed, holding, sizes_in
 from ansorlite.ir import dtypes, scalars
 from ansorlite.ir.expr import Apply, Const, Load, Loaded, NotNegative, Position, Reduce
-from ansorlite.ir.index import Axis, Div, Index, Mod, Product, highest
+from ansorlite.ir.index import Axis, Div, Index, Ix, Mod, Product, highest
 from ansorlite.ir.node import Visit, rewriter
 from ansorlite.ir.structure import span
 from ansorlite.ir.tensor import Tensor, constant, topological
@@ -39,7 +42,9 @@ def is_known(tensor: Tensor) -> bool:
     for stage in topological([tensor], stop=lambda t: t in _known or t.value is not None):
         if stage not in _known:
             _known[stage] = stage.value is not None or (
-                stage.body is not None and all(_known[source] for source in stage.sources)
+                stage.body is not None
+                and all(_known[source] for source in stage.sources)
+                and not stage.has_symbols
             )
     return _known[tensor]
 
@@ -47,7 +52,7 @@ def is_known(tensor: Tensor) -> bool:
 def value_of(tensor: Tensor, what: str = "this input", keep: Sequence[Tensor] = ()) -> Array:
     """A tensor's elements. If they depend on inputs, `keep` has what the caller goes on to use."""
     if tensor.size == 0:
-        return np.zeros([highest(e) for e in tensor.shape], dtypes.to_numpy(tensor.dtype))
+        return np.zeros(fixed(tensor.shape), dtypes.to_numpy(tensor.dtype))
     if not is_known(tensor):
         if (ask := ASK.get()) is None:
             raise Undecided(
@@ -67,12 +72,23 @@ def integers(given: Tensor | list[int] | None, what: str) -> list[int]:
     return list(given or ())
 
 
+def extents(given: Tensor | Sequence[Ix] | None, what: str) -> list[Ix]:
+    """The same, for an operator that can take expressions of symbols."""
+    if not isinstance(given, Tensor):
+        return list(given or ())
+    found = None if is_known(given) else sizes_in(given)
+    return list(integers(given, what)) if found is None else found
+
+
 def folded(tensor: Tensor) -> Tensor:
     """A constant in the stage's place, if it can be had without growing or copying weights."""
     if tensor.body is None or tensor.value is not None:
         return tensor
     if not all(source.value is not None or _is_formula(source) for source in tensor.sources):
         return tensor
+    if any(stage.has_symbols for stage in (tensor, *tensor.sources)):
+        sizes = sizes_in(tensor)
+        return tensor if sizes is None else holding(sizes, fixed(tensor.shape), tensor.dtype)
     work = span(_axes(tensor))
     given = sum(highest(source.size) for source in tensor.sources)
     if work > SMALL and (tensor.is_view or work > given):
@@ -98,6 +114,7 @@ def _evaluate(stage: Tensor, values: dict[Tensor, Array]) -> Array:
     """Every axis, reduced or not, is one dimension of a broadcast grid."""
     axes = _axes(stage)
     shape = [highest(axis.extent) for axis in axes]
+    check_folded(math.prod(filter(None, shape)), sum(highest(x.size) for x in stage.sources))
     grid = dict(zip(axes, np.indices(shape, sparse=True), strict=True))
 
     def rule(node: Any, visit: Visit) -> Any:

@@ -12,7 +12,6 @@ import onnx
 from ansorlite.errors import Error, Unsupported
 from ansorlite.frontend.nodes import Node, opsets_of, subgraphs
 from ansorlite.ir import dtypes
-from ansorlite.ir.index import highest
 from ansorlite.ir.tensor import Tensor
 
 #: Lowered through the definitions that ONNX gives them.
@@ -102,7 +101,9 @@ def _type_of(x: Tensor | None) -> onnx.TypeProto:
     if x is None:
         return onnx.TypeProto()
     element = onnx.helper.np_dtype_to_tensor_dtype(dtypes.to_numpy(x.dtype))
-    return onnx.helper.make_tensor_type_proto(element, list(map(highest, x.shape)))
+    return onnx.helper.make_tensor_type_proto(
+        element, [e if isinstance(e, int) else str(e) for e in x.shape]
+    )
 
 
 def _bind(nodes: Iterable[onnx.NodeProto], given: Mapping[str, onnx.AttributeProto]) -> None:

@@ -3,18 +3,18 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import onnx
 
 from ansorlite.errors import Error, Unsupported
-from ansorlite.frontend import operators, registry  # noqa: F401  (operators register themselves)
+from ansorlite.frontend import limits, operators, registry  # noqa: F401  (operators register themselves)
 from ansorlite.frontend.batch_norms import fold_batch_norms
 from ansorlite.frontend.folding import ASK, Array
 from ansorlite.frontend.functions import Library
 from ansorlite.frontend.nodes import Node, needed, subgraphs
 from ansorlite.frontend.scope import Refusals, Scope, lowering_of
-from ansorlite.frontend.source import Port, dtype_of, open_dimensions, stored_types
+from ansorlite.frontend.source import Port, Range, dtype_of, stored_types, symbolic_shapes
 from ansorlite.frontend.stretches import Pause, Stretches
 from ansorlite.ir import dtypes
 from ansorlite.ir.graph import Graph
@@ -26,75 +26,107 @@ def import_graph(
     inputs: Sequence[Port],
     outputs: Sequence[str] | None = None,
     answers: Sequence[Array] | None = None,
+    ranges: Mapping[str, Range] | None = None,
 ) -> Graph:
-    """Lower every node that the outputs need, or refuse and list all that stand in the way.
+    """Lower every node that the outputs need, or refuse and list all that stand in the way."""
+    return Importer(model, inputs, outputs, ranges).graph(answers)
 
-    With `answers`, the graph is the stretch that follows them: see `stretches.py`.
-    """
-    if missing := open_dimensions(inputs):
-        raise Error(f"the sizes of {missing} are not known; give them in shapes, or sample inputs")
-    wanted = _wanted(model, outputs)
-    nodes = needed(model.graph.node, wanted)
-    given = {p.name: placeholder([int(d) for d in p.dims], p.dtype, name=p.name) for p in inputs}
-    values, origins = dict(given), dict[Tensor, tuple[str, str]]()
-    scope = Scope(values, Library.of(model))
-    scope.add_weights(model.graph, {name for node in nodes for name in node.reads} | set(wanted))
-    nodes = fold_batch_norms(nodes, values, wanted)
-    reads = Counter([*wanted, *(name for node in nodes for name in node.reads)])
-    stretches = Stretches(answers or (), lambda: [t for n, t in values.items() if reads[n]])
 
-    def made_by(node: Node, results: Sequence[Tensor]) -> None:
-        for stage in topological(results, stop=origins.__contains__):
-            origins.setdefault(stage, (node.operator, node.name))
+class Importer:
+    """Lowers a model. After a question, it can go on from the node that asked."""
 
-    token = ASK.set(None if answers is None else stretches.ask)
-    try:
-        for node in nodes:
-            made_by(node, scope.lower(node))
-            reads.subtract(node.reads)
-    except Pause as pause:
-        results = pause.results
-        made_by(node, list(results.values()))
-    else:
-        declared = {y.name: y.type.tensor_type.elem_type for y in model.graph.output}
-        computed = zip(wanted, scope.results(wanted), strict=True)
-        results = {name: _as_declared(name, y, declared[name]) for name, y in computed}
-    finally:
-        ASK.reset(token)
-    scope.refusals.check()
-    graph = stretches.cut(Graph(given, results, origins))
-    return Graph(graph.inputs, _own_stages(dict(graph.outputs)), graph.origins)
+    def __init__(
+        self,
+        model: onnx.ModelProto,
+        inputs: Sequence[Port],
+        outputs: Sequence[str] | None = None,
+        ranges: Mapping[str, Range] | None = None,
+    ) -> None:
+        shapes, self._wanted = symbolic_shapes(inputs, ranges or {}), wanted_outputs(model, outputs)
+        self._declared = {y.name: y.type.tensor_type.elem_type for y in model.graph.output}
+        self._given = {p.name: placeholder(shapes[p.name], p.dtype, name=p.name) for p in inputs}
+        nodes, first = needed(model.graph.node, self._wanted), dict(self._given)
+        used = {name for node in nodes for name in node.reads}.union(self._wanted)
+        self._start = Scope(first, Library.of(model))
+        self._start.add_weights(model.graph, used)
+        self._nodes = fold_batch_norms(nodes, first, self._wanted)
+        self._restart()
+
+    def _restart(self) -> None:
+        values, names = dict(self._start.values), (n for node in self._nodes for n in node.reads)
+        reads = self._reads = Counter([*self._wanted, *names])
+        self._scope, self._next = Scope(values, self._start.library), 0
+        self._origins: dict[Tensor, tuple[str, str]] = {}
+        self._stretches = Stretches(lambda: [t for name, t in values.items() if reads[name]])
+
+    def graph(self, answers: Sequence[Array] | None = None) -> Graph:
+        """With `answers`, it is the stretch that follows them: see `stretches.py`."""
+        if not self._stretches.resume(answers or ()):
+            self._restart()
+            self._stretches.resume(answers or ())
+        token = ASK.set(None if answers is None else self._stretches.ask)
+        try:
+            with limits.counting():
+                for node in self._nodes[self._next :]:
+                    self._stretches.mark()
+                    self._made_by(node, self._scope.lower(node))
+                    self._reads.subtract(node.reads)
+                    self._next += 1
+        except Pause as pause:
+            results = pause.results
+            self._made_by(node, list(results.values()))
+        else:
+            computed = zip(self._wanted, self._scope.results(self._wanted), strict=True)
+            results = {name: _as_declared(name, y, self._declared[name]) for name, y in computed}
+        finally:
+            ASK.reset(token)
+        self._scope.refusals.check()
+        graph = self._stretches.cut(Graph(self._given, results, self._origins))
+        return Graph(graph.inputs, _own_stages(dict(graph.outputs)), graph.origins)
+
+    def _made_by(self, node: Node, results: Sequence[Tensor]) -> None:
+        for stage in topological(results, stop=self._origins.__contains__):
+            self._origins.setdefault(stage, (node.operator, node.name))
 
 
 def check_operators(model: onnx.ModelProto, outputs: Sequence[str] | None = None) -> None:
-    """Refuse what can be refused before any shape is known."""
-    wanted, refusals = _wanted(model, outputs), Refusals()
+    refusals_of(model, outputs).check()
+
+
+def refusals_of(model: onnx.ModelProto, outputs: Sequence[str] | None = None) -> Refusals:
+    """What can be refused before any shape is known."""
+    wanted = wanted_outputs(model, outputs)
     nodes = needed(model.graph.node, wanted)
-    _check_nodes(nodes, Library.of(model), refusals)
+    refusals = _refusals_among(nodes, Library.of(model))
     used = {name for node in nodes for name in node.reads}.union(wanted)
     for holder, element_type in stored_types(model.graph, used):
         try:
             dtype_of(element_type)
         except Unsupported as error:
             refusals.add(holder, error)
-    refusals.check()
+    return refusals
 
 
-def _check_nodes(nodes: Sequence[Node], library: Library, refusals: Refusals) -> None:
+def _refusals_among(nodes: Sequence[Node], library: Library) -> Refusals:
+    refusals = Refusals()
     for node in nodes:
         try:
             lowering_of(node, library)
+            inner = Refusals()
+            for graph in subgraphs(node.proto):
+                body = needed(graph.node, [y.name for y in graph.output])
+                inner.causes += _refusals_among(body, library).causes
+            if (function := library.local(node)) is not None:
+                wanted = [own for own, y in zip(function.output, node.outputs, strict=False) if y]
+                body = needed(function.node, wanted)
+                inner.causes += _refusals_among(body, library.inside(function)).causes
+            inner.check()
         except Unsupported as error:
-            refusals.add(str(node), error)
-            continue
-        for graph in subgraphs(node.proto):
-            _check_nodes(needed(graph.node, [y.name for y in graph.output]), library, refusals)
-        if (function := library.local(node)) is not None:
-            wanted = [own for own, y in zip(function.output, node.outputs, strict=False) if y]
-            _check_nodes(needed(function.node, wanted), library.inside(function), refusals)
+            refusals.add(node, error)
+    return refusals
 
 
-def _wanted(model: onnx.ModelProto, outputs: Sequence[str] | None) -> list[str]:
+def wanted_outputs(model: onnx.ModelProto, outputs: Sequence[str] | None) -> list[str]:
     names = [output.name for output in model.graph.output]
     if outputs is not None and (not outputs or not set(outputs) <= set(names)):
         raise Error(f"outputs must be some of {names}, not {list(outputs)}")

@@ -14,6 +14,7 @@ from onnx import numpy_helper
 
 from ansorlite.errors import Error
 from ansorlite.frontend.folding import Array
+from ansorlite.frontend.limits import check_folded
 from ansorlite.frontend.source import weight_names
 from ansorlite.ir.tensor import Tensor, constant
 
@@ -31,6 +32,10 @@ class Node:
     @property
     def domain(self) -> str:
         return self.operator.rpartition(".")[0]
+
+    @property
+    def key(self) -> tuple[str, ...]:
+        return tuple(self.proto.output)
 
     @property
     def attributes(self) -> dict[str, Any]:
@@ -96,6 +101,7 @@ def _array(proto: onnx.TensorProto) -> Array:
 
 
 def _dense(values: Array, indices: Array, shape: tuple[int, ...]) -> Array:
+    check_folded(math.prod(shape))
     flat = np.zeros(math.prod(shape), values.dtype)
     coordinates, extents = (indices.T, shape) if indices.ndim == 2 else ([indices], flat.shape)
     flat[np.ravel_multi_index(tuple(coordinates), extents)] = values

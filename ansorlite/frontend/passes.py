@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
+from ansorlite.frontend.sizes import fixed
 from ansorlite.ir import dtypes, scalars
 from ansorlite.ir.define import equal, isnan, where
 from ansorlite.ir.expr import Expr, apply, cast, const, less, position
@@ -52,7 +53,7 @@ def running(op: str, x: Tensor) -> Tensor:
 
     def element(*i: Ix) -> Expr:
         return reduce_over(
-            op, _length(x), lambda k: where(less(i[-1], k), nothing, x[(*i[:-1], k)])
+            op, x.shape[-1], lambda k: where(less(i[-1], k), nothing, x[(*i[:-1], k)])
         )
 
     return kept(compute(x.shape, element))
@@ -74,7 +75,7 @@ def precedes(a: Expr, b: Expr, when_equal: Expr, descending: bool = False) -> Ex
 
 def sorting_order(x: Tensor, descending: bool = False) -> Tensor:
     """The places of each row's elements, in their order. Equal ones stay as they were."""
-    x, length = kept(x), _length(x)
+    x, (length,) = kept(x), fixed(x.shape[-1:])
 
     def before(row: Sequence[Ix], a: Expr, b: Expr) -> Expr:
         return precedes(x[(*row, a)], x[(*row, b)], a < b, descending)
@@ -112,7 +113,7 @@ def sorting_order(x: Tensor, descending: bool = False) -> Tensor:
 
 def count_up_to(x: Tensor, limits: int) -> Tensor:
     """For each number below `limits`, how many integers of an ascending row do not exceed it."""
-    x, shape, length = kept(x), [*x.shape[:-1], limits], _length(x)
+    x, shape, (length,) = kept(x), [*x.shape[:-1], limits], fixed(x.shape[-1:])
 
     def counted(*i: Ix) -> Expr:
         return sum_over(length, lambda k: cast(x[(*i[:-1], k)] <= position(i[-1]), "int64"))

@@ -3,35 +3,51 @@
 from __future__ import annotations
 
 from collections import ChainMap
-from collections.abc import Container, MutableMapping, Sequence
+from collections.abc import Container, Mapping, MutableMapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
+from types import MappingProxyType
 
 import onnx
 
 from ansorlite.errors import Error, Unsupported
-from ansorlite.frontend import functions, registry
+from ansorlite.frontend import functions, limits, registry
 from ansorlite.frontend.folding import Undecided, folded
 from ansorlite.frontend.nodes import Node, needed, weight
+from ansorlite.ir import dtypes
 from ansorlite.ir.tensor import Tensor
 
 OLDEST_OPSET, NEWEST_OPSET = 7, 29
 
 
+class Refused(Unsupported):
+    #: The cause for each node, by its outputs.
+    nodes: Mapping[tuple[str, ...], str] = MappingProxyType({})
+
+
 @dataclass
 class Refusals:
-    causes: list[tuple[str, Error]] = field(default_factory=list)
+    causes: list[tuple[Node | str, Error]] = field(default_factory=list)
 
-    def add(self, subject: str, error: Error) -> None:
+    def add(self, subject: Node | str, error: Error) -> None:
         self.causes.append((subject, error))
+
+    @property
+    def nodes(self) -> dict[tuple[str, ...], str]:
+        settled = ((node, error) for node, error in self.causes if type(error) is not Undecided)
+        return {node.key: str(error) for node, error in settled if isinstance(node, Node)}
 
     def check(self) -> None:
         """Raise all at once: as `Undecided`, if a run could settle every one."""
         if count := len(self.causes):
             lines = (f"{subject}: {error}".replace("\n", "\n  ") for subject, error in self.causes)
-            noun = "node" if all(" node " in subject for subject, _ in self.causes) else "part"
-            kind = Undecided if all(type(e) is Undecided for _, e in self.causes) else Unsupported
-            raise kind("\n  ".join([f"cannot compile {count} {noun}{'s' * (count > 1)}:", *lines]))
+            noun = "node" if all(isinstance(s, Node) for s, _ in self.causes) else "part"
+            text = "\n  ".join([f"cannot compile {count} {noun}{'s' * (count > 1)}:", *lines])
+            if all(type(error) is Undecided for _, error in self.causes):
+                raise Undecided(text)
+            refused = Refused(text)
+            refused.nodes = self.nodes
+            raise refused
 
 
 def lowering_of(node: Node, library: functions.Library) -> registry.Lowering | None:
@@ -58,6 +74,21 @@ def lowering_of(node: Node, library: functions.Library) -> registry.Lowering | N
     return lowering
 
 
+def _check_types(node: Node, library: functions.Library, inputs: Sequence[Tensor | None]) -> None:
+    """Floats of different widths may meet, since exporters write such files."""
+    if node.domain or (schema := functions.schema_of(node, library.opset(node))) is None:
+        return
+    formals, bound = schema.inputs, dict[str, str]()
+    if not schema.min_input <= len(inputs) <= schema.max_input:
+        raise Error(f"the operator does not take {len(inputs)} inputs")
+    for number, x in enumerate(inputs):
+        formal = formals[min(number, len(formals) - 1)]
+        if x is not None and formal.is_homogeneous and "(" not in formal.type_str:
+            first = bound.setdefault(formal.type_str, x.dtype)
+            if first != x.dtype and not {first, x.dtype} <= set(dtypes.FLOATS):
+                raise Error(f"its inputs must have one type, not {first} and {x.dtype}")
+
+
 @dataclass
 class Scope:
     values: MutableMapping[str, Tensor]
@@ -75,14 +106,17 @@ class Scope:
 
     def lower(self, node: Node) -> list[Tensor]:
         """The node's results. A refusal is noted, so that later nodes get their turn."""
+        limits.lowered(1)
         try:
             lowering = lowering_of(node, self.library)
             if self.lost.isdisjoint(node.reads):
                 results = self._results_of(node, lowering)
                 self.values.update(results)
                 return list(results.values())
+        except limits.TooLarge:
+            raise
         except Error as error:
-            self.refusals.add(str(node), error)
+            self.refusals.add(node, error)
         self.lost.update(filter(None, node.outputs))
         return []
 
@@ -96,6 +130,7 @@ class Scope:
         if undefined := [n for n in node.reads if n not in self.values and n not in self.absent]:
             raise Error(f"{undefined} is read before any node computes it")
         inputs = [self.values.get(name) for name in node.inputs]
+        _check_types(node, self.library, inputs)
         if lowering is None:
             return self._expanded(node, inputs)
         attributes = {
@@ -110,12 +145,17 @@ class Scope:
             result = lowering.function(*inputs, **attributes)
         except (TypeError, ValueError, LookupError, AttributeError, ArithmeticError) as error:
             raise Error(f"its inputs or attributes are not valid ({error})") from error
-        results = [result] if isinstance(result, Tensor) else list(result)
+        results = list(result) if isinstance(result, list | tuple) else [result]
+        if result is None or not all(isinstance(r, Tensor | None) for r in results):
+            raise Error("its inputs or attributes are not valid")
         pairs = zip(node.outputs, results + [None] * len(node.outputs), strict=False)
         named = {name: tensor for name, tensor in pairs if name}
         if missing := [name for name, tensor in named.items() if tensor is None]:
             raise Unsupported(f"its outputs {missing} cannot be computed")
-        return {name: folded(tensor) for name, tensor in named.items() if tensor is not None}
+        made = {name: tensor for name, tensor in named.items() if tensor is not None}
+        for tensor in made.values():
+            limits.check_shape(tensor.shape)
+        return {name: folded(tensor) for name, tensor in made.items()}
 
     def _subgraph(self, graph: onnx.GraphProto, *inputs: Tensor) -> list[Tensor]:
         if len(inputs) != len(graph.input):

@@ -1,23 +1,23 @@
-"""Reading an ONNX file, and settling the shapes of its inputs."""
+"""The inputs of an ONNX model, and settling their shapes."""
 
 from __future__ import annotations
 
-import contextlib
-import os
+import re
 from collections.abc import Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Integral
-from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any
 
 import onnx
 import onnx.inliner
-from google.protobuf.message import DecodeError, EncodeError
 
 from ansorlite.errors import Error, Unsupported
+from ansorlite.frontend.files import Source as Source
+from ansorlite.frontend.files import read as read
+from ansorlite.frontend.limits import check_shape
 from ansorlite.ir import dtypes
+from ansorlite.ir.index import Ix, Shape, Symbol
 
-Source: TypeAlias = "str | os.PathLike[str] | bytes | onnx.ModelProto"
 Range = tuple[int, int]
 #: A dimension is a size, or the name of one that is not settled yet.
 Dims = tuple[int | str, ...]
@@ -30,31 +30,6 @@ class Port:
     name: str
     dtype: str
     dims: Dims
-
-
-def read(source: Source) -> onnx.ModelProto:
-    label = str(source) if isinstance(source, str | os.PathLike) else "the model"
-    try:
-        if isinstance(source, onnx.ModelProto):
-            model = source
-        elif isinstance(source, bytes):
-            model = onnx.load_model_from_string(source)
-        elif isinstance(source, str | os.PathLike):
-            model = onnx.load(Path(source), format="protobuf")
-        else:
-            raise Error(f"a network is a path, bytes or a ModelProto, not {type(source).__name__}")
-    except (OSError, DecodeError, onnx.checker.ValidationError, ValueError) as error:
-        raise Error(f"cannot read {label} as ONNX: {error}") from error
-    if not model.graph.output:
-        raise Error(f"{label} is not an ONNX model with outputs")
-    # What is not inlined is expanded when it is lowered. The inliner drops default attributes,
-    # and takes no model of over 2 GB.
-    if model.functions and not any(function.attribute_proto for function in model.functions):
-        with contextlib.suppress(
-            onnx.checker.ValidationError, EncodeError, ValueError, RuntimeError
-        ):
-            return onnx.inliner.inline_local_functions(model)
-    return model
 
 
 def dtype_of(element_type: int) -> str:
@@ -130,6 +105,9 @@ def apply_shapes(
         )
     ranges = {name: _as_range(name, setting) for name, setting in settings.items()}
     sizes = {name: low for name, (low, high) in ranges.items() if low == high}
+    for name in symbols.difference(ranges):
+        if "+" in name and all(isinstance(p, int) or p in sizes for p in _summands(name)):
+            sizes[name] = sum(sizes[p] if isinstance(p, str) else p for p in _summands(name))
     return with_sizes(list(by_name.values()), sizes), ranges
 
 
@@ -165,6 +143,39 @@ def with_sizes(inputs: Sequence[Port], sizes: Mapping[str, int]) -> list[Port]:
 
 def open_dimensions(inputs: Sequence[Port]) -> list[str]:
     return list(dict.fromkeys(d for port in inputs for d in port.dims if isinstance(d, str)))
+
+
+def symbolic_shapes(inputs: Sequence[Port], ranges: Mapping[str, Range]) -> dict[str, Shape]:
+    """Each input's shape, with a symbol for every dimension that has a range."""
+    if missing := [name for name in open_dimensions(inputs) if not has_range(name, ranges)]:
+        raise Error(f"the sizes of {missing} are not known; give them in shapes, or sample inputs")
+    words: dict[str, str] = {}
+    for name in ranges:  # Kernels and saved models take only plain names.
+        word = re.sub(r"\W|^(?=\d)", "_", name, flags=re.ASCII)
+        while word in words.values():
+            word += "_"
+        words[name] = word
+
+    def extent(dim: int | str) -> Ix:
+        if isinstance(dim, int):
+            return dim
+        if dim in ranges:
+            return Symbol(words[dim], *ranges[dim]).index
+        return sum(map(extent, _summands(dim)))
+
+    shapes = {port.name: tuple(map(extent, port.dims)) for port in inputs}
+    for shape in shapes.values():
+        check_shape(shape)
+    return shapes
+
+
+def has_range(name: str, ranges: Mapping[str, Range]) -> bool:
+    """A name such as `past + sequence` has one if its parts do."""
+    return name in ranges or all(isinstance(p, int) or p in ranges for p in _summands(name))
+
+
+def _summands(name: str) -> list[int | str]:
+    return [int(part) if part.isdecimal() else part for part in map(str.strip, name.split("+"))]
 
 
 def _as_range(name: str, setting: Any) -> Range:

@@ -1,12 +1,13 @@
 """Cutting a network where an operator needs a value that only a run can give.
 
 Such a value is a shape, an axis, a count or a condition. The stretch ahead of the cut computes it.
-The network is then imported again with that answer, as far as the next question or the end.
+The import then goes on with that answer, as far as the next question or the end.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from itertools import islice
 from typing import Any
 
 from ansorlite.errors import Unsupported
@@ -18,8 +19,8 @@ from ansorlite.ir.tensor import Tensor, placeholder, topological
 
 #: The output that the next stretch depends on. A stretch without it gives the file's outputs.
 QUESTION = "\0question"
-#: Each answer has the network imported again, so their number costs quadratic time.
-MOST_QUESTIONS = 100
+#: Each answer has its node lowered again, so those of one loop cost quadratic time.
+MOST_QUESTIONS = 256
 
 
 class Pause(Exception):
@@ -30,12 +31,29 @@ class Pause(Exception):
 
 
 class Stretches:
-    def __init__(self, answers: Sequence[Array], live: Callable[[], list[Tensor]]) -> None:
+    def __init__(self, live: Callable[[], list[Tensor]]) -> None:
         """`live` gives the values that the nodes still to come read."""
-        self._answers, self._live = answers, live
+        self._answers: Sequence[Array] = ()
+        self._live, self._is_waiting, self._marked = live, True, (0, 0)
         self._answered: dict[Tensor, Array] = {}
         #: The stages that earlier stretches computed and handed on, with their names as inputs.
         self._handed: dict[Tensor, str] = {}
+
+    def mark(self) -> None:
+        """A node begins."""
+        self._marked = len(self._answered), len(self._handed)
+
+    def resume(self, answers: Sequence[Array]) -> bool:
+        """Prepare to lower the last node again, unless these do not continue the answers so far."""
+        so_far = zip(self._answers, answers, strict=False)
+        if len(answers) < len(self._answers) or not self._is_waiting:
+            return False
+        if any(old.tobytes() != new.tobytes() for old, new in so_far):
+            return False
+        self._answers, self._is_waiting = answers, False
+        self._answered = dict(islice(self._answered.items(), self._marked[0]))
+        self._handed = dict(islice(self._handed.items(), self._marked[1]))
+        return True
 
     def ask(self, tensor: Tensor, keep: Sequence[Tensor]) -> Array:
         if tensor not in self._answered:
@@ -44,6 +62,7 @@ class Stretches:
             stages = self._still_needed(tensor, [*self._live(), *keep])
             names = {stage: f"\0{number}.{n}" for n, stage in enumerate(stages)}
             if number == len(self._answers):
+                self._is_waiting = True
                 raise Pause({QUESTION: tensor} | {name: stage for stage, name in names.items()})
             self._handed |= names
             self._answered[tensor] = self._answers[number]

@@ -260,6 +260,9 @@ def not_negative(index: Ix) -> Expr:
             return not_negative(operand + index.offset * divisor)
         case ((Div(operand, int(divisor)), -1),):
             return less(operand, (index.offset + 1) * divisor)
+    match [term for term in index.terms if term[0].free]:  # The same, for a limit with symbols.
+        case [(Div() as atom, -1)] if bounds(atom.divisor)[0] > 0:
+            return less(atom.operand, (index + atom.index + 1) * atom.divisor)
     return NotNegative(index)
 
 
@@ -271,7 +274,7 @@ def less(a: Ix, b: Ix) -> Expr:
 def within(index: Ix, extent: Ix) -> Expr:
     axis = lone_atom(index)
     if isinstance(axis, Axis | Loaded) and axis.extent == extent:
-        return TRUE
+        return less(0, extent) if isinstance(axis, Loaded) else TRUE
     return not_negative(index) & less(index, extent)
 
 

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import math
 import operator
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache, reduce
@@ -331,9 +332,13 @@ def _multiply(a: Atom, b: Atom) -> Ix:
 def _join_digits(kept: dict[Atom, int], offset: int) -> Ix | None:
     """Undo one `a -> (a // d, a % d)`, where both digits stand at their proper weights."""
     for atom, weight in kept.items():
-        if not isinstance(atom, Mod) or not isinstance(atom.divisor, int):
+        if not isinstance(atom, Mod):
             continue
         operand, divisor = atom.operand, atom.divisor
+        if not isinstance(divisor, int):
+            if (joined := _join_by_symbols(kept, offset, atom)) is not None:
+                return joined
+            continue
         upper = operand // divisor
         wholes = [(upper, operand)] + [
             (upper % other.divisor, operand % (divisor * other.divisor))
@@ -347,6 +352,15 @@ def _join_digits(kept: dict[Atom, int], offset: int) -> Ix | None:
                 rest_offset = offset - constant_part(digit) * weight * divisor
                 return affine(rest, rest_offset) + whole * weight
     return None
+
+
+def _join_by_symbols(kept: dict[Atom, int], offset: int, lower: Mod) -> Ix | None:
+    upper, weight = Div(lower.operand, lower.divisor).index * lower.divisor, kept[lower]
+    needed = terms(upper)
+    if not needed or any(kept.get(atom) != c * weight for atom, c in needed.items()):
+        return None
+    rest = {atom: c for atom, c in kept.items() if atom is not lower and atom not in needed}
+    return affine(rest, offset - constant_part(upper) * weight) + lower.operand * weight
 
 
 def _split(index: Index, divisor: int) -> tuple[Ix, Ix]:
@@ -384,22 +398,37 @@ def _divide(index: Index, divisor: Ix) -> tuple[Ix, Ix]:
 
 
 def _divide_by_symbols(index: Index, divisor: Index) -> tuple[Ix, Ix]:
+    if (scale := math.gcd(divisor.offset, *(c for _, c in divisor.terms))) > 1:
+        upper, smaller = index // scale, divisor // scale
+        return upper // smaller, upper % smaller * scale + index % scale
     whole: Ix = 0
-    if len(divisor.terms) == 1 and not divisor.offset:
-        ((unit, scale),) = divisor.terms
-        for atom, coefficient in index.terms:
-            left = list(_factors(atom))
-            if coefficient % scale == 0 and all(
-                left.count(f) >= _factors(unit).count(f) for f in _factors(unit)
-            ):
-                for factor in _factors(unit):
-                    left.remove(factor)
-                whole += product(f.index for f in left) * (coefficient // scale)
-    rest = index - whole * divisor
-    axis = lone_atom(rest)
-    if rest == 0 or (isinstance(axis, Axis) and axis.extent == divisor):
+    rest: Ix = index
+    unit, weight = max(divisor.terms, key=lambda term: len(_factors(term[0])))
+    for atom, coefficient in index.terms:
+        left = Counter(_factors(atom))
+        if coefficient % weight == 0 and left >= Counter(_factors(unit)):
+            others = (left - Counter(_factors(unit))).elements()
+            part = product(factor.index for factor in others) * (coefficient // weight)
+            if len(terms(less := rest - part * divisor)) < len(terms(rest)):
+                whole, rest = whole + part, less
+    if rest == 0 or (bounds(rest)[0] >= 0 and bounds(divisor - _ceiling(rest))[0] > 0):
         return whole, rest
     shift = max(0, -bounds(rest)[0])
     shifted = rest + divisor * shift
     operand = shifted if isinstance(shifted, Index) else Index((), shifted)
     return whole - shift + Div(operand, divisor).index, Mod(operand, divisor).index
+
+
+def _ceiling(index: Ix) -> Ix:
+    """An expression of symbols that the index never exceeds."""
+
+    def most(atom: Atom) -> Ix:
+        match atom:
+            case Axis(_, extent) | Mod(_, extent):
+                return extent - 1
+            case Product(factors):
+                return product(map(most, factors))
+        return atom.bounds[1] if atom.free else atom.index
+
+    scaled = ((most(a) if c > 0 else 0 if a.free else a.index, c) for a, c in terms(index).items())
+    return _weighted_sum(scaled, constant_part(index))

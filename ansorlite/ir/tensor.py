@@ -32,7 +32,17 @@ from ansorlite.ir.expr import (
     position,
     reduction,
 )
-from ansorlite.ir.index import Axis, Index, Ix, Shape, bounds, flatten, product, unflatten
+from ansorlite.ir.index import (
+    Axis,
+    Index,
+    Ix,
+    Shape,
+    bounds,
+    flatten,
+    product,
+    symbols_in,
+    unflatten,
+)
 from ansorlite.ir.node import free, substitute, walk
 
 _serial = itertools.count()
@@ -71,6 +81,11 @@ class Tensor(Arithmetic):
     def sources(self) -> tuple[Tensor, ...]:
         """The tensors that the body reads."""
         return tuple(dict.fromkeys(n.tensor for n in walk(self.body) if isinstance(n, Load)))
+
+    @cached_property
+    def has_symbols(self) -> bool:
+        """In its shape or its own formula."""
+        return bool(symbols_in(self.shape, self.body))
 
     @cached_property
     def reductions(self) -> tuple[Reduce, ...]:

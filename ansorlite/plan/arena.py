@@ -2,8 +2,12 @@
 
 from __future__ import annotations
 
+import heapq
+from collections import defaultdict
 from collections.abc import Mapping
 from typing import NamedTuple
+
+_MOST_LIVE = 600  # Placing each block among its rivals takes quadratic time.
 
 
 class Block(NamedTuple):
@@ -21,7 +25,8 @@ def placed(blocks: Mapping[str, Block]) -> dict[str, int]:
         rivals[name] = [other for other in live if blocks[other].last >= blocks[name].first]
         for other in rivals[name]:
             rivals[other].append(name)
-        live = [*rivals[name], name]
+        if len(live := [*rivals[name], name]) > _MOST_LIVE:
+            return _by_size(blocks)
     offsets: dict[str, int] = {}
     for name in sorted(rivals, key=lambda name: -blocks[name].size):
         place = 0
@@ -30,4 +35,17 @@ def placed(blocks: Mapping[str, Block]) -> dict[str, int]:
                 break
             place = max(place, start + blocks[other].size)
         offsets[name] = place
+    return offsets
+
+
+def _by_size(blocks: Mapping[str, Block]) -> dict[str, int]:
+    """A block takes the place of a dead one of its own size, or else a new place."""
+    taken: dict[int, list[tuple[int, int]]] = defaultdict(list)
+    offsets, end = {}, 0
+    for name, (size, first, last) in sorted(blocks.items(), key=lambda item: item[1].first):
+        if taken[size] and taken[size][0][0] < first:
+            offsets[name] = heapq.heappop(taken[size])[1]
+        else:
+            offsets[name], end = end, end + size
+        heapq.heappush(taken[size], (last, offsets[name]))
     return offsets

@@ -38,7 +38,8 @@ class Packing:
 class Window:
     """A tensor seen as a matrix, from which the copy engine (TMA) moves whole blocks."""
 
-    rows: int
+    #: None if it depends on a symbol: the tensor that is bound then says.
+    rows: int | None
     columns: int
     block: tuple[int, int]
 

@@ -52,7 +52,7 @@ def _encoder() -> Any:
 class TensorMap:
     """The parameter through which the copy engine finds a window's blocks."""
 
-    def __init__(self, dtype: str, window: Window, box: tuple[int, int, int]) -> None:
+    def __init__(self, dtype: str, window: Window, height: int, box: tuple[int, int, int]) -> None:
         swizzle, rows, columns = box
         memory = ctypes.create_string_buffer(2 * _TENSOR_MAP_BYTES)
         padding = -ctypes.addressof(memory) % _TENSOR_MAP_BYTES
@@ -60,7 +60,7 @@ class TensorMap:
         kind = f"CU_TENSOR_MAP_DATA_TYPE_{dtype.upper()}"
         self._type = int(getattr(driver.CUtensorMapDataType, kind))
         self._layout = (
-            (ctypes.c_uint64 * 2)(window.columns, window.rows),
+            (ctypes.c_uint64 * 2)(window.columns, height),
             (ctypes.c_uint64 * 1)(window.columns * dtypes.ITEMSIZE[dtype]),
             (ctypes.c_uint32 * 2)(columns, rows),
             (ctypes.c_uint32 * 2)(1, 1),

@@ -17,7 +17,7 @@ from cuda.bindings import driver
 from ansorlite.plan.kernel import ENTRY, Binary, KernelSpec
 from ansorlite.plan.target import TARGETS, Target
 from ansorlite.plan.tracks import Slot
-from ansorlite.runtime.device import Operand, Port, Run, Scratch, arguments_of, grid_of
+from ansorlite.runtime.device import Operand, Port, Run, Scratch, arguments_of, grid_of, resolved
 from ansorlite.runtime.driver import TensorMap, call, capture_after, captured_last
 
 _TRITON_SCRATCH_POINTERS = 2  # Triton appends these to every kernel's parameters.
@@ -133,8 +133,9 @@ class _Launch:
         for argument, value in zip(spec.arguments, values, strict=True):
             put: Callable[[int], None]
             if window := argument.window:
-                tensor_map = TensorMap(argument.dtype, window, next(boxes))
-                numbers, put = [window.rows, window.columns, window.columns, 1], tensor_map.point_at
+                rows = window.rows or resolved(value).numel() // window.columns
+                tensor_map = TensorMap(argument.dtype, window, rows, next(boxes))
+                numbers, put = [rows, window.columns, window.columns, 1], tensor_map.point_at
                 self._parameters += [tensor_map.parameter, *map(ctypes.c_uint64, numbers)]
             else:  # The driver reads as many low bytes as each parameter has.
                 self._parameters.append(ctypes.c_uint64())

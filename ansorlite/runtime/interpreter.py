@@ -92,7 +92,7 @@ def _plain(function: Any) -> Any:
 
 def _argument(argument: Any, value: Any) -> Any:
     if window := argument.window:
-        matrix = value.view(window.rows, window.columns)
+        matrix = value.view(window.rows or -1, window.columns)
         value = TensorDescriptor.from_tensor(matrix, list(window.block))
     elif argument.dtype == "bool":
         value = value.view(torch.uint8)

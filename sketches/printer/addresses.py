@@ -18,6 +18,7 @@ from ansorlite.ir.index import (
     Product,
     Symbol,
     affine,
+    bounds,
     constant_part,
     signed_sum,
     terms,
@@ -177,6 +178,7 @@ class AddressPrinter:
                 return assign(f"{stem}_{word}{divisor if isinstance(divisor, int) else ''}", value)
             case Loaded(loaded, extent):
                 given, last = self.value(loaded), self.index(extent - 1).text
+                last = last if bounds(extent)[0] else f"tl.maximum({last}, 0)"
                 text = f"tl.minimum(tl.maximum({given.text}, 0), {last}).to(tl.{self.index_type})"
                 return assign("index", Value(text, given.lanes))
         raise AssertionError(atom)

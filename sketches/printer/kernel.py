@@ -126,7 +126,8 @@ class _Printer(ValuePrinter):
         program, name = self.lowered.program, self.scopes.name("tile")
         nested = any(isinstance(node, Loop) for node in self.nodes)
         how = "flatten=True" if nested else f"num_stages={self.nest.stages}"
-        span = f"tl.program_id(0), {program.extent}, {self.nest.persistent}, {how}"
+        tiles = self.index(program.extent).text
+        span = f"tl.program_id(0), {tiles}, {self.nest.persistent}, {how}"
         with self.scopes.loop(f"for {name} in tl.range({span}):", program, *self.tile_numbers):
             self.scopes.known[program] = self._widened_index(name)
             self._store_results()

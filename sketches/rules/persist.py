@@ -11,8 +11,7 @@ from ansorlite.sketches.nest import Nest
 
 def persist(nest: Nest, choose: Choices) -> Nest:
     count = nest.target.multiprocessors
-    is_static = all(isinstance(tile.trips, int) for tile in nest.tiles)
-    if nest.target.interpreted or nest.parts > 1 or not is_static:
+    if nest.target.interpreted or nest.parts > 1:
         return nest
     options = [0, *(each for each in (1, 2, 3, 4) if nest.programs > each * count)]
     return nest.but(persistent=count * choose.among("persistent", options))

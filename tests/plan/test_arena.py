@@ -1,10 +1,14 @@
 import itertools
 from random import Random
 
+import pytest
+
 from ansorlite.plan.arena import Block, placed
 
 
-def test_blocks_that_are_live_together_never_overlap():
+@pytest.mark.parametrize("most_live", [600, 2])
+def test_blocks_that_are_live_together_never_overlap(most_live, monkeypatch):
+    monkeypatch.setattr("ansorlite.plan.arena._MOST_LIVE", most_live)
     random = Random(0)
     for _ in range(200):
         starts = (random.randrange(20) for _ in range(25))

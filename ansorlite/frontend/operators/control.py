@@ -9,6 +9,7 @@ import numpy as np
 
 from ansorlite.errors import Error, Unsupported
 from ansorlite.frontend.folding import folded, integers, is_known, value_of
+from ansorlite.frontend.limits import paced
 from ansorlite.frontend.operators.shapes import moved, static
 from ansorlite.frontend.passes import stacked
 from ansorlite.frontend.registry import Body, lowers
@@ -64,7 +65,7 @@ def loop(
     steps: list[list[Tensor]] = []
     if condition is None:
         check_steps(limit)
-    for number in range(limit):
+    for number in paced(limit) if limit <= MOST_STEPS and is_known(going) else range(limit):
         so_far = [*states, *itertools.chain(*steps)] if not is_known(going) else ()
         if not value_of(going, "the condition", so_far).item():
             if condition is None:  # The specification goes on, and the usual runtimes stop.
@@ -99,7 +100,7 @@ def scan(
     (count,) = {static(x)[0] for x in sequences}
     check_steps(count)
     steps = []
-    for number in range(count):
+    for number in paced(count):
         places = (count - 1 - number if back else number for back in backwards)
         slices = [step_of(x, place) for x, place in zip(sequences, places, strict=True)]
         results = _stored(body(*states, *slices), states)

@@ -21,6 +21,7 @@ from ansorlite.frontend.operators.shapes import concat, moved, scalar, split, st
 from ansorlite.frontend.operators.windows import conv
 from ansorlite.frontend.passes import stacked
 from ansorlite.frontend.registry import lowers
+from ansorlite.frontend.sizes import fixed
 from ansorlite.ir.define import equal, where
 from ansorlite.ir.expr import Expr, apply, const, less, position
 from ansorlite.ir.index import Ix
@@ -167,7 +168,7 @@ def rotary_embedding(
     if is_packed_batching or scale != 1:
         raise Unsupported("packed batches and scales are not supported")
     half = rotary_embedding_dim // 2 or static(cosines)[1]
-    heads = split_heads(x, num_heads or static(x)[-1] // (2 * half))
+    heads = split_heads(x, num_heads or fixed(x.shape[-1:])[0] // (2 * half))
     if not rotary_embedding_dim and heads.shape[3] != 2 * half:
         raise Error(f"the tables {cosines!r} do not fit heads of {heads.shape[3]}")
 
@@ -184,18 +185,18 @@ def rotary_embedding(
     return merged_heads(y) if x.rank == 3 else y
 
 
-def _visible(mask: Tensor, batch: int, queries: int, keys: int) -> Tensor:
+def _visible(mask: Tensor, batch: Ix, queries: Ix, keys: Ix) -> Tensor:
     """Which keys each query sees, from lengths, from ends and then starts, or from flags."""
     shape = [batch, queries, keys]
-    if static(mask) == [batch]:
+    if list(mask.shape) == [batch]:
         return compute(shape, lambda b, _, k: position(k) < mask[b])
-    if static(mask) == [2 * batch]:
+    if list(mask.shape) == [2 * batch]:
         return compute(
             shape, lambda b, _, k: (position(k) < mask[b]) & (position(k) >= mask[b + batch])
         )
-    if static(mask) == [batch, keys]:
+    if list(mask.shape) == [batch, keys]:
         return compute(shape, lambda b, _, k: mask[b, k] > 0)
-    if static(mask) == shape:
+    if list(mask.shape) == shape:
         return mask > 0
     raise Unsupported(f"a mask of the shape {list(mask.shape)} is not supported")
 
@@ -211,7 +212,7 @@ def _masked_attention(
     scale: float = 0.0,
     unidirectional: int = 0,
 ) -> Tensor:
-    (batch, heads, length, depth), keys = static(q), static(k)[2]
+    (batch, heads, length), (depth,), keys = q.shape[:3], fixed(q.shape[3:]), k.shape[2]
     visible = None if mask is None else _visible(mask, batch, length, keys)
     if bias is not None:
         check_broadcasts(bias, (batch, heads, length, keys))
@@ -273,7 +274,7 @@ def multi_head_attention(
     if k is None or v is None or q.rank != 3 or any(x is not None for x in shared_cache):
         raise Unsupported("packed inputs and a shared cache are not supported")
     if bias is not None:
-        width = static(q)[2]
+        width = q.shape[2]
         biases = split(bias, [width, width, static(bias)[0] - 2 * width], outputs=3)
         # Keys and values that come in heads are a cache, which has its bias already.
         q, k, v = (x + b if x.rank == 3 else x for x, b in zip((q, k, v), biases, strict=True))
@@ -282,7 +283,7 @@ def multi_head_attention(
         k, v = concat(past_key, k, axis=2), concat(past_value, v, axis=2)
     if (
         options.get("unidirectional")
-        and static(k)[2] - (0 if past_key is None else static(past_key)[2]) != q.shape[2]
+        and k.shape[2] - (0 if past_key is None else past_key.shape[2]) != q.shape[2]
     ):
         raise Unsupported("a causal mask needs as many new keys as queries")
     return _masked_attention(q, k, v, mask, score_bias, **options), k, v

@@ -9,18 +9,19 @@ import numpy as np
 
 from ansorlite.errors import Error
 from ansorlite.frontend.folding import integers, is_known, value_of
-from ansorlite.frontend.operators.shapes import replaced, static
+from ansorlite.frontend.operators.shapes import replaced
 from ansorlite.frontend.registry import lowers
+from ansorlite.frontend.sizes import fixed, is_less
 from ansorlite.ir import dtypes
 from ansorlite.ir.define import equal
 from ansorlite.ir.expr import Expr, all_of, apply, cast, const, position
-from ansorlite.ir.index import Ix
+from ansorlite.ir.index import Ix, highest
 from ansorlite.ir.tensor import Tensor, compute
 
 
-def check_known(indices: Tensor, extents: Sequence[int]) -> None:
+def check_known(indices: Tensor, extents: Sequence[Ix]) -> None:
     if indices.size != 0 and is_known(indices):
-        values, limit = value_of(indices), np.array(extents)
+        values, limit = value_of(indices), np.array(list(map(highest, extents)))
         if ((values < -limit) | (values >= limit)).any():
             raise Error(f"an index is out of range for a size of {list(extents)}")
 
@@ -28,7 +29,7 @@ def check_known(indices: Tensor, extents: Sequence[int]) -> None:
 def look_up(x: Tensor, indices: Sequence[Ix | Expr]) -> Expr:
     """Negative indices count from the end. One out of range gives NaN (0 if not a float)."""
     resolved, conditions = list(indices), []
-    for dim, (index, extent) in enumerate(zip(indices, static(x), strict=True)):
+    for dim, (index, extent) in enumerate(zip(indices, x.shape, strict=True)):
         if isinstance(index, Expr):
             wide = cast(index, "int64")
             resolved[dim] = apply("where", wide < 0, wide + extent, wide)
@@ -40,7 +41,7 @@ def look_up(x: Tensor, indices: Sequence[Ix | Expr]) -> Expr:
 @lowers("Gather")
 def gather(x: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
     dim = x.dim(axis)
-    check_known(indices, [static(x)[dim]])
+    check_known(indices, [x.shape[dim]])
     end = dim + indices.rank
     shape = x.shape[:dim] + indices.shape + x.shape[dim + 1 :]
     return compute(shape, lambda *i: look_up(x, [*i[:dim], indices[i[dim:end]], *i[end:]]))
@@ -49,17 +50,17 @@ def gather(x: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
 @lowers("GatherElements")
 def gather_elements(x: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
     dim = x.dim(axis)
-    check_known(indices, [static(x)[dim]])
-    sizes = enumerate(zip(static(indices), static(x), strict=True))
-    if any(wanted > extent for other, (wanted, extent) in sizes if other != dim):
+    check_known(indices, [x.shape[dim]])
+    sizes = enumerate(zip(indices.shape, x.shape, strict=True))
+    if any(is_less(extent, wanted) for other, (wanted, extent) in sizes if other != dim):
         raise Error(f"indices of the shape {list(indices.shape)} do not fit in {list(x.shape)}")
     return compute(indices.shape, lambda *i: look_up(x, replaced(i, dim, indices[i])))
 
 
 @lowers("GatherND")
 def gather_nd(x: Tensor, indices: Tensor, *, batch_dims: int = 0) -> Tensor:
-    depth, end = static(indices)[-1], indices.rank - 1
-    check_known(indices, static(x)[batch_dims:][:depth])
+    (depth,), end = fixed(indices.shape[-1:]), indices.rank - 1
+    check_known(indices, x.shape[batch_dims:][:depth])
 
     def element(*i: Ix) -> Expr:
         picked = [indices[(*i[:end], k)] for k in range(depth)]

@@ -11,11 +11,11 @@ from ansorlite.frontend.operators.shapes import (
     at_or,
     flatten,
     moved,
-    static,
     strided_slice,
 )
 from ansorlite.frontend.passes import doubled, running, sorting_order
 from ansorlite.frontend.registry import lowers
+from ansorlite.frontend.sizes import is_equal, is_less
 from ansorlite.ir import dtypes, scalars
 from ansorlite.ir.define import equal, exp, isnan, maximum
 from ansorlite.ir.expr import Expr, apply, cast, const, position
@@ -57,7 +57,7 @@ def log_cumulative_sum_exp(x: Tensor, *, axis: int = 0) -> Tensor:
 def place_of(op: str, x: Tensor, axis: int, keepdims: bool, last: bool = False) -> Tensor:
     """Where the maximum or the minimum first, or last, occurs. As in NumPy, a NaN wins."""
     x, dim = kept(x), x.dim(axis)  # Both passes must see the very same numbers, never narrowed.
-    if x.shape[dim] == 0:
+    if is_equal(x.shape[dim], 0):
         raise Error("an empty axis has no extreme")
     extremes = kept(x.reduce(op, dim, keepdims=True))
 
@@ -102,7 +102,7 @@ def top_k(
     x: Tensor, k: Tensor | int, *, axis: int = -1, largest: int = 1, sorted: int = 1
 ) -> tuple[Tensor, Tensor]:
     (count,), dim = [k] if isinstance(k, int) else integers(k, "k"), x.dim(axis)
-    if not 0 <= count <= static(x)[dim]:
+    if count < 0 or is_less(x.shape[dim], count):
         raise Error(f"there are no top {count} of {x.shape[dim]} elements")
     rows = kept(moved(x, dim, -1))
     if count == 1 and largest:

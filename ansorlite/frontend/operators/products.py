@@ -8,11 +8,12 @@ from collections.abc import Callable
 
 from ansorlite.errors import Error, Unsupported
 from ansorlite.frontend.operators.indexing import look_up
-from ansorlite.frontend.operators.shapes import at_or, concat, moved, static
+from ansorlite.frontend.operators.shapes import at_or, concat, moved
 from ansorlite.frontend.registry import lowers
+from ansorlite.frontend.sizes import fixed, is_equal, is_less
 from ansorlite.ir.define import equal, exp, tanh, where
 from ansorlite.ir.expr import Expr, apply, const, position
-from ansorlite.ir.index import Ix, highest
+from ansorlite.ir.index import Ix
 from ansorlite.ir.structure import multiply
 from ansorlite.ir.tensor import Tensor, broadcast_shape, compute, elementwise, sum_over
 
@@ -149,10 +150,10 @@ def _lengthened(mask: Tensor, length: Ix) -> Tensor:
     """A mask that is shorter than the keys hides the rest."""
     if mask.shape[-1] == length:
         return mask
-    if mask.shape[-1] == 1:
+    if is_equal(mask.shape[-1], 1):
         raise Unsupported("a mask of one key could be meant to broadcast, or to hide the others")
     hidden = const(0 if mask.dtype == "bool" else -math.inf, mask.dtype)
-    if static(mask)[-1] > highest(length):
+    if is_less(length, mask.shape[-1]):
         raise Error(f"{mask!r} is longer than the {length} keys")
     return compute([*mask.shape[:-1], length], lambda *i: at_or(mask, i, hidden))
 
@@ -179,16 +180,16 @@ def attention(
 ) -> tuple[Tensor, ...]:
     queries = split_heads(q, q_num_heads)
     keys, values = split_heads(k, kv_num_heads), split_heads(v, kv_num_heads)
-    past = 0
+    past: Ix = 0
     if past_key is not None and past_value is not None and lengths is None:
         keys, values = concat(past_key, keys, axis=2), concat(past_value, values, axis=2)
-        past = static(past_key)[2]
+        past = past_key.shape[2]
     elif past_key is not None or past_value is not None:
         raise Error("past keys and values come together, and without key lengths")
     if mask is not None:
         mask = _lengthened(mask, keys.shape[2])
         check_broadcasts(mask, (*queries.shape[:3], keys.shape[2]))
-    _, _, length, depth = static(queries)
+    length, (depth,) = queries.shape[2], fixed(queries.shape[3:])
     factor, ahead = depth**-0.5 if scale is None else scale, 0 if is_causal else right_window_size
 
     def capped(product: Expr) -> Expr:

@@ -12,6 +12,7 @@ from ansorlite.frontend.operators.products import matmul
 from ansorlite.frontend.operators.shapes import moved, replaced, static
 from ansorlite.frontend.operators.windows import conv
 from ansorlite.frontend.registry import lowers
+from ansorlite.frontend.sizes import fixed
 from ansorlite.frontend.source import dtype_of
 from ansorlite.ir import dtypes
 from ansorlite.ir.define import equal, maximum, minimum, where
@@ -124,7 +125,7 @@ def _by_column(parameter: Tensor | None, b: Tensor) -> Tensor:
 def integer_matmul(
     a: Tensor, b: Tensor, a_zero: Tensor | None = None, b_zero: Tensor | None = None
 ) -> Tensor:
-    depth = static(a)[-1]
+    (depth,) = fixed(a.shape[-1:])
     run = _run_length(depth) if min(a.rank, b.rank) > 1 else None
     dtype = "int32" if run is None else "float16"
     a, b = _centred(a, _by_row(a_zero, a), dtype), _centred(b, _by_column(b_zero, b), dtype)

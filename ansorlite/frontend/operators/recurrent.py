@@ -14,8 +14,10 @@ from ansorlite.frontend.operators.products import einsum
 from ansorlite.frontend.operators.shapes import moved, static, strided_slice
 from ansorlite.frontend.passes import stacked
 from ansorlite.frontend.registry import lowers
+from ansorlite.frontend.sizes import fixed
 from ansorlite.ir.define import equal, maximum, minimum, tanh, where
 from ansorlite.ir.expr import const
+from ansorlite.ir.index import Ix
 from ansorlite.ir.tensor import Tensor, compute, kept, parameter
 
 Activation = Callable[[Tensor], Tensor]
@@ -91,10 +93,11 @@ def _layer(
     x, w, r, bias, lengths = given
     backwards = {"forward": [False], "reverse": [True], "bidirectional": [False, True]}[direction]
     x = moved(x, 1, 0) if layout else x
-    (count, batch, depth), size, ways = static(x), hidden_size or static(r)[2], len(backwards)
+    (count, depth), batch = fixed(x.shape[::2]), x.shape[1]
+    size, ways = hidden_size or static(r)[2], len(backwards)
     check_steps(count)
 
-    def or_zeros(tensor: Tensor | None, *shape: int) -> Tensor:
+    def or_zeros(tensor: Tensor | None, *shape: Ix) -> Tensor:
         if tensor is not None and tensor.shape != shape:
             raise Error(f"{tensor!r} must have the shape {list(shape)}")
         return compute(shape, lambda *_: const(0, x.dtype)) if tensor is None else tensor

@@ -5,14 +5,16 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import compress
 from typing import Any
 
 import numpy as np
 
 from ansorlite.errors import Error, Unsupported
-from ansorlite.frontend.folding import Array, integers, value_of
-from ansorlite.frontend.operators.shapes import replaced, static
+from ansorlite.frontend.folding import Array, extents, value_of
+from ansorlite.frontend.operators.shapes import replaced
 from ansorlite.frontend.registry import lowers
+from ansorlite.frontend.sizes import fixed
 from ansorlite.ir import dtypes
 from ansorlite.ir.define import where
 from ansorlite.ir.expr import Expr, cast, const
@@ -73,7 +75,7 @@ class _Axis:
 def _axes(
     x: Tensor, dims: Sequence[int], scales: Sequence[float], sizes: Sequence[int], policy: str
 ) -> list[_Axis]:
-    given = [static(x)[dim] for dim in dims]
+    given = fixed(x.shape[dim] for dim in dims)
     if bool(scales) == bool(sizes) or len(scales or sizes) != len(set(dims)):
         raise Error(f"either scales or sizes are needed, one for each of the axes {list(dims)}")
     if scales:
@@ -93,10 +95,19 @@ def _axes(
     ]
 
 
+def _without_idle_symbols(
+    x: Tensor, dims: list[int], scales: list[float], sizes: list[Ix]
+) -> tuple[list[int], list[float], list[Ix]]:
+    """Leave out each dimension that has a range and keeps its size, as a batch does."""
+    same = [scale == 1 for scale in scales] or [x.shape[d] == sizes[n] for n, d in enumerate(dims)]
+    keep = [isinstance(x.shape[d], int) or not idle for d, idle in zip(dims, same, strict=True)]
+    return list(compress(dims, keep)), list(compress(scales, keep)), list(compress(sizes, keep))
+
+
 def _picked(x: Tensor, dim: int, sources: Array) -> Tensor:
     """Whole repeats, the usual case, are index arithmetic."""
     count, table = len(sources), constant(sources.astype(np.int64))
-    repeats = max(count // max(static(x)[dim], 1), 1)
+    repeats = max(count // max(fixed([x.shape[dim]])[0], 1), 1)
     is_regular = np.array_equal(sources, np.arange(count) // repeats)
     shape = [*x.shape[:dim], count, *x.shape[dim + 1 :]]
     return compute(
@@ -149,9 +160,15 @@ def resize(
         coordinate_transformation_mode == "tf_crop_and_resize",
     )
     window = _numbers(roi, "the region") if crops else []
-    wanted = _numbers(scales, "the scales"), integers(sizes, "the sizes")
+    factors, wanted = _numbers(scales, "the scales"), extents(sizes, "the sizes")
+    if (
+        not crops
+        and keep_aspect_ratio_policy == "stretch"
+        and len(factors) + len(wanted) == len(dims)
+    ):
+        dims, factors, wanted = _without_idle_symbols(x, dims, factors, wanted)
     y, outside = x, {}
-    for number, axis in enumerate(_axes(x, dims, *wanted, keep_aspect_ratio_policy)):
+    for number, axis in enumerate(_axes(x, dims, factors, fixed(wanted), keep_aspect_ratio_policy)):
         at = axis.coordinates(coordinate_transformation_mode, window[number :: len(dims)])
         if (axis.above == axis.below and not crops) or np.array_equal(at, np.arange(axis.given)):
             continue

@@ -17,6 +17,7 @@ from ansorlite.frontend.operators.resizing import cubic
 from ansorlite.frontend.operators.shapes import static
 from ansorlite.frontend.operators.windows import Sizes, slides, taps_at
 from ansorlite.frontend.registry import lowers
+from ansorlite.frontend.sizes import fixed
 from ansorlite.ir import dtypes, scalars
 from ansorlite.ir.define import maximum, minimum, where
 from ansorlite.ir.expr import Expr, all_of, apply, cast, const, position
@@ -51,7 +52,7 @@ def _terms(
         places, weights = zip(*corner, strict=True)
         value = x[(*image, *places)]
         if zeros:
-            spans = zip(places, static(x)[2:], strict=True)
+            spans = zip(places, fixed(x.shape[2:]), strict=True)
             value = where(all_of([(p >= 0) & (p < extent) for p, extent in spans]), value, 0)
         terms.append(value * reduce(operator.mul, weights))
     return terms
@@ -73,7 +74,7 @@ def grid_sample(
     mode: str = "linear",
     padding_mode: str = "zeros",
 ) -> Tensor:
-    mode, sizes = mode.removeprefix("bi"), static(x)[2:]
+    mode, sizes = mode.removeprefix("bi"), fixed(x.shape[2:])
     if grid.rank != x.rank or (grid.shape[0], grid.shape[-1]) != (x.shape[0], len(sizes)):
         raise Error(f"the grid {grid!r} does not fit {x!r}")
     if padding_mode not in ("zeros", "border", "reflection"):
@@ -171,7 +172,7 @@ def _pooled_regions(x: Tensor, images: Tensor, sides: Sequence[_Side], op: str) 
         def sample(*number: Ix) -> Expr:
             taps, within, exists = [], [], []
             for side, extent, count, p, k in zip(
-                sides, static(x)[2:], counts, place, number, strict=True
+                sides, fixed(x.shape[2:]), counts, place, number, strict=True
             ):
                 width = side.widths[r]
                 at = side.starts[r] + position(p) * width + (position(k) + 0.5) * width / count

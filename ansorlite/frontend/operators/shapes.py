@@ -9,19 +9,21 @@ from collections.abc import Sequence
 import numpy as np
 
 from ansorlite.errors import Error
-from ansorlite.frontend.folding import integers, is_known, value_of
+from ansorlite.frontend.folding import extents, integers, is_known, value_of
 from ansorlite.frontend.registry import lowers
+from ansorlite.frontend.sizes import fixed, holding, is_equal, is_less, larger, sizes_in, smaller
 from ansorlite.frontend.source import dtype_of
 from ansorlite.ir import dtypes
 from ansorlite.ir.expr import Expr, Operand, apply, cast, const, inside, less, position
-from ansorlite.ir.index import Ix, highest, product
+from ansorlite.ir.index import Ix, ceil_div, product
 from ansorlite.ir.tensor import Tensor, broadcast_shape, compute, constant
 
 Ints = Tensor | list[int] | None
+Extents = Tensor | Sequence[Ix] | None
 
 
 def static(x: Tensor) -> list[int]:
-    return [highest(extent) for extent in x.shape]
+    return fixed(x.shape)
 
 
 def replaced(indices: Sequence[Ix], dim: int, index: Ix | Expr) -> list[Ix | Expr]:
@@ -63,11 +65,19 @@ def literal(
 @lowers("ConstantOfShape")
 def constant_of_shape(shape: Tensor, *, value: Tensor | None = None) -> Tensor:
     fill = 0.0 if value is None else value[[0] * value.rank]
-    return compute(integers(shape, "the shape"), lambda *_: fill)
+    return compute(extents(shape, "the shape"), lambda *_: fill)
+
+
+def _count(first: Ix, end: Ix, step: int) -> Ix:
+    return ceil_div(larger(end - first if step > 0 else first - end, 0), abs(step))
 
 
 @lowers("Range")
 def arange(start: Tensor, limit: Tensor, delta: Tensor, *, stash_type: int = 1) -> Tensor:
+    match [sizes_in(x) for x in (start, limit, delta)]:
+        case [origin], [end], [int(stride)] if not (is_known(start) and is_known(limit)):
+            shape = [_count(origin, end, stride)]
+            return compute(shape, lambda i: cast(position(origin + i * stride), start.dtype))
     first, last, step = (value_of(x, "each bound").item() for x in (start, limit, delta))
     count = max(math.ceil((last - first) / step), 0)
     held = "int64" if isinstance(step, int) else dtypes.in_registers(start.dtype)
@@ -84,18 +94,20 @@ def eye_like(x: Tensor, *, dtype: int | None = None, k: int = 0) -> Tensor:
 
 @lowers("Shape")
 def shape_of(x: Tensor, *, start: int = 0, end: int | None = None) -> Tensor:
-    return constant(np.array(x.shape[start:end], np.int64))
+    return holding(x.shape[start:end], [len(x.shape[start:end])])
 
 
 @lowers("Size")
 def size_of(x: Tensor) -> Tensor:
-    return constant(np.array(x.size, np.int64))
+    return holding([x.size], [])
 
 
 @lowers("Reshape")
 def reshape(x: Tensor, shape: Tensor, *, allowzero: int = 0) -> Tensor:
-    given = enumerate(integers(shape, "the shape"))
-    sizes = [x.shape[dim] if size == 0 and not allowzero else size for dim, size in given]
+    sizes = extents(shape, "the shape")
+    for dim, size in enumerate(() if allowzero else sizes):
+        if x.shape[dim : dim + 1] != (size,) and is_equal(size, 0):
+            sizes[dim] = x.shape[dim]
     rest = product(size for size in sizes if size != -1)
     return x.reshape([x.size // rest if size == -1 else size for size in sizes])
 
@@ -108,8 +120,8 @@ def flatten(x: Tensor, *, axis: int = 1) -> Tensor:
 
 @lowers("Squeeze")
 def squeeze(x: Tensor, axes: Ints = None) -> Tensor:
-    ones = [dim for dim, extent in enumerate(x.shape) if extent == 1]
-    dropped = [x.dim(axis) for axis in integers(axes, "axes")] or ones
+    ones = (dim for dim, extent in enumerate(x.shape) if is_equal(extent, 1))
+    dropped = [x.dim(axis) for axis in integers(axes, "axes")] or list(ones)
     return x.reshape([extent for dim, extent in enumerate(x.shape) if dim not in dropped])
 
 
@@ -128,7 +140,7 @@ def transpose(x: Tensor, *, perm: list[int] | None = None) -> Tensor:
 
 @lowers("DepthToSpace")
 def depth_to_space(x: Tensor, *, blocksize: int, mode: str = "DCR") -> Tensor:
-    n, c, h, w = static(x)
+    n, c, h, w = x.shape
     side, depth = blocksize, c // blocksize**2
     layouts = {
         "DCR": ([side, side, depth], (3, 4, 1, 5, 2)),
@@ -140,7 +152,7 @@ def depth_to_space(x: Tensor, *, blocksize: int, mode: str = "DCR") -> Tensor:
 
 @lowers("SpaceToDepth")
 def space_to_depth(x: Tensor, *, blocksize: int, mode: str = "DCR") -> Tensor:
-    n, c, h, w = static(x)
+    n, c, h, w = x.shape
     blocks = x.reshape([n, c, h // blocksize, blocksize, w // blocksize, blocksize])
     depth = {"DCR": (3, 5, 1), "CRD": (1, 3, 5)}[mode]
     shape = [n, c * blocksize**2, h // blocksize, w // blocksize]
@@ -149,42 +161,45 @@ def space_to_depth(x: Tensor, *, blocksize: int, mode: str = "DCR") -> Tensor:
 
 @lowers("Expand")
 def expand(x: Tensor, shape: Tensor) -> Tensor:
-    full = broadcast_shape(x.shape, integers(shape, "the shape"))
+    full = broadcast_shape(x.shape, extents(shape, "the shape"))
     return compute(full, lambda *i: x.broadcast_at(i))
 
 
 @lowers("Tile")
 def tile(x: Tensor, repeats: Tensor) -> Tensor:
-    shape = [e * n for e, n in zip(x.shape, integers(repeats, "repeats"), strict=True)]
+    shape = [e * n for e, n in zip(x.shape, extents(repeats, "repeats"), strict=True)]
     return compute(shape, lambda *i: x[[k % (e or 1) for k, e in zip(i, x.shape, strict=True)]])
 
 
 @lowers("Slice")
 def strided_slice(
-    x: Tensor, starts: Ints, ends: Ints, axes: Ints = None, steps: Ints = None
+    x: Tensor, starts: Extents, ends: Extents, axes: Ints = None, steps: Ints = None
 ) -> Tensor:
-    firsts, lasts = integers(starts, "starts"), integers(ends, "ends")
+    firsts, lasts = extents(starts, "starts"), extents(ends, "ends")
     dims = integers(axes, "axes") or range(len(firsts))
     strides = integers(steps, "steps") or [1] * len(firsts)
-    ranges = [range(extent) for extent in static(x)]
+    if len(set(map(x.dim, dims))) < len(dims):
+        raise Error(f"the axes {list(dims)} name one twice")
+    shape, lines = list(x.shape), list[tuple[Ix, int]]([(0, 1)] * x.rank)
     for axis, first, last, step in zip(dims, firsts, lasts, strides, strict=True):
-        whole = ranges[x.dim(axis)]
-        # Going backwards from before the front, ONNX starts at 0 where Python gives nothing.
-        ranges[x.dim(axis)] = whole[max(first, -len(whole)) : last : step]
+        extent, backwards = x.shape[x.dim(axis)], step < 0
+        first, last = (end + extent if is_less(end, 0) else end for end in (first, last))
+        first = smaller(larger(first, 0), extent - backwards)
+        last = smaller(larger(last, -backwards), extent - backwards)
+        shape[axis], lines[axis] = _count(first, last, step), (first, step)
     return compute(
-        [len(taken) for taken in ranges],
-        lambda *i: x[[k * taken.step + taken.start for k, taken in zip(i, ranges, strict=True)]],
+        shape, lambda *i: x[[k * step + first for k, (first, step) in zip(i, lines, strict=True)]]
     )
 
 
 @lowers("Split")
 def split(
-    x: Tensor, split: Ints = None, *, outputs: int, axis: int = 0, num_outputs: int | None = None
+    x: Tensor, split: Extents = None, *, outputs: int, axis: int = 0, num_outputs: int | None = None
 ) -> list[Tensor]:
-    extent = static(x)[x.dim(axis)]
-    share = -(-extent // (num_outputs or outputs))
-    sizes = integers(split, "split") or [
-        max(min(share, extent - n * share), 0) for n in range(outputs)
+    extent = x.shape[x.dim(axis)]
+    share = ceil_div(extent, num_outputs or outputs)
+    sizes = extents(split, "split") or [
+        larger(smaller(share, extent - n * share), 0) for n in range(outputs)
     ]
     if sum(sizes) != extent:
         raise Error(f"parts of {sizes} do not add up to {extent}")
@@ -198,7 +213,7 @@ def concat(*given: Tensor, axis: int) -> Tensor:
     parts = [part for part in given if part.size != 0] or list(given)
     if len({(part.dtype, *replaced(part.shape, dim, 0)) for part in parts}) > 1:
         raise Error(f"{list(given)} cannot be joined along axis {axis}")
-    starts = list(itertools.accumulate((static(part)[dim] for part in parts), initial=0))
+    starts = list(itertools.accumulate((part.shape[dim] for part in parts), initial=0))
 
     def pick(i: Sequence[Ix], low: int, high: int) -> Expr:
         if high - low == 1:
@@ -220,26 +235,26 @@ def at_or(x: Tensor, indices: Sequence[Ix], fill: Operand) -> Expr:
 @lowers("Pad", since=11)
 def pad(
     x: Tensor,
-    pads: Ints,
+    pads: Extents,
     value: Tensor | None = None,
     axes: Ints = None,
     *,
     mode: str = "constant",
 ) -> Tensor:
-    amounts = integers(pads, "pads")
+    amounts = extents(pads, "pads")
     dims = [x.dim(axis) for axis in integers(axes, "axes")] or list(range(x.rank))
-    before, after = [0] * x.rank, [0] * x.rank
+    before, after = (list[Ix]([0] * x.rank) for _ in range(2))
     for dim, a, b in zip(dims, amounts[: len(dims)], amounts[len(dims) :], strict=True):
         before[dim], after[dim] = a, b
     if mode not in ("constant", "edge", "reflect", "wrap"):
         raise Error(f"{mode!r} is not a kind of padding")
-    if mode != "constant" and min(amounts, default=0) < 0:  # What is cut off is not repeated.
-        ends = [extent + min(b, 0) for extent, b in zip(static(x), after, strict=True)]
-        x = strided_slice(x, [max(-a, 0) for a in before], [max(end, 0) for end in ends])
-        before, after = ([max(amount, 0) for amount in side] for side in (before, after))
+    if mode != "constant" and any(is_less(n, 0) for n in amounts):  # What is cut is not repeated.
+        ends = [extent + smaller(b, 0) for extent, b in zip(x.shape, after, strict=True)]
+        x = strided_slice(x, [larger(-a, 0) for a in before], [larger(end, 0) for end in ends])
+        before, after = ([larger(amount, 0) for amount in side] for side in (before, after))
 
-    def folded_back(index: Ix, extent: int) -> Ix | Expr:
-        if mode == "wrap" or extent == 1:
+    def folded_back(index: Ix, extent: Ix) -> Ix | Expr:
+        if mode == "wrap" or extent == 1 or (mode == "reflect" and is_equal(extent, 1)):
             return index % extent
         if mode == "edge":
             return position(index)  # Indices that are values are clamped.
@@ -251,7 +266,7 @@ def pad(
             return at_or(
                 x, shifted, const(0, x.dtype) if value is None else value[[0] * value.rank]
             )
-        padded = zip(shifted, static(x), before, after, strict=True)
+        padded = zip(shifted, x.shape, before, after, strict=True)
         return x[[folded_back(k, extent) if a or b else k for k, extent, a, b in padded]]
 
     return compute([e + a + b for e, a, b in zip(x.shape, before, after, strict=True)], element)

@@ -10,10 +10,11 @@ from ansorlite.errors import Error, Unsupported
 from ansorlite.frontend.folding import integers
 from ansorlite.frontend.operators.shapes import at_or, static
 from ansorlite.frontend.registry import lowers
+from ansorlite.frontend.sizes import is_equal, is_less, larger
 from ansorlite.ir import scalars
 from ansorlite.ir.define import equal, isnan
 from ansorlite.ir.expr import Expr, all_of, apply, as_index, const, inside, less, position
-from ansorlite.ir.index import Ix, flatten, product, unflatten
+from ansorlite.ir.index import Ix, ceil_div, flatten, product, unflatten
 from ansorlite.ir.tensor import Tensor, compute, kept, placeholder, reduce_over, sum_over
 
 Sizes = Sequence[int]
@@ -25,23 +26,23 @@ class Slide:
 
     stride: int
     dilation: int
-    before: int
-    padded: int
-    positions: int
-    #: Whether the last window reaches past the padding.
-    overhangs: bool
+    before: Ix
+    padded: Ix
+    positions: Ix
+    #: How far the last window reaches past the padding.
+    overhang: Ix
 
     def tap(self, place: Ix, tap: Ix) -> Ix:
         return place * self.stride + tap * self.dilation - self.before
 
 
-def _padding(auto_pad: str, pads: Sizes | None, count: int) -> Sizes:
+def _padding(auto_pad: str, pads: Sizes | None, count: int) -> Sequence[Ix]:
     if auto_pad not in ("NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER"):
         raise Error(f"{auto_pad!r} is not a kind of padding")
     return pads if pads and auto_pad == "NOTSET" else [0] * 2 * count
 
 
-def _halves(total: int, auto_pad: str) -> tuple[int, int]:
+def _halves(total: Ix, auto_pad: str) -> tuple[Ix, Ix]:
     before = total // 2 if auto_pad == "SAME_UPPER" else total - total // 2
     return before, total - before
 
@@ -58,7 +59,7 @@ def slides(
     count, found = len(kernel), []
     amounts = _padding(auto_pad, pads, count)
     for extent, taps, stride, dilation, before, after in zip(
-        static(x)[2:],
+        x.shape[2:],
         kernel,
         strides or [1] * count,
         dilations or [1] * count,
@@ -68,20 +69,21 @@ def slides(
     ):
         reach = (taps - 1) * dilation + 1
         if auto_pad.startswith("SAME"):
-            total = max((-(-extent // stride) - 1) * stride + reach - extent, 0)
+            total = larger((ceil_div(extent, stride) - 1) * stride + reach - extent, 0)
             before, after = _halves(total, auto_pad)
         room = extent + before + after - reach
-        if room < 0 and not ceil_mode:
+        if not ceil_mode and is_less(room, 0):
             raise Error(f"a window of {reach} does not fit in {room + reach} elements")
-        if ceil_mode and auto_pad == "VALID" and room % stride:
+        if ceil_mode and auto_pad == "VALID" and not is_equal(room % stride, 0):
             raise Unsupported("ceil_mode with VALID padding has no agreed size")
         positions = room // stride + 1
         # Ceil mode adds a window that overhangs, unless it would start in the padding.
         if ceil_mode and auto_pad == "NOTSET":
-            positions = -(-room // stride) + 1
-            positions -= (positions - 1) * stride >= extent + before
-        overhangs = (positions - 1) * stride > room
-        found.append(Slide(stride, dilation, before, room + reach, positions, overhangs))
+            positions = ceil_div(room, stride) + 1
+            if is_less(reach - after, stride):  # Otherwise none can start there.
+                positions -= is_less(extent + before, (positions - 1) * stride + 1)
+        overhang = (positions - 1) * stride - room
+        found.append(Slide(stride, dilation, before, room + reach, positions, overhang))
     return found
 
 
@@ -144,7 +146,7 @@ def conv_transpose(
         raise Error(f"{w!r} and its bias do not fit {x!r} in {group} groups")
     amounts, spreads = _padding(auto_pad, pads, count), []
     for extent, wanted, taps, stride, dilation, extra, before, after in zip(
-        static(x)[2:],
+        x.shape[2:],
         output_shape[-count:] if output_shape else [-1] * count,
         kernel,
         strides or [1] * count,
@@ -156,12 +158,12 @@ def conv_transpose(
     ):
         full = (extent - 1) * stride + (taps - 1) * dilation + 1 + extra
         if wanted >= 0:
-            if wanted - full >= stride:
+            if not is_less(wanted - full, stride):
                 raise Error(f"an input of {extent} cannot give an output of {wanted}")
-            before = _halves(max(full - wanted, 0), auto_pad)[0]
+            before = _halves(larger(full - wanted, 0), auto_pad)[0]
             after = full - wanted - before
         elif auto_pad.startswith("SAME"):
-            if full < extent * stride:
+            if is_less(full, extent * stride):
                 raise Unsupported("SAME padding has no agreed size for a kernel below its stride")
             before, after = _halves(full - extent * stride, auto_pad)
         spreads.append(_Spread(stride, dilation, before, taps, full - before - after))
@@ -200,9 +202,9 @@ class _Spread:
 
     stride: int
     dilation: int
-    before: int
+    before: Ix
     taps: int
-    positions: int
+    positions: Ix
 
     @property
     def steps(self) -> int:
@@ -330,7 +332,9 @@ def average_pool(
 ) -> Tensor:
     window = slides(x, kernel_shape, strides, dilations, pads, auto_pad, ceil_mode)
 
-    if count_include_pad and any(slide.overhangs and slide.dilation > 1 for slide in window):
+    if count_include_pad and any(
+        slide.dilation > 1 and is_less(0, slide.overhang) for slide in window
+    ):
         # onnxruntime leaves such taps out of the count, and ONNX's own evaluator does not.
         raise Unsupported("a dilated window that overhangs has no agreed size in count_include_pad")
 
