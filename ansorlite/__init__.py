@@ -6,20 +6,23 @@ Names are imported when first used, so `load` brings in neither Ray, XGBoost nor
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from ansorlite.errors import Error
+from ansorlite.errors import Error, Interrupted
 
 if TYPE_CHECKING:
     from ansorlite import tasks
     from ansorlite.compiler.api import compile, extract_tasks
     from ansorlite.compiler.kernel import Kernel
+    from ansorlite.compiler.logged import logged_tasks
     from ansorlite.compiler.model import Model, load
     from ansorlite.ir import define
     from ansorlite.search.single import auto_schedule
     from ansorlite.search.whole import tune_network
+    from ansorlite.sketches import extension as rules
     from ansorlite.tasks.task import Task
 
 __all__ = [
     "Error",
+    "Interrupted",
     "Kernel",
     "Model",
     "Task",
@@ -28,11 +31,13 @@ __all__ = [
     "define",
     "extract_tasks",
     "load",
+    "logged_tasks",
+    "rules",
     "tasks",
     "tune_network",
 ]
 
-_MODULES = {"define": "ir.define", "tasks": "tasks"}
+_MODULES = {"define": "ir.define", "rules": "sketches.extension", "tasks": "tasks"}
 _HOMES = {
     "Kernel": "compiler.kernel",
     "Model": "compiler.model",
@@ -41,6 +46,7 @@ _HOMES = {
     "compile": "compiler.api",
     "extract_tasks": "compiler.api",
     "load": "compiler.model",
+    "logged_tasks": "compiler.logged",
     "tune_network": "search.whole",
 }
 

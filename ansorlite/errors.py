@@ -1,6 +1,9 @@
 """The errors that a user can cause."""
 
+from collections.abc import Callable
+from functools import cached_property
 from types import UnionType
+from typing import Any
 
 
 class Error(Exception):
@@ -13,6 +16,23 @@ class Unsupported(Error):
 
 class WrongAnswer(Error):
     """A kernel or a network disagreed with its reference."""
+
+
+class Interrupted(KeyboardInterrupt):
+    """Ctrl-C or SIGTERM ended a tuning run."""
+
+    #: The number of the signal.
+    signal = 2
+
+    def __init__(self, finish: Callable[[], Any] = lambda: None, unfinished: Any = ()) -> None:
+        """`unfinished` is what `finish` would build, in a form that can be saved at once."""
+        super().__init__("tuning was interrupted; `result` has the best so far, if there is any")
+        self._finish, self.unfinished = finish, unfinished
+
+    @cached_property
+    def result(self) -> Any:
+        """The best model or kernel so far, built when first asked for; None before any trial."""
+        return self._finish()
 
 
 def expect(name: str, value: object, kind: type | UnionType, wanted: str) -> None:

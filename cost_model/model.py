@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import threading
+from collections.abc import Mapping, Sequence
+from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
 import xgboost
 
-from ansorlite.cost_model.examples import Array, Example, estimates, fit
+from ansorlite.cost_model.examples import COLUMNS, Array, Example, estimates, fit
 from ansorlite.cost_model.trained import Trained, shipped
+from ansorlite.errors import Error
 from ansorlite.plan.target import Target
 
 _SETTINGS = {"max_depth": 6, "eta": 0.12, "subsample": 0.8, "colsample_bytree": 0.7, "lambda": 2.0}
@@ -69,3 +72,44 @@ class CostModel:
 
     def _start(self, rows: Array) -> Array:
         return estimates(rows) if self._trained is None else self._trained.predict_logs(rows)
+
+
+@runtime_checkable
+class OwnModel(Protocol):
+    """A user's model. If it has `fit(features, latencies_us)` too, it learns from the run."""
+
+    def predict(self, features: Mapping[str, Array]) -> Any:
+        """Each candidate's time in microseconds."""
+
+
+class Adapted(CostModel):
+    """A user's model in place of the trees. It is never called by two threads at once."""
+
+    def __init__(self, own: OwnModel) -> None:
+        super().__init__()
+        self._own, self._lock = own, threading.Lock()
+
+    @property
+    def is_trained(self) -> bool:
+        return True
+
+    def retrain(self) -> None:
+        if (examples := self._examples[:]) and hasattr(self._own, "fit"):
+            times = np.array([example.latency_us or np.nan for example in examples], np.float32)
+            with self._lock:
+                self._own.fit(_by_name([example.row for example in examples]), times)
+        self.trained_on = len(examples)
+
+    def predict_us(self, rows: Sequence[Array]) -> Array:
+        with self._lock:
+            times = np.asarray(self._own.predict(_by_name(rows)), np.float32)
+        if times.shape != (len(rows),) or not np.all(np.isfinite(times) & (times > 0)):
+            raise Error(
+                f"the cost model must predict one positive time for each of {len(rows)} "
+                f"candidates, not {np.array2string(times, threshold=6)}"
+            )
+        return times
+
+
+def _by_name(rows: Sequence[Array]) -> dict[str, Array]:
+    return dict(zip(COLUMNS, np.stack(rows).T, strict=True))

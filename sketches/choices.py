@@ -7,6 +7,7 @@ from collections.abc import Iterable, Mapping
 from random import Random
 from typing import Any, TypeVar
 
+from ansorlite.errors import Error
 from ansorlite.plan.schedule import Answer
 
 Value = TypeVar("Value", int, str, bool)
@@ -23,6 +24,8 @@ class Choices:
     def among(self, name: str, options: Iterable[Value], default: Value | None = None) -> Value:
         """One of the options. An answer that is not among them falls to the nearest that is."""
         legal = tuple(options)
+        if not legal or not isinstance(legal[0], int | str):
+            raise Error(f"the knob {name!r} needs options, and they must be integers or words")
         wish: Any = self._given.get(name)
         if wish is None and self._random is not None:
             wish = self._random.choice(legal)

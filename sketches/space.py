@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping
+import warnings
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from random import Random
 
+from ansorlite.errors import Error, expect
 from ansorlite.ir.definition import Definition
 from ansorlite.ir.structure import span
 from ansorlite.plan.kernel import KernelSpec
@@ -27,6 +29,9 @@ from ansorlite.sketches.rules.split import split_reduction
 from ansorlite.sketches.rules.stream import stream_softmax, streamed_form
 
 Rule = Callable[[Nest, Choices], Nest]
+#: A user's rule makes a sketch of its own, and gives None for a task that it does not suit.
+OwnRule = Callable[[Nest, Choices], Nest | None]
+_OWN = "rule:"
 
 #: A sketch is a sequence of rules.
 SKETCHES: dict[str, tuple[Rule, ...]] = {
@@ -50,6 +55,36 @@ def sketches_for(nest: Nest) -> tuple[str, ...]:
         skinny = min(span(rows), span(columns), span(total.axes)) <= _SKINNY
         return ("contract", "reduce") if skinny else ("contract",)
     return ("reduce",)
+
+
+def built_in(nest: Nest, choose: Choices, *, split: bool = True) -> Nest:
+    """The default sketch, up to its launch settings. `split` lets programs share a reduction."""
+    for rule in SKETCHES[sketches_for(nest)[0]][:-1]:
+        if split or rule is not split_reduction:
+            nest = rule(nest, choose)
+    return nest
+
+
+def is_own(schedule: Schedule) -> bool:
+    """Whether a user's rule made it."""
+    return schedule.sketch.startswith(_OWN)
+
+
+def by_sketch(rules: Sequence[OwnRule]) -> dict[str, OwnRule]:
+    expect("rules", rules, list | tuple, "a list of functions")
+    if not all(callable(rule) and getattr(rule, "__name__", "").isidentifier() for rule in rules):
+        raise Error("each rule must be a function with a name, by which logs will know it")
+    if len(named := {_OWN + rule.__name__: rule for rule in rules}) < len(rules):
+        raise Error("two rules have the same name")
+    return named
+
+
+def warn_of_missing_rule(schedule: Schedule) -> None:
+    warnings.warn(
+        f"the rule {schedule.sketch.removeprefix(_OWN)!r} made some of these schedules, but is "
+        "not among the rules given; built-in ones take their place",
+        stacklevel=2,
+    )
 
 
 @dataclass(frozen=True, eq=False)
@@ -82,23 +117,55 @@ class Candidate:
 
 
 class Space:
-    def __init__(self, definition: Definition, target: Target, *, chained: bool = False) -> None:
+    def __init__(
+        self,
+        definition: Definition,
+        target: Target,
+        *,
+        chained: bool = False,
+        rules: Sequence[OwnRule] = (),
+    ) -> None:
         """`chained` says that the kernel will run inside a network."""
-        self.definition, self.target = definition, target
+        self.definition, self.target, self.rules = definition, target, rules
         self._start = initial_nest(definition, target, chained)
-        self.sketches = sketches_for(self._start)
+        self._own = {
+            sketch: rule
+            for sketch, rule in by_sketch(rules).items()
+            if rule(self._start, Choices({})) is not None
+        }
+        self.sketches = (*sketches_for(self._start), *self._own)
+
+    def lacks_rule(self, schedule: Schedule) -> bool:
+        return is_own(schedule) and schedule.sketch not in self._own
+
+    def defaults(self) -> list[Candidate]:
+        """The default schedule, and that of each of the user's rules."""
+        return [self.candidate(), *(self.candidate(Schedule(sketch)) for sketch in self._own)]
 
     def candidate(
         self, schedule: Schedule | None = None, random: Random | None = None
     ) -> Candidate:
         """The nearest legal schedule. Knobs without an answer are drawn, or take their defaults."""
+        if schedule and self.lacks_rule(schedule):
+            warn_of_missing_rule(schedule)
+            schedule = None
         sketch = schedule.sketch if schedule else None
         if sketch not in self.sketches:
             sketch = random.choice(self.sketches) if random else self.sketches[0]
         choose, nest = Choices(schedule.knobs if schedule else {}, random), self._start
-        for rule in SKETCHES[str(sketch)]:
+        if sketch in self._own:
+            nest = _by_own_rule(self._own[sketch], nest, choose)
+        for rule in SKETCHES.get(str(sketch), (reduce_blocks, launch)):
             nest = rule(nest, choose)
         return Candidate(Schedule.of(str(sketch), choose.answers), choose.options, nest)
 
     def sample(self, random: Random) -> Candidate:
         return self.candidate(None, random)
+
+
+def _by_own_rule(rule: OwnRule, start: Nest, choose: Choices) -> Nest:
+    """A rule may decline under some answers. Those then get the built-in sketch."""
+    nest = rule(start, choose) or built_in(start, choose)
+    if not isinstance(nest, Nest) or len(nest.tiles) < 2:
+        raise Error(f"the rule {rule.__name__} must give None, or a nest with rows and columns")
+    return nest

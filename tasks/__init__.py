@@ -2,5 +2,6 @@
 
 from ansorlite.tasks.catalogue import attention, conv2d, layer_norm, matmul, softmax
 from ansorlite.tasks.task import Task, define
+from ansorlite.tasks.workloads import register
 
-__all__ = ["Task", "attention", "conv2d", "define", "layer_norm", "matmul", "softmax"]
+__all__ = ["Task", "attention", "conv2d", "define", "layer_norm", "matmul", "register", "softmax"]

@@ -5,8 +5,10 @@ from __future__ import annotations
 from ansorlite.frontend.operators import products, reductions, windows
 from ansorlite.ir.tensor import placeholder
 from ansorlite.tasks.task import Task, define
+from ansorlite.tasks.workloads import register
 
 
+@register
 def matmul(m: int, n: int, k: int, *, dtype: str = "float16", batch: int | None = None) -> Task:
     """`a[m, k] @ b[k, n]`, each with a leading dimension if `batch` is given."""
     lead = () if batch is None else (batch,)
@@ -14,6 +16,7 @@ def matmul(m: int, n: int, k: int, *, dtype: str = "float16", batch: int | None 
     return define([a, b], products.matmul(a, b), name=f"matmul {m}x{n}x{k}")
 
 
+@register
 def conv2d(
     batch: int,
     height: int,
@@ -43,6 +46,7 @@ def conv2d(
     return define([x, w], y.transpose(0, 2, 3, 1), name=name)
 
 
+@register
 def attention(
     batch: int, heads: int, length: int, depth: int, *, causal: bool = False, dtype: str = "float16"
 ) -> Task:
@@ -52,11 +56,13 @@ def attention(
     return define([q, k, v], y, name=f"attention {batch}x{heads}x{length}x{depth}")
 
 
+@register
 def softmax(rows: int, columns: int, *, dtype: str = "float16") -> Task:
     x = placeholder((rows, columns), dtype)
     return define([x], reductions.softmax_along(x), name=f"softmax {rows}x{columns}")
 
 
+@register
 def layer_norm(rows: int, columns: int, *, dtype: str = "float16") -> Task:
     """Takes x, the gain and the bias."""
     x = placeholder((rows, columns), dtype)

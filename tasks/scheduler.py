@@ -86,7 +86,7 @@ class TaskScheduler:
     def grant(self, key: str, trials: int) -> None:
         """Note that trials were handed out. None at all means that the task's space is used up."""
         self.progress[key].granted += trials
-        self.progress[key].exhausted = trials == 0
+        self.progress[key].exhausted |= trials == 0
 
     def observe(self, key: str, latency: float | None) -> None:
         """Note a finished trial; a failed one has no latency."""

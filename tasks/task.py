@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from ansorlite.errors import Error
 from ansorlite.ir.definition import Definition, canonical
@@ -24,6 +24,8 @@ class Task:
     name: str
     #: How many times its network calls it.
     weight: int = 1
+    #: The call of a registered workload that made it, in JSON.
+    workload: str = field(default="", compare=False)
 
     @property
     def key(self) -> str:

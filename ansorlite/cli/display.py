@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import json
+import sys
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, redirect_stdout
+from typing import TYPE_CHECKING, Any
 
 from rich import box
 from rich.console import Console
@@ -13,8 +15,7 @@ from rich.table import Table
 from rich.text import Text
 
 if TYPE_CHECKING:
-    from ansorlite.compiler.report import Report, Status
-    from ansorlite.plan.records import NetworkRecord, Record
+    from ansorlite.compiler.report import Report, Status, Trial
     from ansorlite.tasks.task import Task
 
 _SECONDS_BETWEEN_LINES = 10
@@ -25,6 +26,24 @@ def console(*, stderr: bool = False) -> Console:
     if not made.is_terminal:
         made.width = 160
     return made
+
+
+def show_json(result: Any) -> None:
+    print(json.dumps(result, indent=2, allow_nan=False))
+
+
+def show_result(result: Mapping[str, Any], text: str, as_json: bool) -> None:
+    if as_json:
+        show_json(result)
+    else:
+        console().print(text, soft_wrap=True)
+
+
+@contextmanager
+def results_only() -> Iterator[None]:
+    """What libraries print meanwhile goes to standard error."""
+    with redirect_stdout(sys.stderr):
+        yield
 
 
 def _line(status: Status) -> str:
@@ -64,8 +83,10 @@ def _table(first: str, *numbers: str) -> Table:
     return table
 
 
-def _time(value: float | None) -> str:
-    return "-" if value is None else f"{value:.2f}"
+def _time(value: float | None, spread: float | None = None) -> str:
+    if value is None:
+        return "-"
+    return f"{value:.2f}" + ("" if spread is None else f" +-{spread:.2f}")
 
 
 def show_tasks(tasks: Sequence[Task]) -> None:
@@ -75,13 +96,33 @@ def show_tasks(tasks: Sequence[Task]) -> None:
     console().print(table)
 
 
-def show_log(records: Iterable[Record | NetworkRecord]) -> None:
-    from ansorlite.plan.pruning import summaries
-
+def show_log(rows: Sequence[Mapping[str, Any]]) -> None:
     table = _table("task or network", "GPU", "toolchain", "timed", "records", "failed", "best, us")
-    for (key, *where), found in summaries(records).items():
-        table.add_row(key, *where, str(found.count), str(found.failed), _time(found.best_us))
+    for row in rows:
+        words = (
+            str(row[name]) for name in ("name", "gpu", "toolchain", "timed", "records", "failed")
+        )
+        table.add_row(*words, _time(row["best_us"]))
     console().print(table)
+
+
+def _tally(history: Sequence[Trial], seconds: float) -> str:
+    outcomes = Counter(trial.outcome for trial in history)
+    counts = ", ".join(f"{count} {outcome}" for outcome, count in outcomes.most_common())
+    return f"{len(history)} trials in {seconds:.0f} s" + f" ({counts})" * bool(counts)
+
+
+def show_kernel(result: Mapping[str, Any], history: Sequence[Trial]) -> None:
+    lines = [f"{result['task']}: {result['schedule']}", _tally(history, result["seconds"])]
+    if result["latency_us"] is not None:
+        time = _time(result["latency_us"], result["spread_us"])
+        lines.append(f"Measured on {result['target']}: {time} us")
+    elif result["predicted_us"] is not None:
+        lines.append(f"Predicted for {result['target']}: {_time(result['predicted_us'])} us")
+        lines.append("No GPU was used: nothing was measured, and nothing was written to a log.")
+    else:
+        lines.append("It was not timed.")
+    console().print("\n".join(lines), soft_wrap=True)
 
 
 def show_report(report: Report) -> None:
@@ -90,18 +131,21 @@ def show_report(report: Report) -> None:
     table = _table("task", "calls", "trials", "share", f"before, us\n{kind}", f"after, us\n{kind}")
     for task in sorted(report.tasks, key=lambda task: -task.weight * (task.after_us or 0.0)):
         share = "-" if task.after_us is None else f"{task.weight * task.after_us / total:.1%}"
-        times = _time(task.before_us), _time(task.after_us)
+        times = (
+            _time(task.before_us, task.before_spread_us),
+            _time(task.after_us, task.after_spread_us),
+        )
         table.add_row(task.name, str(task.weight), str(task.trials), share, *times)
     screen.print(table)
-    outcomes = Counter(trial.outcome for trial in report.history)
-    counts = ", ".join(f"{count} {outcome}" for outcome, count in outcomes.most_common())
-    lines = [
-        f"{len(report.history)} trials in {report.seconds:.0f} s" + f" ({counts})" * bool(counts)
-    ]
-    times = f"{_time(report.before_us)} us before", f"{_time(report.after_us)} us after"
+    lines = [_tally(report.history, report.seconds)]
+    times = (
+        f"{_time(report.before_us, report.before_spread_us)} us before",
+        f"{_time(report.after_us, report.after_spread_us)} us after",
+    )
     if report.measured:
         lines.append(f"Network, measured on {report.target}: {', '.join(times)}")
         lines.append("Tasks were timed alone, and the network as one CUDA graph.")
+        lines.append("Times are medians, +- half the distance between their quartiles.")
     else:
         lines += [
             f"Network, predicted for {report.target}: {', '.join(times)}",

@@ -7,6 +7,7 @@ from typing import Annotated, Any, BinaryIO
 import typer
 
 from ansorlite.cli import arguments, display
+from ansorlite.cli.arguments import Json
 from ansorlite.errors import Error
 
 app = typer.Typer(
@@ -35,26 +36,42 @@ def _new_file(path: Path) -> AbstractContextManager[BinaryIO]:
     return arguments.writing(path)
 
 
-def _write(records: list[Any], path: Path) -> None:
+def _write(records: list[Any], path: Path, as_json: bool) -> None:
     from ansorlite.plan.log import COMPRESSIONS, line_of
 
     packer = COMPRESSIONS.get(path.suffix)
     with _new_file(path) as raw, packer[1].open(raw, "wb") if packer else nullcontext(raw) as file:
         for record in records:
             file.write(line_of(record).encode())
-    display.console().print(f"Saved {len(records)} records in {path}")
+    result = {"saved": str(path), "records": len(records)}
+    display.show_result(result, f"Saved {len(records)} records in {path}", as_json)
 
 
 @app.command()
-def show(logs: Logs) -> None:
-    """List each task and network with its best measured time."""
-    display.show_log(_records(logs))
+def show(logs: Logs, as_json: Json = False) -> None:
+    """List each task and network with its best measured time.
+
+    For example: ansorlite log show net.jsonl
+    """
+    from ansorlite.plan.pruning import summaries
+
+    records = _records(logs)
+    names = {r.definition.key: r.title for r in records if getattr(r, "workload", "")}
+    rows = [
+        {"key": key, "name": names.get(key, key), "gpu": gpu, "toolchain": toolchain}
+        | {"timed": timed, "records": found.count, "failed": found.failed, "best_us": found.best_us}
+        for (key, gpu, toolchain, timed), found in summaries(records).items()
+    ]
+    (display.show_json if as_json else display.show_log)(rows)
 
 
 @app.command()
-def merge(logs: Logs, output: NewLog) -> None:
-    """Join logs, keeping each record once."""
-    _write(_records(logs), output)
+def merge(logs: Logs, output: NewLog, as_json: Json = False) -> None:
+    """Join logs, keeping each record once.
+
+    For example: ansorlite log merge monday.jsonl tuesday.jsonl -o all.jsonl
+    """
+    _write(_records(logs), output, as_json)
 
 
 @app.command()
@@ -62,23 +79,37 @@ def prune(
     logs: Logs,
     output: NewLog,
     keep: Annotated[int, typer.Option(min=1, help="Of each task's fastest kernels.")] = 4,
+    as_json: Json = False,
 ) -> None:
-    """Keep only the best records, what networks chose, and the failures."""
+    """Keep only the best records, what networks chose, and the failures.
+
+    For example: ansorlite log prune all.jsonl -o best.jsonl.gz
+    """
     from ansorlite.compiler.choosing import is_current
     from ansorlite.plan.pruning import pruned
 
-    _write(pruned(_records(logs), keep, is_current), output)
+    _write(pruned(_records(logs), keep, is_current), output, as_json)
 
 
 @app.command()
 def train(
-    logs: Logs, output: Annotated[Path, typer.Option("--output", "-o", help="A new file.")]
+    logs: Logs,
+    output: Annotated[Path, typer.Option("--output", "-o", help="A new file.")],
+    as_json: Json = False,
 ) -> None:
-    """Train a cost model on logs, for `tune --cost-model`."""
+    """Train a cost model on logs, for `tune --cost-model`.
+
+    For example: ansorlite log train all.jsonl -o mine.ubj
+    """
     from ansorlite.cost_model.examples import examples_of
     from ansorlite.cost_model.trained import Trained
+    from ansorlite.plan.records import Record
+    from ansorlite.sketches.space import is_own
 
     with _new_file(output) as file:
-        examples, architectures = examples_of(_records(logs))
+        # Only a user's rule itself could say what its kernels looked like.
+        records = [r for r in _records(logs) if isinstance(r, Record) and not is_own(r.schedule)]
+        examples, architectures = examples_of(records)
         file.write(Trained.on(examples, architectures).to_bytes())
-    display.console().print(f"Saved {output}, trained on {len(examples)} trials")
+    result = {"saved": str(output), "trials": len(examples)}
+    display.show_result(result, f"Saved {output}, trained on {len(examples)} trials", as_json)

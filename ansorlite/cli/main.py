@@ -1,76 +1,167 @@
 """The commands."""
 
+import os
 import sys
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 import ansorlite as al
 from ansorlite.cli import arguments, display, logs
-from ansorlite.cli.arguments import Device, Inputs, Log, Network, Output, Precision, Shapes, Target
+from ansorlite.cli.arguments import (
+    Device,
+    Inputs,
+    Json,
+    Log,
+    Network,
+    Output,
+    Precision,
+    Shapes,
+    Target,
+)
+from ansorlite.errors import WrongAnswer
+from ansorlite.search.stopping import stoppable
 
 _PLAIN = {"add_completion": False, "pretty_exceptions_enable": False, "rich_markup_mode": None}
-app = typer.Typer(help="Tune ONNX networks into Triton kernels.", no_args_is_help=True, **_PLAIN)  # type: ignore[arg-type]
+_HELP = """Tune ONNX networks into Triton kernels.
+
+\b
+For example:
+  ansorlite tune net.onnx --precision fp16 --log net.jsonl -o net.ansor
+  ansorlite run net.ansor --inputs x.npy -o y.npy
+
+\b
+Exit status: 0 done, 1 an error, 2 a malformed command line, 3 a wrong answer,
+130 or 143 stopped by Ctrl-C or SIGTERM.
+"""
+_ERROR, _WRONG, _SIGNALLED = 1, 3, 128
+
+app = typer.Typer(help=_HELP, no_args_is_help=True, **_PLAIN)  # type: ignore[arg-type]
 app.add_typer(logs.app, name="log")
 
 
 @app.command()
 def tune(
-    network: Network,
-    trials: Annotated[int | None, typer.Option(help="Stop after this many new trials.")] = None,
+    networks: Annotated[
+        list[str] | None,
+        typer.Argument(
+            metavar="NETWORK...",
+            help="ONNX files or built-in networks (tiny, resnet18, resnet50, mobilenet_v2, bert, "
+            "gpt2, vit_b_16), or one operator (matmul, conv2d, attention, softmax, layer_norm).",
+        ),
+    ] = None,
+    named: Annotated[
+        list[str] | None, typer.Option("--network", help="The same as NETWORK.")
+    ] = None,
+    trials: Annotated[
+        int | None, typer.Option("--trials", "--n-trials", help="Stop after this many new trials.")
+    ] = None,
     seconds: Annotated[
         float | None, typer.Option(help="Stop after this long; 120 without --trials.")
     ] = None,
     precision: Precision = None,
     log: Log = None,
-    output: Output = None,
+    load_log: Annotated[
+        Path | None, typer.Option(help="Another log to resume from, which is only read.")
+    ] = None,
+    output: Annotated[
+        Path | None,
+        typer.Option(
+            "--output",
+            "-o",
+            help="Where to save the model; a folder for several; an operator's Triton source.",
+        ),
+    ] = None,
     inputs: Inputs = None,
     shapes: Shapes = None,
+    batch_size: Annotated[int | None, typer.Option(help="The same as --shape batch=N.")] = None,
     seed: Annotated[int, typer.Option(help="Seeds the search.")] = 0,
     task_scheduler: Annotated[str, typer.Option(help="gradient or round-robin.")] = "gradient",
     early_stopping: Annotated[
         int | None, typer.Option(help="Leave a task after this many trials without a gain.")
     ] = None,
+    trials_per_round: Annotated[
+        int,
+        typer.Option(
+            "--trials-per-round", "--num-measure-per-iter", help="A task's trials at each turn."
+        ),
+    ] = 8,
+    build_timeout: Annotated[float, typer.Option(help="Seconds to compile a candidate.")] = 20,
+    run_timeout: Annotated[float, typer.Option(help="Seconds to check and time one.")] = 10,
+    compiler_mb: Annotated[float, typer.Option(help="Memory to compile one.")] = 8192,
+    workspace_mb: Annotated[
+        float, typer.Option(help="GPU memory that one may use beside its tensors.")
+    ] = 256,
     flush_cache: Annotated[
         bool, typer.Option("--flush-cache", help="Time each task with no input in the cache.")
     ] = False,
     cost_model: Annotated[
-        Path | None, typer.Option(help="A model from `ansorlite log train`, to start from.")
+        Path | None,
+        typer.Option(
+            "--cost-model",
+            "--load-model",
+            help="A model from `ansorlite log train`, to start from.",
+        ),
     ] = None,
     device: Device = None,
     target: Target = None,
     ray_address: Annotated[
         str | None, typer.Option(help="Work on a running Ray cluster, given as host:port.")
     ] = None,
+    as_json: Json = False,
 ) -> None:
-    """Tune a network, check it against onnxruntime, and save it.
+    """Tune networks, check them against onnxruntime, and save them; or tune one operator.
 
-    For example: tune_network net.onnx --precision fp16 --log net.jsonl -o net.ansor
+    Ctrl-C saves the best so far. The same command again resumes from its log.
+
+    \b
+    For example:
+      ansorlite tune net.onnx --precision fp16 --log net.jsonl -o net.ansor
+      ansorlite tune resnet18 resnet50 --batch-size 8 --seconds 300 -o models/
+      ansorlite tune matmul --shape m=1024 --shape n=1024 --shape k=512
     """
-    arguments.check_folder(output)
-    with display.live_progress() as progress:
-        model = al.tune_network(
-            network,
-            trials=trials,
-            seconds=seconds,
-            inputs=arguments.read_inputs(inputs),
-            shapes=arguments.read_shapes(shapes),
-            precision=precision,
-            log=log,
-            seed=seed,
-            task_scheduler=task_scheduler,
-            early_stopping=early_stopping,
-            flush_cache=flush_cache,
-            cost_model=cost_model,
-            device=device,
-            target=target,
-            address=ray_address,
-            progress=progress,
+    if not (names := [*(networks or ()), *(named or ())]):
+        raise typer.BadParameter("name an ONNX file, a built-in network or an operator")
+    with _stoppable(), display.live_progress() as progress, display.results_only():
+        from ansorlite.cli import tuning
+        from ansorlite.measure.limits import Limits
+        from ansorlite.search.options import Options, opened_model
+
+        limits = Limits(build_timeout, run_timeout, compiler_mb, workspace_mb)
+        patience = None if early_stopping == -1 else early_stopping  # As TVM says "never".
+        options = Options(
+            trials,
+            seconds,
+            seed,
+            task_scheduler,
+            patience,
+            progress,
+            opened_model(cost_model),
+            limits,
+            trials_per_round,
         )
-    assert model.report is not None
-    display.show_report(model.report)
-    _save(model, network, output)
+        sizes = [*(shapes or ()), *([] if batch_size is None else [f"batch={batch_size}"])]
+        request = tuning.Request(
+            names,
+            inputs,
+            sizes,
+            precision,
+            log,
+            load_log,
+            flush_cache,
+            output,
+            device,
+            target,
+            ray_address,
+        )
+        show, stop = tuning.tune(request, options)
+    show(as_json)
+    if stop is not None:
+        raise typer.Exit(_SIGNALLED + stop)
 
 
 @app.command("compile")
@@ -83,58 +174,110 @@ def compile_network(
     shapes: Shapes = None,
     device: Device = None,
     target: Target = None,
+    as_json: Json = False,
 ) -> None:
-    """Compile a network with the best schedules in a log, or with default ones, and save it."""
-    arguments.check_folder(output)
-    model = al.compile(
-        network,
-        inputs=arguments.read_inputs(inputs),
-        shapes=arguments.read_shapes(shapes),
-        precision=precision,
-        log=log,
-        device=device,
-        target=target,
-    )
-    _save(model, network, output)
+    """Compile a network with the best schedules in a log, or with predicted ones, and save it.
+
+    For example: ansorlite compile net.onnx --precision fp16 --log net.jsonl -o net.ansor
+    """
+    path = output or arguments.model_path(network)
+    arguments.check_folder(path)
+    with display.results_only():
+        model = al.compile(
+            network,
+            inputs=arguments.read_inputs(inputs, arguments.input_names(network)),
+            shapes=arguments.read_shapes(shapes),
+            precision=precision,
+            log=log,
+            device=device,
+            target=target,
+        )
+        model.save(path)
+    result = {"saved": str(path), "inputs": model.inputs, "outputs": model.outputs}
+    display.show_result(result, f"Saved {path}", as_json)
 
 
 @app.command()
 def run(
     model: Annotated[Path, typer.Argument(help="A saved model.")],
-    inputs: Annotated[Path, typer.Option(help="Inputs by name, in an .npz file.")],
-    output: Output = None,
+    inputs: Inputs = None,
+    output: Annotated[
+        Path | None, typer.Option("--output", "-o", help="An .npz file, or .npy for one output.")
+    ] = None,
     device: Device = None,
+    as_json: Json = False,
 ) -> None:
-    """Run a saved model, and write its outputs to an .npz file."""
+    """Run a saved model, and write its outputs to a file.
+
+    \b
+    For example:
+      ansorlite run net.ansor --inputs x.npy -o y.npy
+      ansorlite run bert.ansor --inputs ids=a.npy --inputs mask=b.npy -o out.npz
+    """
     arguments.check_folder(output)
-    results = al.load(model, device=device).run(arguments.read_inputs(inputs) or {})
-    for name, result in results.items():
-        display.console().print(f"{name}: {result.dtype}{list(result.shape)}")
+    loaded = al.load(model, device=device)
+    if output is not None and output.suffix == ".npy" and len(loaded.outputs) != 1:
+        raise al.Error(f"an .npy file holds one array; name an .npz file for {loaded.outputs}")
+    if loaded.inputs and not inputs:
+        raise typer.BadParameter(f"give the inputs {loaded.inputs} with --inputs")
+    results = loaded.run(arguments.read_inputs(inputs, lambda: loaded.inputs) or {})
     if output is not None:
         arguments.write_arrays(output, results)
+    found = {name: {"dtype": str(y.dtype), "shape": list(y.shape)} for name, y in results.items()}
+    lines = (f"{name}: {y['dtype']}{y['shape']}" for name, y in found.items())
+    result = {"saved": output and str(output), "outputs": found}
+    display.show_result(result, "\n".join(lines), as_json)
 
 
 @app.command()
 def tasks(
-    network: Network, precision: Precision = None, inputs: Inputs = None, shapes: Shapes = None
+    network: Network,
+    precision: Precision = None,
+    inputs: Inputs = None,
+    shapes: Shapes = None,
+    as_json: Json = False,
 ) -> None:
-    """List the tasks that a network is cut into."""
-    given, sizes = arguments.read_inputs(inputs), arguments.read_shapes(shapes)
-    display.show_tasks(al.extract_tasks(network, inputs=given, shapes=sizes, precision=precision))
+    """List the tasks that a network is cut into.
+
+    For example: ansorlite tasks net.onnx --shape batch=8
+    """
+    with display.results_only():
+        given = arguments.read_inputs(inputs, arguments.input_names(network))
+        sizes = arguments.read_shapes(shapes)
+        found = al.extract_tasks(network, inputs=given, shapes=sizes, precision=precision)
+    if as_json:
+        fields = "name", "weight", "flops", "key"
+        display.show_json([{field: getattr(task, field) for field in fields} for task in found])
+    else:
+        display.show_tasks(found)
 
 
-def _save(model: "al.Model", network: str, output: Path | None) -> None:
-    path = output or Path(Path(network).name).with_suffix(".ansor")
-    model.save(path)
-    display.console().print(f"Saved {path}")
+@contextmanager
+def _stoppable() -> Iterator[None]:
+    try:
+        with stoppable():
+            yield
+    except al.Interrupted as stop:
+        print("Stopped before there was a result to save.", file=sys.stderr)
+        raise typer.Exit(_SIGNALLED + stop.signal) from None
+
+
+def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
+    print(f"warning: {message}", file=sys.stderr)
 
 
 def _run(commands: typer.Typer) -> None:
+    warnings.showwarning = _show_warning
     try:
         commands()
     except al.Error as error:
         display.console(stderr=True).print(f"error: {error}", soft_wrap=True)
-        sys.exit(1)
+        sys.exit(_WRONG if isinstance(error, WrongAnswer) else _ERROR)
+    except SystemExit as end:
+        if isinstance(end.code, int) and end.code > _SIGNALLED:
+            sys.stdout.flush()
+            os._exit(end.code)  # Python would wait for onnxruntime's thread to finish its run.
+        raise
 
 
 def main() -> None:

@@ -14,7 +14,7 @@ from ansorlite.plan.kernel import toolchain
 from ansorlite.plan.log import Log
 from ansorlite.plan.records import NetworkRecord, Record
 from ansorlite.plan.target import TARGETS, Target
-from ansorlite.sketches.space import Candidate, Space
+from ansorlite.sketches.space import Candidate, Space, is_own, warn_of_missing_rule
 
 #: If this many of a task's best records describe kernels that are no longer generated, all do.
 _STALE_LIMIT = 16
@@ -44,7 +44,10 @@ def by_speed(log: Log, space: Space) -> list[Record]:
         for r in log.trials.get(space.definition.key, ())
     }
     working = [(not key[-1], r) for key, r in latest.items() if r.outcome == "ok"]
-    return [r for _, r in sorted(working, key=lambda pair: (pair[0], pair[1].latency_us))]
+    ordered = [r for _, r in sorted(working, key=lambda pair: (pair[0], pair[1].latency_us))]
+    if ordered and space.lacks_rule(ordered[0].schedule):
+        warn_of_missing_rule(ordered[0].schedule)
+    return [record for record in ordered if not space.lacks_rule(record.schedule)]
 
 
 def measured(log: Log, space: Space) -> Iterator[tuple[Candidate, Record]]:
@@ -57,7 +60,7 @@ def measured(log: Log, space: Space) -> Iterator[tuple[Candidate, Record]]:
         if candidate.spec.digest == record.kernel:
             yield candidate, record
         elif candidate.schedule == record.schedule:  # Else it may be from a wider space.
-            stale += 1
+            stale += not is_own(record.schedule)
 
 
 _space = lru_cache(maxsize=64)(Space)
@@ -65,7 +68,7 @@ _space = lru_cache(maxsize=64)(Space)
 
 def is_current(record: Record) -> bool:
     """Whether today's generator is known to print that very kernel from its schedule."""
-    return any(
+    return not is_own(record.schedule) and any(
         _space(record.definition, target, chained=chained).candidate(record.schedule).spec.digest
         == record.kernel
         for target in TARGETS.values()
@@ -108,7 +111,8 @@ def network_choice(
         (program.fusions[n].call if n in record.fused and n in program.fusions else call).definition
         for n, call in enumerate(program.calls)
     ]
-    fused = {d: Space(d, target, chained=True) for d in set(definitions).difference(spaces)}
+    rules = next((space.rules for space in spaces.values()), ())
+    fused = {d: Space(d, target, chained=True, rules=rules) for d in {*definitions} - {*spaces}}
     pairs, every = list(zip(definitions, record.schedules, strict=True)), {**spaces, **fused}
     candidates = {pair: every[pair[0]].candidate(pair[1]) for pair in set(pairs)}
     chosen = tuple(candidates[pair] for pair in pairs)

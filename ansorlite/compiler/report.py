@@ -39,6 +39,9 @@ class TaskReport:
     before_us: float | None
     after_us: float | None
     schedule: str
+    #: Half the distance between the quartiles of the timings; None unless they were measured.
+    before_spread_us: float | None = None
+    after_spread_us: float | None = None
 
 
 @dataclass(frozen=True)
@@ -55,3 +58,5 @@ class Report:
     error: float | None
     error_note: str
     seconds: float
+    before_spread_us: float | None = None
+    after_spread_us: float | None = None

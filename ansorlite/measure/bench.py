@@ -12,6 +12,7 @@ import torch
 
 from ansorlite.errors import WrongAnswer
 from ansorlite.ir.definition import Definition
+from ansorlite.measure.fences import Fences, same_bytes
 from ansorlite.measure.oracle import Oracle
 from ansorlite.measure.timing import time_us
 from ansorlite.plan.kernel import Binary, KernelSpec, Packing
@@ -22,6 +23,7 @@ _ROUNDS = 5
 _ROUND_US = 200  # A round has about this much work, within the limits below.
 _MOST_LAUNCHES = 20
 _MOST_COPIED_BYTES = 256 << 20
+STRAY = "the kernel writes outside its outputs"
 
 
 @dataclass(frozen=True)
@@ -38,12 +40,16 @@ class Bench:
         self._definition, self._device = definition, device
         self._oracle = Oracle(definition, device.where)
         self._copies: dict[tuple[int, Packing | None], list[torch.Tensor]] = {}
+        self._originals = [x.clone() for x in self._oracle.inputs]
 
     def check(self, spec: KernelSpec, binary: Binary | None) -> str | None:
         """What is wrong with the kernel, if anything."""
-        outputs = self._oracle.poisoned()
-        self._bind(spec, binary, outputs, Scratch(self._device.where))()
-        return self._oracle.complaint(outputs)
+        outputs, scratch, fences = self._fenced(spec)
+        try:
+            self._bind(spec, binary, outputs, scratch)()
+        except WrongAnswer as error:  # The interpreter checks each access.
+            return str(error)
+        return self._complaint(outputs, fences)
 
     def check_sample(self, spec: KernelSpec, tiles: int) -> str | None:
         """The same in the interpreter, for the first and last tiles and some between."""
@@ -84,10 +90,10 @@ class Bench:
         With `flush`, each launch finds its weights in memory, not in the cache, as it would in a
         network whose weights outgrow the cache. Without `only_weights`, so it does every input.
         """
-        outputs, scratch = self._oracle.poisoned(), Scratch(self._device.where)
+        outputs, scratch, fences = self._fenced(spec)
         once = self._bind(spec, binary, outputs, scratch)
         once()
-        if complaint := self._oracle.complaint(outputs):
+        if complaint := self._complaint(outputs, fences):
             return Measurement("wrong", message=complaint)
         effort = 10 if thorough else 1
         alone = time_us([once], rounds=1)[0][0]
@@ -101,9 +107,28 @@ class Bench:
         times = time_us(
             [self._device.record(runs)], 1 + _ROUNDS * (3 if thorough else 1), before=flush
         )
-        if complaint := self._oracle.complaint(outputs):
+        if complaint := self._complaint(outputs, fences):
             return Measurement("wrong", message=f"when launched again and again, {complaint}")
         return Measurement("ok", tuple(round(time / count, 3) for time in times[0][1:]))
+
+    def _fenced(self, spec: KernelSpec) -> tuple[list[torch.Tensor], Scratch, Fences]:
+        """Fresh memory for all that the kernel may write."""
+        fences, scratch = Fences(), Scratch(self._device.where)
+        scratch.make_room(spec)
+        scratch.partials, scratch.arrivals = map(
+            fences.around, (scratch.partials, scratch.arrivals)
+        )
+        return list(map(fences.around, self._oracle.poisoned())), scratch, fences
+
+    def _complaint(self, outputs: Sequence[torch.Tensor], fences: Fences) -> str | None:
+        """After a bad kernel the inputs are mended, so that no later one is blamed."""
+        pairs = list(zip(self._oracle.inputs, self._originals, strict=True))
+        is_tidy = fences.are_whole and all(same_bytes(*pair) for pair in pairs)
+        if complaint := self._oracle.complaint(outputs) if is_tidy else STRAY:
+            for x, original in pairs:
+                x.copy_(original)
+            self._copies.clear()
+        return complaint
 
     def _inputs(self, spec: KernelSpec, copies: Mapping[int, int] = {}) -> list[torch.Tensor]:
         """`copies` says which copy to take of some inputs."""

@@ -3,13 +3,22 @@
 from __future__ import annotations
 
 import os
+import re
+import resource
 import tempfile
 import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
 
 from ansorlite.errors import Error
+from ansorlite.measure.limits import Limits
+from ansorlite.measure.pool import Failure
 from ansorlite.plan.kernel import Binary, KernelSpec, toolchain
-from ansorlite.runtime import cache
-from ansorlite.runtime.build import BuildError, build
+from ansorlite.runtime import cache, files
+from ansorlite.runtime.build import BuildError, CompilerKilled, build
+
+_NO_MEMORY = re.compile(r"MemoryError|bad_alloc|[Mm]emory allocation failure|out of memory")
 
 
 class Builder:
@@ -23,25 +32,51 @@ class Builder:
     def start(self) -> None:
         import triton  # noqa: F401
 
-        if self._scratch_folder is not None:  # A session that the user started may span machines.
-            os.makedirs(self._scratch_folder, exist_ok=True)
+        if self._scratch_folder is not None and not os.path.isdir(self._scratch_folder):
+            self._scratch_folder = None  # A session that the user started may span machines.
         cache.settings()  # Bad ones must stop the worker, and not count against a kernel.
         if toolchain() != self._wanted:
             raise Error(f"the worker has {toolchain()}, but tuning is for {self._wanted}")
 
-    def build(self, spec: KernelSpec, arch: int) -> Binary | str | OSError:
-        """The binary, or the compiler's complaint, or what is wrong with this machine."""
+    def build(self, spec: KernelSpec, arch: int, limits: Limits) -> Binary | Failure | Exception:
+        """The binary, or what is wrong with the kernel, or what is wrong with this machine."""
         began = time.monotonic()
         try:
-            with tempfile.TemporaryDirectory(dir=self._scratch_folder) as folder:
-                os.environ["TRITON_CACHE_DIR"] = folder
+            with self._own_folder(), _at_most(limits.compiler_bytes):
                 return build(spec, arch)
-        except BuildError as error:
-            return str(error)
-        except OSError as error:
+        except CompilerKilled as error:
+            return Failure("crash", str(error), is_sure=False)
+        except (BuildError, MemoryError) as error:
+            if _NO_MEMORY.search(repr(error)):
+                cause = f"the compiler ran out of memory {limits.cited('compiler_mb')}"
+                return Failure("too_large", cause, is_sure=False)
+            return Failure("compile_error", str(error))
+        except (OSError, Error) as error:
             return error
         finally:
             self._busy_seconds += time.monotonic() - began
 
+    @contextmanager
+    def _own_folder(self) -> Iterator[None]:
+        """It takes Triton's temporary files too, which a compiler that is killed leaves behind."""
+        with ExitStack() as stack:
+            folder = stack.enter_context(files.scratch_folder(self._scratch_folder))
+            stack.callback(setattr, tempfile, "tempdir", tempfile.tempdir)
+            os.environ["TRITON_CACHE_DIR"] = tempfile.tempdir = folder
+            yield
+
     def busy_seconds(self) -> float:
         return self._busy_seconds
+
+
+@contextmanager
+def _at_most(more_bytes: int) -> Iterator[None]:
+    """Limit what this process can allocate from now on. The assembler inherits the limit."""
+    before = resource.getrlimit(resource.RLIMIT_DATA)
+    held = int(Path("/proc/self/statm").read_text().split()[5]) * resource.getpagesize()
+    limit = min([held + more_bytes, *(each for each in before if each != resource.RLIM_INFINITY)])
+    resource.setrlimit(resource.RLIMIT_DATA, (limit, before[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_DATA, before)

@@ -4,14 +4,18 @@ from __future__ import annotations
 
 import logging
 import os
+import signal
 import socket
 import sys
+import tempfile
+import threading
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from typing import Any
 
 from ansorlite.errors import Error, expect
 from ansorlite.runtime.build import cores
+from ansorlite.runtime.files import scratch_folder
 
 _NO_STATISTICS = {"RAY_USAGE_STATS_ENABLED": "0"}
 #: Ray reads these when it is imported. The first makes it use 127.0.0.1 as the node's address,
@@ -21,30 +25,39 @@ _LOOPBACK = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", **_NO_STATISTICS}
 _QUIET = {"RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "0", "RAY_IGNORE_UNHANDLED_ERRORS": "1"}
 _OBJECT_STORE_BYTES = 1 << 30
 _CONNECT_SECONDS = 10
+_LONGEST_PARENT = 20  # Of Ray's folder. Its sockets lie deep in there, and their paths are limited.
+
+
+def is_connected() -> bool:
+    return "ray" in sys.modules and bool(sys.modules["ray"].is_initialized())
 
 
 @contextmanager
 def ray_session(gpus: Sequence[int] = ()) -> Iterator[Any]:
     """The `ray` module, ready for use. A session that the user started is used as it is."""
-    if "ray" in sys.modules and sys.modules["ray"].is_initialized():
+    if is_connected():
         yield sys.modules["ray"]
         return
     visible = os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")
     chosen = ",".join(visible[number] if visible[0] else str(number) for number in gpus)
-    with _environment(_LOOPBACK | _QUIET):
+    parent = os.environ.get("RAY_TMPDIR") or tempfile.gettempdir()
+    parent = os.path.abspath(parent if len(parent) <= _LONGEST_PARENT else "/tmp")
+    with _environment(_LOOPBACK | _QUIET), scratch_folder(parent) as folder:
         import ray
 
-        with _off_the_network(), _environment({"CUDA_VISIBLE_DEVICES": chosen} if gpus else {}):
-            ray.init(
-                address="local",
-                include_dashboard=False,
-                num_cpus=cores(),
-                num_gpus=len(gpus),
-                object_store_memory=_OBJECT_STORE_BYTES,
-                log_to_driver=False,
-                logging_level=logging.ERROR,
-            )
         try:
+            cards = {"CUDA_VISIBLE_DEVICES": chosen} if gpus else {}
+            with _off_the_network(), _environment(cards), _same_signals():
+                ray.init(
+                    address="local",
+                    include_dashboard=False,
+                    num_cpus=cores(),
+                    num_gpus=len(gpus),
+                    object_store_memory=_OBJECT_STORE_BYTES,
+                    log_to_driver=False,
+                    logging_level=logging.ERROR,
+                    _temp_dir=folder,
+                )
             yield ray
         finally:
             ray.shutdown()
@@ -57,7 +70,7 @@ def joined(address: str) -> Iterator[Any]:
     host, _, port = address.rpartition(":")
     if not host or not port.isdecimal():
         raise Error(f"address must be the host and port of a Ray cluster's head, not {address!r}")
-    if "ray" in sys.modules and sys.modules["ray"].is_initialized():
+    if is_connected():
         raise Error("this process is already connected to Ray; shut that down, or give no address")
     try:  # Ray itself would keep trying for minutes.
         socket.create_connection((host.strip("[]"), int(port)), _CONNECT_SECONDS).close()
@@ -67,7 +80,7 @@ def joined(address: str) -> Iterator[Any]:
     with _environment((_LOOPBACK if is_local else _NO_STATISTICS) | _QUIET):
         import ray
 
-        with _off_the_network() if is_local else nullcontext():
+        with _off_the_network() if is_local else nullcontext(), _same_signals():
             try:
                 ray.init(address=address, log_to_driver=False, logging_level=logging.ERROR)
             except Exception as error:  # Its errors have no common base.
@@ -108,6 +121,21 @@ def _environment(settings: Mapping[str, str]) -> Iterator[None]:
                 del os.environ[name]
             else:
                 os.environ[name] = value
+
+
+@contextmanager
+def _same_signals() -> Iterator[None]:
+    """Ray takes over SIGTERM for good, and would end the process with nothing saved."""
+    from ray._private import utils
+
+    handler, install = signal.getsignal(signal.SIGTERM), utils.set_sigterm_handler
+    utils.set_sigterm_handler = lambda sigterm_handler: None
+    try:
+        yield
+    finally:
+        utils.set_sigterm_handler = install
+        if handler is not None and threading.current_thread() is threading.main_thread():
+            signal.signal(signal.SIGTERM, handler)  # Its native code has one too.
 
 
 @contextmanager

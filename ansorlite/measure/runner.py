@@ -11,7 +11,7 @@ import torch
 
 from ansorlite.errors import Error
 from ansorlite.ir.definition import Definition
-from ansorlite.measure.bench import Bench, Measurement
+from ansorlite.measure.bench import STRAY, Bench, Measurement
 from ansorlite.measure.timing import time_us
 from ansorlite.plan.kernel import Binary, KernelSpec
 from ansorlite.plan.plan import Plan
@@ -53,7 +53,10 @@ class Runner:
     ) -> Measurement:
         self.prepare(definition)
         flush = None if cold == "nothing" else self._flush
-        return self._benches[definition].measure(spec, binary, flush, thorough, cold != "inputs")
+        result = self._benches[definition].measure(spec, binary, flush, thorough, cold != "inputs")
+        if result.message.endswith(STRAY):  # It may have hit any task's right answers too.
+            self._benches.clear()
+        return result
 
     @cached_property
     def _flush(self) -> Run:

@@ -3,36 +3,27 @@
 from __future__ import annotations
 
 import math
-import tempfile
 import time
 import warnings
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import closing, contextmanager
-from dataclasses import dataclass
+from contextlib import contextmanager
 from typing import Any
 
 from ansorlite.errors import Error
 from ansorlite.ir.definition import Definition
 from ansorlite.measure.bench import Measurement
 from ansorlite.measure.builder import Builder
-from ansorlite.measure.cluster import nodes_of, on_node, ray_session
+from ansorlite.measure.cluster import is_connected, nodes_of, on_node, ray_session
+from ansorlite.measure.limits import Limits
 from ansorlite.measure.pool import Failure, Job, Pool, SetUp, advance
 from ansorlite.measure.runner import Runner
 from ansorlite.plan.kernel import Binary, KernelSpec, toolchain
 from ansorlite.plan.target import Target
-from ansorlite.runtime import cache
+from ansorlite.runtime import cache, files
 
 _LOOK_SECONDS = 1.0  # Between looks for nodes that have joined.
 _SURVEY_SECONDS, _STRAGGLER_SECONDS = 120, 10  # For the first node to name its GPU, and the rest.
-
-
-@dataclass(frozen=True)
-class Limits:
-    build_seconds: float = 20.0
-    run_seconds: float = 10.0
-    #: How long a cluster may be without a GPU, or without a core.
-    unstaffed_seconds: float = 120.0
 
 
 class Workers:
@@ -100,21 +91,21 @@ class Workers:
         patience: float = 1.0,
         *,
         urgent: bool = False,
+        limits: Limits | None = None,
     ) -> None:
-        def built(result: Binary | Failure | str | OSError) -> None:
-            if isinstance(result, OSError):
-                raise Error(f"a worker cannot compile: {result}")
-            if isinstance(result, str):
-                then(Failure("compile_error", result))
-            elif isinstance(result, Binary) and (cause := result.misfit(self.target)):
-                then(Failure("too_large", cause))
-            else:
-                if isinstance(result, Binary):
-                    self.binaries[spec.digest] = result
-                then(result)
+        def built(result: Binary | Failure | Exception) -> None:
+            if isinstance(result, Exception):
+                raise Error(str(result))
+            if isinstance(result, Binary) and (cause := result.misfit(self.target)):
+                result = Failure("too_large", cause)
+            if isinstance(result, Binary):
+                self.binaries[spec.digest] = result
+            then(result)
 
-        seconds = patience * self.limits.build_seconds
-        self.builders.submit(Job("build", (spec, self.target.arch), seconds, built), urgent=urgent)
+        limits = limits or self.limits
+        arguments, seconds = (spec, self.target.arch, limits), patience * limits.build_timeout
+        job = Job("build", arguments, seconds, built, limit=limits.cited("build_timeout"))
+        self.builders.submit(job, urgent=urgent)
 
     def trial(
         self,
@@ -125,11 +116,13 @@ class Workers:
         cold: str = "nothing",
         thorough: bool = False,
         patience: float = 1.0,
+        limits: Limits | None = None,
     ) -> None:
         """Build, check and time a kernel. Whatever goes wrong becomes its outcome.
 
         `cold` is what each launch finds outside the cache: "nothing", "weights" or "inputs".
         """
+        limits = limits or self.limits
 
         def report(result: Measurement | Failure) -> None:
             if isinstance(result, Failure):
@@ -142,13 +135,15 @@ class Workers:
                 return
             arguments = definition, spec, binary, cold, thorough
             answers = SetUp(definition.key, "prepare", (definition,))
-            seconds = patience * self.limits.run_seconds
-            self.runners.submit(Job("measure", arguments, seconds, report, answers))
+            seconds, limit = patience * limits.run_timeout, limits.cited("run_timeout")
+            self.runners.submit(Job("measure", arguments, seconds, report, answers, limit))
 
-        if spec.digest in self.binaries:
+        if cause := limits.excess(spec):
+            report(Failure("too_large", cause))
+        elif spec.digest in self.binaries:
             run(self.binaries[spec.digest])
         else:
-            self.build(spec, run, patience)
+            self.build(spec, run, patience, limits=limits)
 
 
 def _runner(ray: Any) -> Any:
@@ -183,9 +178,12 @@ def hired(
 ) -> Iterator[Workers]:
     """`gpus` are this machine's. None takes those of the cluster that has been joined."""
     count = None if gpus is None else len(gpus)
-    with (
-        ray_session(gpus or ()) as ray,
-        tempfile.TemporaryDirectory(prefix="ansorlite-", ignore_cleanup_errors=True) as folder,
-        closing(Workers(ray, target, count, limits or Limits(), folder)) as workers,
-    ):
-        yield workers
+    cache.tidy()
+    is_borrowed = is_connected()
+    with files.scratch_folder() as folder, ray_session(gpus or ()) as ray:
+        workers = Workers(ray, target, count, limits or Limits(), folder)
+        try:
+            yield workers
+        finally:
+            if is_borrowed:  # Our own Ray takes its actors with it, and may be gone already.
+                workers.close()

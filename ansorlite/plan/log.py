@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
+import fcntl
 import gzip
 import io
+import itertools
 import json
 import lzma
+import operator
 import os
 import re
 import warnings
 import zlib
 from collections import defaultdict
 from collections.abc import Container, Iterable, Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -27,6 +31,11 @@ _TRIAL = f'{_OPENING}{FORMAT},"kind":"trial","task":"'
 _KEY = slice(len(_TRIAL), len(_TRIAL) + 20)
 _FIRST_TIME = re.compile(r'"times_us":\[(\d+\.?\d*)')
 _OTHER_TASKS = 256
+#: Where a record begins. Inside a string its quotes would be escaped.
+_START = re.compile(f"(?={re.escape(_OPENING)})")
+_OURS = re.compile(rf'(?=.*"kind":).*"{_MARK}": ?\d|\{{"{_MARK}":\d')
+_LOOKED_AT = 8  # So many lines that are no records show that a file is no log.
+_BLANK = " \t\r\n\ufeff"
 #: By suffix: the first bytes of such a file, and the module that opens it.
 COMPRESSIONS: dict[str, tuple[bytes, Any]] = {
     ".gz": (b"\x1f\x8b", gzip),
@@ -68,8 +77,13 @@ class Log:
         must_exist: bool = False,
         flushed: bool = False,
         tasks: Container[str] | None = None,
+        earlier: PathLike | None = None,
     ) -> None:
-        """Times that were not taken as `flushed` says are only hints."""
+        """Times that were not taken as `flushed` says are only hints.
+
+        `earlier` is another log, which is only read.
+        """
+        expect("load_log", earlier, str | os.PathLike | None, "a path")
         self.flushed = flushed
         expect("log", path, str | os.PathLike | None, "a path")
         self.path = None if path is None else Path(path)
@@ -77,8 +91,13 @@ class Log:
         self.networks: dict[str, list[NetworkRecord]] = defaultdict(list)
         #: By task, on whatever GPU. It also has some that were not asked for.
         self.fastest: dict[str, Record] = {}
-        if self.path is not None and (must_exist or self.path.exists()):
-            for record in read(self.path, tasks):
+        sources = [self.path] if self.path and (must_exist or self.path.exists()) else []
+        if earlier is not None and not (
+            self.path and self.path.resolve() == Path(earlier).resolve()
+        ):
+            sources.insert(0, Path(earlier))
+        for source in sources:
+            for record in read(source, tasks):
                 if isinstance(record, Record) and not (
                     tasks is None or record.definition.key in tasks
                 ):
@@ -98,15 +117,24 @@ class Log:
                     raise Error(f"cannot add to the log {self.path}, which is compressed")
 
     def _write(self, line: str) -> None:
-        """One write to a file opened for appending, so that two runs can share it."""
+        """The whole line or none of it, while other runs that share the file wait."""
         if self.path is None:
             return
         try:
-            with self.path.open("a+b") as file:
-                if line and file.tell() > 0:
-                    file.seek(-1, os.SEEK_END)
-                    line = line if file.read(1) == b"\n" else "\n" + line  # After a torn line.
-                file.write(line.encode())
+            with self.path.open("a+b", buffering=0) as file:
+                with suppress(OSError):  # Without locks, appending still keeps lines apart.
+                    fcntl.flock(file, fcntl.LOCK_EX)
+                size = file.seek(0, os.SEEK_END)
+                if line and size and os.pread(file.fileno(), 1, size - 1) != b"\n":
+                    line = "\n" + line  # After a torn line.
+                rest = line.encode()
+                try:
+                    while rest:
+                        rest = rest[file.write(rest) :]
+                except OSError:
+                    with suppress(OSError):
+                        file.truncate(size)
+                    raise
         except OSError as error:
             raise Error(f"cannot write to the log {self.path}: {error.strerror}") from error
 
@@ -145,36 +173,37 @@ def _sifted(lines: Iterable[str], tasks: Container[str] | None) -> Iterator[tupl
     yield from (entry[1:] for entry in others.values())
 
 
+def _is_log(head: list[str]) -> bool:
+    """Whether a file's first lines have a record, or nothing but the start of one."""
+    is_torn = len(head) < 2 and _TRIAL.startswith("".join(head))
+    return is_torn or any(map(_OURS.match, head))
+
+
 def _parse(
     lines: Iterable[str], path: Path, tasks: Container[str] | None
 ) -> Iterator[Record | NetworkRecord]:
     definitions: dict[str, Definition] = {}
-    recognised = False
-    for number, raw in _sifted(lines, tasks):
-        line = raw.strip().lstrip("\ufeff")
-        if not line:
-            continue
-        recognised = (
-            recognised or _OPENING.startswith(line[: len(_OPENING)]) or f'"{_MARK}":' in line
-        )
-        if not recognised:
-            raise Error(f"{path} is not a tuning log")
-        try:
-            data = json.loads(line)
-            if data[_MARK] > FORMAT:
+    stripped = ((number, raw.strip(_BLANK)) for number, raw in _sifted(lines, tasks))
+    filled = (pair for pair in stripped if pair[1])
+    head = list(itertools.islice(filled, _LOOKED_AT))
+    if not _is_log([line for _, line in head]):
+        raise Error(f"{path} is not a tuning log, which has one record in JSON on each line")
+    for number, line in itertools.chain(head, filled):
+        # Logs that were joined after a line without an end have two records on it.
+        for piece in filter(None, (piece.strip(_BLANK) for piece in _START.split(line))):
+            try:
+                data = json.loads(piece)
+                if (version := operator.index(data[_MARK])) <= FORMAT:
+                    record = from_json(data, definitions)
+            except Exception as error:  # Building a damaged definition can fail in any way.
+                warnings.warn(
+                    f"skipped line {number} of {path}, which is damaged: {error!r:.200}",
+                    stacklevel=2,
+                )
+                continue
+            if version > FORMAT:
                 raise Error(
-                    f"line {number} of {path} has format {data[_MARK]}, and this version of "
+                    f"line {number} of {path} has format {version}, and this version of "
                     f"ansorlite reads up to {FORMAT}: upgrade it"
                 )
-            yield from_json(data, definitions)
-        except (
-            ValueError,
-            TypeError,
-            LookupError,
-            AttributeError,
-            RecursionError,
-            OverflowError,
-        ) as error:
-            warnings.warn(
-                f"skipped line {number} of {path}, which is damaged: {error!r}", stacklevel=2
-            )
+            yield record

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import json
 import math
 import statistics
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -14,6 +16,14 @@ from ansorlite.plan.tracks import checked_tracks
 _FLUSHED = "alone, cache flushed"
 
 OUTCOMES = ("ok", "compile_error", "too_large", "wrong", "crash", "timeout")
+
+
+def spread_of(times: Sequence[float]) -> float | None:
+    """Half the distance between the quartiles."""
+    if len(times) < 2:
+        return None
+    low, _, high = statistics.quantiles(times, method="inclusive")
+    return (high - low) / 2
 
 
 @dataclass(frozen=True)
@@ -31,6 +41,16 @@ class Record:
     message: str = ""
     #: Whether every launch found all its inputs outside the cache.
     flushed: bool = False
+    #: The `name` and `arguments` of the registered workload that made the task, in JSON.
+    workload: str = ""
+
+    @property
+    def title(self) -> str:
+        """The workload as a call, or else the task's key."""
+        if not self.workload:
+            return self.definition.key
+        call = json.loads(self.workload)
+        return f"{call['name']}({', '.join(f'{k}={v!r}' for k, v in call['arguments'].items())})"
 
     @property
     def timed(self) -> str:
@@ -52,6 +72,7 @@ class Record:
             "timed": self.timed,
             "times_us": self.times_us,
             "message": self.message,
+            **({"workload": json.loads(self.workload)} if self.workload else {}),
             "definition": self.definition.as_json,
         }
 
@@ -89,21 +110,25 @@ class NetworkRecord:
 
 def from_json(data: dict[str, Any], definitions: dict[str, Definition]) -> Record | NetworkRecord:
     """`definitions` keeps those that have been decoded, by their keys."""
+    if not all(type(time) in (int, float) for time in data["times_us"]):
+        raise ValueError("its times are not numbers")
     times = tuple(float(time) for time in data["times_us"])
     if not all(0 < time < math.inf for time in times) or (
         data.get("outcome", "ok") == "ok"
     ) != bool(times):
         raise ValueError(f"{list(times)} are not the times of such a record")
-    gpu, toolchain = str(data["gpu"]), str(data["toolchain"])
+    gpu, toolchain = _text(data["gpu"]), _text(data["toolchain"])
     if data["kind"] == "network":
         schedules = tuple(Schedule.from_json(call) for call in data["calls"])
-        kernels = tuple(str(call["kernel"]) for call in data["calls"])
+        kernels = tuple(_text(call["kernel"]) for call in data["calls"])
         fused, tracks = (
             tuple(map(int, data.get("fused", ()))),
             checked_tracks(data.get("tracks", 1)),
         )
-        network = str(data["network"])
+        network = _text(data["network"])
         return NetworkRecord(network, gpu, toolchain, schedules, kernels, times, fused, tracks)
+    if data["kind"] != "trial" or data.get("timed", "alone") not in ("alone", _FLUSHED):
+        raise ValueError("it is no known kind of record")
     if data["outcome"] not in OUTCOMES:
         raise ValueError(f"{data['outcome']!r} is not an outcome")
     if data["task"] not in definitions:
@@ -116,9 +141,21 @@ def from_json(data: dict[str, Any], definitions: dict[str, Definition]) -> Recor
         Schedule.from_json(data),
         gpu,
         toolchain,
-        str(data["kernel"]),
+        _text(data["kernel"]),
         data["outcome"],
         times,
         str(data["message"]),
         data.get("timed") == _FLUSHED,
+        _workload(data["workload"]) if "workload" in data else "",
     )
+
+
+def _text(value: Any) -> str:
+    if not isinstance(value, str) or not value.isprintable() or "\ufffd" in value:
+        raise ValueError(f"{value!r} is not a name")
+    return value
+
+
+def _workload(call: Any) -> str:
+    arguments = {_text(name): value for name, value in call["arguments"].items()}
+    return json.dumps({"name": _text(call["name"]), "arguments": arguments})

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import errno
 import json
 import linecache
 import os
 import re
+import shutil
 import subprocess
 import tempfile
 import threading
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict
 from typing import Any
@@ -23,10 +25,15 @@ TRITON_LOCK = threading.RLock()
 
 _SHORT_TYPES = {"bool": "u8", "bfloat16": "bf16"}
 _SHORT_KINDS = {"float": "fp", "uint": "u", "int": "i"}
+_LEAST_FREE_BYTES = 1 << 20
 
 
 class BuildError(Error):
     """Triton could not compile a kernel."""
+
+
+class CompilerKilled(BuildError):
+    """A signal ended one of the compiler's programs."""
 
 
 def cores() -> int:
@@ -67,19 +74,47 @@ def compile_with_triton(spec: KernelSpec, arch: int) -> Any:
         options = {"num_warps": spec.warps, "num_stages": spec.stages}
         return triton.compile(source, target=GPUTarget("cuda", arch, 32), options=options)
     except Exception as error:  # Triton raises many kinds, from Python and from C++.
-        cause = error.__cause__ or error
-        raise BuildError(f"{type(cause).__name__}: {str(cause).strip()[-400:]}") from error
+        raise _blamed(error) from error
+
+
+def _blamed(error: Exception) -> Error:
+    """What the machine did wrong is never held against a kernel."""
+    for cause in _causes(error):
+        if isinstance(cause, OSError) and cause.errno not in (None, errno.ENOMEM):
+            return _machine_error(cause)
+    if shutil.disk_usage(tempfile.gettempdir()).free < _LEAST_FREE_BYTES:
+        return _machine_error(OSError(errno.ENOSPC, os.strerror(errno.ENOSPC)))
+    for cause in _causes(error):
+        if isinstance(cause, subprocess.CalledProcessError) and cause.returncode < 0:
+            return CompilerKilled(f"signal {-cause.returncode} ended the assembler")
+        if isinstance(cause, MemoryError) or getattr(cause, "errno", None) == errno.ENOMEM:
+            return BuildError("the compiler ran out of memory")
+    cause = error.__cause__ or error
+    return BuildError(f"{type(cause).__name__}: {str(cause).strip()[-400:]}")
+
+
+def _causes(error: BaseException | None) -> Iterator[BaseException]:
+    while error is not None:
+        yield error
+        error = error.__cause__ or error.__context__
+
+
+def _machine_error(error: OSError) -> Error:
+    return Error(f"this machine cannot compile: {error} (it works in {tempfile.gettempdir()})")
 
 
 def _resources(cubin: bytes) -> tuple[int, int]:
     """Registers for each thread, and bytes that did not fit in them."""
     import triton
 
-    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
-        file.write(cubin)
-        file.flush()
-        command = [triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", file.name]
-        report = subprocess.run(command, capture_output=True, text=True, check=False).stdout
+    try:
+        with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+            file.write(cubin)
+            file.flush()
+            command = [triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", file.name]
+            report = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    except (OSError, subprocess.CalledProcessError) as error:
+        raise _blamed(error) from error
     found = re.search(r"REG:(\d+) STACK:(\d+)", report)
     if found is None:
         raise BuildError(f"cuobjdump gave no resource report: {report!r}")
@@ -95,14 +130,18 @@ def restore(cubin: bytes, description: dict[str, Any]) -> Binary:
     return Binary(cubin, **{**description, "boxes": tuple(map(tuple, description["boxes"]))})
 
 
-def build(spec: KernelSpec, arch: int) -> Binary:
+def cached(spec: KernelSpec, arch: int) -> Binary | None:
     try:
         head, _, cubin = cache.fetch(arch, spec.digest).partition(b"\n")
         size, description = json.loads(head)
-        if size == len(cubin):
-            return restore(cubin, description)
-    except (ValueError, TypeError, KeyError):
-        pass  # Absent or damaged: build it again.
+        return restore(cubin, description) if size == len(cubin) else None
+    except (ValueError, TypeError, KeyError):  # Absent or damaged.
+        return None
+
+
+def build(spec: KernelSpec, arch: int) -> Binary:
+    if binary := cached(spec, arch):
+        return binary
     compiled = compile_with_triton(spec, arch)
     facts, cubin = compiled.metadata, compiled.asm["cubin"]
     if facts.global_scratch_size or facts.profile_scratch_size:

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from ansorlite.errors import Error
 from ansorlite.plan.kernel import toolchain
-from ansorlite.runtime.files import replacing
+from ansorlite.runtime.files import PARTIAL, replacing, sweep
 
 _FOLDER, _LIMIT = "ANSORLITE_CACHE", "ANSORLITE_CACHE_MB"
 _DEFAULT_MEGABYTES = 1024
@@ -51,10 +51,16 @@ def store(arch: int, digest: str, content: bytes) -> None:
     path, limit = _path(arch, digest), _megabytes() * 10**6
     with suppress(OSError):  # A cache that cannot be written costs only time.
         path.parent.mkdir(parents=True, exist_ok=True)
-        with replacing(path) as file:
+        with replacing(path, tidy=False) as file:
             file.write(content)
         if int(digest, 16) % _TRIM_EVERY == 0:
             _trim(limit)
+
+
+def tidy() -> None:
+    """Remove the halves of entries that killed runs left."""
+    with suppress(OSError):
+        sweep(_folder(), f"triton-*/sm_*/.*{PARTIAL}")
 
 
 def _trim(limit: int) -> None:

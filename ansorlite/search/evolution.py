@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import heapq
+import itertools
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -38,6 +39,9 @@ class _Individual:
 class Evolution:
     """Proposes schedules and observes what became of them. It never proposes a kernel twice."""
 
+    #: So many rounds of ideas without a new one show that the space is used up.
+    patience = 3
+
     def __init__(self, space: Space, model: CostModel, seed: int) -> None:
         self.space, self._model = space, model
         self._random = Random(f"{seed} {space.definition.key}")
@@ -45,7 +49,7 @@ class Evolution:
         self._tried: set[Schedule] = set()
         self._kernels: set[str] = set()
         self._measured: list[tuple[float, Candidate]] = []
-        self._first: list[Schedule] = [space.candidate().schedule]
+        self._first: list[Schedule] = [default.schedule for default in space.defaults()]
         self._has_climbed = False
 
     def suggest(self, schedules: Iterable[Schedule]) -> None:
@@ -80,12 +84,14 @@ class Evolution:
         chosen: list[Candidate] = []
         while self._first and len(chosen) < count:
             chosen += filter(self.claim, [self.space.candidate(self._first.pop(0))])
-        for _ in range(3):
-            if len(chosen) < count:
-                self.evolve()
-                picks = filter(self.claim, self._picks())
-                chosen += (pick for _, pick in zip(range(count - len(chosen)), picks, strict=False))
+        for _ in range(self.patience):
+            if lacking := count - len(chosen):
+                chosen += itertools.islice(filter(self.claim, self._ideas(lacking)), lacking)
         return chosen
+
+    def _ideas(self, count: int) -> Iterator[Candidate]:
+        self.evolve()
+        return self._picks()
 
     def evolve(self) -> None:
         random, population = self._random, self._population

@@ -30,6 +30,7 @@ _FINALISTS = 12
 _NEIGHBOURS = 9
 _LEAST_GAIN = 0.0005
 _MOST_PASSES = 12
+_LAST_ROUNDS = 21
 #: These act on the kernels before and after, so timing a kernel alone says least about them.
 _NEIGHBOURLY = ("overlap", "prefetch", "early_loads", "backwards")
 
@@ -40,7 +41,9 @@ class NetworkTuner:
     ) -> None:
         self.chosen, self._tuner, self._program = chosen, tuner, program
         plan = tuner.workers.ray.put(self._plan(chosen))
-        self._loaded = SetUp(program.key, "load_network", (plan, dict(inputs)))
+        #: The latest timings of what is chosen.
+        self.times_us: Sequence[float] = ()
+        self._loaded = SetUp(object(), "load_network", (plan, dict(inputs)))
         self._contested: set[str] = set()
         self._waiting: dict[str, int] = dict.fromkeys(tuner.searches, 0)
 
@@ -48,7 +51,11 @@ class NetworkTuner:
         """Pass over the tasks, largest first. While one is timed, others' neighbours compile."""
         tuner, scheduler = self._tuner, self._tuner.scheduler
         tasks = sorted(
-            (task for task in tuner.tasks if scheduler.is_hopeful(task.key)),
+            (
+                t
+                for t in tuner.tasks
+                if t.key in self._program.task_keys and scheduler.is_hopeful(t.key)
+            ),
             key=lambda t: (t.key in scheduler.fusions, -t.weight * scheduler.progress[t.key].best),
         )
         challengers = {task.key: tuner.finalists(task, _FINALISTS) for task in tasks}
@@ -79,6 +86,19 @@ class NetworkTuner:
         times = self._ask("time_networks", plans, plans, rounds)
         return None if isinstance(times, Failure) else list(times)
 
+    def against_defaults(self) -> tuple[Sequence[float], Sequence[float]]:
+        """Fresh timings of what is chosen, and of the default schedules if those can run."""
+        tuner, program = self._tuner, self._program
+        defaults = {d: tuner.searches[d.key].space.candidate() for d in program.weights}
+        can_run = all(
+            verdicts(tuner.log, d, tuner.workers.target).get(c.spec.digest) in (None, "ok", "wrong")
+            for d, c in defaults.items()
+        )
+        untuned = Choice(tuple(defaults[call.definition] for call in program.calls))
+        if can_run and (both := self.times([self.chosen, untuned], _LAST_ROUNDS)):
+            return both[0], both[1]
+        return (self.times([self.chosen], _LAST_ROUNDS) or [[]])[0], ()
+
     def outputs(self) -> dict[str, Array]:
         """What the chosen version gives on the sample inputs."""
         plan = replace(self._plan(self.chosen), constants={})
@@ -93,7 +113,7 @@ class NetworkTuner:
         if not self._have_binaries(specs.values()):
             return Failure("compile_error", "one of its kernels cannot be built")
         arguments = first, {digest: workers.binaries[digest] for digest in specs}, *rest
-        seconds = 6 * workers.limits.run_seconds
+        seconds = 6 * workers.limits.run_timeout
         workers.runners.submit(Job(method, arguments, seconds, results.append, self._loaded))
         self._tuner.wait(lambda: results)
         return results[0]
@@ -128,7 +148,10 @@ class NetworkTuner:
         if versions and (final := self.times([self.chosen, *versions], rounds=11)):
             held, *others = map(statistics.median, final)
             if min(others) < held * (1 - _LEAST_GAIN):
-                self.chosen = versions[others.index(min(others))]
+                winner = others.index(min(others))
+                self.chosen, self.times_us = versions[winner], final[1 + winner]
+            else:
+                self.times_us = final[0]
 
     def _contest_tracks(self) -> None:
         """Running branches side by side costs some overlap, so it does not always win."""
@@ -146,7 +169,7 @@ class NetworkTuner:
             [
                 Choice(tuple(new if n in calls else old for n, old in enumerate(held)), tracks)
                 for new in challengers
-                if calls and known.get(new.spec.digest) == "ok"
+                if calls and known.get(new.spec.digest) == "ok" and self._tuner.allows(new)
             ]
         )
 
@@ -164,7 +187,7 @@ class NetworkTuner:
     def _neighbours(self, task: Task, trials: float) -> list[Candidate]:
         """Schedules one knob away from the holder. Those never tried get their trial now."""
         tuner = self._tuner
-        if not (held := self._held(task)):
+        if task.key in tuner.unprepared or not (held := self._held(task)):
             return []
         search, holder = tuner.searches[task.key], self.chosen.candidates[held[0]]
         near, first = holder.neighbours(), holder.neighbours(_NEIGHBOURLY)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -15,11 +16,11 @@ from ansorlite.cost_model.examples import describe
 from ansorlite.errors import Error
 from ansorlite.ir.definition import Definition
 from ansorlite.measure.bench import Bench
+from ansorlite.measure.limits import Limits
 from ansorlite.measure.pool import Failure
 from ansorlite.measure.workers import Workers
 from ansorlite.plan.kernel import Binary
 from ansorlite.plan.log import Log
-from ansorlite.search.evolution import Evolution
 from ansorlite.search.options import Options
 from ansorlite.sketches.space import Candidate, Space
 from ansorlite.tasks.task import Task
@@ -45,12 +46,17 @@ class Predictor:
         self._model = options.model_for(machine.target)
         self._built: dict[str, Binary | Failure] = {}
         self.history: list[Trial] = []
+        self.found: dict[Definition, Prediction] = {}
 
-    def choose(self, tasks: Sequence[Task], spaces: Mapping[Definition, Space]) -> list[Prediction]:
+    def choose(self, tasks: Sequence[Task], spaces: Mapping[Definition, Space]) -> None:
+        """Fill `found`."""
         for task in tasks:
+            space = spaces[task.definition]
             for record in self._log.trials.get(task.key, ()):
-                if record.gpu == self._machine.target.name:
-                    nest = spaces[task.definition].candidate(record.schedule).nest
+                if record.gpu == self._machine.target.name and not space.lacks_rule(
+                    record.schedule
+                ):
+                    nest = space.candidate(record.schedule).nest
                     self._model.observe(task.key, describe(nest), record.latency_us)
         self._model.retrain()
         share = int(max(min(self._options.trial_limit / max(len(tasks), 1), _LEADERS), 1))
@@ -59,10 +65,11 @@ class Predictor:
             queues.append(self._leaders(spaces[task.definition]))
             self._build(queues[-1][: share if self._is_early() else 1])
             self._options.tell("searching by the cost model")
-        return [
-            self._first_sound(task, spaces[task.definition], queue)
-            for task, queue in zip(tasks, queues, strict=True)
-        ]
+        for task, queue in zip(tasks, queues, strict=True):
+            space = spaces[task.definition]
+            best = self._first_sound(task, space, queue)
+            times = self._predict(space.candidate()), self._predict(best)
+            self.found[task.definition] = Prediction(best, *times)
 
     def _is_early(self) -> bool:
         """Past this, each task gets only what it cannot do without."""
@@ -70,7 +77,7 @@ class Predictor:
 
     def _leaders(self, space: Space) -> list[Candidate]:
         """What the log measured as fastest, then what the model expects to be, then the default."""
-        search = Evolution(space, self._model, self._options.seed)
+        search = self._options.search_in(space, self._model)
         search.adopt(borrowed(self._log, space))
         for number in range(_ROUNDS):
             if self._is_early() or number == self._options.trials == 0:
@@ -84,44 +91,50 @@ class Predictor:
         )
         rest = (candidate for candidate, _ in search.ranked()[_MOST_TRIED // 2 :])
         ordered = itertools.islice(itertools.chain(fastest, hopeful, [default], rest), _MOST_TRIED)
-        return [c for c in ordered if not known or known.get(c.spec.digest, "ok") == "ok"]
+        fitted = (self._options.within_limits(space, candidate) for candidate in ordered)
+        return [c for c in fitted if not known or known.get(c.spec.digest, "ok") == "ok"]
 
     def _predict(self, candidate: Candidate) -> float:
         return float(self._model.predict_us([describe(candidate.nest)])[0])
 
-    def _build(self, candidates: Sequence[Candidate]) -> None:
+    def _build(self, candidates: Sequence[Candidate], limits: Limits | None = None) -> None:
         for candidate in candidates:
-            self._workers.build(
-                candidate.spec, partial(self._built.__setitem__, candidate.spec.digest), 4.0
-            )
+            keep = partial(self._built.__setitem__, candidate.spec.digest)
+            self._workers.build(candidate.spec, keep, 4.0, limits=limits)
         self._workers.advance(0.0)
 
-    def _first_sound(self, task: Task, space: Space, queue: Sequence[Candidate]) -> Prediction:
+    def _first_sound(self, task: Task, space: Space, queue: Sequence[Candidate]) -> Candidate:
         bench, spilling = Bench(task.definition, self._machine.device), []
         for candidate in queue:
             outcome, message = self._try(candidate, bench)
-            seconds = self._options.elapsed
-            self.history.append(
-                Trial(task.name, str(candidate.schedule), outcome, None, seconds, message)
-            )
+            facts = outcome, None, self._options.elapsed, message
+            self._options.note(Trial(task.name, str(candidate.schedule), *facts), self.history)
             self._options.tell("compiling and interpreting", len(self.history))
             if outcome == "ok":
-                return Prediction(
-                    candidate, self._predict(space.candidate()), self._predict(candidate)
-                )
+                return candidate
             spilling += [candidate] * (outcome == "spills")
         for candidate in spilling:  # Slow is better than nothing.
             if not bench.check_sample(candidate.spec, _SAMPLED_TILES):
-                return Prediction(
-                    candidate, self._predict(space.candidate()), self._predict(candidate)
-                )
-        raise Error(f"no schedule works for {task.name}; the last one: {self.history[-1].message}")
+                return candidate
+        default = self._options.within_limits(space, space.candidate())
+        self._built.pop(default.spec.digest, None)
+        outcome, message = self._try(default, bench, self._options.limits.relaxed())
+        if outcome != "ok":
+            raise Error(f"no schedule works for {task.name}; its default: {message}")
+        warnings.warn(
+            f"all {len(queue)} trials of {task.name} failed; "
+            "it keeps its default schedule, which was checked",
+            stacklevel=2,
+        )
+        return default
 
-    def _try(self, candidate: Candidate, bench: Bench) -> tuple[str, str]:
+    def _try(
+        self, candidate: Candidate, bench: Bench, limits: Limits | None = None
+    ) -> tuple[str, str]:
         digest = candidate.spec.digest
         while digest not in self._built:
             if not self._workers.unfinished:
-                self._build([candidate])
+                self._build([candidate], limits)
             self._workers.advance()
         binary = self._built[digest]
         if isinstance(binary, Failure):

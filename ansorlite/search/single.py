@@ -3,28 +3,44 @@
 from __future__ import annotations
 
 import statistics
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing
+from dataclasses import dataclass
 from functools import partial
 
-from ansorlite.compiler.assembly import assemble, plan_of
-from ansorlite.compiler.choosing import preferences
+from ansorlite.compiler.assembly import plan_of
+from ansorlite.compiler.choosing import Guess, measured, preferences
 from ansorlite.compiler.kernel import Kernel
-from ansorlite.compiler.report import Status
-from ansorlite.cost_model.trained import Trained
-from ansorlite.errors import expect
+from ansorlite.compiler.report import Status, Trial
+from ansorlite.cost_model.model import OwnModel
+from ansorlite.errors import Interrupted, expect
+from ansorlite.ir.definition import Definition
 from ansorlite.ir.graph import Program
 from ansorlite.measure.bench import Measurement
+from ansorlite.measure.limits import Limits
+from ansorlite.measure.pool import UNPREPARED
 from ansorlite.measure.workers import hired
+from ansorlite.plan.kernel import Binary
 from ansorlite.plan.log import Log, PathLike
-from ansorlite.search.options import Options
-from ansorlite.search.predicted import Predictor
+from ansorlite.plan.records import spread_of
+from ansorlite.search.drafts import Draft
+from ansorlite.search.options import ROUND, Options, opened_model
+from ansorlite.search.predicted import Prediction, Predictor
 from ansorlite.search.site import Site, site_for
+from ansorlite.search.steered import PolicyMaker
+from ansorlite.search.stopping import stoppable
 from ansorlite.search.tuner import Tuner
-from ansorlite.sketches.space import Candidate, Space
+from ansorlite.sketches.space import Candidate, OwnRule, Space
 from ansorlite.tasks.task import Task
 
 _FINALISTS = 8
+
+
+@dataclass(frozen=True)
+class _Found:
+    candidate: Candidate
+    times_us: Sequence[float] = ()
+    predicted_us: float | None = None
 
 
 def auto_schedule(
@@ -33,54 +49,106 @@ def auto_schedule(
     *,
     seconds: float | None = None,
     log: PathLike | None = None,
+    load_log: PathLike | None = None,
     seed: int = 0,
     early_stopping: int | None = None,
+    trials_per_round: int = ROUND,
     flush_cache: bool = False,
-    cost_model: PathLike | None = None,
+    build_timeout: float = Limits.build_timeout,
+    run_timeout: float = Limits.run_timeout,
+    compiler_mb: float = Limits.compiler_mb,
+    workspace_mb: float = Limits.workspace_mb,
+    cost_model: PathLike | OwnModel | None = None,
+    rules: Sequence[OwnRule] = (),
+    policy: PolicyMaker | None = None,
     device: str | None = None,
     target: str | None = None,
     address: str | None = None,
     progress: Callable[[Status], None] | None = None,
+    on_trial: Callable[[Trial], object] | None = None,
 ) -> Kernel:
     """Search for the task's fastest kernel. `trials` counts new trials, on top of the log's."""
     expect("task", task, Task, "a task from ansorlite.tasks")
-    trained = None if cost_model is None else Trained.load(cost_model)
-    options = Options(trials, seconds, seed, "gradient", early_stopping, progress, trained)
-    records = Log(log, flushed=bool(flush_cache), tasks={task.key})
-    with site_for(device, target, address) as site:
+    limits = Limits(build_timeout, run_timeout, compiler_mb, workspace_mb)
+    options = Options(
+        trials,
+        seconds,
+        seed,
+        "gradient",
+        early_stopping,
+        progress,
+        opened_model(cost_model),
+        limits,
+        trials_per_round,
+        rules,
+        policy,
+        on_trial,
+    )
+    records = Log(log, flushed=bool(flush_cache), tasks={task.key}, earlier=load_log)
+    with stoppable(), site_for(device, target, address) as site:
         return schedule_all([task], site, records, options)[0]
 
 
 def schedule_all(tasks: Sequence[Task], site: Site, log: Log, options: Options) -> list[Kernel]:
     """Tune distinct tasks for use on their own, with shared workers and one budget."""
-    machine = site.machine
-    spaces = {task.definition: Space(task.definition, machine.target) for task in tasks}
-    found: list[tuple[Candidate, float | None, float | None]] = []
-    with hired(machine.target, site.gpus) as workers:
-        if site.measures:
-            log.check_writable()
-            with closing(Tuner(tasks, spaces, workers, log, options)) as tuner:
-                tuner.search(options.trial_limit, options.time_limit)
-                for task in tasks:
-                    times = _timed_again(tuner, task)
-                    fallback = next(preferences(log, spaces[task.definition], tuner.guess))
-                    best = min(times, key=times.__getitem__, default=fallback)
-                    found.append((best, times.get(best), None))
-            history = tuner.history
-        else:
-            predictor = Predictor(machine, workers, log, options)
-            found = [(p.candidate, None, p.predicted_us) for p in predictor.choose(tasks, spaces)]
-            history = predictor.history
-    kernels = []
-    for task, (best, *latencies) in zip(tasks, found, strict=True):
-        plan = plan_of(Program.of(task.definition), machine.target, [best])
-        package = assemble(plan, machine, log, workers.binaries, chained=False)
+    machine, target = site.machine, site.machine.target
+    spaces = {t.definition: options.space_for(t.definition, target, chained=False) for t in tasks}
+    found: dict[Task, _Found] = {}
+    history: Sequence[Trial] = ()
+    binaries: Mapping[str, Binary] = {}
+    predictions: Mapping[Definition, Prediction] = {}
+
+    def kernel_for(task: Task) -> Kernel:
+        if guess := predictions.get(task.definition):
+            found[task] = _Found(guess.candidate, (), guess.predicted_us)
+        best = found.get(task) or _logged(log, spaces[task.definition], options, site.measures)
+        plan = plan_of(Program.of(task.definition), target, [best.candidate])
+        package = Draft(plan, machine, log, binaries, chained=False).built()
+        # The last check may have put another kernel in its place.
+        is_same = package.plan.launches[0].spec.digest == best.candidate.spec.digest
+        times, predicted = (best.times_us, best.predicted_us) if is_same else ((), None)
         own = [trial for trial in history if trial.task == task.name]
-        kernels.append(Kernel(package, machine, own, *latencies))
-    return kernels
+        kernel = Kernel(
+            package, machine, own, statistics.median(times) if times else None, predicted
+        )
+        kernel.spread_us = spread_of(times)  # type: ignore[attr-defined, unused-ignore]
+        return kernel
+
+    if site.measures:
+        log.check_writable()
+    try:
+        with hired(target, site.gpus, options.limits) as workers:
+            binaries = workers.binaries
+            if site.measures:
+                with closing(Tuner(tasks, spaces, workers, log, options)) as tuner:
+                    history = tuner.history
+                    tuner.search(options.trial_limit, options.time_limit)
+                    for task in tasks:
+                        tuner.rescue(task)
+                    for task in tasks:
+                        found[task] = _timed_again(tuner, task) or _logged(
+                            log, spaces[task.definition], options, True, tuner.guess
+                        )
+            else:
+                predictor = Predictor(machine, workers, log, options)
+                history, predictions = predictor.history, predictor.found
+                predictor.choose(tasks, spaces)
+        return list(map(kernel_for, tasks))
+    except KeyboardInterrupt:
+        raise Interrupted(lambda: kernel_for(tasks[0]) if history else None) from None
 
 
-def _timed_again(tuner: Tuner, task: Task) -> dict[Candidate, float]:
+def _logged(
+    log: Log, space: Space, options: Options, measures: bool, guess: Guess | None = None
+) -> _Found:
+    """The best that the log knows, without timing anything."""
+    for candidate, record in measured(log, space):
+        if not options.limits.excess(candidate.spec):
+            return _Found(candidate, record.times_us if measures else ())
+    return _Found(options.within_limits(space, next(preferences(log, space, guess))))
+
+
+def _timed_again(tuner: Tuner, task: Task) -> _Found | None:
     """The best of many noisy times is too low, so the finalists get a longer, fresh timing."""
     tuner.workers.abandon()
     finalists = tuner.finalists(task, _FINALISTS)
@@ -90,6 +158,9 @@ def _timed_again(tuner: Tuner, task: Task) -> dict[Candidate, float]:
         tuner.workers.trial(task.definition, finalist.spec, keep, cold=tuner.cold, thorough=True)
     tuner.wait(lambda: len(results) == len(finalists))
     for finalist, result in results.items():
-        if result.outcome != "ok":
+        if result.outcome == UNPREPARED:
+            tuner.give_up(task, result.message)
+        elif result.outcome != "ok":
             tuner.record(task, finalist, result)
-    return {c: statistics.median(r.times_us) for c, r in results.items() if r.outcome == "ok"}
+    working = (_Found(c, r.times_us) for c, r in results.items() if r.outcome == "ok")
+    return min(working, key=lambda found: statistics.median(found.times_us), default=None)

@@ -2,31 +2,37 @@
 
 from __future__ import annotations
 
+import itertools
 import math
+import warnings
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from random import Random
 
-from ansorlite.compiler.choosing import by_speed, counts, measured
+from ansorlite.compiler.choosing import by_speed, counts, is_local, measured
 from ansorlite.compiler.relatives import borrowed
 from ansorlite.compiler.report import Trial
 from ansorlite.compiler.untuned import first_choice
+from ansorlite.errors import Error, WrongAnswer
 from ansorlite.ir.definition import Definition
 from ansorlite.measure.bench import Measurement
+from ansorlite.measure.limits import Limits
+from ansorlite.measure.pool import UNPREPARED
 from ansorlite.measure.workers import Workers
 from ansorlite.plan.kernel import toolchain
 from ansorlite.plan.log import Log
 from ansorlite.plan.records import Record
-from ansorlite.search.evolution import Evolution
-from ansorlite.search.options import Options
-from ansorlite.sketches.space import Candidate, Space
+from ansorlite.search.options import ROUND, Options
+from ansorlite.sketches.space import Candidate, Space, is_own
 from ansorlite.tasks.scheduler import TaskScheduler
 from ansorlite.tasks.task import Task
 
-ROUND = 8
 _FIRST_QUEUE, _QUEUE = 320, 96
 _HINTS = 4
 _LESSONS = 128  # Of a log's trials for a task, the model sees the fastest and as many others.
 _DEFAULT_PATIENCE = 4.0  # Every task needs one kernel, however slow the machine is to build it.
+_RESCUES = 12
 
 
 class Tuner:
@@ -45,12 +51,13 @@ class Tuner:
         self.tasks, self.workers, self.log, self.options = tasks, workers, log, options
         self.model = options.model_for(workers.target)
         self.cold = "inputs" if log.flushed else "weights" if cold else "nothing"
-        self.searches = {
-            t.key: Evolution(spaces[t.definition], self.model, options.seed) for t in tasks
-        }
+        self.searches = {t.key: options.search_in(spaces[t.definition], self.model) for t in tasks}
         self.scheduler = TaskScheduler(tasks, options.scheduler, options.early_stopping, fusions)
         self.history: list[Trial] = []
+        #: The keys of the tasks whose right answers could not be computed.
+        self.unprepared: set[str] = set()
         self.started = 0
+        self._running = Counter[str]()
         self.stage = "searching"
         self._trainer = ThreadPoolExecutor(1, "cost model")
         self._training: Future[None] | None = None
@@ -62,7 +69,12 @@ class Tuner:
         """Records of this generator, GPU and toolchain are results; any others are only hints."""
         search = self.searches[task.key]
         target = self.workers.target
-        records = [r for r in self.log.trials.get(task.key, ()) if counts(r, self.log, target)]
+        records = [
+            record
+            for record in self.log.trials.get(task.key, ())
+            if counts(record, self.log, target) and not search.space.lacks_rule(record.schedule)
+            if not self.workers.limits.have_risen(record.message)
+        ]
         fastest = by_speed(self.log, search.space)
         sample = fastest[:_HINTS] + records[-_HINTS:]
         spread = records[:: len(records) // _LESSONS + 1]
@@ -73,7 +85,8 @@ class Tuner:
             if counts(record, self.log, target)
         )
         for record in records:
-            if current or search.space.candidate(record.schedule).spec.digest == record.kernel:
+            is_known = current and not is_own(record.schedule)
+            if is_known or search.space.candidate(record.schedule).spec.digest == record.kernel:
                 search.exclude(record.schedule, record.kernel)
                 self.scheduler.observe(task.key, record.latency_us)
                 if record.kernel in lessons:
@@ -110,36 +123,96 @@ class Tuner:
         near = borrowed(self.log, search.space)
         search.suggest(near[:1])
         search.adopt(near)
-        candidates = search.propose(int(min(ROUND, trials - self.started)))
+        candidates = search.propose(int(min(self.options.trials_per_round, trials - self.started)))
         self.scheduler.grant(task.key, len(candidates))
         for candidate in candidates:
             self.attempt(task, candidate)
         return True
 
     def attempt(
-        self, task: Task, candidate: Candidate, then: Callable[[], None] = lambda: None
+        self,
+        task: Task,
+        candidate: Candidate,
+        then: Callable[[], None] = lambda: None,
+        limits: Limits | None = None,
     ) -> None:
         """Start a trial of a candidate that the task's search has let go of."""
-        is_first = not self.scheduler.progress[task.key].curve
+        is_first = limits is not None or not self.scheduler.progress[task.key].curve
         self.started += 1
+        self._running[task.key] += 1
 
         def ended(result: Measurement) -> None:
+            self._running[task.key] -= 1
+            if result.outcome == UNPREPARED:
+                self.started -= 1
+                self.give_up(task, result.message)
+                then()
+                return
             record = self.record(task, candidate, result)
             self.searches[task.key].observe(candidate, record.latency_us)
             self.scheduler.observe(task.key, record.latency_us)
             facts = result.outcome, record.latency_us, self.options.elapsed, result.message
-            self.history.append(Trial(task.name, str(candidate.schedule), *facts))
+            self.options.note(Trial(task.name, str(candidate.schedule), *facts), self.history)
             then()
 
         patience = _DEFAULT_PATIENCE if is_first else 1.0
         self.workers.trial(
-            task.definition, candidate.spec, ended, cold=self.cold, patience=patience
+            task.definition, candidate.spec, ended, cold=self.cold, patience=patience, limits=limits
         )
+
+    def give_up(self, task: Task, cause: str) -> None:
+        """No kernel is to blame, so nothing is logged."""
+        if task.key not in self.unprepared:
+            warnings.warn(f"{task.name} cannot be tuned: its set-up failed: {cause}", stacklevel=2)
+        self.unprepared.add(task.key)
+        self.scheduler.grant(task.key, 0)
+
+    def rescue(self, task: Task) -> None:
+        """If all of a task's trials have failed, find a kernel that works, beyond the budget.
+
+        That is done on the workers: such a kernel may well take its process down.
+        """
+        if not self._failures(task):
+            return
+        self.wait(lambda: not self._running[task.key] or not self._failures(task))
+        if not (failures := self._failures(task)):
+            return
+        space, random = self.searches[task.key].space, Random(0)
+        limits, last = self.workers.limits.relaxed(), [*failures.values()][-1]
+        causes = Counter(record.outcome for record in failures.values()).most_common()
+        problem = (
+            f"all {len(failures)} trials of {task.name} failed "
+            f"({', '.join(f'{count} {outcome}' for outcome, count in causes)}; "
+            f"the last: {last.message})"
+        )
+        for number in range(_RESCUES):
+            candidate = space.sample(random) if number else space.candidate()
+            known = self._failures(task).get(candidate.spec.digest)
+            if known is None or limits.have_risen(known.message):
+                self.searches[task.key].exclude(candidate.schedule, candidate.spec.digest)
+                self.attempt(task, candidate, limits=limits)
+                self.wait(lambda: not self._running[task.key])
+                if task.key in self.unprepared:
+                    return
+                if not self._failures(task):
+                    kept = str(candidate.schedule) if number else "its default schedule"
+                    warnings.warn(f"{problem}; it keeps {kept}, which was checked", stacklevel=2)
+                    return
+        kind = WrongAnswer if causes[0][0] == "wrong" else Error
+        raise kind(f"{problem}, and so did its default schedule and others with looser limits")
+
+    def _failures(self, task: Task) -> dict[str, Record]:
+        """The latest record of each kernel, unless one of those works."""
+        records = self.log.trials.get(task.key, ())
+        latest = {r.kernel: r for r in records if is_local(r, self.workers.target)}
+        works = any(record.outcome == "ok" for record in latest.values())
+        return {} if works or task.key in self.unprepared else latest
 
     def record(self, task: Task, candidate: Candidate, result: Measurement) -> Record:
         where = self.workers.target.name, toolchain(), candidate.spec.digest
         facts = result.outcome, result.times_us, result.message
-        record = Record(task.definition, candidate.schedule, *(*where, *facts, self.log.flushed))
+        rest = self.log.flushed, task.workload
+        record = Record(task.definition, candidate.schedule, *(*where, *facts, *rest))
         self.log.append(record)
         return record
 
@@ -165,8 +238,11 @@ class Tuner:
         return first_choice(self.model, self.log, space)
 
     def finalists(self, task: Task, count: int) -> list[Candidate]:
-        fastest = measured(self.log, self.searches[task.key].space)
-        return [candidate for _, (candidate, _) in zip(range(count), fastest, strict=False)]
+        fastest = (c for c, _ in measured(self.log, self.searches[task.key].space))
+        return list(itertools.islice(filter(self.allows, fastest), count))
+
+    def allows(self, candidate: Candidate) -> bool:
+        return self.workers.limits.excess(candidate.spec) is None
 
     def close(self) -> None:
-        self._trainer.shutdown()
+        self._trainer.shutdown(wait=False)

@@ -1,53 +1,40 @@
-"""Tuning a whole network."""
+"""Tuning whole networks. Those that are tuned together share workers, tasks, log and budget."""
 
 from __future__ import annotations
 
 import math
-import statistics
-from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import replace
 from typing import Any
 
 from ansorlite.compiler import verify
-from ansorlite.compiler.assembly import assemble, plan_of, spaces_of
-from ansorlite.compiler.choosing import Choice, choose, counts, network_choice, record_of
-from ansorlite.compiler.machine import Machine
+from ansorlite.compiler.choosing import choose, network_choice, record_of
 from ansorlite.compiler.model import Model
 from ansorlite.compiler.network import Network, open_network
-from ansorlite.compiler.report import Report, Status, TaskReport, Trial
+from ansorlite.compiler.report import Status, Trial
 from ansorlite.cost_model.features import features
-from ansorlite.cost_model.trained import Trained
-from ansorlite.errors import Error, WrongAnswer
+from ansorlite.cost_model.model import OwnModel
+from ansorlite.errors import Error, Interrupted, WrongAnswer
 from ansorlite.frontend.source import Source
-from ansorlite.ir.definition import Definition
+from ansorlite.measure.limits import Limits
 from ansorlite.measure.workers import Workers, hired
 from ansorlite.plan.log import Log, PathLike
 from ansorlite.runtime.tensors import Array
 from ansorlite.search.in_network import NetworkTuner
-from ansorlite.search.options import Options
+from ansorlite.search.options import ROUND, Options, opened_model
 from ansorlite.search.predicted import Predictor
+from ansorlite.search.run import Entry, Run
 from ansorlite.search.site import Site, site_for
+from ansorlite.search.steered import PolicyMaker
+from ansorlite.search.stopping import stoppable
 from ansorlite.search.tuner import Tuner
-from ansorlite.sketches.space import Space
-from ansorlite.tasks.task import Task, optional_tasks, tasks_of
+from ansorlite.sketches.space import OwnRule
 
-_SEARCH_SHARE = 0.72  # Of the budget; the rest is spent inside the network.
-_CLOSING_SECONDS = 4.0  # Kept for building and checking the model.
+_SEARCH_SHARE = 0.72  # Of the budget; the rest is spent inside the networks.
+_CLOSING_SECONDS = 4.0  # Kept for building and checking each model.
 _MOST_INTERPRETED_STEPS = 5000
-
-
-@dataclass(frozen=True)
-class _Outcome:
-    chosen: Choice
-    tasks: tuple[TaskReport, ...]
-    history: Sequence[Trial]
-    before_us: float | None
-    after_us: float | None
-    #: What the chosen network gave on a cluster's GPU, if there is none here to run it.
-    outputs: Mapping[str, Array] | None = None
 
 
 def tune_network(
@@ -60,65 +47,138 @@ def tune_network(
     precision: str | None = None,
     outputs: Sequence[str] | None = None,
     log: PathLike | None = None,
+    load_log: PathLike | None = None,
     seed: int = 0,
     task_scheduler: str = "gradient",
     early_stopping: int | None = None,
+    trials_per_round: int = ROUND,
     flush_cache: bool = False,
-    cost_model: PathLike | None = None,
+    build_timeout: float = Limits.build_timeout,
+    run_timeout: float = Limits.run_timeout,
+    compiler_mb: float = Limits.compiler_mb,
+    workspace_mb: float = Limits.workspace_mb,
+    cost_model: PathLike | OwnModel | None = None,
+    rules: Sequence[OwnRule] = (),
+    policy: PolicyMaker | None = None,
     device: str | None = None,
     target: str | None = None,
     address: str | None = None,
     progress: Callable[[Status], None] | None = None,
+    on_trial: Callable[[Trial], object] | None = None,
 ) -> Model:
     """Tune until `trials` new trials or `seconds` are spent (120 s if neither is given).
 
     The result is compared with onnxruntime, and `model.report` says what was found.
     """
-    trained = None if cost_model is None else Trained.load(cost_model)
-    options = Options(trials, seconds, seed, task_scheduler, early_stopping, progress, trained)
-    with site_for(device, target, address) as site:
-        options.tell("reading the network")
-        opened = open_network(network, inputs, shapes, precision, outputs)
-        records = Log(log, flushed=bool(flush_cache), tasks=opened.program.task_keys)
-        return _tuned(opened, site, records, options)
-
-
-def _tuned(opened: Network, site: Site, records: Log, options: Options) -> Model:
-    program, samples, machine = opened.program, opened.samples, site.machine
-    tasks, spaces = tasks_of(program), spaces_of(program, machine.target)
-    if site.measures:
-        records.check_writable()
-    options.tell("starting workers")
-    with hired(machine.target, site.gpus) as workers, ThreadPoolExecutor(1) as side:
-        expected = side.submit(verify.reference_outputs, opened)
-        run = _by_measuring if site.measures else _by_predicting
-        outcome = run(opened, tasks, spaces, machine, workers, records, options)
-    options.tell(
-        "checking the network", len(outcome.history), outcome.after_us, measured=site.measures
+    limits = Limits(build_timeout, run_timeout, compiler_mb, workspace_mb)
+    options = Options(
+        trials,
+        seconds,
+        seed,
+        task_scheduler,
+        early_stopping,
+        progress,
+        opened_model(cost_model),
+        limits,
+        trials_per_round,
+        rules,
+        policy,
+        on_trial,
     )
-    plan = plan_of(program, machine.target, *outcome.chosen)
-    model = Model(assemble(plan, machine, records, workers.binaries), machine)
+    with stoppable(), site_for(device, target, address) as site:
+        options.tell("reading the network")
+        opened = [open_network(network, inputs, shapes, precision, outputs)]
+        return tune_together(opened, site, log_for(opened, log, load_log, flush_cache), options)[0]
+
+
+def log_for(
+    networks: Sequence[Network], log: PathLike | None, earlier: PathLike | None, flushed: bool
+) -> Log:
+    keys = {key for network in networks for key in network.program.task_keys}
+    return Log(log, flushed=bool(flushed), tasks=keys, earlier=earlier)
+
+
+def tune_together(
+    networks: Sequence[Network], site: Site, log: Log, options: Options
+) -> list[Model]:
+    """A model for each network. A task that several of them have is tuned once."""
+    run = Run(networks, site, log, options)
+    if site.measures:
+        log.check_writable()
+    side = ThreadPoolExecutor(1, "onnxruntime")
+    try:
+        options.tell("starting workers")
+        with hired(site.machine.target, site.gpus, options.limits) as workers:
+            run.binaries = workers.binaries
+            expected = [side.submit(verify.reference_outputs, network) for network in networks]
+            (_by_measuring if site.measures else _by_predicting)(run, workers)
+        pairs = zip(run.entries, expected, strict=True)
+        return [_finished(run, entry, reference.result) for entry, reference in pairs]
+    except KeyboardInterrupt:
+        raise _interrupted(run) from None
+    finally:
+        side.shutdown(wait=False, cancel_futures=True)
+
+
+def _by_measuring(run: Run, workers: Workers) -> None:
+    options, log, target = run.options, run.log, workers.target
+    programs = [entry.network.program for entry in run.entries]
+    cold = any(2 * sum(w.nbytes for w in p.constants.values()) > target.l2_bytes for p in programs)
+    until = options.time_limit - min(_CLOSING_SECONDS * len(programs), options.time_limit / 10)
+    earlier = [network_choice(log, p, run.spaces_of(p), target) for p in programs]
+    tasks = [*run.tasks, *run.optional]
+    fusions = {task.key: parts for task, parts in run.optional.items()}
+    tuner = Tuner(tasks, run.spaces, workers, log, options, cold=cold, fusions=fusions)
+    run.history = tuner.history
+    with closing(tuner):
+        spent = min(options.elapsed, until)
+        searched = options.trial_limit * _SEARCH_SHARE
+        tuner.search(
+            math.ceil(searched) if options.trials else searched,
+            spent + (until - spent) * _SEARCH_SHARE,
+        )
+        for task in run.tasks:
+            tuner.rescue(task)
+        tuner.stage = "choosing inside the network"
+        for number, (entry, program) in enumerate(zip(run.entries, programs, strict=True)):
+            start = earlier[number]
+            start = start or choose(log, program, run.spaces_of(program), target, tuner.guess)
+            inside = NetworkTuner(tuner, program, run.within_limits(start), entry.network.samples)
+            entry.inside, left, now = inside, len(programs) - number, options.elapsed
+            trials = tuner.started + (options.trial_limit - tuner.started) / left
+            inside.improve(trials, now + (until - now) / left)
+            if left == 1:
+                workers.abandon()
+            entry.chosen = inside.chosen
+            if not run.site.machine.has_gpu:
+                entry.outputs = inside.outputs()
+            entry.after_us, entry.before_us = inside.against_defaults()
+            if entry.after_us:
+                log.append(record_of(program, target, inside.chosen, entry.after_us))
+            entry.inside = None
+
+
+def _by_predicting(run: Run, workers: Workers) -> None:
+    predictor = Predictor(run.site.machine, workers, run.log, run.options)
+    run.history, run.predictions = predictor.history, predictor.found
+    predictor.choose(run.tasks, run.spaces)
+
+
+def _finished(run: Run, entry: Entry, expected: Callable[[], Mapping[str, Array]]) -> Model:
+    machine, latency = run.site.machine, run.report(entry).after_us
+    run.options.tell("checking the network", len(run.history), latency, measured=run.site.measures)
+    model = Model(run.draft(entry).built(), machine)
     steps = (
         found.programs * (found.steps + 1)
-        for found in map(features, (c.nest for c in outcome.chosen.candidates))
+        for found in map(features, (c.nest for c in run.choice(entry).candidates))
     )
     error, note = None, "the whole network is too large to run in the interpreter"
-    got = outcome.outputs
+    got = entry.outputs
     if got is None and (machine.has_gpu or sum(steps) <= _MOST_INTERPRETED_STEPS):
-        got = model.run(samples)
+        got = model.run(entry.network.samples)
     if got is not None:
-        error, note = _checked(got, expected.result, verify.tolerance(opened))
-    model.report = Report(
-        machine.target.name,
-        site.measures,
-        outcome.tasks,
-        tuple(outcome.history),
-        outcome.before_us,
-        outcome.after_us,
-        error,
-        note,
-        options.elapsed,
-    )
+        error, note = _checked(got, expected, verify.tolerance(entry.network))
+    model.report = replace(run.report(entry), error=error, error_note=note)
     return model
 
 
@@ -138,81 +198,25 @@ def _checked(
     return error, ""
 
 
-def _by_measuring(
-    network: Network,
-    tasks: Sequence[Task],
-    spaces: Mapping[Definition, Space],
-    machine: Machine,
-    workers: Workers,
-    log: Log,
-    options: Options,
-) -> _Outcome:
-    program, target = network.program, machine.target
-    cold = 2 * sum(weight.nbytes for weight in program.constants.values()) > target.l2_bytes
-    until = options.time_limit - min(_CLOSING_SECONDS, options.time_limit / 10)
-    earlier = network_choice(log, program, spaces, target)
-    optional = optional_tasks(program)
-    every = {
-        **spaces,
-        **{t.definition: Space(t.definition, target, chained=True) for t in optional},
-    }
-    fusions = {task.key: parts for task, parts in optional.items()}
-    tuner = Tuner([*tasks, *optional], every, workers, log, options, cold=cold, fusions=fusions)
-    with closing(tuner):
-        spent = min(options.elapsed, until)
-        searched = options.trial_limit * _SEARCH_SHARE
-        tuner.search(
-            math.ceil(searched) if options.trials else searched,
-            spent + (until - spent) * _SEARCH_SHARE,
-        )
-        tuner.stage = "choosing inside the network"
-        start = earlier or choose(log, program, spaces, target, tuner.guess)
-        inside = NetworkTuner(tuner, program, start, network.samples)
-        inside.improve(options.trial_limit, until)
-        workers.abandon()
-        chosen = inside.chosen
-        defaults = {definition: space.candidate() for definition, space in every.items()}
-        untuned = Choice(tuple(defaults[call.definition] for call in program.calls))
-        times = inside.times([chosen, untuned], 21) or inside.times([chosen], 21) or []
-        outputs = None if machine.has_gpu else inside.outputs()
-    after, before, *_ = [*map(statistics.median, times), None, None]
-    if times:
-        log.append(record_of(program, target, chosen, times[0]))
-    launches = plan_of(program, target, *chosen).launches
-    used, weights = {x.definition: x for x in launches}, Counter(x.definition for x in launches)
-    reports = []
-    for task in (task for task in tuner.tasks if task.definition in used):
-        alone = {r.kernel: r.latency_us for r in log.trials[task.key] if counts(r, log, target)}
-        first, last = defaults[task.definition], used[task.definition]
-        latencies = alone.get(first.spec.digest), alone.get(last.spec.digest)
-        weight = weights[task.definition]
-        reports.append(TaskReport(task.name, weight, len(alone), *latencies, str(last.schedule)))
-    return _Outcome(chosen, tuple(reports), tuner.history, before, after, outputs)
+def _interrupted(run: Run) -> Interrupted:
+    """The best so far, without compiling, timing or checking anything more."""
+    if not run.history:
+        return Interrupted()
+    for entry in run.entries:
+        if (inside := entry.inside) is not None:
+            entry.chosen, entry.after_us = inside.chosen, inside.times_us
+            if entry.after_us:
+                program, target = entry.network.program, run.site.machine.target
+                run.log.append(record_of(program, target, inside.chosen, entry.after_us))
+    unfinished = [
+        (run.draft(entry), replace(run.report(entry), error_note="the run was interrupted"))
+        for entry in run.entries
+    ]
 
+    def first() -> Model:
+        draft, report = unfinished[0]
+        model = Model(draft.built(), draft.machine)
+        model.report = report
+        return model
 
-def _by_predicting(
-    network: Network,
-    tasks: Sequence[Task],
-    spaces: Mapping[Definition, Space],
-    machine: Machine,
-    workers: Workers,
-    log: Log,
-    options: Options,
-) -> _Outcome:
-    predictor = Predictor(machine, workers, log, options)
-    found = dict(zip(tasks, predictor.choose(tasks, spaces), strict=True))
-    tried = Counter(trial.task for trial in predictor.history)
-    reports = tuple(
-        TaskReport(
-            t.name, t.weight, tried[t.name], p.default_us, p.predicted_us, str(p.candidate.schedule)
-        )
-        for t, p in found.items()
-    )
-    best = {task.definition: prediction.candidate for task, prediction in found.items()}
-    return _Outcome(
-        Choice(tuple(best[call.definition] for call in network.program.calls)),
-        reports,
-        predictor.history,
-        sum(task.weight * prediction.default_us for task, prediction in found.items()),
-        sum(task.weight * prediction.predicted_us for task, prediction in found.items()),
-    )
+    return Interrupted(first, unfinished)

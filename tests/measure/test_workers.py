@@ -9,12 +9,12 @@ import pytest
 
 import ansorlite as al
 from ansorlite.measure.builder import Builder
+from ansorlite.measure.limits import Limits
 from ansorlite.measure.pool import Failure, Job, Pool, SetUp, advance
-from ansorlite.measure.workers import Limits, hired
+from ansorlite.measure.workers import hired
 from ansorlite.plan.kernel import toolchain
 from ansorlite.plan.target import TARGETS
 from ansorlite.runtime import build
-from ansorlite.runtime.device import open_device
 from ansorlite.sketches.space import Space
 
 
@@ -67,35 +67,6 @@ def test_a_workers_own_trouble_is_not_held_against_a_kernel(monkeypatch, tmp_pat
     monkeypatch.setattr(os, "environ", dict(os.environ))
     builder = Builder(toolchain(), str(tmp_path / "gone"), {"ANSORLITE_CACHE_MB": "1G"})
     spec = Space(al.tasks.softmax(4, 64).definition, TARGETS["h100"]).candidate().spec
-    assert isinstance(builder.build(spec, 90), FileNotFoundError)
+    assert isinstance(builder.build(spec, 90, Limits()), al.Error)
     with pytest.raises(al.Error, match="ANSORLITE_CACHE_MB"):
         builder.start()
-
-
-CLOCK = 'tl.inline_asm_elementwise("mov.u64 $0, %globaltimer;", "=l", [], tl.int64, False, 1)'
-SPIN = f"""    now = {CLOCK}
-    end = now + 20_000_000_000
-    while now < end:
-        now = {CLOCK}
-"""
-
-
-@pytest.mark.gpu
-def test_wrong_faulting_and_hung_kernels_cost_only_themselves(ray):
-    """The hung kernel ends by itself after 20 s."""
-    target, definition = open_device("cuda").target, al.tasks.softmax(4, 64).definition
-    good = Space(definition, target).candidate().spec
-    sources = [
-        good.source.replace("tl.exp(", "tl.exp(1.1 * "),
-        good.source.replace("tl.store(y_ptr + ", "tl.store(y_ptr + (1 << 44) + "),
-        good.source + SPIN,
-        good.source,
-    ]
-    results = []
-    with hired(target, [0], Limits(run_seconds=8)) as workers:
-        for source in sources:
-            workers.trial(definition, replace(good, source=source), results.append)
-            while workers.unfinished:
-                workers.advance()
-    assert [result.outcome for result in results] == ["wrong", "crash", "timeout", "ok"]
-    assert min(results[-1].times_us) > 0

@@ -1,0 +1,32 @@
+"""Catching a kernel that writes beside its buffers, which a GPU lets pass without a fault."""
+
+from __future__ import annotations
+
+import torch
+
+_BYTES = 64 << 10  # On each side. A multiple of any alignment that could change a time.
+_PATTERN = 0xA5
+
+
+class Fences:
+    def __init__(self) -> None:
+        self._posts: list[torch.Tensor] = []
+
+    def around(self, tensor: torch.Tensor) -> torch.Tensor:
+        """A copy of the tensor, with a known pattern before and after it."""
+        size = tensor.nbytes
+        if not size:
+            return tensor
+        whole = torch.full((size + 2 * _BYTES,), _PATTERN, dtype=torch.uint8, device=tensor.device)
+        self._posts += whole[:_BYTES], whole[-_BYTES:]
+        return whole[_BYTES:-_BYTES].view(tensor.dtype).view(tensor.shape).copy_(tensor)
+
+    @property
+    def are_whole(self) -> bool:
+        return not self._posts or bool((torch.cat(self._posts) == _PATTERN).all())
+
+
+def same_bytes(first: torch.Tensor, second: torch.Tensor) -> bool:
+    return not first.numel() or torch.equal(
+        *(x.flatten().view(torch.uint8) for x in (first, second))
+    )
