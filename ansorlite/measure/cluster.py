@@ -6,11 +6,13 @@ import logging
 import os
 import signal
 import socket
+import subprocess
 import sys
 import tempfile
 import threading
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
+from functools import partial
 from typing import Any
 
 from ansorlite.errors import Error, expect
@@ -42,12 +44,12 @@ def ray_session(gpus: Sequence[int] = ()) -> Iterator[Any]:
     chosen = ",".join(visible[number] if visible[0] else str(number) for number in gpus)
     parent = os.environ.get("RAY_TMPDIR") or tempfile.gettempdir()
     parent = os.path.abspath(parent if len(parent) <= _LONGEST_PARENT else "/tmp")
-    with _environment(_LOOPBACK | _QUIET), scratch_folder(parent) as folder:
+    with _environment(_LOOPBACK | _QUIET), scratch_folder(parent) as folder, _group() as group:
         import ray
 
         try:
             cards = {"CUDA_VISIBLE_DEVICES": chosen} if gpus else {}
-            with _off_the_network(), _environment(cards), _same_signals():
+            with _off_the_network(), _environment(cards), _same_signals(), _spawning_in(group):
                 ray.init(
                     address="local",
                     include_dashboard=False,
@@ -124,16 +126,41 @@ def _environment(settings: Mapping[str, str]) -> Iterator[None]:
 
 
 @contextmanager
+def _group() -> Iterator[int]:
+    """A process group that ends with this process, however that ends.
+
+    Left alone, Ray's agents outlive a killed driver by a minute. In a group of their own, its
+    servers are also spared a signal that is meant to stop the run in good order.
+    """
+    command = ["/bin/sh", "-c", "read line; kill -KILL 0"]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, process_group=0) as leader:
+        try:
+            yield leader.pid
+        finally:
+            with suppress(ProcessLookupError):
+                os.killpg(leader.pid, signal.SIGKILL)
+
+
+@contextmanager
+def _spawning_in(group: int) -> Iterator[None]:
+    from ray._private import services
+
+    with _patched(
+        [(services, "ConsolePopen", partial(services.ConsolePopen, process_group=group))]
+    ):
+        yield
+
+
+@contextmanager
 def _same_signals() -> Iterator[None]:
     """Ray takes over SIGTERM for good, and would end the process with nothing saved."""
     from ray._private import utils
 
-    handler, install = signal.getsignal(signal.SIGTERM), utils.set_sigterm_handler
-    utils.set_sigterm_handler = lambda sigterm_handler: None
+    handler = signal.getsignal(signal.SIGTERM)
     try:
-        yield
+        with _patched([(utils, "set_sigterm_handler", lambda _: None)]):
+            yield
     finally:
-        utils.set_sigterm_handler = install
         if handler is not None and threading.current_thread() is threading.main_thread():
             signal.signal(signal.SIGTERM, handler)  # Its native code has one too.
 
@@ -156,6 +183,12 @@ def _off_the_network() -> Iterator[None]:
             f"Ray {ray.__version__} cannot be kept on the loopback interface; install a version "
             "that ansorlite supports, or start Ray yourself before tuning"
         )
+    with _patched(changes):
+        yield
+
+
+@contextmanager
+def _patched(changes: Sequence[tuple[Any, str, Any]]) -> Iterator[None]:
     originals = [(owner, name, getattr(owner, name)) for owner, name, _ in changes]
     try:
         for owner, name, value in changes:

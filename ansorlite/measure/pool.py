@@ -66,6 +66,8 @@ class _Worker:
     @property
     def takes_jobs(self) -> bool:
         """On a cluster, an actor may wait long for its turn, or never get one."""
+        if any(isinstance(call, Job) and call.is_retry for _, call in self.running):
+            return False  # A crash of the next job could take this one's answer with it.
         return self.node is None or _START.key in self.prepared
 
 
@@ -202,7 +204,7 @@ def _failure(raised: BaseException | None) -> Failure:
     if raised is None:
         return Failure("crash", "the worker died", is_sure=False)
     message = repr(raised)[:400]
-    if any(words in message.lower() for words in _NO_MEMORY):
+    if any(words in repr(raised).lower() for words in _NO_MEMORY):
         return Failure("too_large", message, is_sure=False)
     return Failure("crash", message)
 

@@ -78,7 +78,7 @@ class Predictor:
     def _leaders(self, space: Space) -> list[Candidate]:
         """What the log measured as fastest, then what the model expects to be, then the default."""
         search = self._options.search_in(space, self._model)
-        search.adopt(borrowed(self._log, space))
+        search.adopt([*borrowed(self._log, space), *(c.schedule for c in space.defaults()[1:])])
         for number in range(_ROUNDS):
             if self._is_early() or number == self._options.trials == 0:
                 search.evolve()

@@ -186,7 +186,8 @@ class Tuner:
             f"the last: {last.message})"
         )
         for number in range(_RESCUES):
-            candidate = space.sample(random) if number else space.candidate()
+            drawn = space.sample(random) if number else space.candidate()
+            candidate = self.options.within_limits(space, drawn)
             known = self._failures(task).get(candidate.spec.digest)
             if known is None or limits.have_risen(known.message):
                 self.searches[task.key].exclude(candidate.schedule, candidate.spec.digest)
@@ -195,7 +196,8 @@ class Tuner:
                 if task.key in self.unprepared:
                     return
                 if not self._failures(task):
-                    kept = str(candidate.schedule) if number else "its default schedule"
+                    is_default = not number and candidate is drawn
+                    kept = "its default schedule" if is_default else str(candidate.schedule)
                     warnings.warn(f"{problem}; it keeps {kept}, which was checked", stacklevel=2)
                     return
         kind = WrongAnswer if causes[0][0] == "wrong" else Error

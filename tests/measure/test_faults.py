@@ -51,7 +51,8 @@ def test_a_compiler_that_segfaults_hangs_eats_memory_or_is_killed(ray, tmp_path)
         while workers.unfinished:
             workers.advance()
     tries = {name: len((tmp_path / name).read_text()) for name in faults}
-    assert tries == dict.fromkeys(faults, 2) | {"sound": 1}
+    del tries["sound"]  # It may have begun on a worker that was being replaced.
+    assert set(tries.values()) == {2}
     assert isinstance(results.pop("sound"), Binary)
     assert isinstance(results.pop("killed"), Binary)
     assert {name: (result.outcome, result.message) for name, result in results.items()} == {
@@ -74,7 +75,7 @@ def test_a_full_disk_is_not_held_against_a_kernel():
 
 
 class Unguarded(Interpreter):
-    """Like a GPU, it lets a kernel write where it should not: a byte at `stray(tensors, scratch)`."""
+    """Like a GPU, it lets a kernel write a byte where it should not."""
 
     stray = None
 
@@ -108,6 +109,7 @@ def test_a_kernel_that_writes_past_its_output_is_wrong(device):
     good = Space(SOFTMAX, target).candidate().spec
     bad = replace(good, source=good.source + "    tl.store(y_ptr + 256, 1.0)\n")
     bench, binaries = Bench(SOFTMAX, where), build.build_all([good, bad], target.arch)
+    assert isinstance(binaries[bad.digest], Binary)
     assert "writes outside" in bench.check(bad, binaries[bad.digest])
     assert bench.check(good, binaries[good.digest]) is None
 

@@ -24,7 +24,7 @@ def test_a_worker_that_dies_or_hangs_is_replaced_and_its_other_jobs_go_on(ray):
             self.base = None
 
         def learn(self, base):
-            self.base = base
+            self.base = base + 0
 
         def work(self, what):
             if what == "die":
@@ -34,14 +34,16 @@ def test_a_worker_that_dies_or_hangs_is_replaced_and_its_other_jobs_go_on(ray):
             return self.base + what
 
     jobs, results = [1, "die", 2, "hang", 3, "raise", 4], {}
-    actor = ray.remote(num_cpus=0)(Fragile)
+    actor, unprepared = ray.remote(num_cpus=0)(Fragile), []
     with closing(Pool(ray, lambda node: actor.remote(), 1)) as pool:
         for what in jobs:
             keep = lambda result, what=what: results.update({what: result})  # noqa: E731
             seconds = 1 if what == "hang" else 60
             pool.submit(Job("work", (what,), seconds, keep, SetUp("base", "learn", (10,))))
+        pool.submit(Job("work", (5,), 60, unprepared.append, SetUp("bad", "learn", (None,))))
         while pool.unfinished:
             advance(ray, [pool], 0.1)
+    assert [(r.outcome, r.message[:9]) for r in unprepared] == [("unprepared", "TypeError")]
     outcomes = [r.outcome if isinstance(r, Failure) else r for r in map(results.get, jobs)]
     assert outcomes == [11, "crash", 12, "timeout", 13, "crash", 14]
     assert "TypeError" in results["raise"].message

@@ -10,7 +10,7 @@ from triton.runtime.interpreter import interpreter_builder
 
 import ansorlite as al
 from ansorlite.compiler.assembly import retargeted
-from ansorlite.measure.bench import Bench
+from ansorlite.measure.bench import Bench, Measurement
 from ansorlite.plan.kernel import toolchain
 from ansorlite.plan.log import Log
 from ansorlite.plan.records import Record
@@ -32,8 +32,11 @@ def space_of(task):
 
 
 @pytest.fixture
-def pretending(ray, monkeypatch):
-    stand_ins.pretend_to_have_a_gpu(monkeypatch)
+def pretending(monkeypatch):
+    def measure(self, definition, spec, binary, cold, thorough):
+        return Measurement("ok", (stand_ins.made_up_us(spec),) * 3)
+
+    stand_ins.pretend_everything(monkeypatch, measure=measure)
 
 
 def test_the_rule_is_right_for_any_knobs_and_compiles():
@@ -128,7 +131,12 @@ def test_a_network_takes_a_rule_and_what_lacks_the_rule_says_so(pretending, tmp_
     assert Bench(task.definition, open_device("cpu")).check(moved.spec, None) is None
 
 
-def test_a_policy_a_cost_model_and_a_callback_steer_and_see_the_run(pretending, tmp_path):
+def test_a_policy_a_cost_model_and_a_callback_steer_and_see_the_run(ray, monkeypatch, tmp_path):
+    stand_ins.pretend_to_have_a_gpu(monkeypatch)
+
+    def reversing(nest, choose):
+        return al.rules.built_in(nest, choose).but(backwards=True)
+
     log, told, observed, taught = tmp_path / "log.jsonl", [], {}, []
 
     class FewStages:
@@ -153,15 +161,20 @@ def test_a_policy_a_cost_model_and_a_callback_steer_and_see_the_run(pretending, 
         told.append(trial)
         assert len(log.read_text().splitlines()) == len(told)
 
-    own = {"cost_model": FewStages(), "policy": BestOfForty, "on_trial": on_trial}
-    task = al.tasks.matmul(32, 32, 256)
+    own = {
+        "cost_model": FewStages(),
+        "policy": BestOfForty,
+        "on_trial": on_trial,
+        "rules": [reversing],
+    }
+    task = al.tasks.matmul(128, 32, 256)
     kernel = al.auto_schedule(task, 8, log=log, device="cpu", trials_per_round=2, **own)
     assert told == kernel.history
     assert observed == {trial.schedule: trial.latency_us for trial in told}
-    default = str(Space(task.definition, H100).candidate().schedule)
-    assert all(
-        "stages" not in s or "stages=1" in s or "stages=2" in s for s in {*observed} - {default}
-    )
+    defaults = Space(task.definition, H100, rules=[reversing]).defaults()
+    steered = {*observed} - {str(candidate.schedule) for candidate in defaults}
+    assert len(steered) == 6
+    assert all("stages" not in s or "stages=1" in s or "stages=2" in s for s in steered)
     assert taught
     assert all(rows == times >= 6 for rows, times in taught)
 
@@ -186,7 +199,7 @@ class Negative:
         ({"trials_per_round": 0}, "trials_per_round must be"),
     ],
 )
-def test_what_cannot_be_used_is_refused(ray, options, message):
+def test_what_cannot_be_used_is_refused(pretending, options, message):
     with pytest.raises(al.Error, match=message):
         al.auto_schedule(al.tasks.softmax(4, 8), device="cpu", **options)
 

@@ -1,4 +1,4 @@
-"""Runs in which trials, tasks or the user do not go along. The GPU is pretended."""
+"""Runs in which trials, tasks or the user do not go along. The workers are pretended."""
 
 import os
 import signal
@@ -20,13 +20,11 @@ FILE = model_of("a = MatMul(x, w); y = Softmax(a)", X, weights={"w": normal(64, 
 
 
 @pytest.fixture
-def pretending(ray, monkeypatch, tmp_path):
+def pretending(monkeypatch, tmp_path):
     """Gives a run's options, for a runner that differs in some methods."""
-    stand_ins.pretend_to_have_a_gpu(monkeypatch)
 
     def options(**methods):
-        runner = type("Runner", (stand_ins.PretendRunner,), methods)
-        monkeypatch.setattr("ansorlite.measure.workers.Runner", runner)
+        stand_ins.pretend_everything(monkeypatch, **methods)
         return {"device": "cpu", "log": tmp_path / "log.jsonl"}
 
     return options
@@ -48,6 +46,22 @@ def test_a_task_that_cannot_be_set_up_keeps_a_checked_kernel_and_the_rest_are_tu
     assert softmax.key not in Log(options["log"]).trials
     assert report.tasks[1].after_us is None
     assert report.error < 5e-3
+
+
+def test_without_memory_for_any_check_only_a_network_goes_on(pretending, monkeypatch):
+    def prepare(*_, **__):
+        raise torch.OutOfMemoryError("CUDA out of memory")
+
+    options, devices = pretending(prepare=prepare), []
+    monkeypatch.setattr("ansorlite.measure.oracle.Oracle.__init__", prepare)
+    is_first = property(lambda self: devices.append(self.device) or self.device is devices[0])
+    monkeypatch.setattr("ansorlite.compiler.machine.Machine.has_gpu", is_first)
+    with pytest.warns(UserWarning, match="cannot be tuned|too little free memory"):
+        model = al.tune_network(FILE, trials=2, precision="fp16", **options)
+    assert (model._package.checked_on, model.report.error < 5e-3) == (None, True)
+    devices.clear()
+    with pytest.raises(al.Error, match="too little free memory"), pytest.warns(UserWarning):
+        al.auto_schedule(al.tasks.softmax(4, 8), 1, **options)
 
 
 def test_if_every_trial_fails_the_default_is_checked_and_kept(pretending):
@@ -76,7 +90,8 @@ def test_a_limit_on_workspace_holds_until_it_is_raised_and_times_have_a_spread(p
         return Measurement("ok", tuple(middle + step for step in (-9, -1, 0, 3, 50)))
 
     task, options = al.tasks.matmul(16, 16, 2048), pretending(measure=measure)
-    tight = al.auto_schedule(task, 3, workspace_mb=0, **options)
+    with pytest.warns(UserWarning, match="1 too_large.*split=1"):
+        tight = al.auto_schedule(task, 1, workspace_mb=0, **options)
     refused = {t.schedule for t in tight.history if t.message.endswith("(workspace_mb is 0)")}
     assert refused
     assert "partials" not in tight.source
@@ -106,7 +121,10 @@ def test_ctrl_c_inside_the_network_keeps_what_was_chosen_there(pretending):
     assert al.compile(FILE, **options).sources == model.sources
 
 
-def test_without_a_gpu_a_stopped_run_has_a_result_too(ray):
+def test_without_a_gpu_a_stopped_run_has_a_result_too(pretending, monkeypatch):
+    pretending()
+    monkeypatch.setattr("ansorlite.compiler.machine.Machine.has_gpu", False)
+
     def stop(trial):
         raise KeyboardInterrupt
 

@@ -1,11 +1,16 @@
 """A runner for machines without a GPU, so that the tuning loop itself can be tested anywhere."""
 
 import zlib
+from concurrent.futures import Future
+from contextlib import nullcontext
 from dataclasses import replace
+from types import SimpleNamespace
 
 import ansorlite as al
 from ansorlite.compiler.machine import machine_for
 from ansorlite.measure.bench import Measurement
+from ansorlite.measure.pool import Failure
+from ansorlite.plan.kernel import Binary, toolchain
 from ansorlite.plan.target import TARGETS
 from ansorlite.runtime.archive import Package
 
@@ -68,3 +73,71 @@ def pretend_to_have_a_gpu(monkeypatch):
     monkeypatch.setattr("ansorlite.measure.workers.Runner", PretendRunner)
     monkeypatch.setattr("ansorlite.compiler.machine.Machine.has_gpu", True)
     monkeypatch.setattr("ansorlite.compiler.machine.Machine.gpus", lambda *_: [0])
+
+
+class _Raised(Exception):
+    def __init__(self, cause):
+        self.cause = cause
+
+
+class InlineRay:
+    """Runs each call at once in this process, for tests that are not about the workers."""
+
+    exceptions = SimpleNamespace(RayError=_Raised)
+
+    def cluster_resources(self):
+        return {"CPU": 1, "GPU": 1}
+
+    def remote(self, **_):
+        return lambda kind: SimpleNamespace(remote=lambda *given: _InlineActor(kind(*given)))
+
+    def wait(self, references, **_):
+        return references, []
+
+    def put(self, value):
+        return value
+
+    def get(self, reference):
+        return reference.result()
+
+    def kill(self, actor):
+        pass
+
+
+class _InlineActor:
+    def __init__(self, instance):
+        self._instance = instance
+
+    def __getattr__(self, name):
+        def remote(*given):
+            future = Future()
+            try:
+                future.set_result(getattr(self._instance, name)(*given))
+            except Exception as error:
+                future.set_exception(_Raised(error))
+            return future
+
+        return SimpleNamespace(remote=remote)
+
+
+class PretendBuilder:
+    def __init__(self, *_):
+        pass
+
+    def start(self):
+        pass
+
+    def build(self, spec, arch, limits):
+        if limits.build_timeout < 1:
+            return Failure("timeout", f"pretended {limits.cited('build_timeout')}")
+        return Binary(b"pretended", arch, toolchain(), 32 * spec.warps, 0, 32, 0)
+
+
+def pretend_everything(monkeypatch, **methods):
+    """No Ray, no compiler and no GPU. `methods` take the place of the runner's."""
+    pretend_to_have_a_gpu(monkeypatch)
+    own = {"start": lambda self: setattr(self, "card", TARGETS["h100"]), **methods}
+    monkeypatch.setattr("ansorlite.measure.workers.Runner", type("Runner", (PretendRunner,), own))
+    monkeypatch.setattr("ansorlite.measure.workers.Builder", PretendBuilder)
+    monkeypatch.setattr("ansorlite.measure.workers.ray_session", lambda _: nullcontext(InlineRay()))
+    monkeypatch.setattr("ansorlite.measure.workers.on_node", lambda actor, _: actor)
