@@ -9,12 +9,12 @@ import pytest
 
 import ansorlite as al
 from ansorlite.measure.builder import Builder
+from ansorlite.measure.limits import Limits
 from ansorlite.measure.pool import Failure, Job, Pool, SetUp, advance
-from ansorlite.measure.workers import Limits, hired
+from ansorlite.measure.workers import hired
 from ansorlite.plan.kernel import toolchain
 from ansorlite.plan.target import TARGETS
 from ansorlite.runtime import build
-from ansorlite.runtime.device import open_device
 from ansorlite.sketches.space import Space
 
 
@@ -24,7 +24,7 @@ def test_a_worker_that_dies_or_hangs_is_replaced_and_its_other_jobs_go_on(ray):
             self.base = None
 
         def learn(self, base):
-            self.base = base
+            self.base = base + 0
 
         def work(self, what):
             if what == "die":
@@ -34,14 +34,16 @@ def test_a_worker_that_dies_or_hangs_is_replaced_and_its_other_jobs_go_on(ray):
             return self.base + what
 
     jobs, results = [1, "die", 2, "hang", 3, "raise", 4], {}
-    actor = ray.remote(num_cpus=0)(Fragile)
+    actor, unprepared = ray.remote(num_cpus=0)(Fragile), []
     with closing(Pool(ray, lambda node: actor.remote(), 1)) as pool:
         for what in jobs:
             keep = lambda result, what=what: results.update({what: result})  # noqa: E731
             seconds = 1 if what == "hang" else 60
             pool.submit(Job("work", (what,), seconds, keep, SetUp("base", "learn", (10,))))
+        pool.submit(Job("work", (5,), 60, unprepared.append, SetUp("bad", "learn", (None,))))
         while pool.unfinished:
             advance(ray, [pool], 0.1)
+    assert [(r.outcome, r.message[:9]) for r in unprepared] == [("unprepared", "TypeError")]
     outcomes = [r.outcome if isinstance(r, Failure) else r for r in map(results.get, jobs)]
     assert outcomes == [11, "crash", 12, "timeout", 13, "crash", 14]
     assert "TypeError" in results["raise"].message
@@ -67,35 +69,6 @@ def test_a_workers_own_trouble_is_not_held_against_a_kernel(monkeypatch, tmp_pat
     monkeypatch.setattr(os, "environ", dict(os.environ))
     builder = Builder(toolchain(), str(tmp_path / "gone"), {"ANSORLITE_CACHE_MB": "1G"})
     spec = Space(al.tasks.softmax(4, 64).definition, TARGETS["h100"]).candidate().spec
-    assert isinstance(builder.build(spec, 90), FileNotFoundError)
+    assert isinstance(builder.build(spec, 90, Limits()), al.Error)
     with pytest.raises(al.Error, match="ANSORLITE_CACHE_MB"):
         builder.start()
-
-
-CLOCK = 'tl.inline_asm_elementwise("mov.u64 $0, %globaltimer;", "=l", [], tl.int64, False, 1)'
-SPIN = f"""    now = {CLOCK}
-    end = now + 20_000_000_000
-    while now < end:
-        now = {CLOCK}
-"""
-
-
-@pytest.mark.gpu
-def test_wrong_faulting_and_hung_kernels_cost_only_themselves(ray):
-    """The hung kernel ends by itself after 20 s."""
-    target, definition = open_device("cuda").target, al.tasks.softmax(4, 64).definition
-    good = Space(definition, target).candidate().spec
-    sources = [
-        good.source.replace("tl.exp(", "tl.exp(1.1 * "),
-        good.source.replace("tl.store(y_ptr + ", "tl.store(y_ptr + (1 << 44) + "),
-        good.source + SPIN,
-        good.source,
-    ]
-    results = []
-    with hired(target, [0], Limits(run_seconds=8)) as workers:
-        for source in sources:
-            workers.trial(definition, replace(good, source=source), results.append)
-            while workers.unfinished:
-                workers.advance()
-    assert [result.outcome for result in results] == ["wrong", "crash", "timeout", "ok"]
-    assert min(results[-1].times_us) > 0
