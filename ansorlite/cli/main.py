@@ -7,11 +7,12 @@ from typing import Annotated
 import typer
 
 import ansorlite as al
-from ansorlite.cli import arguments, display, logs
+from ansorlite.cli import arguments, display, inspecting, logs
 from ansorlite.cli.arguments import Device, Inputs, Log, Network, Output, Precision, Shapes, Target
 
 _PLAIN = {"add_completion": False, "pretty_exceptions_enable": False, "rich_markup_mode": None}
 app = typer.Typer(help="Tune ONNX networks into Triton kernels.", no_args_is_help=True, **_PLAIN)  # type: ignore[arg-type]
+app.add_typer(inspecting.app)
 app.add_typer(logs.app, name="log")
 
 
