@@ -1,0 +1,5 @@
+"""The commands that look into a network."""
+
+import typer
+
+app = typer.Typer()
