@@ -10,7 +10,7 @@ import torch
 
 from ansorlite.ir import dtypes
 from ansorlite.ir.definition import Definition
-from ansorlite.ir.expr import Apply, Reduce
+from ansorlite.ir.expr import Apply, Const, Expr, Load, Reduce
 from ansorlite.ir.index import highest
 from ansorlite.ir.node import walk
 from ansorlite.ir.structure import is_step
@@ -21,6 +21,8 @@ from ansorlite.runtime.tensors import computed_part, concrete, torch_type
 #: The relative error of rounding once to each type. Tensor cores truncate to tf32.
 _ROUNDING = {"float16": 2**-11, "bfloat16": 2**-8, "tf32": 2**-10, "float32": 2**-24}
 _FLOOR = {"float32": 2**-17, "float64": 2**-40}  # Fast exp and division, and long sums.
+#: Operands that need no rounding still meet an accumulator that truncates at every step.
+_TRUNCATED, _TRUNCATED_BY_TERM = 2**-14, 2**-28
 _MASK_VALUES = 1e30
 
 
@@ -36,14 +38,18 @@ class _Expected:
 
 class Oracle:
     def __init__(
-        self, definition: Definition, where: torch.device, sizes: Mapping[str, int] | None = None
+        self,
+        definition: Definition,
+        where: torch.device,
+        sizes: Mapping[str, int] | None = None,
+        inputs: Sequence[torch.Tensor] = (),
     ) -> None:
-        """Symbols are at their highest unless `sizes` says otherwise."""
+        """Symbols are at their highest, and inputs are drawn, unless they are given."""
         self.sizes = dict(sizes or {symbol.name: symbol.high for symbol in definition.symbols})
         for positive in (False, True):
-            self.inputs = sample_inputs(definition, self.sizes, where, positive=positive)
+            self.inputs = list(inputs or sample_inputs(definition, self.sizes, where, positive=positive))
             exact = evaluate(definition, self.inputs, self.sizes, where)
-            if not any(value.isnan().any() for value in exact):
+            if inputs or not any(value.isnan().any() for value in exact):
                 break
         single = evaluate(definition, self.inputs, self.sizes, where, torch.float32)
         inner = _inner_error(definition)
@@ -128,13 +134,30 @@ def _inner_error(definition: Definition) -> float:
     sums = [node for node in nodes if isinstance(node, Reduce) and node.op == "sum"]
     length = max((highest(total.extent) for total in sums), default=1)
     kinds = {node.dtype for node in nodes if isinstance(node, Apply) and node.op == "cast"}
+    accumulated = 0.0
     for total in sums:
         if isinstance(total.body, Apply) and total.body.op in ("mul", "div"):
-            kinds.add(definition.operand_type(total.dtype))
+            kind, (a, b) = definition.operand_type(total.dtype), total.body.operands
+            if kind not in dtypes.HALVES:
+                kinds.add(kind)
+            elif total.body.op == "mul" and all(_is_stored_as(x, kind, definition) for x in (a, b)):
+                accumulated = min(_TRUNCATED + _TRUNCATED_BY_TERM * length, _ROUNDING[kind])
+            elif a is not b:  # A square never goes to the tensor cores.
+                kinds.add(kind)
     stored = {x.dtype for x in definition.inputs + definition.outputs} & set(dtypes.FLOATS)
     floor = _FLOOR["float64" if stored == {"float64"} and "float32" not in kinds else "float32"]
-    rounding = max((_ROUNDING.get(kind, 0.0) for kind in kinds), default=0.0)
+    rounding = max([accumulated, *(_ROUNDING.get(kind, 0.0) for kind in kinds)])
     return floor + 12 * rounding + min(floor, _ROUNDING["float32"]) * 8 * math.sqrt(length)
+
+
+def _is_stored_as(operand: Expr, kind: str, definition: Definition) -> bool:
+    """Whether it is an input of that type, padded or not, which tensor cores take as it is."""
+    match operand:
+        case Apply("where", (_, inner, Const(0))):
+            return _is_stored_as(inner, kind, definition)
+        case Load(tensor):
+            return tensor in definition.inputs and tensor.dtype == kind
+    return False
 
 
 def _expect(exact: torch.Tensor, rough: torch.Tensor, dtype: str, inner: float) -> _Expected:

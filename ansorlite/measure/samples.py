@@ -3,17 +3,22 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from typing import Any
 
+import numpy as np
 import torch
 
 from ansorlite.ir import dtypes
 from ansorlite.ir.definition import Definition, inliner
 from ansorlite.ir.expr import Loaded, Reduce
+from ansorlite.ir.graph import Program
 from ansorlite.ir.index import bounds, highest
 from ansorlite.ir.node import walk
 from ansorlite.ir.structure import factors, loads_in
 from ansorlite.ir.tensor import Tensor
-from ansorlite.runtime.tensors import concrete, torch_type
+from ansorlite.measure.tails import make_tails_count
+from ansorlite.plan.plan import Plan
+from ansorlite.runtime.tensors import Array, concrete, torch_type
 
 
 def index_limits(definition: Definition) -> dict[Tensor, int]:
@@ -26,6 +31,26 @@ def index_limits(definition: Definition) -> dict[Tensor, int]:
                 size = max(bounds(node.extent)[0], 1)
                 limits[load.tensor] = min(limits.get(load.tensor, size), size)
     return limits
+
+
+def network_inputs(network: Program | Plan, seed: int = 0) -> dict[str, Array]:
+    """Indices lie within their tables, other integers are ones, and symbols at their highest."""
+    limits: dict[str, int] = {}
+    for call in network.calls if isinstance(network, Program) else network.launches:
+        for x, limit in index_limits(call.definition).items():
+            buffer = call.inputs[call.definition.inputs.index(x)]
+            limits[buffer] = min(limits.get(buffer, limit), limit)
+    random, samples = np.random.default_rng(seed), {}
+    for name, buffer in network.inputs.items():
+        dtype = network.buffers[buffer].dtype
+        shape = [highest(extent) for extent in network.buffers[buffer].shape]
+        values: Any = np.ones(shape)
+        if dtype in dtypes.FLOATS:
+            values = random.standard_normal(shape)
+        elif buffer in limits:
+            values = random.integers(min(limits[buffer], int(dtypes.limits(dtype)[1])), size=shape)
+        samples[name] = np.asarray(values).astype(dtypes.to_numpy(dtype))
+    return samples
 
 
 def _scales(definition: Definition) -> dict[Tensor, float]:
@@ -43,6 +68,19 @@ def _scales(definition: Definition) -> dict[Tensor, float]:
     return scales
 
 
+def spreads(definition: Definition) -> list[float]:
+    """For each input, the deviation of its floats, or the number that its integers stay below."""
+    limits, scales = index_limits(definition), _scales(definition)
+    # Beside floats, integers that index nothing are masks. On their own they are numbers.
+    plain = 2 if any(y.dtype in dtypes.FLOATS for y in definition.outputs) else 12
+    return [
+        scales.get(x, 1.0)
+        if x.dtype in dtypes.FLOATS
+        else min(limits.get(x, plain), int(dtypes.limits(x.dtype)[1]) + 1)
+        for x in definition.inputs
+    ]
+
+
 def sample_inputs(
     definition: Definition,
     sizes: Mapping[str, int],
@@ -53,17 +91,14 @@ def sample_inputs(
 ) -> list[torch.Tensor]:
     """`positive` suits roots and logarithms."""
     generator = torch.Generator(where).manual_seed(seed)
-    limits, scales = index_limits(definition), _scales(definition)
-    samples = []
-    # Beside floats, integers that index nothing are masks. On their own they are numbers.
-    plain = 2 if any(y.dtype in dtypes.FLOATS for y in definition.outputs) else 12
-    for x in definition.inputs:
+    samples, widths = [], spreads(definition)
+    for x, spread in zip(definition.inputs, widths, strict=True):
         shape = concrete(x.shape, sizes)
         if x.dtype in dtypes.FLOATS:
             values = torch.randn(shape, generator=generator, device=where)
-            values = (values.abs() + 0.5 if positive else values) * scales.get(x, 1.0)
+            values = (values.abs() + 0.5 if positive else values) * spread
         else:
-            limit = min(limits.get(x, plain), int(dtypes.limits(x.dtype)[1]) + 1)
-            values = torch.randint(limit, shape, generator=generator, device=where)
-        samples.append(values.to(torch_type(x.dtype)))
-    return samples
+            values = torch.randint(int(spread), shape, generator=generator, device=where)
+        samples.append(values)
+    make_tails_count(definition, samples, widths, sizes, positive)
+    return [v.to(torch_type(x.dtype)) for v, x in zip(samples, definition.inputs, strict=True)]
