@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -45,14 +45,26 @@ class _Kernel:
     label: str
 
 
-def extract(graph: Graph, precision: str | None = None) -> Program:
+def extract(graph: Graph, precision: str | None = None, keep_fp32: Collection[str] = ()) -> Program:
     """Fuse the graph's stages, choose each stored tensor's layout and type, and list the calls."""
-    return _Extraction(graph, dtypes.checked_precision(precision)).program()
+    return _Extraction(graph, dtypes.checked_precision(precision), keep_fp32).program()
+
+
+def extract_with_views(
+    graph: Graph, precision: str | None, keep_fp32: Collection[str]
+) -> tuple[Program, dict[Tensor, Tensor]]:
+    """The program, and each stored stage as a view of a placeholder named after its buffer."""
+    extraction = _Extraction(graph, precision, keep_fp32)
+    program, homes = extraction.program(), extraction.homes
+    return program, {
+        root: compute(root.shape, lambda *i, h=homes[root]: Load(h.buffer, tuple(h.locate(i))))
+        for root in extraction.groups
+    }
 
 
 class _Extraction:
-    def __init__(self, graph: Graph, precision: str | None) -> None:
-        self.graph, self.precision = graph, precision
+    def __init__(self, graph: Graph, precision: str | None, keep_fp32: Collection[str]) -> None:
+        self.graph = graph
         self.homes: dict[Tensor, _Home] = {}
         self.buffers: dict[str, Buffer] = {}
         self.constants: dict[str, np.ndarray[Any, Any]] = {}
@@ -61,7 +73,8 @@ class _Extraction:
         roots = stored_stages(graph)
         self.stored = set(roots)
         self.groups = {root: self._group(root) for root in roots}
-        self.types = storage.ResultTypes(graph, self._is_stored, precision)
+        self.precisions = storage.Precisions(graph, self.groups, precision, keep_fp32)
+        self.types = storage.ResultTypes(graph, self._is_stored, self.precisions)
         self._known_types: dict[Tensor, str] = {}
         self.places, self.joined = joins(self.groups, self._may_share)
         #: The order of the dimensions of each tensor that is written piece by piece.
@@ -120,7 +133,8 @@ class _Extraction:
                 buffer = self._buffer("result", stored.shape, stored.dtype)
                 self.homes[whole] = _Home(buffer, lambda at: [at[dim] for dim in kernel.order])
             inputs, output = (x.name for x in kernel.inputs), self.homes[whole].buffer.name
-            self.calls.append(Call(kernel.definition, tuple(inputs), (output,), kernel.label))
+            names = kernel.label, self._nodes([kernel])
+            self.calls.append(Call(kernel.definition, tuple(inputs), (output,), *names))
         home = self.homes[whole]
         self.homes[root] = _Home(
             home.buffer,
@@ -151,7 +165,7 @@ class _Extraction:
     def _home(self, tensor: Tensor) -> _Home:
         if tensor not in self.homes:
             assert tensor.value is not None
-            dtype = storage.constant_type(tensor, self.precision)
+            dtype = storage.constant_type(tensor, self.precisions.stored(tensor))
             self.homes[tensor] = _Home(self._weight(tensor.value, dtype))
         return self.homes[tensor]
 
@@ -182,7 +196,7 @@ class _Extraction:
             part = Part(order.index(place.dim), place.start, highest(whole.shape[place.dim]))
         shape, axes = (tuple(each[dim] for dim in order) for each in (root.shape, root.axes))
         output = Tensor("y", shape, self._type(whole), axes, result.body)  # type: ignore[arg-type]
-        definition = canonical(list(inputs), [output], self.precision, part)
+        definition = canonical(list(inputs), [output], self.precisions.computed(root), part)
         return _Kernel(root, definition, tuple(inputs), order, self._label(root, definition))
 
     def _label(self, root: Tensor, definition: Definition) -> str:
@@ -196,6 +210,10 @@ class _Extraction:
         shape = "x".join(str(extent) for extent in definition.outputs[0].shape if extent != 1)
         lengths = [highest(r.extent) for stage in definition.stages for r in stage.reductions]
         return f"{'+'.join(notable)} {shape or 1}" + (f" over {max(lengths)}" if lengths else "")
+
+    def _nodes(self, kernels: Sequence[_Kernel]) -> tuple[str, ...]:
+        origins = (self.graph.origins.get(s) for k in kernels for s in self.groups[k.root])
+        return tuple(dict.fromkeys(origin[1] for origin in origins if origin))
 
     def _siblings(self, first: _Kernel, family: Sequence[Tensor]) -> list[_Kernel]:
         """The later kernels that are the same matrix product with other weights, as K and V are."""
@@ -228,7 +246,8 @@ class _Extraction:
             label = f"{len(kernels)} x {label}"
         (output,) = definition.outputs
         result = self._buffer("result", output.shape, output.dtype)
-        self.calls.append(Call(definition, tuple(x.name for x in inputs), (result.name,), label))
+        read = tuple(x.name for x in inputs)
+        self.calls.append(Call(definition, read, (result.name,), label, self._nodes(kernels)))
         for number, kernel in enumerate(kernels):
 
             def locate(at: Sequence[Ix], number: int = number, kernel: _Kernel = kernel) -> Any:

@@ -1,5 +1,186 @@
 """The commands that look into a network."""
 
+import json
+import math
+import zipfile
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
 import typer
+from rich import box
+from rich.table import Table
+from rich.text import Text
+
+import ansorlite as al
+from ansorlite.cli import arguments, display
+from ansorlite.cli.arguments import Device, Inputs, Log, Network, Precision, Shapes, Target
+from ansorlite.compiler.text import printable
+
+if TYPE_CHECKING:
+    from ansorlite.compiler.diagnosis import Verdict
 
 app = typer.Typer()
+
+KeepFp32 = Annotated[
+    list[str] | None,
+    typer.Option("--keep-fp32", help="An ONNX node to keep in fp32; may be repeated."),
+]
+Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
+
+#: The exit status when a network was compared, and disagrees. Errors give 1 and bad usage 2.
+DISAGREES = 3
+
+
+@app.command()
+def verify(
+    network: Network,
+    precision: Precision = None,
+    keep_fp32: KeepFp32 = None,
+    log: Log = None,
+    inputs: Inputs = None,
+    shapes: Shapes = None,
+    seed: Annotated[int | None, typer.Option(min=0, help="Seeds generated inputs.")] = None,
+    tolerance: Annotated[
+        float | None, typer.Option(min=0, help="The relative L2 error allowed; else by the types.")
+    ] = None,
+    device: Device = None,
+    target: Target = None,
+    as_json: Json = False,
+) -> None:
+    """Compare a network with onnxruntime, and name the first tensor that diverges.
+
+    For example: ansorlite verify net.onnx --precision fp16 --log net.jsonl
+    """
+    from ansorlite.compiler.diagnosis import examine
+    from ansorlite.compiler.machine import machine_for
+    from ansorlite.compiler.network import open_network
+
+    if seed is not None and inputs is not None:
+        raise al.Error("--seed is for generated inputs, so it cannot go with --inputs")
+    machine = machine_for(device, target, untuned=log is None)
+    given, sizes = arguments.read_inputs(inputs), arguments.read_shapes(shapes)
+    opened = open_network(network, given, sizes, precision, keep_fp32=keep_fp32)
+    if seed is not None:
+        opened = replace(opened, given=None, seed=seed)
+    verdict = examine(opened, machine, log, tolerance)
+    if as_json:
+        typer.echo(json.dumps(_finite(asdict(verdict)), indent=2))
+    else:
+        _show_verdict(verdict)
+    raise typer.Exit(0 if verdict.agrees else DISAGREES)
+
+
+@app.command()
+def profile(
+    network: Annotated[
+        str, typer.Argument(help="A saved model, an ONNX file or a built-in network.")
+    ],
+    precision: Precision = None,
+    keep_fp32: KeepFp32 = None,
+    log: Log = None,
+    inputs: Inputs = None,
+    shapes: Shapes = None,
+    device: Device = None,
+    target: Target = None,
+    as_json: Json = False,
+    csv: Annotated[Path | None, typer.Option(help="Also write the table to this file.")] = None,
+    trace: Annotated[Path | None, typer.Option(help="Also write a Chrome trace there.")] = None,
+) -> None:
+    """Show each kernel's nodes, shapes, time inside the network, speed and registers.
+
+    For example: ansorlite profile net.ansor --trace trace.json
+    """
+    from ansorlite.compiler.machine import machine_for
+
+    arguments.check_folder(csv)
+    arguments.check_folder(trace)
+    machine = machine_for(device, target)
+    if trace is not None and not machine.has_gpu:
+        raise al.Error("--trace needs a GPU: without one nothing is measured")
+    given: Any = arguments.read_inputs(inputs)
+    if network.endswith(".ansor") or _is_saved_model(network):
+        if precision or keep_fp32 or log or shapes or target:
+            raise al.Error(
+                "a saved model is profiled as it is: --precision, --keep-fp32, --log, --shape "
+                "and --target are for a network"
+            )
+        model = al.load(network, device=device)
+    else:
+        from ansorlite.compiler.api import compiled
+        from ansorlite.compiler.network import open_network
+        from ansorlite.plan import log as logs
+
+        sizes = arguments.read_shapes(shapes)
+        opened = open_network(network, given, sizes, precision, keep_fp32=keep_fp32)
+        records = logs.Log(log, must_exist=True, tasks=opened.program.task_keys)
+        model, given = compiled(opened, machine, records), opened.samples
+    found = model.profile(given)
+    for path, text in (csv, found.to_csv), (trace, found.to_trace):
+        if path is not None:
+            with arguments.writing(path) as file:
+                file.write(text().encode())
+    if as_json:
+        typer.echo(found.to_json())
+    else:
+        _show_table(*found._table(), words=4)
+        _say(found._summary())
+
+
+def _is_saved_model(path: str) -> bool:
+    """An ONNX file's weights could end in bytes that look like the end of a zip file."""
+    if not zipfile.is_zipfile(path):
+        return False
+    with open(path, "rb") as file:
+        return file.read(2) == b"PK"
+
+
+def _finite(value: Any) -> Any:
+    """JSON has no infinity."""
+    if isinstance(value, dict):
+        return {name: _finite(each) for name, each in value.items()}
+    if isinstance(value, tuple):
+        return list(map(_finite, value))
+    return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def _say(line: str) -> None:
+    display.console().print(Text(printable(line)), soft_wrap=True)
+
+
+def _show_table(headings: list[str], rows: list[list[str]], words: int) -> None:
+    """The first columns have words, which may fold, and the others numbers."""
+    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
+    for number, heading in enumerate(headings):
+        is_words = number < words
+        justify: Any = "left" if is_words else "right"
+        table.add_column(heading, justify=justify, overflow="fold", no_wrap=not is_words)
+    for row in rows:
+        table.add_row(*(Text(printable(cell)) for cell in row))
+    display.console().print(table)
+
+
+def _show_verdict(verdict: "Verdict") -> None:
+    import shlex
+
+    rows = [
+        [x.tensor, f"{x.error:.1e}", f"{x.worst:.1e}", "yes" if x.agrees else "NO"]
+        for x in verdict.outputs
+    ]
+    _show_table(["output", "error", "worst element", "agrees"], rows, words=1)
+    word = "agree with" if all(x.agrees for x in verdict.outputs) else "DIFFER from"
+    _say(f"On {verdict.ran_on}, the outputs {word} onnxruntime's (limit {verdict.tolerance:g}).")
+    if not verdict.repeatable:
+        _say("A second run on the same inputs gave other bits.")
+    if verdict.note:
+        _say(f"No tensor can be named: {verdict.note}")
+    if first := verdict.first:
+        _say(
+            f"First to diverge: tensor {first.tensor!r} of {first.operator} node {first.node!r}, "
+            f"with an error of {first.error:.1e} and a worst element of {first.worst:.1e}."
+        )
+        _say(f"Launch {first.launch} computes it, from the nodes {list(first.fused_nodes)}.")
+        _say(f"Cause: {first.cause}; {first.detail}.")
+        if first.keep_fp32:
+            flags = (shlex.quote(f"--keep-fp32={name}") for name in first.keep_fp32)
+            _say(f"Try --precision bf16, or: {' '.join(flags)}")

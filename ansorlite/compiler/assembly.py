@@ -32,10 +32,13 @@ def spaces_of(program: Program, target: Target) -> dict[Definition, Space]:
 def plan_of(program: Program, target: Target, chosen: Sequence[Candidate], tracks: int = 1) -> Plan:
     calls = dict(enumerate(program.calls))
     for number in fused_calls(program, chosen):
-        calls[number] = program.fusions[number].call
-        del calls[program.fusions[number].producer]
+        fusion = program.fusions[number]
+        nodes = dict.fromkeys(calls.pop(fusion.producer).nodes + calls[number].nodes)
+        calls[number] = replace(fusion.call, nodes=tuple(nodes))
     steps = tuple(
-        Launch(c.definition, chosen[n].schedule, chosen[n].spec, c.inputs, c.outputs, c.label)
+        Launch(
+            c.definition, chosen[n].schedule, chosen[n].spec, c.inputs, c.outputs, c.label, c.nodes
+        )
         for n, c in calls.items()
     )
     ends = program.inputs, program.outputs

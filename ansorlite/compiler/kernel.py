@@ -2,16 +2,22 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import torch
 
-from ansorlite.compiler import calling
+from ansorlite.compiler import calling, notebook
+from ansorlite.compiler.exporting import exported
 from ansorlite.compiler.machine import Machine
 from ansorlite.compiler.report import Trial
+from ansorlite.errors import Error, expect
 from ansorlite.runtime.archive import Package
 from ansorlite.runtime.device import Scratch
+from ansorlite.runtime.files import replacing
 from ansorlite.runtime.tensors import (
     computed_part,
     concrete,
@@ -23,7 +29,7 @@ from ansorlite.runtime.tensors import (
 
 
 class Kernel:
-    """Made by `auto_schedule`."""
+    """Made by `auto_schedule`, or taken from `Model.kernels`."""
 
     def __init__(
         self,
@@ -35,6 +41,8 @@ class Kernel:
     ) -> None:
         (self._launch,), self._device = package.plan.launches, machine.device
         self._binary = package.binaries.get(self._launch.spec.digest)
+        #: A call packs weights just before the launch, which therefore must not start early.
+        self._spec = replace(self._launch.spec, overlapped=False)
         self._scratches: dict[int, tuple[int | None, Scratch]] = {}
         #: Every trial of the run, in the order in which they ended.
         self.history = list(history)
@@ -51,9 +59,24 @@ class Kernel:
     def schedule(self) -> str:
         return str(self._launch.schedule)
 
+    @property
+    def nodes(self) -> list[str]:
+        """The names of the ONNX nodes that it computes."""
+        return list(self._launch.nodes)
+
+    def export(self, path: str | os.PathLike[str]) -> None:
+        """Write a Triton file with a launcher and a benchmark, which does not need ansorlite."""
+        expect("path", path, str | os.PathLike, "a path")
+        try:
+            with replacing(Path(path)) as file:
+                file.write(exported(self._launch).encode())
+        except (OSError, ValueError) as error:
+            cause = getattr(error, "strerror", error)
+            raise Error(f"cannot export the kernel as {str(path)!r}: {cause}") from error
+
     def __call__(self, *inputs: Any) -> Any:
         """Weights that the kernel wants packed are packed on every call; a `Model` does it once."""
-        definition, spec, where = self._launch.definition, self._launch.spec, self._device.where
+        definition, spec, where = self._launch.definition, self._spec, self._device.where
         types = {x.name: x.dtype for x in definition.inputs}
         given = calling.tensors_for(types, calling.by_name(list(types), inputs))
         declared = {x.name: x.shape for x in definition.inputs}
@@ -76,6 +99,9 @@ class Kernel:
         if stream not in self._scratches or self._scratches[stream][0] != capture:
             self._scratches[stream] = capture, Scratch(self._device.where)
         return self._scratches[stream][1]
+
+    def _repr_html_(self) -> str:
+        return notebook.kernel_html(self._launch, self.latency_us, self.predicted_us, self.history)
 
     def __repr__(self) -> str:
         if self.latency_us is not None:

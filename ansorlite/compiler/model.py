@@ -14,9 +14,11 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import torch
 
-from ansorlite.compiler import calling
+from ansorlite.compiler import calling, editing, notebook
 from ansorlite.compiler.assembly import assemble, retargeted
+from ansorlite.compiler.kernel import Kernel
 from ansorlite.compiler.machine import Machine, machine_for
+from ansorlite.compiler.profile import Profile, profile
 from ansorlite.errors import Error, expect
 from ansorlite.runtime import archive
 from ansorlite.runtime.archive import Package
@@ -94,6 +96,41 @@ class Model:
         if not package.binaries:  # The interpreter ran it without any.
             package = assemble(package.plan, self._machine)
         archive.save(package, Path(path))
+
+    def _only_package(self, feature: str) -> Package:
+        if not hasattr(self, "_package"):
+            raise Error(
+                f"{feature} needs one set of kernels, but this model's depend on the sizes or "
+                "values of its inputs; give every dimension a size in shapes, if that is the cause"
+            )
+        return self._package
+
+    @cached_property
+    def kernels(self) -> tuple[Kernel, ...]:
+        """One for each launch, in order."""
+        package = self._only_package("Model.kernels")
+        plans = (replace(package.plan, steps=(launch,)) for launch in package.plan.launches)
+        return tuple(Kernel(replace(package, plan=plan), self._machine) for plan in plans)
+
+    def profile(self, inputs: Mapping[str, Any] | None = None) -> Profile:
+        """Each launch's work and, on a GPU, its time inside the network."""
+        return profile(self._only_package("a profile"), self._machine, inputs)
+
+    def with_kernel(self, launch: int, path: str | os.PathLike[str]) -> Model:
+        """A new model, with an exported file's kernel for that launch. The file's code is run.
+
+        The kernel is refused unless it agrees with the reference. On a GPU it is timed too.
+        """
+        expect("path", path, str | os.PathLike, "a path")
+        package = self._only_package("replacing a kernel")
+        package, latency_us = editing.with_kernel(package, self._machine, launch, Path(path))
+        model = Model(package, self._machine)
+        model.kernels[launch].latency_us = latency_us
+        return model
+
+    def _repr_html_(self) -> str:
+        plan = self._package.plan if hasattr(self, "_package") else None
+        return notebook.model_html(repr(self), plan, self.report)
 
     def __repr__(self) -> str:
         plan = self._package.plan

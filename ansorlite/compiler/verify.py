@@ -4,20 +4,36 @@ from __future__ import annotations
 
 import math
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING
 
 import numpy as np
 
-from ansorlite.compiler.network import Network
 from ansorlite.errors import Error
 from ansorlite.ir import dtypes
+from ansorlite.ir.definition import Definition
 from ansorlite.runtime.tensors import Array
+
+if TYPE_CHECKING:
+    import onnx
+
+    from ansorlite.compiler.network import Network
 
 #: The relative L2 error beyond which a network's answer counts as wrong, by its narrowest type.
 TOLERANCES = {"float32": 1e-4, "tf32": 1e-2, "float16": 1e-2, "bfloat16": 8e-2}
+#: Values this large stand for infinity. They would drown all others in a norm.
+MASK_VALUES = 1e30
 
 
 def reference_outputs(network: Network) -> dict[str, Array]:
+    names = list(network.program.outputs)
+    return by_onnxruntime(network.path or network.model, names, network.samples)
+
+
+def by_onnxruntime(
+    model: str | onnx.ModelProto, names: Sequence[str], inputs: Mapping[str, Array]
+) -> dict[str, Array]:
+    """Nothing is optimised, so asking for more outputs does not change how any is computed."""
     # Left alone, onnxruntime reports each session to its makers. It reads this when imported.
     os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
     import onnxruntime
@@ -25,41 +41,53 @@ def reference_outputs(network: Network) -> dict[str, Array]:
     options = onnxruntime.SessionOptions()
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.log_severity_level, options.intra_op_num_threads = 4, 4
-    names = list(network.program.outputs)
     try:
-        model = network.path or network.model.SerializeToString()
-        session = onnxruntime.InferenceSession(model, options, ["CPUExecutionProvider"])
-        return dict(zip(names, session.run(names, dict(network.samples)), strict=True))
+        file = model if isinstance(model, str) else model.SerializeToString()
+        session = onnxruntime.InferenceSession(file, options, ["CPUExecutionProvider"])
+        return dict(zip(names, session.run(names, dict(inputs)), strict=True))
     except Exception as error:  # Its errors have no common base.
         raise Error(f"onnxruntime cannot run the file: {str(error).splitlines()[0]}") from error
 
 
 def tolerance(network: Network) -> float:
+    return tolerance_of(network.program.weights)
+
+
+def tolerance_of(definitions: Iterable[Definition]) -> float:
     """The file's own 16-bit types count too, since onnxruntime rounds to them."""
-    kinds = {buffer.dtype for buffer in network.program.buffers.values()}
-    kinds.add("tf32" if network.precision == "tf32" else "float32")
-    for call in network.program.calls:
-        kinds |= {call.definition.operand_type("float32")}
-        kinds |= {stage.dtype for stage in call.definition.stages}
+    kinds = {"float32"}
+    for definition in definitions:
+        kinds.add(definition.operand_type("float32"))
+        kinds |= {tensor.dtype for tensor in definition.inputs + definition.stages}
     return max(TOLERANCES.get(kind, 0.0) for kind in kinds)
 
 
 def relative_error(got: Mapping[str, Array], expected: Mapping[str, Array]) -> float:
-    """The largest relative L2 error of any output. NaN and infinities must match exactly.
+    """The largest relative L2 error of any output."""
+    return max((errors(got[name], wanted)[0] for name, wanted in expected.items()), default=0.0)
 
-    For integers and bools it is the share of the elements that differ.
+
+def errors(got: Array, wanted: Array) -> tuple[float, float]:
+    """The relative L2 error, and the worst element's against its own size plus the typical one.
+
+    NaN and infinities must match exactly. For integers and bools both are the share that differs.
     """
-    errors = [0.0]
-    for name, wanted in expected.items():
-        a, b = got[name].astype(np.float64), wanted.astype(np.float64)
-        finite = np.isfinite(b)
-        if a.shape != b.shape or not np.array_equal(a[~finite], b[~finite], equal_nan=True):
-            return math.inf
-        if wanted.dtype.name not in dtypes.FLOATS:
-            errors.append(np.count_nonzero(got[name] != wanted) / max(wanted.size, 1))
-            continue
-        error = float(np.linalg.norm(a[finite] - b[finite])) / (
-            float(np.linalg.norm(b[finite])) or 1.0
-        )
-        errors.append(math.inf if math.isnan(error) else error)
-    return max(errors)
+    if got.shape != wanted.shape:
+        return math.inf, math.inf
+    if wanted.dtype.name not in dtypes.FLOATS:
+        share = float(np.count_nonzero(got != wanted)) / max(wanted.size, 1)
+        return share, share
+    a, b = got.astype(np.float64), wanted.astype(np.float64)
+    finite = np.isfinite(b)
+    if not np.array_equal(a[~finite], b[~finite], equal_nan=True):
+        return math.inf, math.inf
+    with np.errstate(all="ignore"):
+        off, size = np.abs(a[finite] - b[finite]), np.abs(b[finite])
+        plain = size < MASK_VALUES
+        norm = float(np.linalg.norm(size[plain]))
+        typical = norm / math.sqrt(np.count_nonzero(plain)) if norm else 1.0
+        each = off / (size + typical)
+        whole = np.max([np.linalg.norm(off[plain]) / (norm or 1.0), each[~plain].max(initial=0.0)])
+    if not np.isfinite(whole):
+        return math.inf, math.inf
+    return float(whole), float(each.max(initial=0.0))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 
 import numpy as np
 
@@ -47,13 +47,43 @@ def constant_type(tensor: Tensor, precision: str | None) -> str:
     return narrow
 
 
+class Precisions:
+    """The network's precision, but fp32 for all that a node which is kept wide reads and gives.
+
+    `groups` has each stored stage with all that is fused into it.
+    """
+
+    def __init__(
+        self,
+        graph: Graph,
+        groups: Mapping[Tensor, Sequence[Tensor]],
+        precision: str | None,
+        keep_fp32: Collection[str],
+    ) -> None:
+        self._precision, self._groups = precision, groups
+        wide = {stage for stage, (_, node) in graph.origins.items() if node in keep_fp32}
+        self._kept = {root for root, group in groups.items() if not wide.isdisjoint(group)}
+        self._read = {x for root in self._kept for stage in groups[root] for x in stage.sources}
+
+    def stored(self, tensor: Tensor) -> str | None:
+        return "fp32" if tensor in self._kept or tensor in self._read else self._precision
+
+    def computed(self, root: Tensor) -> str | None:
+        """A product would round a kept result on its way to the tensor cores."""
+        group = self._groups[root]
+        rounds = any(stage.reductions for stage in group) and any(
+            source in self._kept for stage in group for source in stage.sources
+        )
+        return "fp32" if root in self._kept or rounds else self._precision
+
+
 class ResultTypes:
     """The types of intermediate results. Masks and statistics stay wide: they overflow first."""
 
     def __init__(
-        self, graph: Graph, is_stored: Callable[[Tensor], bool], precision: str | None
+        self, graph: Graph, is_stored: Callable[[Tensor], bool], precisions: Precisions
     ) -> None:
-        self._precision = precision
+        self._precisions = precisions
         weighted = (stage for stage in graph.tensors if stage.reductions and len(stage.sources) > 1)
         self._operands = {x for stage in weighted for x in topological(stage.sources, is_stored)}
         scores = (tensor for tensor in graph.tensors if _is_shifted_by_its_maximum(tensor, graph))
@@ -61,7 +91,7 @@ class ResultTypes:
 
     def of(self, stage: Tensor, formula: Expr) -> str:
         """`formula` is the stage's body in terms of stored tensors."""
-        narrow = stored_type(stage.dtype, self._precision)
+        narrow = stored_type(stage.dtype, self._precisions.stored(stage))
         if narrow not in dtypes.HALVES:
             return narrow
         if stage in self._operands and stage not in self._scores:

@@ -56,6 +56,8 @@ class Call:
     outputs: tuple[str, ...]
     #: The operators that were fused into it.
     label: str = ""
+    #: The names of their ONNX nodes.
+    nodes: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)

@@ -47,7 +47,9 @@ class Oracle:
         """Symbols are at their highest, and inputs are drawn, unless they are given."""
         self.sizes = dict(sizes or {symbol.name: symbol.high for symbol in definition.symbols})
         for positive in (False, True):
-            self.inputs = list(inputs or sample_inputs(definition, self.sizes, where, positive=positive))
+            self.inputs = list(
+                inputs or sample_inputs(definition, self.sizes, where, positive=positive)
+            )
             exact = evaluate(definition, self.inputs, self.sizes, where)
             if inputs or not any(value.isnan().any() for value in exact):
                 break

@@ -32,6 +32,8 @@ class Launch:
     inputs: tuple[str, ...]
     outputs: tuple[str, ...]
     label: str = ""
+    #: The names of the ONNX nodes that it computes.
+    nodes: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)

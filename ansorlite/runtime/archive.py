@@ -111,7 +111,8 @@ def _package(manifest: dict[str, Any], archive: zipfile.ZipFile) -> Package:
             specs[data["kernel"]],
             tuple(data["inputs"]),
             tuple(data["outputs"]),
-            data["label"],
+            str(data["label"]),
+            tuple(map(str, data.get("nodes", ()))),
         )
 
     steps = tuple(map(step, manifest["steps"]))
@@ -135,6 +136,7 @@ def _step_to_json(step: Step) -> dict[str, Any]:
         "inputs": step.inputs,
         "outputs": step.outputs,
         "label": step.label,
+        "nodes": step.nodes,
     }
 
 

@@ -97,5 +97,9 @@ def test_a_map_with_one_wrong_or_unwritten_element_is_caught(dtype, device):
 
     wrong = al.tasks.define([x], d.compute((1001,), element))
     assert complaint(device, right, right) is None
-    assert "1 of 1001 elements of output 0 are wrong; element 500" in complaint(device, right, wrong)
-    assert "1 of 1001 elements of output 0 are wrong; element 1000" in complaint(device, right, short)
+    assert "1 of 1001 elements of output 0 are wrong; element 500" in complaint(
+        device, right, wrong
+    )
+    assert "1 of 1001 elements of output 0 are wrong; element 1000" in complaint(
+        device, right, short
+    )

@@ -1,0 +1,141 @@
+"""A PyTorch module as an ONNX model."""
+
+from __future__ import annotations
+
+import inspect
+import logging
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import onnx
+import torch
+from torch import nn
+from torch.utils import _pytree as pytree
+
+from ansorlite.errors import Error, Unsupported
+
+_OPSET = 18
+
+
+def named_inputs(module: nn.Module, inputs: Any) -> tuple[dict[str, Any], int]:
+    """Example inputs by the names of `forward`'s parameters, and how many go by position."""
+    if inputs is None:
+        raise Error("a PyTorch module needs example inputs: a tensor, a tuple of them or a dict")
+    if isinstance(inputs, Mapping):
+        return dict(inputs), 0
+    values = list(inputs) if isinstance(inputs, list | tuple) else [inputs]
+    parameters = inspect.signature(module.forward).parameters.values()
+    names = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+    names += [f"input_{number}" for number in range(len(names), len(values))]
+    return dict(zip(names, values, strict=False)), len(values)
+
+
+def to_onnx(module: nn.Module, inputs: Mapping[str, Any], by_position: int) -> onnx.ModelProto:
+    """The module at the sizes of its inputs, with a copy of its weights as they are now.
+
+    `torch.export` refuses a branch on a tensor's value, where tracing would keep one side of it.
+    The exporter's optimiser stays off, because it takes a small epsilon for zero.
+    """
+    try:
+        from onnxscript import optimizer
+    except ImportError as error:
+        raise Error("a PyTorch module needs onnxscript: pip install onnxscript") from error
+    flat = _Flat(module, list(inputs), by_position)
+    advice = "; it is in training mode, so call its eval()" * _is_training(module)
+    try:
+        with torch.inference_mode(False), torch.no_grad(), _quiet():
+            examples = tuple(_example(name, x, module) for name, x in inputs.items())
+            exported = torch.export.export(flat, examples, strict=False)
+            program = torch.onnx.export(
+                exported,
+                input_names=list(inputs),
+                output_names=flat.outputs(),
+                opset_version=_OPSET,
+                dynamo=True,
+                optimize=False,
+                verbose=False,
+            )
+    except Error:
+        raise
+    except Exception as error:  # The module's own code runs, and PyTorch raises many kinds.
+        cause: BaseException = error
+        while cause.__cause__ is not None:
+            cause = cause.__cause__
+        line = next(iter(str(cause).strip().splitlines()), type(cause).__name__)
+        raise Unsupported(f"PyTorch cannot export the module: {line}{advice}") from error
+    assert program is not None and program.exported_program is not None
+    for output in program.exported_program.graph_signature.output_specs:
+        if output.kind.name != "USER_OUTPUT":
+            name = str(output.target).removeprefix("module.")
+            raise Unsupported(f"the module changes {name!r} when it runs{advice}")
+    with _quiet():
+        optimizer.fold_constants(program.model)  # A split is exported as a sequence until then.
+        optimizer.remove_unused_nodes(program.model)
+    model: onnx.ModelProto = program.model_proto
+    return model
+
+
+def _is_training(module: nn.Module) -> bool:
+    return any(layer.training for layer in module.modules())
+
+
+def _example(name: str, value: Any, module: nn.Module) -> torch.Tensor:
+    """A copy, since one tensor given twice would be exported as one input."""
+    if isinstance(value, np.ndarray | np.generic):
+        where = next((weight.device for weight in module.parameters()), None)
+        return torch.tensor(np.array(value), device=where)
+    if not isinstance(value, torch.Tensor):
+        raise Error(f"{name!r} must be a tensor or a NumPy array, not {type(value).__name__}")
+    return value.detach().clone()
+
+
+class _Flat(nn.Module):
+    """Tensors in and tensors out, whatever they are nested in. A None is left out."""
+
+    def __init__(self, module: nn.Module, names: Sequence[str], by_position: int) -> None:
+        super().__init__()
+        self.module, self.training = module, False
+        self._names, self._by_position = names, by_position
+        paths: list[str] = []  # Exporting undoes changes to attributes, but not to a closure.
+        self._note, self._paths = paths.append, paths.copy
+
+    def forward(self, *inputs: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        keywords = dict(list(zip(self._names, inputs, strict=True))[self._by_position :])
+        results = []
+        for path, y in pytree.tree_leaves_with_path(
+            self.module(*inputs[: self._by_position], **keywords)
+        ):
+            name = ".".join(str(step).strip(".[]'") for step in path)
+            name = name if name[:1].isalpha() else ".".join(filter(None, ["output", name]))
+            if isinstance(y, torch.Tensor) and y.is_complex():  # It would come back as pairs.
+                raise Unsupported(f"the module's result {name!r} is complex")
+            if isinstance(y, torch.Tensor):
+                self._note(f"output.{name}" if name in self._names else name)
+                results.append(y.clone())  # Or naming it could rename an input.
+            elif y is not None:
+                raise Unsupported(
+                    f"the module's result {name!r} is a {type(y).__name__}, not a tensor"
+                )
+        if not results:
+            raise Error("the module gives no tensor")
+        return tuple(results)
+
+    def outputs(self) -> list[str]:
+        return list(dict.fromkeys(self._paths()))
+
+
+@contextmanager
+def _quiet() -> Iterator[None]:
+    levels = {x: x.level for x in map(logging.getLogger, ("torch.onnx", "onnxscript"))}
+    for logger in levels:
+        logger.setLevel(logging.ERROR)
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            yield
+    finally:
+        for logger, level in levels.items():
+            logger.setLevel(level)
