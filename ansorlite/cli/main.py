@@ -11,7 +11,7 @@ from typing import Annotated, Any
 import typer
 
 import ansorlite as al
-from ansorlite.cli import arguments, display, logs
+from ansorlite.cli import arguments, display, inspecting, logs
 from ansorlite.cli.arguments import (
     Device,
     Inputs,
@@ -41,6 +41,7 @@ Exit status: 0 done, 1 an error, 2 a malformed command line, 3 a wrong answer,
 _ERROR, _WRONG, _SIGNALLED = 1, 3, 128
 
 app = typer.Typer(help=_HELP, no_args_is_help=True, **_PLAIN)  # type: ignore[arg-type]
+app.add_typer(inspecting.app)
 app.add_typer(logs.app, name="log")
 
 
