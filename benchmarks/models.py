@@ -1,0 +1,94 @@
+"""Real models against onnxruntime: in the interpreter, or on the GPU if there is one."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import os
+import re
+import tempfile
+import time
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+import ansorlite as al
+from ansorlite.compiler.verify import TOLERANCES, relative_error
+from ansorlite.ir.dtypes import PRECISIONS
+from benchmarks import zoo
+
+ROOT = Path(__file__).parent.parent
+RESULTS = ROOT / "benchmarks" / "results" / "models.json"
+PAGE = ROOT / "docs" / "models.md"
+
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # onnxruntime reads it when imported.
+
+
+def compared(
+    name: str, published: bool, precisions: Sequence[str], device: str | None = None
+) -> dict[str, Any]:
+    """The largest relative L2 error of any output in any run, for each precision."""
+    import onnxruntime
+
+    with tempfile.TemporaryDirectory() as folder:
+        case = zoo.written(name, path := Path(folder) / "model.onnx", published)
+        session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
+        names = [y.name for y in session.get_outputs()]
+        expected = [dict(zip(names, session.run(None, x), strict=True)) for x in case.feeds]
+        if not all(y.size > 1 and np.ptp(y) > 0 for run in expected for y in run.values()):
+            raise SystemExit(f"an output of {name} does not vary, so the check would be vacuous")
+        sizes = {"shapes": case.shapes} if case.shapes else {"inputs": case.feeds[0]}
+        errors = {}
+        for precision in precisions:
+            model = al.compile(path, precision=precision, device=device, **sizes)
+            error = max(map(relative_error, map(model.run, case.feeds), expected))
+            errors[precision] = float(f"{error:.2g}")
+    return {"weights": "published" if published else "seeded", "error": errors}
+
+
+def is_right(row: Mapping[str, Any]) -> bool:
+    return all(error <= TOLERANCES[PRECISIONS[p]] for p, error in row["error"].items())
+
+
+def filled(page: str, results: Mapping[str, Any]) -> str:
+    lines = ["| model | run on | weights | fp32 | fp16 |", "|---|---|---|--:|--:|"]
+    for where, rows in results.items():
+        for name, row in rows.items():
+            errors = (
+                f"{row['error'].get(p, 0):.1e}" * (p in row["error"]) for p in ("fp32", "fp16")
+            )
+            cells = name, where, row["weights"], *(e.replace("e-0", "e-") for e in errors)
+            lines.append(f"| {' | '.join(cells)} |")
+    table = "\n".join(lines)
+    return re.sub(r"(?s)(<!-- models -->\n).*?(<!-- end -->)", rf"\g<1>{table}\n\g<2>", page)
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*", help=f"any of {', '.join(zoo.MODELS)}; all by default")
+    parser.add_argument("--results", type=Path, default=RESULTS, help="the file to add to")
+    parser.add_argument("--again", action="store_true", help="also run models that have a result")
+    parser.add_argument("--seeded", action="store_true", help="download no weights")
+    options = parser.parse_args(arguments)
+    if unknown := set(options.names) - set(zoo.MODELS):
+        parser.error(f"unknown models {sorted(unknown)}")
+    results = json.loads(options.results.read_text()) if options.results.exists() else {}
+    where = torch.cuda.get_device_name() if torch.cuda.is_available() else "the interpreter"
+    rows, names = results.setdefault(where, {}), options.names or list(zoo.MODELS)
+    for name in names:
+        if options.again or name not in rows:
+            began, published = time.monotonic(), name in zoo.PUBLISHED and not options.seeded
+            # A detection near a threshold may come or go with rounding.
+            rows[name] = compared(name, published, ["fp32", *["fp16"] * (name != "SSDlite")])
+            print(name, rows[name], f"{time.monotonic() - began:.0f} s", flush=True)
+            options.results.write_text(json.dumps(results, indent=1) + "\n")
+    if options.results == RESULTS:
+        PAGE.write_text(filled(PAGE.read_text(), results))
+    return int(not all(is_right(rows[name]) for name in names))
+
+
+if __name__ == "__main__":
+    raise SystemExit(main())

@@ -1,0 +1,264 @@
+"""Real models as ONNX files, with their published weights or with seeded ones."""
+
+from __future__ import annotations
+
+import shutil
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import torchvision
+import transformers
+from huggingface_hub import hf_hub_download
+from safetensors.torch import load_file
+from torch import nn
+
+_CANDIDATES = 120  # Boxes that pass SSDlite's score threshold.
+
+Inputs = dict[str, torch.Tensor]
+
+
+@dataclass(frozen=True)
+class Case:
+    #: Each is one run. Several have different sizes, within `shapes`.
+    runs: Sequence[Inputs]
+    shapes: Mapping[str, tuple[int, int]] = field(default_factory=dict)
+
+    @property
+    def feeds(self) -> list[dict[str, np.ndarray]]:
+        return [{name: x.numpy() for name, x in run.items()} for run in self.runs]
+
+
+class _Calling(nn.Module):
+    def __init__(self, model: nn.Module, call: Callable[..., Any]) -> None:
+        super().__init__()
+        self.model, self.call = model.eval(), call
+
+    def forward(self, *inputs: torch.Tensor) -> Any:
+        return self.call(*inputs)
+
+
+def _export(
+    path: Path,
+    model: nn.Module,
+    inputs: Inputs,
+    call: Callable[..., Any] | None = None,
+    axes: Mapping[str, Mapping[int, str]] | None = None,
+) -> None:
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        torch.onnx.export(
+            _Calling(model, call or model).eval(),
+            tuple(inputs.values()),
+            path,
+            input_names=list(inputs),
+            dynamic_axes=axes,
+            opset_version=17,
+            dynamo=False,
+        )
+
+
+def _picture(size: int, channels: int = 3) -> torch.Tensor:
+    """Smooth shapes with some grain. Pure noise leaves a trained network little to say."""
+    coarse = torch.randn(1, channels, 7, 7)
+    smooth = nn.functional.interpolate(coarse, (size, size), mode="bicubic")
+    return smooth + 0.2 * torch.randn_like(smooth)
+
+
+def _sentences(batch: int, length: int) -> Inputs:
+    """In BERT's vocabulary; all but the first are padded."""
+    ids = torch.randint(2000, 9000, (batch, length))
+    mask = (torch.arange(length) < length - 3 * torch.arange(batch)[:, None]).long()
+    ids[:, 0], ids[torch.arange(batch), mask.sum(1) - 1] = 101, 102
+    return {"input_ids": ids * mask, "attention_mask": mask}
+
+
+def _model(kind: Any, name: str, published: bool, **configuration: Any) -> Any:
+    return kind.from_pretrained(name) if published else kind(kind.config_class(**configuration))
+
+
+def _calibrated(model: nn.Module, x: torch.Tensor) -> nn.Module:
+    """Without this, seeded activations vanish, or layers that start at zero hide the others."""
+    for layer in model.modules():
+        if isinstance(layer, nn.modules.batchnorm._BatchNorm):
+            layer.momentum = 1.0
+            nn.init.uniform_(layer.weight, 0.3, 0.7)
+            nn.init.uniform_(layer.bias, 0.0, 1.0)
+    for name, parameter in model.named_parameters():
+        if "layer_scale" in name:
+            nn.init.uniform_(parameter, 0.1, 0.5)
+    with torch.no_grad():
+        model.train()(torch.cat([x, *(torch.randn_like(x) for _ in range(3))]))
+    return model.eval()
+
+
+def minilm(path: Path, published: bool) -> Case:
+    runs = [_sentences(2, 19), _sentences(1, 7)]
+    runs = [run | {"token_type_ids": torch.zeros_like(run["input_ids"])} for run in runs]
+    if published:
+        shutil.copyfile(hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"), path)
+    else:
+        sizes = {"hidden_size": 384, "num_hidden_layers": 6, "intermediate_size": 1536}
+        model = _model(transformers.BertModel, "", False, **sizes)
+        axes = {name: {0: "batch_size", 1: "sequence_length"} for name in runs[0]}
+        _export(path, model, runs[0], lambda *x: model(*x).last_hidden_state, axes)
+    return Case(runs, {"batch_size": (1, 64), "sequence_length": (1, 512)})
+
+
+def resnet18(path: Path, published: bool) -> Case:
+    model, x = torchvision.models.resnet18(), _picture(224)
+    if published:
+        model.load_state_dict(
+            load_file(hf_hub_download("timm/resnet18.a1_in1k", "model.safetensors"))
+        )
+    _export(path, model if published else _calibrated(model, x), {"x": x})
+    return Case([{"x": x}])
+
+
+def distilbert(path: Path, published: bool) -> Case:
+    model = _model(transformers.DistilBertModel, "distilbert/distilbert-base-uncased", published)
+    _export(path, model, run := _sentences(2, 24), lambda *x: model(*x).last_hidden_state)
+    return Case([run])
+
+
+def vit(path: Path, published: bool) -> Case:
+    name = "google/vit-base-patch16-224"
+    model = _model(transformers.ViTForImageClassification, name, published, num_labels=1000)
+    _export(path, model, run := {"x": _picture(224)}, lambda x: model(x).logits)
+    return Case([run])
+
+
+def distilgpt2(path: Path, published: bool) -> Case:
+    """A prompt with an empty cache, and then one token with the cache that PyTorch gives for it."""
+    model = _model(transformers.GPT2LMHeadModel, "distilbert/distilgpt2", published, n_layer=6)
+    names = [f"{kind}{layer}" for layer in range(6) for kind in ("keys", "values")]
+
+    def step(ids: torch.Tensor, mask: torch.Tensor, *past: torch.Tensor) -> Any:
+        cache = transformers.DynamicCache()
+        for layer in range(6):
+            cache.update(past[2 * layer], past[2 * layer + 1], layer)
+        places = (mask.cumsum(1) - 1)[:, past[0].shape[2] :]
+        logits = model(ids, past_key_values=cache, attention_mask=mask, position_ids=places).logits
+        return logits, *(x for layer in cache.layers for x in (layer.keys, layer.values))
+
+    def inputs(count: int, past: Sequence[torch.Tensor]) -> Inputs:
+        mask = torch.ones(1, past[0].shape[2] + count, dtype=torch.int64)
+        ids = torch.randint(200, 3000, (1, count))
+        return {"input_ids": ids, "attention_mask": mask, **dict(zip(names, past, strict=True))}
+
+    prompt = inputs(9, [torch.zeros(1, 12, 0, 64)] * 12)
+    with torch.no_grad():
+        model.eval()
+        _, *cache = step(*prompt.values())
+    axes = {"input_ids": {1: "sequence"}, "attention_mask": {1: "past + sequence"}}
+    _export(path, model, inputs(3, cache), step, axes | {name: {2: "past"} for name in names})
+    return Case([prompt, inputs(1, cache)], {"past": (0, 512), "sequence": (1, 512)})
+
+
+def whisper(path: Path, published: bool) -> Case:
+    model = _model(transformers.WhisperModel, "openai/whisper-tiny", published).encoder
+    spectrum = nn.functional.interpolate(_picture(80, 1), (80, 3000), mode="bilinear")[0] / 2
+    _export(path, model, run := {"x": spectrum}, lambda x: model(x).last_hidden_state)
+    return Case([run])
+
+
+def detr(path: Path, published: bool) -> Case:
+    backbone = {"backbone_config": transformers.ResNetConfig(out_features=["stage4"])}
+    kind = transformers.DetrForObjectDetection
+    model = _model(kind, "facebook/detr-resnet-50", published, **backbone)
+    _export(path, model, run := {"x": _picture(256)}, lambda x: model(x).to_tuple()[:2])
+    return Case([run])
+
+
+class _UNet(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        widths = (3, 32), (32, 64), (64, 128), (128, 256)
+        self.down = nn.ModuleList(self._block(*pair) for pair in widths)
+        self.grow = nn.ModuleList(
+            [
+                nn.ConvTranspose2d(256, 128, 2, 2),
+                nn.Sequential(nn.Upsample(scale_factor=2, mode="bilinear"), nn.Conv2d(128, 64, 1)),
+                nn.Sequential(nn.Upsample(scale_factor=2), nn.Conv2d(64, 32, 1)),
+            ]
+        )
+        self.up = nn.ModuleList(self._block(2 * width, width) for width in (128, 64, 32))
+        self.head = nn.Conv2d(32, 4, 1)
+
+    @staticmethod
+    def _block(given: int, width: int) -> nn.Module:
+        layers = (
+            (nn.Conv2d(channels, width, 3, padding=1), nn.BatchNorm2d(width), nn.ReLU())
+            for channels in (given, width)
+        )
+        return nn.Sequential(*(layer for three in layers for layer in three))
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        skips = [self.down[0](x)]
+        for block in self.down[1:]:
+            skips.append(block(nn.functional.max_pool2d(skips[-1], 2)))
+        x = skips.pop()
+        for grow, block in zip(self.grow, self.up, strict=True):
+            x = block(torch.cat([skips.pop(), grow(x)], 1))
+        return self.head(x)
+
+
+def _dcgan() -> nn.Module:
+    layers: list[nn.Module] = [nn.ConvTranspose2d(100, 512, 4, bias=False)]
+    for given, width in (512, 256), (256, 128), (128, 64), (64, 3):
+        layers += nn.BatchNorm2d(given), nn.ReLU(), nn.ConvTranspose2d(given, width, 4, 2, 1)
+    return nn.Sequential(*layers, nn.Tanh())
+
+
+def _seeded(make: Callable[[], nn.Module], shape: Sequence[int], path: Path, _: bool) -> Case:
+    x = torch.randn(*shape)
+    _export(path, _calibrated(make(), x), {"x": x})
+    return Case([{"x": x}])
+
+
+def ssdlite(path: Path, _: bool) -> Case:
+    """With its anchors, score threshold, top-k for each class and non-maximum suppression."""
+    make = torchvision.models.detection.ssdlite320_mobilenet_v3_large
+    model, x = make(weights_backbone=None), _picture(320).sigmoid()
+    heads = _Calling(model, lambda images: model.head(list(model.backbone(images).values())))
+    for layer in model.head.classification_head.module_list:
+        nn.init.normal_(layer[-1].weight, std=0.2)
+    with torch.no_grad():
+        logits = _calibrated(heads, model.transform(x)[0].tensors)(model.transform(x)[0].tensors)
+    scores = logits["cls_logits"].softmax(-1)[..., 1:].flatten()
+    model.score_thresh = float(scores.topk(_CANDIDATES + 1).values[-2:].mean())
+    _export(path, model, {"x": x}, lambda images: tuple(model(images)[0].values()))
+    return Case([{"x": x}])
+
+
+_IMAGE = 1, 3, 224, 224
+#: Each writes its file. Those here can have published weights.
+PUBLISHED = {
+    "all-MiniLM-L6-v2": minilm,
+    "ResNet-18": resnet18,
+    "DistilBERT": distilbert,
+    "ViT-B16": vit,
+    "DistilGPT-2": distilgpt2,
+    "Whisper-tiny": whisper,
+    "DETR": detr,
+}
+MODELS: dict[str, Callable[[Path, bool], Case]] = PUBLISHED | {
+    "EfficientNet-B0": partial(_seeded, torchvision.models.efficientnet_b0, _IMAGE),
+    "ConvNeXt-T": partial(_seeded, torchvision.models.convnext_tiny, _IMAGE),
+    "Swin-T": partial(_seeded, torchvision.models.swin_t, _IMAGE),
+    "U-Net": partial(_seeded, _UNet, (1, 3, 128, 128)),
+    "DCGAN": partial(_seeded, _dcgan, (4, 100, 1, 1)),
+    "R3D-18": partial(_seeded, torchvision.models.video.r3d_18, (1, 3, 8, 56, 56)),
+    "SSDlite": ssdlite,
+}
+
+
+def written(name: str, path: Path, published: bool) -> Case:
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(0)
+        return MODELS[name](path, published)
