@@ -23,7 +23,7 @@ def checkout(tmp_path):
     folder, litter = tmp_path / "checkout", shutil.ignore_patterns("__pycache__")
     for name in "ansorlite", *LINKED:
         shutil.copytree(ROOT / name, folder / name, symlinks=True, ignore=litter)
-    for name in "pyproject.toml", "hatch_build.py", "README.md":
+    for name in "pyproject.toml", "hatch_build.py", "README.md", "LICENSE":
         shutil.copy(ROOT / name, folder)
     return folder
 

@@ -40,6 +40,10 @@ Shapes = Annotated[
 Precision = Annotated[
     str | None, typer.Option(help="fp32, tf32, fp16 or bf16; else the file's types.")
 ]
+KeepFp32 = Annotated[
+    list[str] | None,
+    typer.Option("--keep-fp32", help="An ONNX node to keep in fp32; may be repeated."),
+]
 Log = Annotated[
     Path | None, typer.Option("--log", "--log-file", help="The tuning log, in JSON Lines.")
 ]

@@ -15,7 +15,7 @@ from rich.table import Table
 from rich.text import Text
 
 if TYPE_CHECKING:
-    from ansorlite.compiler.report import Report, Status, Trial
+    from ansorlite.compiler.report import Report, Status, TaskReport, Trial
     from ansorlite.tasks.task import Task
 
 _SECONDS_BETWEEN_LINES = 10
@@ -89,6 +89,11 @@ def _time(value: float | None, spread: float | None = None) -> str:
     return f"{value:.2f}" + ("" if spread is None else f" +-{spread:.2f}")
 
 
+def before_and_after(report: Report | TaskReport) -> tuple[str, str]:
+    before = _time(report.before_us, report.before_spread_us)
+    return before, _time(report.after_us, report.after_spread_us)
+
+
 def show_tasks(tasks: Sequence[Task]) -> None:
     table = _table("task", "calls", "MFLOP", "key")
     for task in tasks:
@@ -106,14 +111,14 @@ def show_log(rows: Sequence[Mapping[str, Any]]) -> None:
     console().print(table)
 
 
-def _tally(history: Sequence[Trial], seconds: float) -> str:
+def tally(history: Sequence[Trial], seconds: float) -> str:
     outcomes = Counter(trial.outcome for trial in history)
     counts = ", ".join(f"{count} {outcome}" for outcome, count in outcomes.most_common())
     return f"{len(history)} trials in {seconds:.0f} s" + f" ({counts})" * bool(counts)
 
 
 def show_kernel(result: Mapping[str, Any], history: Sequence[Trial]) -> None:
-    lines = [f"{result['task']}: {result['schedule']}", _tally(history, result["seconds"])]
+    lines = [f"{result['task']}: {result['schedule']}", tally(history, result["seconds"])]
     if result["latency_us"] is not None:
         time = _time(result["latency_us"], result["spread_us"])
         lines.append(f"Measured on {result['target']}: {time} us")
@@ -126,29 +131,21 @@ def show_kernel(result: Mapping[str, Any], history: Sequence[Trial]) -> None:
 
 
 def show_report(report: Report) -> None:
-    kind, screen = "measured" if report.measured else "predicted", console()
-    total = sum(task.weight * (task.after_us or 0.0) for task in report.tasks) or 1.0
+    kind, screen = report.kind, console()
     table = _table("task", "calls", "trials", "share", f"before, us\n{kind}", f"after, us\n{kind}")
-    for task in sorted(report.tasks, key=lambda task: -task.weight * (task.after_us or 0.0)):
-        share = "-" if task.after_us is None else f"{task.weight * task.after_us / total:.1%}"
-        times = (
-            _time(task.before_us, task.before_spread_us),
-            _time(task.after_us, task.after_spread_us),
-        )
-        table.add_row(task.name, str(task.weight), str(task.trials), share, *times)
+    for task, share in report.shares:
+        counts = str(task.weight), str(task.trials), "-" if share is None else f"{share:.1%}"
+        table.add_row(task.name, *counts, *before_and_after(task))
     screen.print(table)
-    lines = [_tally(report.history, report.seconds)]
-    times = (
-        f"{_time(report.before_us, report.before_spread_us)} us before",
-        f"{_time(report.after_us, report.after_spread_us)} us after",
-    )
+    lines = [tally(report.history, report.seconds)]
+    times = "{} us before, {} us after".format(*before_and_after(report))
     if report.measured:
-        lines.append(f"Network, measured on {report.target}: {', '.join(times)}")
+        lines.append(f"Network, measured on {report.target}: {times}")
         lines.append("Tasks were timed alone, and the network as one CUDA graph.")
         lines.append("Times are medians, +- half the distance between their quartiles.")
     else:
         lines += [
-            f"Network, predicted for {report.target}: {', '.join(times)}",
+            f"Network, predicted for {report.target}: {times}",
             "No GPU was used: nothing was measured, and nothing was written to a log.",
             "The cost model chose the kernels, they were compiled for the target, and a sample "
             "of each one's tiles was checked in Triton's interpreter.",

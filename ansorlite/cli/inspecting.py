@@ -14,19 +14,23 @@ from rich.text import Text
 
 import ansorlite as al
 from ansorlite.cli import arguments, display
-from ansorlite.cli.arguments import Device, Inputs, Log, Network, Precision, Shapes, Target
+from ansorlite.cli.arguments import (
+    Device,
+    Inputs,
+    Json,
+    KeepFp32,
+    Log,
+    Network,
+    Precision,
+    Shapes,
+    Target,
+)
 from ansorlite.compiler.text import printable
 
 if TYPE_CHECKING:
     from ansorlite.compiler.diagnosis import Verdict
 
 app = typer.Typer()
-
-KeepFp32 = Annotated[
-    list[str] | None,
-    typer.Option("--keep-fp32", help="An ONNX node to keep in fp32; may be repeated."),
-]
-Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 
 #: The exit status when a network was compared, and disagrees. Errors give 1 and bad usage 2.
 DISAGREES = 3
@@ -59,7 +63,10 @@ def verify(
     if seed is not None and inputs is not None:
         raise al.Error("--seed is for generated inputs, so it cannot go with --inputs")
     machine = machine_for(device, target, untuned=log is None)
-    given, sizes = arguments.read_inputs(inputs), arguments.read_shapes(shapes)
+    given, sizes = (
+        arguments.read_inputs(inputs, arguments.input_names(network)),
+        arguments.read_shapes(shapes),
+    )
     opened = open_network(network, given, sizes, precision, keep_fp32=keep_fp32)
     if seed is not None:
         opened = replace(opened, given=None, seed=seed)
@@ -98,7 +105,7 @@ def profile(
     machine = machine_for(device, target)
     if trace is not None and not machine.has_gpu:
         raise al.Error("--trace needs a GPU: without one nothing is measured")
-    given: Any = arguments.read_inputs(inputs)
+    given: Any = arguments.read_inputs(inputs, arguments.input_names(network))
     if network.endswith(".ansor") or _is_saved_model(network):
         if precision or keep_fp32 or log or shapes or target:
             raise al.Error(

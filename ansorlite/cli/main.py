@@ -16,6 +16,7 @@ from ansorlite.cli.arguments import (
     Device,
     Inputs,
     Json,
+    KeepFp32,
     Log,
     Network,
     Output,
@@ -65,6 +66,7 @@ def tune(
         float | None, typer.Option(help="Stop after this long; 120 without --trials.")
     ] = None,
     precision: Precision = None,
+    keep_fp32: KeepFp32 = None,
     log: Log = None,
     load_log: Annotated[
         Path | None, typer.Option(help="Another log to resume from, which is only read.")
@@ -76,6 +78,9 @@ def tune(
             "-o",
             help="Where to save the model; a folder for several; an operator's Triton source.",
         ),
+    ] = None,
+    report: Annotated[
+        Path | None, typer.Option(help="Write the run's charts and kernels as one HTML page.")
     ] = None,
     inputs: Inputs = None,
     shapes: Shapes = None,
@@ -158,6 +163,8 @@ def tune(
             device,
             target,
             ray_address,
+            keep_fp32,
+            report,
         )
         show, stop = tuning.tune(request, options)
     show(as_json)
@@ -169,6 +176,7 @@ def tune(
 def compile_network(
     network: Network,
     precision: Precision = None,
+    keep_fp32: KeepFp32 = None,
     log: Log = None,
     output: Output = None,
     inputs: Inputs = None,
@@ -189,6 +197,7 @@ def compile_network(
             inputs=arguments.read_inputs(inputs, arguments.input_names(network)),
             shapes=arguments.read_shapes(shapes),
             precision=precision,
+            keep_fp32=keep_fp32,
             log=log,
             device=device,
             target=target,
@@ -234,6 +243,7 @@ def run(
 def tasks(
     network: Network,
     precision: Precision = None,
+    keep_fp32: KeepFp32 = None,
     inputs: Inputs = None,
     shapes: Shapes = None,
     as_json: Json = False,
@@ -245,7 +255,9 @@ def tasks(
     with display.results_only():
         given = arguments.read_inputs(inputs, arguments.input_names(network))
         sizes = arguments.read_shapes(shapes)
-        found = al.extract_tasks(network, inputs=given, shapes=sizes, precision=precision)
+        found = al.extract_tasks(
+            network, inputs=given, shapes=sizes, precision=precision, keep_fp32=keep_fp32
+        )
     if as_json:
         fields = "name", "weight", "flops", "key"
         display.show_json([{field: getattr(task, field) for field in fields} for task in found])

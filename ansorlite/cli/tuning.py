@@ -4,15 +4,19 @@ from __future__ import annotations
 
 import os
 import sys
+import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, replace
-from functools import partial
+from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
 from ansorlite.cli import arguments, display
+from ansorlite.cli.page import Tuned, page
+from ansorlite.compiler.model import Model
 from ansorlite.compiler.network import Network, open_network
-from ansorlite.compiler.report import Report
+from ansorlite.compiler.profile import Profile
+from ansorlite.compiler.report import Report, Status, TaskReport
 from ansorlite.errors import Error, Interrupted
 from ansorlite.ir import dtypes
 from ansorlite.plan.log import Log
@@ -21,7 +25,7 @@ from ansorlite.search import stopping
 from ansorlite.search.options import Options
 from ansorlite.search.single import schedule_all
 from ansorlite.search.site import site_for
-from ansorlite.search.whole import log_for, tune_together
+from ansorlite.search.whole import CHECKING, log_for, tune_together
 from ansorlite.tasks.networks import NETWORKS
 from ansorlite.tasks.task import Task
 from ansorlite.tasks.workloads import WORKLOADS, workload
@@ -43,14 +47,38 @@ class Request:
     device: str | None
     target: str | None
     address: str | None
+    keep_fp32: list[str] | None
+    report: Path | None
+
+
+class _Curve(list[tuple[float, float]]):
+    """Listens to a run's progress, and keeps each moment at which its measured latency changed."""
+
+    def __init__(self, progress: Callable[[Status], None] | None) -> None:
+        self._progress = progress
+
+    def __call__(self, status: Status) -> None:
+        is_sum = status.measured and status.stage != CHECKING
+        if is_sum and status.latency_us and (not self or self[-1][1] != status.latency_us):
+            self.append((status.seconds, status.latency_us))
+        if self._progress is not None:
+            self._progress(status)
 
 
 def tune(request: Request, options: Options) -> Outcome:
+    options = replace(options, progress=(curve := _Curve(options.progress)))
     if not any(name in WORKLOADS and not os.path.isfile(name) for name in request.names):
-        return _networks(replace(request, names=list(map(_known_as, request.names))), options)
-    if len(request.names) > 1 or request.inputs:
-        raise Error("an operator is tuned on its own, and takes --shape but no --inputs")
-    return _operator(request, options)
+        request = replace(request, names=list(map(_known_as, request.names)))
+        return _networks(request, options, curve)
+    if len(request.names) > 1 or request.inputs or request.keep_fp32:
+        raise Error("an operator is tuned on its own, with --shape but no --inputs or --keep-fp32")
+    return _operator(request, options, curve)
+
+
+def _write_report(path: Path, tuned: Sequence[Tuned], curve: _Curve) -> None:
+    text = page(tuned, curve)
+    with arguments.writing(path) as file:
+        file.write(text.encode())
 
 
 def _known_as(name: str) -> str:
@@ -73,7 +101,7 @@ def _task(request: Request) -> Task:
     return task
 
 
-def _operator(request: Request, options: Options) -> Outcome:
+def _operator(request: Request, options: Options, curve: _Curve) -> Outcome:
     task, path, stop = _task(request), request.output, None
     _check_outputs([path] if path else [], request)
     log = Log(request.log, flushed=request.flush_cache, tasks={task.key}, earlier=request.load_log)
@@ -87,6 +115,14 @@ def _operator(request: Request, options: Options) -> Outcome:
     if path is not None:
         with arguments.writing(path) as file:
             file.write(kernel.source.encode())
+    if request.report is not None:
+        plan, after = kernel._package.plan, kernel.latency_us or kernel.predicted_us
+        times = None, after, kernel.schedule, None, kernel.spread_us
+        row = TaskReport(task.name, 1, len(kernel.history), *times, task.key)
+        run = plan.target.name, site.measures, (row,), tuple(kernel.history)
+        note = "an operator is checked against its definition"
+        report = Report(*run, None, after, None, note, options.elapsed, None, kernel.spread_us)
+        _write_report(request.report, [Tuned(task.name, report, plan.target, plan.launches)], curve)
     figures = "schedule", "latency_us", "spread_us", "predicted_us"
     result = {
         "task": task.name,
@@ -109,24 +145,35 @@ def _operator(request: Request, options: Options) -> Outcome:
     return show, stop
 
 
-def _networks(request: Request, options: Options) -> Outcome:
+def _networks(request: Request, options: Options, curve: _Curve) -> Outcome:
     paths, stop = _model_paths(request), None
     _check_outputs(paths, request)
-    savers: list[tuple[Callable[[Path], None], Any]]
     with site_for(request.device, request.target, request.address) as site:
         options.tell("reading the network")
         opened = [_opened(name, request) for name in request.names]
         log = log_for(opened, request.log, request.load_log, request.flush_cache)
         try:
-            savers = [(m.save, m.report) for m in tune_together(opened, site, log, options)]
+            models = tune_together(opened, site, log, options)
         except Interrupted as interrupted:
             if not interrupted.unfinished:
                 raise
-            stop = stopping.received()
-            savers = [(partial(archive.save, d.as_it_is()), r) for d, r in interrupted.unfinished]
-    for (save, _), path in zip(savers, paths, strict=True):
-        save(path)
-    reports: list[Report] = [report for _, report in savers]
+            stop, models = stopping.received(), []
+            for (draft, report), path in zip(interrupted.unfinished, paths, strict=True):
+                archive.save(draft.as_it_is(), path)
+            results = [(draft.plan, report) for draft, report in interrupted.unfinished]
+        else:
+            for model, path in zip(models, paths, strict=True):
+                model.save(path)
+            results = [(model._package.plan, model.report) for model in models]
+    reports: list[Report] = [report for _, report in results]
+    if request.report is not None:
+        traced = zip(models, opened, strict=False) if site.machine.has_gpu else ()
+        profiles = [_profile(model, network) for model, network in traced]
+        tuned = [
+            Tuned(name, report, plan.target, plan.launches, profile)
+            for name, (plan, report), profile in zip_longest(request.names, results, profiles)
+        ]
+        _write_report(request.report, tuned, curve)
     rows = list(zip(request.names, reports, paths, strict=True))
 
     def show(as_json: bool) -> None:
@@ -144,6 +191,14 @@ def _networks(request: Request, options: Options) -> Outcome:
     return show, stop
 
 
+def _profile(model: Model, network: Network) -> Profile | None:
+    try:
+        return model.profile(network.samples)
+    except Error as error:
+        warnings.warn(f"the report has no trace of a run: {error}", stacklevel=1)
+        return None
+
+
 def _as_json(name: str, report: Report, path: Path) -> dict[str, Any]:
     figures = asdict(replace(report, history=()))
     del figures["history"]
@@ -154,7 +209,7 @@ def _opened(name: str, request: Request) -> Network:
     shapes = arguments.read_shapes(request.shapes)
     try:
         inputs = arguments.read_inputs(request.inputs, arguments.input_names(name))
-        network = open_network(name, inputs, shapes, request.precision)
+        network = open_network(name, inputs, shapes, request.precision, None, request.keep_fp32)
         _ = network.program
     except Error as error:
         if len(request.names) == 1:
@@ -176,7 +231,9 @@ def _model_paths(request: Request) -> list[Path]:
 
 def _check_outputs(paths: Sequence[Path], request: Request) -> None:
     read = {Path(p).resolve() for p in (request.log, request.load_log, *request.names) if p}
-    for path in paths:
+    if request.report is not None and request.report.resolve() in map(Path.resolve, paths):
+        raise Error(f"--report and --output both name {request.report}")
+    for flag, path in [*(("--output", path) for path in paths), ("--report", request.report)]:
         arguments.check_folder(path)
-        if path.resolve() in read:
-            raise Error(f"--output would overwrite {path}, which this run uses; name another file")
+        if path is not None and path.resolve() in read:
+            raise Error(f"{flag} would overwrite {path}, which this run uses; name another file")

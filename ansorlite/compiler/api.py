@@ -21,7 +21,7 @@ from ansorlite.frontend.source import Source
 from ansorlite.ir.graph import Program
 from ansorlite.plan.log import Log, PathLike
 from ansorlite.runtime.archive import Package
-from ansorlite.tasks.extract import extract
+from ansorlite.runtime.tensors import Array
 from ansorlite.tasks.task import Task, tasks_of
 
 
@@ -32,9 +32,10 @@ def extract_tasks(
     shapes: Mapping[str, Any] | None = None,
     precision: str | None = None,
     outputs: Sequence[str] | None = None,
+    keep_fp32: Sequence[str] | None = None,
 ) -> list[Task]:
     """The distinct fused subgraphs of a network, each weighted by how often it occurs."""
-    return tasks_of(open_network(network, inputs, shapes, precision, outputs).program)
+    return tasks_of(open_network(network, inputs, shapes, precision, outputs, keep_fp32).program)
 
 
 def compile(
@@ -44,13 +45,14 @@ def compile(
     shapes: Mapping[str, Any] | None = None,
     precision: str | None = None,
     outputs: Sequence[str] | None = None,
+    keep_fp32: Sequence[str] | None = None,
     log: PathLike | None = None,
     device: str | None = None,
     target: str | None = None,
 ) -> Model:
     """Compile with the best schedules that the log knows, and predicted ones for the rest."""
     machine = machine_for(device, target, untuned=log is None)
-    opened = open_network(network, inputs, shapes, precision, outputs)
+    opened = open_network(network, inputs, shapes, precision, outputs, keep_fp32)
     is_fixed = not opened.is_open and not _depends_on_values(opened)
     records = Log(log, must_exist=True, tasks=opened.program.task_keys if is_fixed else None)
     if is_fixed:
@@ -61,12 +63,11 @@ def compile(
         if not _depends_on_values(sized):
             return compiled(sized, machine, records)
         importer = Importer(sized.model, sized.ports, sized.outputs)
-        return StagedModel(
-            sized.types,
-            names,
-            machine,
-            lambda answers: _built(extract(importer.graph(answers), precision), machine, records),
-        )
+
+        def stretch_after(answers: tuple[Array, ...]) -> Model:
+            return _built(sized.extracted(importer.graph(answers)), machine, records)
+
+        return StagedModel(sized.types, names, machine, stretch_after)
 
     if not opened.is_open:
         return specialised(opened)

@@ -38,8 +38,10 @@ class Kernel:
         history: Sequence[Trial] = (),
         latency_us: float | None = None,
         predicted_us: float | None = None,
+        spread_us: float | None = None,
     ) -> None:
         (self._launch,), self._device = package.plan.launches, machine.device
+        self._package = package
         self._binary = package.binaries.get(self._launch.spec.digest)
         #: A call packs weights just before the launch, which therefore must not start early.
         self._spec = replace(self._launch.spec, overlapped=False)
@@ -48,6 +50,8 @@ class Kernel:
         self.history = list(history)
         #: As measured on the GPU; None without one.
         self.latency_us = latency_us
+        #: Half the distance between the quartiles of those timings.
+        self.spread_us = spread_us
         #: The cost model's figure, given only when nothing could be measured.
         self.predicted_us = predicted_us
 

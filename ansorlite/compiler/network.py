@@ -18,7 +18,7 @@ from ansorlite.frontend import source
 from ansorlite.frontend.importer import check_operators, import_graph
 from ansorlite.frontend.nodes import needed
 from ansorlite.ir import dtypes
-from ansorlite.ir.graph import Program
+from ansorlite.ir.graph import Graph, Program
 from ansorlite.measure.samples import network_inputs
 from ansorlite.runtime.tensors import Array, to_numpy
 from ansorlite.tasks import modules, networks
@@ -55,7 +55,9 @@ class Network:
 
     @cached_property
     def program(self) -> Program:
-        graph = import_graph(self.model, self.ports, self.outputs, self.answers)
+        return self.extracted(import_graph(self.model, self.ports, self.outputs, self.answers))
+
+    def extracted(self, graph: Graph) -> Program:
         return extract(graph, self.precision, self.keep_fp32)
 
     @cached_property

@@ -194,7 +194,7 @@ def described(package: Package) -> Profile:
             str(launch.schedule),
             slot.track,
             launch.definition.flops,
-            _bytes(launch.definition),
+            bytes_moved(launch.definition),
             binaries[launch.spec.digest].registers if binaries else None,
         )
         for number, (launch, slot) in enumerate(zip(plan.launches, plan.slots, strict=True))
@@ -228,7 +228,7 @@ def timed(
         if busy:
             tflops, speed = row.flops / busy / 1e6, row.bytes / busy / 1e3
             reached = max(
-                tflops / _peak(plan.launches[n], plan.target), speed / plan.target.bandwidth
+                tflops / peak_tflops(plan.launches[n], plan.target), speed / plan.target.bandwidth
             )
             rows[n] = replace(row, tflops=tflops, gb_per_s=speed, roofline=reached)
     whole = statistics.median(latencies_us), _spread(latencies_us), idle, accounted
@@ -249,7 +249,7 @@ def _formulas(definition: Definition) -> list[Any]:
     return [whole(output.body) for output in definition.outputs]
 
 
-def _bytes(definition: Definition) -> int:
+def bytes_moved(definition: Definition) -> int:
     """Each element that is read or written, once. Of a table, only as many as are looked up."""
     loads = loads_in(*_formulas(definition))
     counts = {y: highest(y.size) for y in definition.outputs}
@@ -258,7 +258,7 @@ def _bytes(definition: Definition) -> int:
     return sum(count * dtypes.ITEMSIZE[tensor.dtype] for tensor, count in counts.items())
 
 
-def _peak(launch: Launch, target: Target) -> float:
+def peak_tflops(launch: Launch, target: Target) -> float:
     """The TFLOP/s of the units that could do its products, even if its schedule uses others."""
     totals = (node for node in walk(*_formulas(launch.definition)) if isinstance(node, Reduce))
     kinds = {launch.definition.operand_type(x.dtype) for x in totals if contraction(x)}

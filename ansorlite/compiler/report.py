@@ -42,6 +42,7 @@ class TaskReport:
     #: Half the distance between the quartiles of the timings; None unless they were measured.
     before_spread_us: float | None = None
     after_spread_us: float | None = None
+    key: str = ""
 
 
 @dataclass(frozen=True)
@@ -60,3 +61,15 @@ class Report:
     seconds: float
     before_spread_us: float | None = None
     after_spread_us: float | None = None
+
+    @property
+    def kind(self) -> str:
+        return "measured" if self.measured else "predicted"
+
+    @property
+    def shares(self) -> list[tuple[TaskReport, float | None]]:
+        """Each task with its part of the tasks' summed times, the largest first."""
+        spent = {task: task.weight * (task.after_us or 0.0) for task in self.tasks}
+        total = sum(spent.values())
+        ordered = sorted(self.tasks, key=lambda task: -spent[task])
+        return [(task, spent[task] / total if task.after_us else None) for task in ordered]

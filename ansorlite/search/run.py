@@ -136,13 +136,15 @@ class Run:
             str(launch.schedule),
             spread_of(before),
             spread_of(after),
+            task.key,
         )
 
     def _predicted(self, task: Task, launch: Launch) -> TaskReport:
         found = self.predictions.get(task.definition)
         before, after = (found.default_us, found.predicted_us) if found else (None, None)
         tried = sum(trial.task == task.name for trial in self.history)
-        return TaskReport(task.name, task.weight, tried, before, after, str(launch.schedule))
+        schedule = str(launch.schedule)
+        return TaskReport(task.name, task.weight, tried, before, after, schedule, key=task.key)
 
 
 def _merged(tasks: Sequence[Task]) -> list[Task]:

@@ -108,11 +108,8 @@ def schedule_all(tasks: Sequence[Task], site: Site, log: Log, options: Options) 
         is_same = package.plan.launches[0].spec.digest == best.candidate.spec.digest
         times, predicted = (best.times_us, best.predicted_us) if is_same else ((), None)
         own = [trial for trial in history if trial.task == task.name]
-        kernel = Kernel(
-            package, machine, own, statistics.median(times) if times else None, predicted
-        )
-        kernel.spread_us = spread_of(times)  # type: ignore[attr-defined, unused-ignore]
-        return kernel
+        latency = statistics.median(times) if times else None
+        return Kernel(package, machine, own, latency, predicted, spread_of(times))
 
     if site.measures:
         log.check_writable()

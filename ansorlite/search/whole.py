@@ -32,6 +32,7 @@ from ansorlite.search.stopping import stoppable
 from ansorlite.search.tuner import Tuner
 from ansorlite.sketches.space import OwnRule
 
+CHECKING = "checking the network"
 _SEARCH_SHARE = 0.72  # Of the budget; the rest is spent inside the networks.
 _CLOSING_SECONDS = 4.0  # Kept for building and checking each model.
 _MOST_INTERPRETED_STEPS = 5000
@@ -46,6 +47,7 @@ def tune_network(
     shapes: Mapping[str, Any] | None = None,
     precision: str | None = None,
     outputs: Sequence[str] | None = None,
+    keep_fp32: Sequence[str] | None = None,
     log: PathLike | None = None,
     load_log: PathLike | None = None,
     seed: int = 0,
@@ -87,7 +89,7 @@ def tune_network(
     )
     with stoppable(), site_for(device, target, address) as site:
         options.tell("reading the network")
-        opened = [open_network(network, inputs, shapes, precision, outputs)]
+        opened = [open_network(network, inputs, shapes, precision, outputs, keep_fp32)]
         return tune_together(opened, site, log_for(opened, log, load_log, flush_cache), options)[0]
 
 
@@ -166,7 +168,7 @@ def _by_predicting(run: Run, workers: Workers) -> None:
 
 def _finished(run: Run, entry: Entry, expected: Callable[[], Mapping[str, Array]]) -> Model:
     machine, latency = run.site.machine, run.report(entry).after_us
-    run.options.tell("checking the network", len(run.history), latency, measured=run.site.measures)
+    run.options.tell(CHECKING, len(run.history), latency, measured=run.site.measures)
     model = Model(run.draft(entry).built(), machine)
     steps = (
         found.programs * (found.steps + 1)
