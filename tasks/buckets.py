@@ -3,27 +3,13 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Container, Mapping
-from dataclasses import replace
+from collections.abc import Container
 from functools import lru_cache
-from typing import Any
 
-from ansorlite.ir.definition import Definition, canonical
-from ansorlite.ir.expr import Load, Reduce, reduction
-from ansorlite.ir.index import (
-    Axis,
-    Ix,
-    Shape,
-    Symbol,
-    bounds,
-    evaluate,
-    flatten,
-    product,
-    symbols_in,
-    unflatten,
-)
-from ansorlite.ir.node import Visit, rewriter
-from ansorlite.ir.tensor import Tensor, fresh_axes
+from ansorlite.ir.definition import Definition
+from ansorlite.ir.extents import Bucket, rebuilt
+from ansorlite.ir.index import Ix, Symbol, bounds, evaluate, product, symbols_in
+from ansorlite.ir.node import rewriter
 
 _MOST_BUCKETS = 12
 #: A bucket's largest tensor grows by at most this factor, if that takes few enough buckets.
@@ -32,12 +18,10 @@ _SPREAD = 2
 _TINY, _HUGE = 1 << 14, 1 << 23
 
 Box = tuple[Symbol, ...]
-#: Each symbol of a kernel, and its value in terms of the network's own.
-Sizes = tuple[tuple[Symbol, Ix], ...]
 
 
 @lru_cache(maxsize=1024)
-def buckets_of(definition: Definition) -> list[tuple[Definition, Sizes]]:
+def buckets_of(definition: Definition) -> list[tuple[Definition, Bucket]]:
     """Definitions that together do its work. At any sizes, one has all its symbols in range."""
     general, values = _renamed(definition)
     if (found := _in_rows(general)) is not None:
@@ -52,7 +36,7 @@ def buckets_of(definition: Definition) -> list[tuple[Definition, Sizes]]:
         boxes[place : place + 1] = _cut(general, boxes[place])
     return [
         (
-            _rebuilt(general, {old: new.index for old, new in zip(values, box, strict=True)}),
+            rebuilt(general, {old: new.index for old, new in zip(values, box, strict=True)}),
             tuple(zip(box, values.values(), strict=True)),
         )
         for box in boxes
@@ -92,7 +76,7 @@ def _renamed(definition: Definition) -> tuple[Definition, dict[Symbol, Ix]]:
         old: Symbol(f"n{number + 1}" if number else "n", old.low, old.high)
         for number, old in enumerate(dict.fromkeys([*seen, *definition.symbols]))
     }
-    general = _rebuilt(definition, {old: new.index for old, new in own.items()})
+    general = rebuilt(definition, {old: new.index for old, new in own.items()})
     return general, {new: old.index for old, new in own.items()}
 
 
@@ -107,49 +91,5 @@ def _in_rows(definition: Definition) -> tuple[Definition, Ix] | None:
         return None
     (count,) = counts
     rows = Symbol("rows", *bounds(count))
-    merged = _rebuilt(definition, {}, runs, rows.index)
+    merged = rebuilt(definition, {}, runs, rows.index)
     return (merged, count) if merged.symbols == (rows,) else None
-
-
-def _rebuilt(
-    definition: Definition,
-    values: Mapping[Symbol, Ix],
-    runs: Mapping[Tensor, slice] = {},
-    rows: Ix = 1,
-) -> Definition:
-    """With other values for its symbols, and each run of dimensions as one of `rows`."""
-    copies: dict[Tensor, Tensor] = {}
-    axes: dict[Axis, Ix] = {}
-
-    def joined(tensor: Tensor, each: Shape, whole: Ix) -> Shape:
-        run = runs[tensor]
-        return (*each[: run.start], whole, *each[run.stop :])
-
-    def rule(node: Any, visit: Visit) -> Any:
-        match node:
-            case Load(tensor, indices):
-                at = tuple(map(visit, indices))
-                if run := runs.get(tensor):
-                    at = joined(tensor, at, flatten(at[run], tensor.shape[run]))
-                return Load(copies[tensor], at)
-            case Reduce(op, over, body):
-                return reduction(op, [Axis(a.name, visit(a.extent)) for a in over], visit(body))
-            case Axis(name, extent):
-                return axes[node] if node in axes else Axis(name, visit(extent)).index
-        return values.get(node)
-
-    for tensor in definition.inputs + definition.stages:
-        shape = tuple(map(rewriter(rule), tensor.shape))
-        own = fresh_axes(joined(tensor, shape, rows) if tensor in runs else shape)
-        at = [axis.index for axis in own]
-        if run := runs.get(tensor):
-            at[run.start : run.start + 1] = unflatten(at[run.start], shape[run])
-        axes.update(zip(tensor.axes, at, strict=False))
-        copies[tensor] = replace(
-            tensor,
-            shape=tuple(axis.extent for axis in own),
-            axes=own if tensor.body is not None else (),
-            body=rewriter(rule)(tensor.body),
-        )
-    inputs, outputs = ([copies[t] for t in ts] for ts in (definition.inputs, definition.outputs))
-    return canonical(inputs, outputs, definition.precision, definition.part)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -15,10 +15,11 @@ from ansorlite.ir import dtypes
 from ansorlite.ir.definition import Definition, Part, canonical, inliner
 from ansorlite.ir.expr import Load
 from ansorlite.ir.graph import Buffer, Call, Graph, Program
-from ansorlite.ir.index import Ix, highest
+from ansorlite.ir.index import Ix, grouped, highest
 from ansorlite.ir.node import Visit, rewriter
 from ansorlite.ir.structure import contraction, outermost_reductions
 from ansorlite.ir.tensor import Tensor, compute, placeholder, topological
+from ansorlite.tasks.buckets import buckets_of
 from ansorlite.tasks.fusion import stored_stages
 from ansorlite.tasks.joining import joins
 from ansorlite.tasks.prologues import optional_fusions
@@ -96,13 +97,15 @@ class _Extraction:
         used = {name for call in self.calls for name in call.inputs}
         unused = set(self.constants) - used
         outputs = {name: self.homes[y].buffer.name for name, y in self.graph.outputs.items()}
+        calls = [variant for call in self.calls for variant in _in_buckets(call)]
+        is_ranged = any(call.bucket for call in calls)
         return Program(
             {name: self.homes[x].buffer.name for name, x in self.graph.inputs.items()},
             outputs,
             {name: buffer for name, buffer in self.buffers.items() if name not in unused},
             {name: value for name, value in self.constants.items() if name in used},
-            tuple(self.calls),
-            optional_fusions(self.calls, set(outputs.values())),
+            tuple(calls),
+            {} if is_ranged else optional_fusions(calls, set(outputs.values())),
         )
 
     def _type(self, root: Tensor) -> str:
@@ -207,7 +210,7 @@ class _Extraction:
             heavy = (s for s in self.groups[root] if s.reductions and s in self.graph.origins)
             kept = {notable[-1], *(self.graph.origins[stage][0] for stage in heavy)}
             notable = [name for name in notable if name in kept]
-        shape = "x".join(str(extent) for extent in definition.outputs[0].shape if extent != 1)
+        shape = "x".join(grouped(extent) for extent in definition.outputs[0].shape if extent != 1)
         lengths = [highest(r.extent) for stage in definition.stages for r in stage.reductions]
         return f"{'+'.join(notable)} {shape or 1}" + (f" over {max(lengths)}" if lengths else "")
 
@@ -255,6 +258,17 @@ class _Extraction:
                 return [*ordered[:-1], number, ordered[-1]] if len(kernels) > 1 else ordered
 
             self.homes[kernel.root] = _Home(result, locate)
+
+
+def _in_buckets(call: Call) -> list[Call]:
+    if not call.definition.symbols:
+        return [call]
+    variants = []
+    for definition, bucket in buckets_of(call.definition):
+        ranges = ", ".join(f"{value} in {own.low}..{own.high}" for own, value in bucket)
+        label = f"{call.label} ({ranges})"
+        variants.append(replace(call, definition=definition, label=label, bucket=bucket))
+    return variants
 
 
 def _side_by_side(definition: Definition, inputs: Sequence[Tensor], count: int) -> Definition:

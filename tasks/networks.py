@@ -5,7 +5,7 @@ from __future__ import annotations
 import importlib
 import io
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -23,8 +23,13 @@ class Example:
     module: nn.Module
     inputs: dict[str, torch.Tensor]
 
-    def to_onnx(self, *, opset: int = 17, dynamo: bool = False) -> bytes:
-        """Export the module; the TorchScript exporter is the default because it is much quicker."""
+    def to_onnx(
+        self, *, opset: int = 17, dynamo: bool = False, dimensions: Sequence[str | None] = ()
+    ) -> bytes:
+        """Export the module; the TorchScript exporter is the default because it is much quicker.
+
+        `dimensions` names those of every input's first ones that it leaves open.
+        """
         arguments = tuple(self.inputs.values())
         options: dict[str, Any] = {
             "input_names": list(self.inputs),
@@ -32,6 +37,8 @@ class Example:
             "opset_version": opset,
             "dynamo": dynamo,
         }
+        if axes := {number: name for number, name in enumerate(dimensions) if name}:
+            options["dynamic_axes"] = dict.fromkeys(self.inputs, axes)
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
             if dynamo:
@@ -137,7 +144,7 @@ def gpt2(batch: int, sequence: int = 128, **configuration: Any) -> Example:
     )
 
 
-NETWORKS: dict[str, Callable[[int], Example]] = {
+NETWORKS: dict[str, Callable[..., Example]] = {
     "tiny": lambda batch: _image_classifier(_Tiny(), batch, 32),
     "resnet18": partial(_torchvision, "resnet18"),
     "resnet50": partial(_torchvision, "resnet50"),
@@ -148,10 +155,15 @@ NETWORKS: dict[str, Callable[[int], Example]] = {
 }
 
 
-def example(name: str, batch: int = 1) -> Example:
+def dimensions(name: str) -> tuple[str, ...]:
+    """Those of a named network's inputs that can be chosen, in order."""
+    return ("batch", "sequence") if NETWORKS[name] in (bert, gpt2) else ("batch",)
+
+
+def example(name: str, batch: int = 1, **sizes: int) -> Example:
     """Build a named network. Its weights depend on the name and PyTorch's version alone."""
     if name not in NETWORKS:
         raise Error(f"no network is named {name!r}; the names are {', '.join(NETWORKS)}")
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(0)
-        return NETWORKS[name](batch)
+        return NETWORKS[name](batch, **sizes)

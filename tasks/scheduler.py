@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
@@ -53,14 +54,17 @@ class TaskScheduler:
         strategy: str = "gradient",
         early_stopping: int | None = None,
         fusions: Mapping[str, tuple[str, str]] | None = None,
+        mixes: Sequence[Mapping[str, int]] = (),
     ) -> None:
         """`early_stopping` retires a task after that many trials without a gain.
 
         `fusions` has the keys of optional tasks, each with the two whose work it would do.
+        `mixes` has the calls of each task at several sizes of a network with ranges. The aim is
+        then the geometric mean of its latencies, so that small sizes count as much as large ones.
         """
         check_strategy(strategy)
         self.progress = {task.key: Progress(task) for task in tasks}
-        self.fusions = fusions or {}
+        self.fusions, self._mixes = fusions or {}, mixes
         self._strategy, self._patience = strategy, early_stopping or math.inf
         self._kinds = {task.key: _kind(task) for task in tasks}
 
@@ -68,7 +72,7 @@ class TaskScheduler:
     def latency(self) -> float:
         """The sum of the best times by weight, without the optional tasks."""
         states = (state for key, state in self.progress.items() if key not in self.fusions)
-        return sum(state.task.weight * state.best for state in states)
+        return sum(state.task.weight * state.best for state in states if state.task.weight)
 
     def is_hopeful(self, key: str) -> bool:
         """Whether the task is needed, or has come near the two that it would replace."""
@@ -111,9 +115,21 @@ class TaskScheduler:
         is_warm = least.granted >= _WARM_UP and all(state.curve for state in live)
         if self._strategy == "round-robin" or not is_warm:
             return least.task
-        return max(live, key=lambda state: (self._gain(state), -state.granted)).task
+        weights = self._weights()
+        return max(live, key=lambda s: (self._gain(s, weights[s.task.key]), -s.granted)).task
 
-    def _gain(self, state: Progress) -> float:
+    def _weights(self) -> dict[str, float]:
+        """By how much each task's time changes what is to be made small."""
+        states, mixed = self.progress, defaultdict[str, float](float)
+        for mix in self._mixes:
+            times = (calls * states[key].best for key, calls in mix.items())
+            total = sum(filter(math.isfinite, times)) or 1.0
+            for key, calls in mix.items():
+                mixed[key] += calls / total / len(self._mixes)
+        scale = 1 / self.latency if self._mixes and self.latency else 1.0
+        return {key: mixed.get(key, state.task.weight * scale) for key, state in states.items()}
+
+    def _gain(self, state: Progress, weight: float) -> float:
         """The expected drop in the network's latency for one more trial."""
         best, trials = state.best, max(state.granted, 1)
         if not math.isfinite(best):
@@ -129,7 +145,7 @@ class TaskScheduler:
         # Both hopes fade as trials pass; small tasks never reach a large relative's speed.
         lag = best - _BETA * state.task.flops / fastest if fastest else 0.0
         hope = (best + max(lag, 0.0) / 2) / trials
-        return state.task.weight * (_ALPHA * recent + (1 - _ALPHA) * hope)
+        return weight * (_ALPHA * recent + (1 - _ALPHA) * hope)
 
 
 def _kind(task: Task) -> tuple[bool, ...]:

@@ -1,4 +1,4 @@
-"""The report's charts, as SVG. A launch's mark names it when pointed at, and links to its source."""
+"""The report's charts, as SVG. A launch's mark shows its name, and links to its source."""
 
 from __future__ import annotations
 
@@ -66,7 +66,7 @@ def roofline(marks: Sequence[Mark], bandwidth: float, kind: str) -> str:
         for number, (mark, intensity) in enumerate(zip(marks, intensities, strict=True)):
             size = 4 + 10 * (mark.busy_us / longest) ** 0.5
             style = {"ms": size, "alpha": 0.6, "color": _COLOURS[kind], "gid": f"mark{number}"}
-            axes.plot(intensity, mark.flops / mark.busy_us / 1e6, "o", **style)  # type: ignore[arg-type]
+            axes.plot(intensity, mark.flops / mark.busy_us / 1e6, "o", **style)
         for axis in axes.xaxis, axes.yaxis:
             axis.set_major_formatter("{x:g}")
             axis.set_minor_formatter("")

@@ -140,12 +140,12 @@ def show_report(report: Report) -> None:
     lines = [tally(report.history, report.seconds)]
     times = "{} us before, {} us after".format(*before_and_after(report))
     if report.measured:
-        lines.append(f"Network, measured on {report.target}: {times}")
+        lines.append(f"Network, measured on {report.where}: {times}")
         lines.append("Tasks were timed alone, and the network as one CUDA graph.")
         lines.append("Times are medians, +- half the distance between their quartiles.")
     else:
         lines += [
-            f"Network, predicted for {report.target}: {times}",
+            f"Network, predicted for {report.where}: {times}",
             "No GPU was used: nothing was measured, and nothing was written to a log.",
             "The cost model chose the kernels, they were compiled for the target, and a sample "
             "of each one's tiles was checked in Triton's interpreter.",

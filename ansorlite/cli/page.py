@@ -44,9 +44,9 @@ def page(tuned: Sequence[Tuned], curve: Sequence[tuple[float, float]]) -> str:
     first = tuned[0].report
     title = f"Tuning {', '.join(each.name for each in tuned)}"
     if first.measured:
-        notice = f"Times were measured on {first.target}."
+        notice = f"Times were measured on {first.where}."
     else:
-        notice = f"No GPU was used. Every time is the cost model's prediction for {first.target}."
+        notice = f"No GPU was used. Every time is the cost model's prediction for {first.where}."
         curve = _predicted_curve([each.report for each in tuned])
     parts = [
         f"<h1>{_text(title)}</h1>",
@@ -205,7 +205,7 @@ def _marks(tuned: Tuned, number: int) -> Iterator[charts.Mark]:
             start, end = now, (now := now + (busy or 0.0))
         if start is not None and end is not None and busy is not None:
             title = f"{place}: {launch.label}, {busy:.2f} µs {tuned.report.kind}"
-            work = launch.definition.flops, bytes_moved(launch.definition)
+            work = launch.settled.flops, bytes_moved(launch.settled)
             peak = peak_tflops(launch, tuned.target)
             yield charts.Mark(title, _anchor(launch, number), start, end, busy, *work, peak)
 

@@ -158,7 +158,7 @@ def _networks(request: Request, options: Options, curve: _Curve) -> Outcome:
             if not interrupted.unfinished:
                 raise
             stop, models = stopping.received(), []
-            for (draft, report), path in zip(interrupted.unfinished, paths, strict=True):
+            for (draft, _), path in zip(interrupted.unfinished, paths, strict=True):
                 archive.save(draft.as_it_is(), path)
             results = [(draft.plan, report) for draft, report in interrupted.unfinished]
         else:
@@ -170,7 +170,7 @@ def _networks(request: Request, options: Options, curve: _Curve) -> Outcome:
         traced = zip(models, opened, strict=False) if site.machine.has_gpu else ()
         profiles = [_profile(model, network) for model, network in traced]
         tuned = [
-            Tuned(name, report, plan.target, plan.launches, profile)
+            Tuned(name, report, plan.target, plan.at().launches, profile)
             for name, (plan, report), profile in zip_longest(request.names, results, profiles)
         ]
         _write_report(request.report, tuned, curve)
@@ -193,7 +193,7 @@ def _networks(request: Request, options: Options, curve: _Curve) -> Outcome:
 
 def _profile(model: Model, network: Network) -> Profile | None:
     try:
-        return model.profile(network.samples)
+        return model.profile(None if network.has_ranges else network.samples)
     except Error as error:
         warnings.warn(f"the report has no trace of a run: {error}", stacklevel=1)
         return None

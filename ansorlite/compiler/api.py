@@ -3,21 +3,22 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
 from ansorlite.compiler.assembly import assemble, plan_of, spaces_of
 from ansorlite.compiler.choosing import choose
 from ansorlite.compiler.machine import Machine, machine_for
-from ansorlite.compiler.model import Model, OpenModel
-from ansorlite.compiler.network import Network, open_network
+from ansorlite.compiler.model import Model, OpenModel, Shapes
+from ansorlite.compiler.network import Network, Unranged, open_network
 from ansorlite.compiler.staged import StagedModel
 from ansorlite.compiler.untuned import first_choice
 from ansorlite.cost_model.model import CostModel
+from ansorlite.errors import Error
 from ansorlite.frontend.folding import Undecided
-from ansorlite.frontend.importer import Importer
-from ansorlite.frontend.source import Source
+from ansorlite.frontend.importer import Importer, wanted_outputs
+from ansorlite.frontend.source import Port, Source
 from ansorlite.ir.graph import Program
 from ansorlite.plan.log import Log, PathLike
 from ansorlite.runtime.archive import Package
@@ -53,33 +54,52 @@ def compile(
     """Compile with the best schedules that the log knows, and predicted ones for the rest."""
     machine = machine_for(device, target, untuned=log is None)
     opened = open_network(network, inputs, shapes, precision, outputs, keep_fp32)
-    is_fixed = not opened.is_open and not _depends_on_values(opened)
-    records = Log(log, must_exist=True, tasks=opened.program.task_keys if is_fixed else None)
-    if is_fixed:
-        return compiled(opened, machine, records)
-    names = [y.name for y in opened.model.graph.output if outputs is None or y.name in outputs]
-
-    def specialised(sized: Network) -> Model:
-        if not _depends_on_values(sized):
-            return compiled(sized, machine, records)
-        importer = Importer(sized.model, sized.ports, sized.outputs)
-
-        def stretch_after(answers: tuple[Array, ...]) -> Model:
-            return _built(sized.extracted(importer.graph(answers)), machine, records)
-
-        return StagedModel(sized.types, names, machine, stretch_after)
-
-    if not opened.is_open:
-        return specialised(opened)
-    return OpenModel(opened.types, names, lambda sizes: specialised(opened.sized(sizes)))
+    return model_for(opened, machine, log)
 
 
-def _depends_on_values(network: Network) -> bool:
+def model_for(network: Network, machine: Machine, log: PathLike | Log | None) -> Model:
+    """With one set of kernels if that can serve every input. Else it compiles as it runs."""
+    names, types = wanted_outputs(network.model, network.outputs), network.types
+    cause = None if network.is_open else _obstacle(network)
+    is_whole = not network.is_open and cause is None
+    if not isinstance(records := log, Log):
+        tasks = network.program.task_keys if is_whole else None
+        records = Log(records, must_exist=True, tasks=tasks)
+    if is_whole:
+        return compiled(network, machine, records)
+    if network.is_open:
+        return OpenModel(types, names, _specialiser(network.sized, machine, records))
+    if network.has_ranges:
+        warnings.warn(f"each new size will be compiled when it is run, since {cause}", stacklevel=3)
+        return OpenModel(types, names, _specialiser(network.fixed, machine, records))
+    importer = Importer(network.model, network.ports, network.outputs)
+
+    def stretch_after(answers: tuple[Array, ...]) -> Model:
+        return _built(network.extracted(importer.graph(answers)), machine, records)
+
+    return StagedModel(types, names, machine, stretch_after)
+
+
+def _obstacle(network: Network) -> Error | None:
     try:
         _ = network.program
-    except Undecided:
-        return True
-    return False
+    except (Undecided, Unranged) as error:
+        return error
+    return None
+
+
+def _specialiser(
+    narrowed: Callable[[Shapes], Network], machine: Machine, log: Log
+) -> Callable[[Shapes], Model]:
+    models: dict[tuple[Port, ...], Model] = {}
+
+    def specialised(shapes: Shapes) -> Model:
+        network = narrowed(shapes)
+        if (key := tuple(network.ports)) not in models:
+            models[key] = model_for(network, machine, log)
+        return models[key]
+
+    return specialised
 
 
 def compiled(network: Network, machine: Machine, log: Log) -> Model:

@@ -12,7 +12,7 @@ from ansorlite.compiler.choosing import fused_calls, preferences, verdicts
 from ansorlite.compiler.machine import Machine
 from ansorlite.errors import WrongAnswer
 from ansorlite.ir.definition import Definition
-from ansorlite.ir.graph import Program
+from ansorlite.ir.graph import Call, Program
 from ansorlite.measure.bench import Bench
 from ansorlite.plan.kernel import Binary, KernelSpec
 from ansorlite.plan.log import Log
@@ -35,14 +35,14 @@ def plan_of(program: Program, target: Target, chosen: Sequence[Candidate], track
         fusion = program.fusions[number]
         nodes = dict.fromkeys(calls.pop(fusion.producer).nodes + calls[number].nodes)
         calls[number] = replace(fusion.call, nodes=tuple(nodes))
-    steps = tuple(
-        Launch(
-            c.definition, chosen[n].schedule, chosen[n].spec, c.inputs, c.outputs, c.label, c.nodes
-        )
-        for n, c in calls.items()
-    )
+    steps = tuple(_launch(call, chosen[number]) for number, call in calls.items())
     ends = program.inputs, program.outputs
     return Plan(target, *ends, program.buffers, program.constants, steps, tracks)
+
+
+def _launch(call: Call, candidate: Candidate) -> Launch:
+    kernel = call.definition, candidate.schedule, candidate.spec
+    return Launch(*kernel, call.inputs, call.outputs, call.label, call.nodes, call.bucket)
 
 
 def with_kernels(plan: Plan, change: Callable[[Launch], Candidate | None]) -> Plan:

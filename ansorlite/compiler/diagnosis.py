@@ -14,7 +14,7 @@ import onnx
 import torch
 
 from ansorlite.compiler import verify
-from ansorlite.compiler.api import compiled
+from ansorlite.compiler.api import model_for
 from ansorlite.compiler.machine import Machine
 from ansorlite.compiler.network import Network
 from ansorlite.compiler.staged import StagedModel
@@ -31,7 +31,7 @@ from ansorlite.ir.structure import factors, loads_in, outermost_reductions
 from ansorlite.ir.tensor import Tensor
 from ansorlite.measure.oracle import Oracle
 from ansorlite.measure.reference import evaluate
-from ansorlite.plan.log import Log, PathLike
+from ansorlite.plan.log import PathLike
 from ansorlite.plan.plan import Launch
 from ansorlite.runtime.archive import Package
 from ansorlite.runtime.device import Device, Scratch
@@ -99,23 +99,14 @@ def examine(
     """The outputs of the model as a user would run it decide. The rest only explains."""
     names = [y.name for y in network.model.graph.output]
     try:
-        records = Log(log, must_exist=True, tasks=network.program.task_keys)
-        model = compiled(network, machine, records)
+        network = replace(network, given=network.fixed().samples)
     except Undecided:
-        if network.given is None:
-            raise Error("shapes or branches depend on the inputs' values; give inputs") from None
-        records = Log(log, must_exist=True)
-        model = StagedModel(
-            network.types,
-            names,
-            machine,
-            lambda answers: compiled(replace(network, answers=answers), machine, records),
-        )
+        raise Error("shapes or branches depend on the inputs' values; give inputs") from None
+    model = model_for(network, machine, log)
     expected = verify.by_onnxruntime(network.path or network.model, names, network.samples)
     got, again = model.run(network.samples), model.run(network.samples)
-    parts = list(model._stretches.values()) if isinstance(model, StagedModel) else [model]
     if tolerance is None:
-        definitions = [x.definition for part in parts for x in part._package.plan.launches]
+        definitions = [x.definition for package in model._packages for x in package.plan.launches]
         types = {tensor.dtype for d in definitions for tensor in d.inputs + d.stages}
         tolerance = 0.0 if types.isdisjoint(dtypes.FLOATS) else verify.tolerance_of(definitions)
     outputs = tuple(_compared(name, got[name], expected[name], tolerance) for name in names)
@@ -126,9 +117,12 @@ def examine(
     if is_right:
         return verdict
     try:
+        fixed = network.fixed()
+        if fixed is not network:  # Its tensors can be named, but its kernels are others.
+            model = model_for(fixed, machine, log)
         if isinstance(model, StagedModel):
             raise Error("shapes or branches depend on the inputs' values")
-        return replace(verdict, first=_first(network, model._package, machine.device, tolerance))
+        return replace(verdict, first=_first(fixed, model._package, machine.device, tolerance))
     except Error as error:
         return replace(verdict, note=str(error))
 
@@ -168,7 +162,7 @@ def _first(network: Network, package: Package, device: Device, tolerance: float)
     if (pair := next((pair for pair in found if not pair[1].agrees), None)) is None:
         raise Error(
             "every tensor is right when the kernels run one at a time, so the fault lies in how "
-            "they overlap or share memory; please report it"
+            "they overlap, share memory or serve a range; please report it"
         )
     x, comparison = pair
     # A node can take several launches, of which only the last gives a tensor with a name.

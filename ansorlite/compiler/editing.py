@@ -13,7 +13,9 @@ from ansorlite.compiler.exporting import imported
 from ansorlite.compiler.machine import Machine
 from ansorlite.errors import Error, WrongAnswer
 from ansorlite.ir.definition import Definition
+from ansorlite.ir.extents import probes, sizes_to_check
 from ansorlite.measure.bench import Bench
+from ansorlite.measure.fences import Fences
 from ansorlite.measure.oracle import Oracle
 from ansorlite.measure.samples import network_inputs
 from ansorlite.plan.kernel import Binary, KernelSpec
@@ -23,8 +25,6 @@ from ansorlite.runtime.build import build
 from ansorlite.runtime.device import Device, Scratch
 from ansorlite.runtime.engine import Engine
 from ansorlite.runtime.tensors import from_numpy, packed, ready, settled, to_numpy
-
-_FENCE_BYTES, _FENCE_VALUE = 1 << 20, 0xA5
 
 
 def with_kernel(
@@ -50,7 +50,7 @@ def with_kernel(
         if not machine.has_gpu:
             return result, None
         assert binary is not None
-        _check_in_network(package, result, machine.device)
+        _check_in_network(package, result, new, machine.device)
         return result, _time_alone(new, binary, machine.device)
     except Error as error:
         raise type(error)(f"the kernel in {path} is refused: {error}") from error
@@ -70,14 +70,13 @@ def _built(spec: KernelSpec, package: Package) -> Binary | None:
 
 def _check(definition: Definition, spec: KernelSpec, binary: Binary | None, device: Device) -> None:
     """An edit can do what no generated kernel does: write an input, or leave a counter set."""
-    smaller = {s.name: max(s.low, s.high // 2 - 1) for s in definition.symbols}
-    for sizes in [None, smaller] if smaller else [None]:
+    for sizes in sizes_to_check(definition.symbols):
         oracle, scratch = Oracle(definition, device.where, sizes), Scratch(device.where)
         before, inputs = (list(map(packed, oracle.inputs, spec.packings)) for _ in range(2))
         scratch.make_room(spec)
-        fences: list[torch.Tensor] = []
-        scratch.partials, scratch.arrivals, *outputs = (
-            _fenced(x, fences) for x in (scratch.partials, scratch.arrivals, *oracle.poisoned())
+        fences = Fences()
+        scratch.partials, scratch.arrivals, *outputs = map(
+            fences.around, (scratch.partials, scratch.arrivals, *oracle.poisoned())
         )
         run = device.bind(spec, binary, [*map(settled, inputs), *outputs], oracle.sizes, scratch)
         try:
@@ -91,24 +90,16 @@ def _check(definition: Definition, spec: KernelSpec, binary: Binary | None, devi
             raise WrongAnswer(complaint)
         if not all(map(torch.equal, inputs, before)):
             raise WrongAnswer("it writes to an input")
-        if any((fence != _FENCE_VALUE).any() for fence in fences):
+        if not fences.are_whole:
             raise WrongAnswer("it writes outside its tensors")
         if scratch.arrivals.any():
             raise WrongAnswer("it does not set its arrival counters back to 0")
 
 
-def _fenced(tensor: torch.Tensor, fences: list[torch.Tensor]) -> torch.Tensor:
-    """A copy between two stretches of known bytes, which join `fences`. A GPU checks no bounds."""
-    memory = tensor.new_full((tensor.nbytes + 2 * _FENCE_BYTES,), _FENCE_VALUE, dtype=torch.uint8)
-    before, inside, after = memory.split([_FENCE_BYTES, tensor.nbytes, _FENCE_BYTES])
-    fences += before, after
-    copy: torch.Tensor = inside.view(tensor.dtype).view(tensor.shape)
-    return copy.copy_(tensor)
-
-
-def _check_in_network(old: Package, new: Package, device: Device) -> None:
+def _check_in_network(old: Package, new: Package, launch: Launch, device: Device) -> None:
     """Only here does it overlap with other kernels."""
-    samples = network_inputs(old.plan)
+    sizes = next(filter(launch.runs_at, probes(old.plan.symbols)), None)
+    samples = network_inputs(old.plan.at(sizes))
     inputs = {name: ready(from_numpy(x), device.where) for name, x in samples.items()}
     expected, got = (
         {

@@ -85,6 +85,8 @@ class Kernel:
         given = calling.tensors_for(types, calling.by_name(list(types), inputs))
         declared = {x.name: x.shape for x in definition.inputs}
         sizes = symbol_sizes(declared, {name: tensor.shape for name, tensor in given.items()})
+        if hidden := [symbol.name for symbol in definition.symbols if symbol.name not in sizes]:
+            raise Error(f"its inputs do not show {hidden}, so it runs only inside its network")
         tensors = [ready(tensor, where) for tensor in given.values()]
         for slot, packing in enumerate(spec.packings):
             if packing is not None:

@@ -28,6 +28,8 @@ from ansorlite.runtime.tensors import as_tensor, ready
 if TYPE_CHECKING:
     from ansorlite.compiler.report import Report
 
+Shapes = Mapping[str, tuple[int, ...]]
+
 
 class Model:
     """Made by `compile`, `tune_network` and `load`. Calls from several threads take turns."""
@@ -52,7 +54,12 @@ class Model:
     @property
     def sources(self) -> list[str]:
         """The Triton source of each launch, in order."""
-        return [launch.spec.source for launch in self._package.plan.launches]
+        return [x.spec.source for package in self._packages for x in package.plan.launches]
+
+    @property
+    def _packages(self) -> list[Package]:
+        """All that have been compiled for it."""
+        return [self._package]
 
     @cached_property
     def _engine(self) -> Engine:
@@ -101,7 +108,7 @@ class Model:
         if not hasattr(self, "_package"):
             raise Error(
                 f"{feature} needs one set of kernels, but this model's depend on the sizes or "
-                "values of its inputs; give every dimension a size in shapes, if that is the cause"
+                "values of its inputs; give every dimension a size or a range, if that is the cause"
             )
         return self._package
 
@@ -147,7 +154,7 @@ class OpenModel(Model):
         self,
         types: Mapping[str, str],
         outputs: list[str],
-        specialise: Callable[[Mapping[str, tuple[int, ...]]], Model],
+        specialise: Callable[[Shapes], Model],
     ) -> None:
         self._types, self._outputs, self._specialise = dict(types), outputs, specialise
         self._models: dict[object, Model] = {}
@@ -158,8 +165,8 @@ class OpenModel(Model):
         return list(self._outputs)
 
     @property
-    def sources(self) -> list[str]:
-        return [source for model in self._models.values() for source in model.sources]
+    def _packages(self) -> list[Package]:
+        return [x for model in dict.fromkeys(self._models.values()) for x in model._packages]
 
     def run(
         self, inputs: Mapping[str, Any], out: Mapping[str, Any] | None = None
@@ -173,7 +180,7 @@ class OpenModel(Model):
         return self._models[key].run(inputs, out)
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        raise Error("a model with open dimensions cannot be saved; give each a size in shapes")
+        raise Error("a model with open dimensions cannot be saved; give each a size or a range")
 
     def __repr__(self) -> str:
         return f"Model({self.inputs} -> {self.outputs}, with open dimensions)"

@@ -13,16 +13,21 @@ import onnx
 import torch
 
 from ansorlite.compiler import calling
-from ansorlite.errors import Error, expect
+from ansorlite.errors import Error, Unsupported, expect
 from ansorlite.frontend import source
 from ansorlite.frontend.importer import check_operators, import_graph
 from ansorlite.frontend.nodes import needed
 from ansorlite.ir import dtypes
+from ansorlite.ir.extents import modest_size
 from ansorlite.ir.graph import Graph, Program
 from ansorlite.measure.samples import network_inputs
-from ansorlite.runtime.tensors import Array, to_numpy
+from ansorlite.runtime.tensors import Array, concrete, symbol_sizes, to_numpy
 from ansorlite.tasks import modules, networks
 from ansorlite.tasks.extract import extract
+
+
+class Unranged(Unsupported):
+    """The network compiles for one size at a time, but not for its ranges."""
 
 
 @dataclass(frozen=True)
@@ -35,8 +40,6 @@ class Network:
     precision: str | None
     outputs: Sequence[str] | None
     given: Mapping[str, Array] | None = None
-    #: If not None, the program is the stretch of a run that follows these values.
-    answers: tuple[Array, ...] | None = None
     keep_fp32: frozenset[str] = frozenset()
     #: Of the inputs that are generated.
     seed: int = 0
@@ -47,15 +50,46 @@ class Network:
 
     @property
     def is_open(self) -> bool:
-        return bool(source.open_dimensions(self.ports))
+        """Whether a dimension has neither a size nor a range."""
+        return not all(source.has_range(d, self.ranges) for d in source.open_dimensions(self.ports))
+
+    @property
+    def has_ranges(self) -> bool:
+        return not self.is_open and bool(source.open_dimensions(self.ports))
 
     def sized(self, shapes: Mapping[str, Sequence[int]]) -> Network:
+        """With these inputs' sizes for the dimensions that have no range."""
         sizes = source.sizes_from(self.ports, shapes, self.ranges)
+        ranges = {name: (size, size) for name, size in sizes.items() if "+" not in name}
+        ranges |= self.ranges
+        fixed = {name: size for name, size in sizes.items() if not source.varies(name, ranges)}
+        return replace(self, ports=source.with_sizes(self.ports, fixed), ranges=ranges)
+
+    def fixed(self, shapes: Mapping[str, Sequence[int]] | None = None) -> Network:
+        """With these inputs' sizes, or else the samples', for every dimension."""
+        if shapes is None and not self.has_ranges:
+            return self
+        sizes = source.sizes_from(self.ports, shapes or self._sample_shapes, self.ranges)
         return replace(self, ports=source.with_sizes(self.ports, sizes))
+
+    @property
+    def _sample_shapes(self) -> dict[str, tuple[int, ...]]:
+        if self.given is not None:
+            return {name: x.shape for name, x in self.given.items()}
+        modest = {name: (modest_size(*ends),) * 2 for name, ends in self.ranges.items()}
+        shapes = source.symbolic_shapes(self.ports, modest)
+        return {name: concrete(shape, {}) for name, shape in shapes.items()}
 
     @cached_property
     def program(self) -> Program:
-        return self.extracted(import_graph(self.model, self.ports, self.outputs, self.answers))
+        try:
+            graph = import_graph(self.model, self.ports, self.outputs, ranges=self.ranges)
+            return self.extracted(graph)
+        except Error as error:
+            if not self.has_ranges:
+                raise
+            _ = self.fixed().program  # If that fails too, the ranges are not to blame.
+            raise Unranged(f"one set of kernels cannot serve the ranges: {error}") from error
 
     def extracted(self, graph: Graph) -> Program:
         return extract(graph, self.precision, self.keep_fp32)
@@ -65,7 +99,9 @@ class Network:
         """The user's inputs, or else valid ones: indices within their tables, masks of ones."""
         if self.given is not None:
             return self.given
-        return network_inputs(self.program, self.seed)
+        declared = {name: self.program.buffers[b].shape for name, b in self.program.inputs.items()}
+        sizes = symbol_sizes(declared, self._sample_shapes)
+        return network_inputs(self.program.at(sizes), self.seed)
 
 
 def open_network(
@@ -121,8 +157,16 @@ def _kept_nodes(model: onnx.ModelProto, names: Sequence[str]) -> frozenset[str]:
 def _built_in(
     name: str, inputs: Mapping[str, Any] | None, shapes: dict[str, Any]
 ) -> tuple[bytes, Mapping[str, Any], dict[str, Any]]:
-    batch = shapes.pop("batch", len(next(iter(inputs.values()))) if inputs else 1)
-    if not isinstance(batch, int) or batch < 1:
-        raise Error(f"the batch of a built-in network is one positive size, not {batch!r}")
-    example = networks.example(name, batch)
-    return example.to_onnx(), inputs or example.inputs, shapes
+    """Its dimensions are `batch` and, if it reads text, `sequence`."""
+    first = next(iter(inputs.values())).shape if inputs else ()
+    sizes = dict(zip(networks.dimensions(name), first, strict=False))
+    ranges = {d: source.as_range(d, shapes[d]) for d in networks.dimensions(name) if d in shapes}
+    for dimension, (low, high) in ranges.items():
+        if not high:
+            raise Error(f"the {dimension} of a built-in network is a positive size, not 0")
+        sizes[dimension] = modest_size(low, high)
+        if low == high:
+            del shapes[dimension]
+    example = networks.example(name, **sizes)
+    open_ = [d if d in shapes else None for d in networks.dimensions(name)]
+    return example.to_onnx(dimensions=open_), inputs or example.inputs, shapes

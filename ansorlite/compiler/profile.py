@@ -21,6 +21,7 @@ from ansorlite.errors import Error
 from ansorlite.ir import dtypes
 from ansorlite.ir.definition import Definition, inliner
 from ansorlite.ir.expr import Reduce
+from ansorlite.ir.extents import own_sizes
 from ansorlite.ir.index import highest
 from ansorlite.ir.node import walk
 from ansorlite.ir.structure import contraction, loads_in, span
@@ -31,8 +32,9 @@ from ansorlite.measure.timing import time_us
 from ansorlite.plan.plan import If, Launch
 from ansorlite.plan.target import Target
 from ansorlite.runtime.archive import Package
+from ansorlite.runtime.device import grid_of
 from ansorlite.runtime.engine import Engine
-from ansorlite.runtime.tensors import ready
+from ansorlite.runtime.tensors import ready, sizes_for
 
 #: Nominal TFLOP/s of one multiprocessor in fp32, without its tensor cores, by architecture.
 _PLAIN_TFLOPS = {80: 0.18, 86: 0.43, 89: 0.65, 90: 0.51}
@@ -162,11 +164,16 @@ def profile(package: Package, machine: Machine, inputs: Mapping[str, Any] | None
         raise Error("a model that branches cannot be profiled")
     types = {name: plan.buffers[buffer].dtype for name, buffer in plan.inputs.items()}
     given = calling.tensors_for(types, network_inputs(plan) if inputs is None else inputs)
-    for name, x in given.items():
-        if list(x.shape) != (shape := list(map(highest, plan.buffers[plan.inputs[name]].shape))):
-            raise Error(f"{name!r} must have the shape {shape}, not {list(x.shape)}")
+    sizes = sizes_for(plan, given)
     if not package.binaries:
         package = assemble(plan, machine)
+    found = _profile(replace(package, plan=package.plan.at(sizes)), machine, given)
+    numbers = (number for number, launch in enumerate(plan.launches) if launch.runs_at(sizes))
+    rows = (replace(row, launch=n) for row, n in zip(found.kernels, numbers, strict=True))
+    return replace(found, kernels=tuple(rows))
+
+
+def _profile(package: Package, machine: Machine, given: Mapping[str, torch.Tensor]) -> Profile:
     if not machine.has_gpu:
         return described(package)
     engine = Engine(package.plan, machine.device, package.binaries)
@@ -189,12 +196,12 @@ def described(package: Package) -> Profile:
             number,
             launch.label,
             launch.nodes,
-            tuple(map(_shape, launch.definition.inputs)),
-            tuple(map(_shape, launch.definition.outputs)),
+            tuple(map(_shape, launch.settled.inputs)),
+            tuple(map(_shape, launch.settled.outputs)),
             str(launch.schedule),
             slot.track,
-            launch.definition.flops,
-            bytes_moved(launch.definition),
+            launch.settled.flops,
+            bytes_moved(launch.settled),
             binaries[launch.spec.digest].registers if binaries else None,
         )
         for number, (launch, slot) in enumerate(zip(plan.launches, plan.slots, strict=True))
@@ -208,7 +215,7 @@ def timed(
     """`latencies_us` are of whole runs, and `trace` has the kernel events of others."""
     plan = package.plan
     looks = [
-        (highest(x.spec.grid[0]), x.spec.grid[1], package.binaries[x.spec.digest].threads)
+        (*grid_of(x.spec, own_sizes(x.bucket, {}) or {}), package.binaries[x.spec.digest].threads)
         for x in plan.launches
     ]
     runs = sorted(timeline.replays(trace, looks, plan.slots), key=lambda run: run.period)

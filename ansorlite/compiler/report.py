@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 
 
 @dataclass(frozen=True)
@@ -61,15 +62,22 @@ class Report:
     seconds: float
     before_spread_us: float | None = None
     after_spread_us: float | None = None
+    #: With ranges, the sizes that weights and the network's times are for: the highest.
+    sizes: Mapping[str, int] = field(default_factory=dict)
 
     @property
     def kind(self) -> str:
         return "measured" if self.measured else "predicted"
 
     @property
+    def where(self) -> str:
+        sizes = ", ".join(f"{name}={size}" for name, size in self.sizes.items())
+        return f"{self.target} at {sizes}" if sizes else self.target
+
+    @property
     def shares(self) -> list[tuple[TaskReport, float | None]]:
         """Each task with its part of the tasks' summed times, the largest first."""
         spent = {task: task.weight * (task.after_us or 0.0) for task in self.tasks}
-        total = sum(spent.values())
+        total = sum(spent.values()) or 1.0
         ordered = sorted(self.tasks, key=lambda task: -spent[task])
         return [(task, spent[task] / total if task.after_us else None) for task in ordered]

@@ -13,6 +13,7 @@ from ansorlite.compiler.machine import Machine
 from ansorlite.compiler.model import Model
 from ansorlite.errors import Error
 from ansorlite.frontend.stretches import MOST_QUESTIONS, QUESTION
+from ansorlite.runtime.archive import Package
 from ansorlite.runtime.tensors import Array, ready, to_numpy
 
 _STRETCHES_KEPT = MOST_QUESTIONS + 28
@@ -38,8 +39,8 @@ class StagedModel(Model):
         return list(self._outputs)
 
     @property
-    def sources(self) -> list[str]:
-        return [source for model in self._stretches.values() for source in model.sources]
+    def _packages(self) -> list[Package]:
+        return [package for model in self._stretches.values() for package in model._packages]
 
     def run(
         self, inputs: Mapping[str, Any], out: Mapping[str, Any] | None = None

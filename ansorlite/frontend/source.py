@@ -103,7 +103,7 @@ def apply_shapes(
             f"unknown names in shapes: {unknown}; the file has the inputs {list(by_name)} "
             f"and the dimensions {sorted(symbols)}"
         )
-    ranges = {name: _as_range(name, setting) for name, setting in settings.items()}
+    ranges = {name: as_range(name, setting) for name, setting in settings.items()}
     sizes = {name: low for name, (low, high) in ranges.items() if low == high}
     for name in symbols.difference(ranges):
         if "+" in name and all(isinstance(p, int) or p in sizes for p in _summands(name)):
@@ -174,11 +174,17 @@ def has_range(name: str, ranges: Mapping[str, Range]) -> bool:
     return name in ranges or all(isinstance(p, int) or p in ranges for p in _summands(name))
 
 
+def varies(name: str, ranges: Mapping[str, Range]) -> bool:
+    parts = [name] if name in ranges else _summands(name)
+    ends = (ranges[part] for part in parts if isinstance(part, str))
+    return has_range(name, ranges) and any(low < high for low, high in ends)
+
+
 def _summands(name: str) -> list[int | str]:
     return [int(part) if part.isdecimal() else part for part in map(str.strip, name.split("+"))]
 
 
-def _as_range(name: str, setting: Any) -> Range:
+def as_range(name: str, setting: Any) -> Range:
     match setting:
         case Integral() if int(setting) >= 0:
             return int(setting), int(setting)

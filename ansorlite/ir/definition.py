@@ -112,6 +112,7 @@ class Definition:
         for stage in self.stages:
             assert stage.body is not None
             lines.append(f"{stage.name}[{', '.join(map(str, stage.axes))}] = {formula(stage.body)}")
+        lines += [f"{symbol} is from {symbol.low} to {symbol.high}." for symbol in self.symbols]
         if part := self.part:
             lines.append(f"It is stored in {self.stored[0]!r}, from {part.start} on i{part.dim}.")
         return "\n".join(lines)

@@ -5,15 +5,16 @@ from __future__ import annotations
 import hashlib
 import json
 from collections import Counter
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from ansorlite.ir.definition import Definition
-from ansorlite.ir.index import Shape
+from ansorlite.ir.extents import Bucket, Sizes, bucket_at, own_sizes
+from ansorlite.ir.index import Shape, Symbol, evaluate, symbols_in
 from ansorlite.ir.tensor import Tensor, topological
 
 
@@ -46,6 +47,13 @@ class Buffer:
     shape: Shape
     dtype: str
 
+    def at(self, sizes: Sizes) -> Buffer:
+        return Buffer(tuple(evaluate(extent, sizes) for extent in self.shape), self.dtype)
+
+
+def symbols_of(buffers: Iterable[Buffer]) -> tuple[Symbol, ...]:
+    return symbols_in(*(buffer.shape for buffer in buffers))
+
 
 @dataclass(frozen=True)
 class Call:
@@ -58,6 +66,11 @@ class Call:
     label: str = ""
     #: The names of their ONNX nodes.
     nodes: tuple[str, ...] = ()
+    #: If it has one, it runs only at the sizes in it. Other calls do its work at the others.
+    bucket: Bucket = ()
+
+    def runs_at(self, sizes: Sizes) -> bool:
+        return own_sizes(self.bucket, sizes) is not None
 
 
 @dataclass(frozen=True)
@@ -85,6 +98,22 @@ class Program:
         """How often each distinct definition is called, in order of first use."""
         return Counter(call.definition for call in self.calls)
 
+    @cached_property
+    def symbols(self) -> tuple[Symbol, ...]:
+        """The dimensions of its inputs that have a range."""
+        return symbols_of(self.buffers[buffer] for buffer in self.inputs.values())
+
+    def at(self, sizes: Sizes) -> Program:
+        """The calls that run at these sizes, on buffers of those sizes."""
+        if not self.symbols:
+            return self
+        running = (call for call in self.calls if call.runs_at(sizes))
+        return replace(
+            self,
+            buffers={name: buffer.at(sizes) for name, buffer in self.buffers.items()},
+            calls=tuple(replace(call, bucket=bucket_at(call.bucket, sizes)) for call in running),
+        )
+
     @property
     def task_keys(self) -> set[str]:
         """Of every definition that it may call."""
@@ -94,7 +123,10 @@ class Program:
     @cached_property
     def key(self) -> str:
         """A digest of the structure, shapes and precision; the values of weights play no part."""
-        calls = [(call.definition.key, call.inputs, call.outputs) for call in self.calls]
+        calls = [
+            (c.definition.key, c.inputs, c.outputs, *(f"{s.fields}={v}" for s, v in c.bucket))
+            for c in self.calls
+        ]
         return hashlib.sha256(json.dumps(calls).encode()).hexdigest()[:20]
 
     @staticmethod

@@ -286,6 +286,8 @@ def unflatten(position: Ix, shape: Sequence[Ix]) -> Shape:
 
 def evaluate(index: Ix, sizes: Mapping[str, int]) -> int:
     """The value of an extent, given the sizes of its symbols."""
+    if isinstance(index, int):
+        return index
     visit = rewriter(lambda node, _: sizes[node.name] if isinstance(node, Symbol) else None)
     return int(visit(index))
 

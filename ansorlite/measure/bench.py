@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from random import Random
 from typing import Any
@@ -12,6 +12,7 @@ import torch
 
 from ansorlite.errors import WrongAnswer
 from ansorlite.ir.definition import Definition
+from ansorlite.ir.extents import Sizes, sizes_to_check
 from ansorlite.measure.fences import Fences, same_bytes
 from ansorlite.measure.oracle import Oracle
 from ansorlite.measure.timing import time_us
@@ -36,11 +37,14 @@ class Measurement:
 class Bench:
     """One definition's sample inputs and right answers, on a device."""
 
-    def __init__(self, definition: Definition, device: Device) -> None:
+    def __init__(self, definition: Definition, device: Device, sizes: Sizes | None = None) -> None:
+        """Without `sizes`, kernels are timed at the highest, and checked at some others too."""
         self._definition, self._device = definition, device
-        self._oracle = Oracle(definition, device.where)
+        self._oracle = Oracle(definition, device.where, sizes)
         self._copies: dict[tuple[int, Packing | None], list[torch.Tensor]] = {}
         self._originals = [x.clone() for x in self._oracle.inputs]
+        others = [] if sizes else sizes_to_check(definition.symbols)[1:]
+        self._smaller = [Bench(definition, device, each) for each in others]
 
     def check(self, spec: KernelSpec, binary: Binary | None) -> str | None:
         """What is wrong with the kernel, if anything."""
@@ -49,7 +53,13 @@ class Bench:
             self._bind(spec, binary, outputs, scratch)()
         except WrongAnswer as error:  # The interpreter checks each access.
             return str(error)
-        return self._complaint(outputs, fences)
+        return self._complaint(outputs, fences) or self._elsewhere(Bench.check, spec, binary)
+
+    def _elsewhere(self, check: Callable[..., str | None], *arguments: Any) -> str | None:
+        for bench in self._smaller:
+            if complaint := check(bench, *arguments):
+                return f"at the sizes {bench._oracle.sizes}, {complaint}"
+        return None
 
     def check_sample(self, spec: KernelSpec, tiles: int) -> str | None:
         """The same in the interpreter, for the first and last tiles and some between."""
@@ -75,7 +85,9 @@ class Bench:
             return str(error)
         if count and not any(marks.any() for marks in written):
             return "the kernel wrote nothing"
-        return oracle.complaint(outputs, written)
+        return oracle.complaint(outputs, written) or self._elsewhere(
+            Bench.check_sample, spec, tiles
+        )
 
     def measure(
         self,
@@ -93,7 +105,8 @@ class Bench:
         outputs, scratch, fences = self._fenced(spec)
         once = self._bind(spec, binary, outputs, scratch)
         once()
-        if complaint := self._complaint(outputs, fences):
+        complaint = self._complaint(outputs, fences) or self._elsewhere(Bench.check, spec, binary)
+        if complaint:
             return Measurement("wrong", message=complaint)
         effort = 10 if thorough else 1
         alone = time_us([once], rounds=1)[0][0]

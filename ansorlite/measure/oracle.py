@@ -11,6 +11,7 @@ import torch
 from ansorlite.ir import dtypes
 from ansorlite.ir.definition import Definition
 from ansorlite.ir.expr import Apply, Const, Expr, Load, Reduce
+from ansorlite.ir.extents import highest_sizes
 from ansorlite.ir.index import highest
 from ansorlite.ir.node import walk
 from ansorlite.ir.structure import is_step
@@ -45,7 +46,7 @@ class Oracle:
         inputs: Sequence[torch.Tensor] = (),
     ) -> None:
         """Symbols are at their highest, and inputs are drawn, unless they are given."""
-        self.sizes = dict(sizes or {symbol.name: symbol.high for symbol in definition.symbols})
+        self.sizes = dict(sizes or highest_sizes(definition.symbols))
         for positive in (False, True):
             self.inputs = list(
                 inputs or sample_inputs(definition, self.sizes, where, positive=positive)

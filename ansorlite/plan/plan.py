@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, TypeAlias
 
@@ -11,8 +11,9 @@ import numpy as np
 
 from ansorlite.ir import dtypes
 from ansorlite.ir.definition import Definition
-from ansorlite.ir.graph import Buffer
-from ansorlite.ir.index import highest, product
+from ansorlite.ir.extents import Bucket, Sizes, bucket_at, highest_sizes, own_sizes, settled
+from ansorlite.ir.graph import Buffer, symbols_of
+from ansorlite.ir.index import Symbol, highest, product
 from ansorlite.plan.arena import Block, placed
 from ansorlite.plan.kernel import KernelSpec
 from ansorlite.plan.schedule import Schedule
@@ -34,6 +35,16 @@ class Launch:
     label: str = ""
     #: The names of the ONNX nodes that it computes.
     nodes: tuple[str, ...] = ()
+    #: If it has one, it runs only at the sizes in it. Other launches do its work at the others.
+    bucket: Bucket = ()
+
+    def runs_at(self, sizes: Sizes) -> bool:
+        return own_sizes(self.bucket, sizes) is not None
+
+    @property
+    def settled(self) -> Definition:
+        """What it computes in a plan at one set of sizes, without symbols."""
+        return settled(self.definition, self.bucket)
 
 
 @dataclass(frozen=True)
@@ -71,7 +82,7 @@ class Plan:
     buffers: Mapping[str, Buffer]
     constants: Mapping[str, np.ndarray[Any, Any]]
     steps: tuple[Step, ...]
-    #: How many launches may run side by side, in a plan that does not branch.
+    #: How many launches may run side by side, in a plan without branches or symbols.
     tracks: int = 1
 
     @cached_property
@@ -79,9 +90,27 @@ class Plan:
         return [step for step in in_order(self.steps) if isinstance(step, Launch)]
 
     @cached_property
+    def symbols(self) -> tuple[Symbol, ...]:
+        """The dimensions of its inputs that have a range."""
+        return symbols_of(self.buffers[buffer] for buffer in self.inputs.values())
+
+    def at(self, sizes: Sizes | None = None) -> Plan:
+        """The launches that run at these sizes, or else the highest, on buffers of those sizes."""
+        if not self.symbols:
+            return self
+        sizes = sizes or highest_sizes(self.symbols)
+        assert len(self.launches) == len(self.steps), "a plan with symbols does not branch"
+        running = (launch for launch in self.launches if launch.runs_at(sizes))
+        return replace(
+            self,
+            buffers={name: buffer.at(sizes) for name, buffer in self.buffers.items()},
+            steps=tuple(replace(x, bucket=bucket_at(x.bucket, sizes)) for x in running),
+        )
+
+    @cached_property
     def slots(self) -> list[Slot]:
         """One for each launch."""
-        if self.tracks == 1 or any(isinstance(step, If) for step in self.steps):
+        if self.tracks == 1 or self.symbols or any(isinstance(step, If) for step in self.steps):
             return [Slot(0, (), number) for number in range(len(self.launches))]
         return assign(((x.inputs, x.outputs) for x in self.launches), self.tracks)
 

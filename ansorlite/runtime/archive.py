@@ -113,6 +113,7 @@ def _package(manifest: dict[str, Any], archive: zipfile.ZipFile) -> Package:
             tuple(data["outputs"]),
             str(data["label"]),
             tuple(map(str, data.get("nodes", ()))),
+            tuple(serial.decode(data["bucket"])) if "bucket" in data else (),
         )
 
     steps = tuple(map(step, manifest["steps"]))
@@ -137,6 +138,7 @@ def _step_to_json(step: Step) -> dict[str, Any]:
         "outputs": step.outputs,
         "label": step.label,
         "nodes": step.nodes,
+        **({"bucket": serial.encode([], *step.bucket)} if step.bucket else {}),
     }
 
 

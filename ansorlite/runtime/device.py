@@ -91,7 +91,7 @@ def arguments_of(
 
 def grid_of(spec: KernelSpec, sizes: Mapping[str, int]) -> tuple[int, int]:
     tiles, parts = spec.grid
-    return tiles if isinstance(tiles, int) else evaluate(tiles, sizes), parts
+    return evaluate(tiles, sizes), parts
 
 
 def open_device(name: str | None) -> Device:

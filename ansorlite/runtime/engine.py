@@ -146,7 +146,7 @@ class Engine:
         for _, group in itertools.groupby(steps, key=type):
             alike = list(group)
             runs += [branch(step) for step in alike if isinstance(step, If)]
-            if launches := [step for step in alike if isinstance(step, Launch)]:
+            if launches := [x for x in alike if isinstance(x, Launch) and x.runs_at(sizes)]:
                 runs.append(stretch(launches))
 
         def run_all() -> None:

@@ -10,6 +10,7 @@ import torch
 
 from ansorlite.errors import Error
 from ansorlite.ir import dtypes
+from ansorlite.ir.extents import own_sizes
 from ansorlite.plan.kernel import Binary, Packing
 from ansorlite.plan.plan import Launch, Plan
 from ansorlite.runtime.device import Device, Operand, Port, Run, Scratch
@@ -62,7 +63,9 @@ class Memory:
             for name, packing in zip(launch.inputs, launch.spec.packings, strict=True)
         ]
         operands += [self.buffer(plan, name, sizes) for name in launch.outputs]
-        return self._device.bind(launch.spec, binary, operands, sizes, self._scratch[track])
+        own = own_sizes(launch.bucket, sizes)
+        assert own is not None
+        return self._device.bind(launch.spec, binary, operands, own, self._scratch[track])
 
     def _weight(self, name: str, packing: Packing | None) -> torch.Tensor:
         if (name, packing) not in self._weights:

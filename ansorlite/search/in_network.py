@@ -21,7 +21,7 @@ from ansorlite.measure.pool import Failure, Job, SetUp
 from ansorlite.plan.kernel import KernelSpec
 from ansorlite.plan.plan import Plan
 from ansorlite.plan.tracks import MOST_TRACKS
-from ansorlite.runtime.tensors import Array
+from ansorlite.runtime.tensors import Array, sizes_for
 from ansorlite.search.tuner import Tuner
 from ansorlite.sketches.space import Candidate
 from ansorlite.tasks.task import Task
@@ -39,7 +39,10 @@ class NetworkTuner:
     def __init__(
         self, tuner: Tuner, program: Program, chosen: Choice, inputs: Mapping[str, Array]
     ) -> None:
+        """Of a network with ranges, it times the calls that run at the sizes of these inputs."""
         self.chosen, self._tuner, self._program = chosen, tuner, program
+        self.sizes = sizes_for(program, inputs)
+        self._running = [n for n, call in enumerate(program.calls) if call.runs_at(self.sizes)]
         plan = tuner.workers.ray.put(self._plan(chosen))
         #: The latest timings of what is chosen.
         self.times_us: Sequence[float] = ()
@@ -50,14 +53,16 @@ class NetworkTuner:
     def improve(self, trials: float, until: float) -> None:
         """Pass over the tasks, largest first. While one is timed, others' neighbours compile."""
         tuner, scheduler = self._tuner, self._tuner.scheduler
-        tasks = sorted(
-            (
-                t
-                for t in tuner.tasks
-                if t.key in self._program.task_keys and scheduler.is_hopeful(t.key)
-            ),
-            key=lambda t: (t.key in scheduler.fusions, -t.weight * scheduler.progress[t.key].best),
-        )
+        keys, weights = self._program.at(self.sizes).task_keys, self._program.weights
+
+        def rank(task: Task) -> tuple[bool, float]:
+            calls = weights[task.definition] or task.weight
+            return task.key in scheduler.fusions, -calls * scheduler.progress[task.key].best
+
+        tasks = [
+            task for task in tuner.tasks if task.key in keys and scheduler.is_hopeful(task.key)
+        ]
+        tasks.sort(key=rank)
         challengers = {task.key: tuner.finalists(task, _FINALISTS) for task in tasks}
         for number in range(_MOST_PASSES):
             if number < 2 and tuner.options.elapsed <= until:
@@ -78,7 +83,7 @@ class NetworkTuner:
         return options.elapsed <= until
 
     def _plan(self, version: Choice) -> Plan:
-        return plan_of(self._program, self._tuner.workers.target, *version)
+        return plan_of(self._program, self._tuner.workers.target, *version).at(self.sizes)
 
     def times(self, versions: Sequence[Choice], rounds: int) -> list[list[float]] | None:
         """Each version's times, or None if one of them cannot run."""
@@ -130,7 +135,8 @@ class NetworkTuner:
         """Those that the task's kernels can serve, except any that a fusion has taken over."""
         program, fusions = self._program, self._program.fusions
         taken = {fusions[n].producer for n in fused_calls(program, self.chosen.candidates)}
-        offers = [*enumerate(program.calls), *((n, fusion.call) for n, fusion in fusions.items())]
+        offers = [(n, program.calls[n]) for n in self._running]
+        offers += [(n, fusion.call) for n, fusion in fusions.items()]
         return [n for n, call in offers if call.definition == task.definition and n not in taken]
 
     def _held(self, task: Task) -> list[int]:
@@ -155,6 +161,8 @@ class NetworkTuner:
 
     def _contest_tracks(self) -> None:
         """Running branches side by side costs some overlap, so it does not always win."""
+        if self.sizes:  # Such a plan has one track.
+            return
         versions = [self.chosen._replace(tracks=tracks) for tracks in range(MOST_TRACKS, 0, -1)]
         distinct = {tuple(self._plan(version).slots): version for version in versions}
         del distinct[tuple(self._plan(self.chosen).slots)]
@@ -177,7 +185,9 @@ class NetworkTuner:
         """Calls of one task that have different neighbours may overlap them in different ways."""
         calls, sites = self._program.calls, defaultdict(list)
         for n in self._held(task):
-            sites[tuple(call.definition for call in calls[max(n - 1, 0) : n + 2])].append(n)
+            place = self._running.index(n)
+            around = self._running[max(place - 1, 0) : place + 2]
+            sites[tuple(calls[other].definition for other in around)].append(n)
         space = self._tuner.searches[task.key].space
         for site in sites.values() if len(sites) > 1 else ():
             holder = self.chosen.candidates[site[0]]

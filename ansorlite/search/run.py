@@ -12,6 +12,7 @@ from ansorlite.compiler.choosing import Choice, choose, counts
 from ansorlite.compiler.network import Network
 from ansorlite.compiler.report import Report, TaskReport, Trial
 from ansorlite.ir.definition import Definition
+from ansorlite.ir.extents import highest_sizes, probes
 from ansorlite.ir.graph import Program
 from ansorlite.plan.kernel import Binary
 from ansorlite.plan.log import Log
@@ -47,7 +48,14 @@ class Run:
         self.site, self.log, self.options = site, log, options
         self.entries = [Entry(network) for network in networks]
         programs = [network.program for network in networks]
-        self.tasks = _merged([task for program in programs for task in tasks_of(program)])
+        self.tasks = _merged([task for program in programs for task in _weighted(program)])
+        #: For networks with ranges: how often each task is called, at each of many sizes.
+        self.mixes = [
+            Counter(call.definition.key for call in program.calls if call.runs_at(sizes))
+            for program in programs
+            if program.symbols
+            for sizes in probes(program.symbols)
+        ]
         needed = {task.key for task in self.tasks}
         offers = [pair for p in programs if site.measures for pair in optional_tasks(p).items()]
         parts = {task.key: keys for task, keys in offers}
@@ -97,8 +105,9 @@ class Run:
 
     def report(self, entry: Entry) -> Report:
         """All but the comparison with onnxruntime. Its history is that of the whole run."""
-        launches = self.draft(entry).plan.launches
-        used, weights = {x.definition: x for x in launches}, Counter(x.definition for x in launches)
+        plan = self.draft(entry).plan
+        used = {launch.definition: launch for launch in plan.launches}
+        weights = Counter(launch.definition for launch in plan.at().launches)
         describe = self._measured if self.site.measures else self._predicted
         tasks = tuple(
             describe(replace(task, weight=weights[task.definition]), used[task.definition])
@@ -121,6 +130,7 @@ class Run:
             self.options.elapsed,
             spread_of(entry.before_us),
             spread_of(entry.after_us),
+            highest_sizes(plan.symbols),
         )
 
     def _measured(self, task: Task, launch: Launch) -> TaskReport:
@@ -145,6 +155,12 @@ class Run:
         tried = sum(trial.task == task.name for trial in self.history)
         schedule = str(launch.schedule)
         return TaskReport(task.name, task.weight, tried, before, after, schedule, key=task.key)
+
+
+def _weighted(program: Program) -> list[Task]:
+    """By their calls at the highest sizes, which are those that a run's figures are for."""
+    calls = program.at(highest_sizes(program.symbols)).weights
+    return [replace(task, weight=calls[task.definition]) for task in tasks_of(program)]
 
 
 def _merged(tasks: Sequence[Task]) -> list[Task]:

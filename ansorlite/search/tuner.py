@@ -46,13 +46,15 @@ class Tuner:
         *,
         cold: bool = False,
         fusions: Mapping[str, tuple[str, str]] | None = None,
+        mixes: Sequence[Mapping[str, int]] = (),
     ) -> None:
         """`cold` says that kernels will find their weights in memory and not in the cache."""
         self.tasks, self.workers, self.log, self.options = tasks, workers, log, options
         self.model = options.model_for(workers.target)
         self.cold = "inputs" if log.flushed else "weights" if cold else "nothing"
         self.searches = {t.key: options.search_in(spaces[t.definition], self.model) for t in tasks}
-        self.scheduler = TaskScheduler(tasks, options.scheduler, options.early_stopping, fusions)
+        strategy = options.scheduler, options.early_stopping
+        self.scheduler = TaskScheduler(tasks, *strategy, fusions, mixes)
         self.history: list[Trial] = []
         #: The keys of the tasks whose right answers could not be computed.
         self.unprepared: set[str] = set()

@@ -18,10 +18,12 @@ from ansorlite.cost_model.features import features
 from ansorlite.cost_model.model import OwnModel
 from ansorlite.errors import Error, Interrupted, WrongAnswer
 from ansorlite.frontend.source import Source
+from ansorlite.ir.extents import diagonal, highest_sizes
 from ansorlite.measure.limits import Limits
+from ansorlite.measure.samples import network_inputs
 from ansorlite.measure.workers import Workers, hired
 from ansorlite.plan.log import Log, PathLike
-from ansorlite.runtime.tensors import Array
+from ansorlite.runtime.tensors import Array, sizes_for
 from ansorlite.search.in_network import NetworkTuner
 from ansorlite.search.options import ROUND, Options, opened_model
 from ansorlite.search.predicted import Predictor
@@ -36,6 +38,7 @@ CHECKING = "checking the network"
 _SEARCH_SHARE = 0.72  # Of the budget; the rest is spent inside the networks.
 _CLOSING_SECONDS = 4.0  # Kept for building and checking each model.
 _MOST_INTERPRETED_STEPS = 5000
+_SIZES_TIMED = 4
 
 
 def tune_network(
@@ -130,7 +133,9 @@ def _by_measuring(run: Run, workers: Workers) -> None:
     earlier = [network_choice(log, p, run.spaces_of(p), target) for p in programs]
     tasks = [*run.tasks, *run.optional]
     fusions = {task.key: parts for task, parts in run.optional.items()}
-    tuner = Tuner(tasks, run.spaces, workers, log, options, cold=cold, fusions=fusions)
+    tuner = Tuner(
+        tasks, run.spaces, workers, log, options, cold=cold, fusions=fusions, mixes=run.mixes
+    )
     run.history = tuner.history
     with closing(tuner):
         spent = min(options.elapsed, until)
@@ -145,19 +150,33 @@ def _by_measuring(run: Run, workers: Workers) -> None:
         for number, (entry, program) in enumerate(zip(run.entries, programs, strict=True)):
             start = earlier[number]
             start = start or choose(log, program, run.spaces_of(program), target, tuner.guess)
-            inside = NetworkTuner(tuner, program, run.within_limits(start), entry.network.samples)
-            entry.inside, left, now = inside, len(programs) - number, options.elapsed
+            entry.chosen, left = run.within_limits(start), len(programs) - number
             trials = tuner.started + (options.trial_limit - tuner.started) / left
-            inside.improve(trials, now + (until - now) / left)
+            now = options.elapsed
+            inside = _improved(tuner, entry, trials, now + (until - now) / left)
             if left == 1:
                 workers.abandon()
-            entry.chosen = inside.chosen
             if not run.site.machine.has_gpu:
-                entry.outputs = inside.outputs()
+                sampled = NetworkTuner(tuner, program, inside.chosen, entry.network.samples)
+                entry.outputs = sampled.outputs()
             entry.after_us, entry.before_us = inside.against_defaults()
             if entry.after_us:
                 log.append(record_of(program, target, inside.chosen, entry.after_us))
             entry.inside = None
+
+
+def _improved(tuner: Tuner, entry: Entry, trials: float, until: float) -> NetworkTuner:
+    """A network with ranges is timed at a few of its sizes in turn, the highest last."""
+    program = entry.network.program
+    stops = diagonal(program.symbols, _SIZES_TIMED)
+    for left, sizes in zip(range(len(stops), 0, -1), stops, strict=True):
+        assert entry.chosen is not None
+        inputs = network_inputs(program.at(sizes)) if sizes else entry.network.samples
+        inside = entry.inside = NetworkTuner(tuner, program, entry.chosen, inputs)
+        now = tuner.options.elapsed
+        inside.improve(tuner.started + (trials - tuner.started) / left, now + (until - now) / left)
+        entry.chosen = inside.chosen
+    return inside
 
 
 def _by_predicting(run: Run, workers: Workers) -> None:
@@ -170,9 +189,13 @@ def _finished(run: Run, entry: Entry, expected: Callable[[], Mapping[str, Array]
     machine, latency = run.site.machine, run.report(entry).after_us
     run.options.tell(CHECKING, len(run.history), latency, measured=run.site.measures)
     model = Model(run.draft(entry).built(), machine)
+    program = entry.network.program
+    sizes = sizes_for(program, entry.network.samples)
     steps = (
         found.programs * (found.steps + 1)
-        for found in map(features, (c.nest for c in run.choice(entry).candidates))
+        for call, chosen in zip(program.calls, run.choice(entry).candidates, strict=True)
+        if call.runs_at(sizes)
+        for found in [features(chosen.nest)]
     )
     error, note = None, "the whole network is too large to run in the interpreter"
     got = entry.outputs
@@ -206,9 +229,10 @@ def _interrupted(run: Run) -> Interrupted:
         return Interrupted()
     for entry in run.entries:
         if (inside := entry.inside) is not None:
-            entry.chosen, entry.after_us = inside.chosen, inside.times_us
-            if entry.after_us:
-                program, target = entry.network.program, run.site.machine.target
+            program, target = entry.network.program, run.site.machine.target
+            entry.chosen = inside.chosen
+            if inside.times_us and inside.sizes == highest_sizes(program.symbols):
+                entry.after_us = inside.times_us
                 run.log.append(record_of(program, target, inside.chosen, entry.after_us))
     unfinished = [
         (run.draft(entry), replace(run.report(entry), error_note="the run was interrupted"))

@@ -5,7 +5,6 @@ import onnx
 import onnxruntime
 
 import ansorlite as al
-from ansorlite.compiler.staged import StagedModel
 from ansorlite.measure.bench import Bench
 from ansorlite.runtime.interpreter import Interpreter
 
@@ -46,8 +45,7 @@ def run(body, inputs, outputs="y", weights=None, opset=17, **options):
 
 def launches_of(model):
     """Of a model that depends on values, those that its runs have needed."""
-    parts = model._stretches.values() if isinstance(model, StagedModel) else [model]
-    return [launch for part in parts for launch in part._package.plan.launches]
+    return [launch for package in model._packages for launch in package.plan.launches]
 
 
 def agrees(body, inputs, outputs="y", weights=None, opset=17, expected=None, tolerance=2e-5):

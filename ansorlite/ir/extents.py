@@ -1,0 +1,123 @@
+"""Definitions whose extents are symbols: giving those other values, and choosing sizes to try."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import lru_cache
+from typing import Any
+
+from ansorlite.ir.definition import Definition, canonical
+from ansorlite.ir.expr import Load, Reduce, reduction
+from ansorlite.ir.index import Axis, Ix, Shape, Symbol, evaluate, flatten, unflatten
+from ansorlite.ir.node import Visit, rewriter
+from ansorlite.ir.tensor import Tensor, fresh_axes
+
+#: Each symbol of a kernel, and its value in terms of the network's own symbols.
+Bucket = tuple[tuple[Symbol, Ix], ...]
+Sizes = Mapping[str, int]
+
+_MOST_PROBES = 128
+
+
+def own_sizes(bucket: Bucket, sizes: Sizes) -> Sizes | None:
+    """A kernel's sizes at these of its network, or None if they are another bucket's."""
+    if not bucket:
+        return sizes
+    own = {symbol.name: evaluate(value, sizes) for symbol, value in bucket}
+    return own if all(s.low <= own[s.name] <= s.high for s, _ in bucket) else None
+
+
+def bucket_at(bucket: Bucket, sizes: Sizes) -> Bucket:
+    return tuple((symbol, evaluate(value, sizes)) for symbol, value in bucket)
+
+
+def highest_sizes(symbols: Sequence[Symbol]) -> dict[str, int]:
+    return {symbol.name: symbol.high for symbol in symbols}
+
+
+def modest_size(low: int, high: int) -> int:
+    """A size that is quick to run and, if it can be, odd and not 1: those would hide faults."""
+    return min(max(math.isqrt(high) | 1, low, 3), high)
+
+
+def sizes_to_check(symbols: Sequence[Symbol]) -> list[dict[str, int]]:
+    """The highest sizes, odd ones in the middle, and the lowest."""
+    middle = {s.name: min((s.low + s.high) // 2 | 1, s.high) for s in symbols}
+    every = highest_sizes(symbols), middle, {symbol.name: symbol.low for symbol in symbols}
+    return [sizes for number, sizes in enumerate(every) if sizes not in every[:number]]
+
+
+def probes(symbols: Sequence[Symbol]) -> list[dict[str, int]]:
+    """A grid of sizes over the ranges, evenly spread in their logarithms, from the highest down."""
+    ladders = [
+        sorted({s.high, max(s.low, 1), *(2**n for n in range(41) if s.low <= 2**n <= s.high)})[::-1]
+        for s in symbols
+    ]
+    while math.prod(map(len, ladders)) > _MOST_PROBES:
+        longest = max(ladders, key=len)
+        longest[:] = longest[::2]
+    names = [symbol.name for symbol in symbols]
+    return [dict(zip(names, sizes, strict=True)) for sizes in itertools.product(*ladders)]
+
+
+def diagonal(symbols: Sequence[Symbol], count: int) -> list[dict[str, int]]:
+    """At most that many sizes, from the lowest to the highest in equal ratios."""
+    found: list[dict[str, int]] = []
+    for step in range(count):
+        ends = ((s, max(s.low, 1)) for s in symbols)
+        sizes = {s.name: round(low * (s.high / low) ** (step / (count - 1))) for s, low in ends}
+        found += [sizes] * (sizes not in found)
+    return found
+
+
+@lru_cache(maxsize=1024)
+def settled(definition: Definition, bucket: Bucket) -> Definition:
+    """Without symbols, for a bucket whose values are numbers."""
+    return rebuilt(definition, dict(bucket)) if bucket else definition
+
+
+def rebuilt(
+    definition: Definition,
+    values: Mapping[Symbol, Ix],
+    runs: Mapping[Tensor, slice] = {},
+    rows: Ix = 1,
+) -> Definition:
+    """With other values for its symbols, and each run of dimensions as one of `rows`."""
+    copies: dict[Tensor, Tensor] = {}
+    axes: dict[Axis, Ix] = {}
+
+    def joined(tensor: Tensor, each: Shape, whole: Ix) -> Shape:
+        run = runs[tensor]
+        return (*each[: run.start], whole, *each[run.stop :])
+
+    def rule(node: Any, visit: Visit) -> Any:
+        match node:
+            case Load(tensor, indices):
+                at = tuple(map(visit, indices))
+                if run := runs.get(tensor):
+                    at = joined(tensor, at, flatten(at[run], tensor.shape[run]))
+                return Load(copies[tensor], at)
+            case Reduce(op, over, body):
+                return reduction(op, [Axis(a.name, visit(a.extent)) for a in over], visit(body))
+            case Axis(name, extent):
+                return axes[node] if node in axes else Axis(name, visit(extent)).index
+        return values.get(node)
+
+    for tensor in definition.inputs + definition.stages:
+        shape = tuple(map(rewriter(rule), tensor.shape))
+        own = fresh_axes(joined(tensor, shape, rows) if tensor in runs else shape)
+        at = [axis.index for axis in own]
+        if run := runs.get(tensor):
+            at[run.start : run.start + 1] = unflatten(at[run.start], shape[run])
+        axes.update(zip(tensor.axes, at, strict=False))
+        copies[tensor] = replace(
+            tensor,
+            shape=tuple(axis.extent for axis in own),
+            axes=own if tensor.body is not None else (),
+            body=rewriter(rule)(tensor.body),
+        )
+    inputs, outputs = ([copies[t] for t in ts] for ts in (definition.inputs, definition.outputs))
+    return canonical(inputs, outputs, definition.precision, definition.part)

@@ -1,0 +1,183 @@
+"""One model for every size in a range."""
+
+import itertools
+import warnings
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+import ansorlite as al
+from ansorlite.compiler.network import open_network
+from ansorlite.ir.extents import own_sizes
+from ansorlite.measure.bench import Bench
+from ansorlite.runtime.interpreter import Interpreter
+from ansorlite.tasks import networks
+from support.graphs import by_onnxruntime, ints, launches_of, model_of, normal, relative_error
+from support.stand_ins import pretend_everything
+
+LAYER = model_of(
+    "h = MatMul(x, w); r = Relu(h); y = Softmax(r); m = ReduceMean <axes = [1]> (y)",
+    {"x": ["batch", "sequence", 16]},
+    "y, m",
+    {"w": normal(16, 512)},
+)
+RANGES = {"batch": (1, 8), "sequence": (1, 40)}
+
+
+def assert_right(model, file, inputs, tolerance=2e-5):
+    got = model.run(inputs)
+    for name, wanted in by_onnxruntime(file, inputs).items():
+        np.testing.assert_allclose(got[name], wanted, tolerance, tolerance, strict=True)
+
+
+def forbid_compiling(monkeypatch):
+    for name in "compiler.api.choose", "runtime.build.build", "sketches.space.Space.candidate":
+        monkeypatch.setattr(f"ansorlite.{name}", None)
+
+
+def test_a_saved_model_serves_every_size_without_compiling(device, tmp_path, monkeypatch):
+    al.compile(LAYER, shapes=RANGES, device=device).save(tmp_path / "m.ansor")
+    model = al.load(tmp_path / "m.ansor", device=device)
+    forbid_compiling(monkeypatch)
+    for batch, sequence in (1, 1), (8, 40), (3, 11), (4, 8), (1, 33), (8, 1):
+        assert_right(model, LAYER, {"x": normal(batch, sequence, 16)})
+
+
+@pytest.mark.parametrize("ranges", [RANGES, {"batch": (0, 70), "sequence": (3, 300)}])
+def test_at_any_size_exactly_one_call_writes_each_result(ranges):
+    program = open_network(LAYER, shapes=ranges).program
+    results = sorted({call.outputs for call in program.calls})
+    assert len(program.calls) > len(results)
+    for pair in itertools.product(*(range(a, b + 1, b // 40 + 1) for a, b in ranges.values())):
+        sizes = dict(zip(ranges, pair, strict=True))
+        assert sorted(call.outputs for call in program.calls if call.runs_at(sizes)) == results
+
+
+def test_a_task_is_the_same_whatever_the_file_calls_its_dimensions():
+    files = [model_of("y = Softmax(x)", {"x": [name, 8]}) for name in ("a", "unk__1/b")]
+    first, second = (al.extract_tasks(f, shapes={"x": [(1, 9), 8]}) for f in files)
+    assert [task.key for task in first] == [task.key for task in second]
+
+
+@pytest.mark.parametrize(
+    ("shape", "message"),
+    [
+        ((9, 3, 16), "'batch' of 'x' is 9, outside its range of 1 to 8"),
+        ((2, 0, 16), "'sequence' of 'x' is 0, outside its range of 1 to 40"),
+        ((2, 3, 15), r"must have the shape \[2, 3, 16\]"),
+        ((16,), r"must have the shape \[batch, sequence, 16\]"),
+    ],
+)
+def test_a_size_out_of_range_is_a_clear_error(shape, message):
+    model = al.compile(LAYER, shapes=RANGES, device="cpu")
+    with pytest.raises(al.Error, match=message):
+        model(normal(*shape))
+
+
+def test_a_range_may_start_at_zero(device):
+    body = "j = Concat <axis = 1> (past, x); y = Relu(j); s = ReduceSum(past, one)"
+    file = model_of(body, {"past": [1, "old", 6], "x": [1, "new", 6]}, "y, s", {"one": ints(1)})
+    model = al.compile(file, shapes={"old": (0, 9), "new": (0, 4)}, device=device)
+    for old, new in (0, 0), (0, 3), (9, 0), (5, 4):
+        assert_right(model, file, {"past": normal(1, old, 6), "x": normal(1, new, 6, seed=1)})
+    for launch in launches_of(model):
+        assert Bench(launch.definition, Interpreter()).check(launch.spec, None) is None
+
+
+def test_a_dimension_may_be_the_sum_of_two():
+    shapes = {"past": ["old", 2], "x": ["new", 2], "mask": ["old + new", 1]}
+    file = model_of("j = Concat <axis = 0> (past, x); y = Mul(j, mask)", shapes)
+    for given in {"old": (0, 5), "new": (1, 3)}, {"old": (0, 5), "new": 2}, {"old": (0, 5)}:
+        model = al.compile(file, shapes=given, device="cpu")
+        for old in 0, 1, 5:
+            inputs = {"past": normal(old, 2), "x": normal(2, 2), "mask": normal(old + 2, 1)}
+            assert_right(model, file, inputs)
+        assert len(model._packages) == 1
+
+
+def test_sample_inputs_fix_only_what_has_no_range():
+    inputs = {"x": normal(2, 5, 16)}
+    model = al.compile(LAYER, inputs=inputs, shapes={"batch": (1, 8)}, device="cpu")
+    assert_right(model, LAYER, {"x": normal(7, 5, 16)})
+    with pytest.raises(al.Error, match=r"must have the shape \[7, 5, 16\]"):
+        model(normal(7, 6, 16))
+
+
+@pytest.mark.parametrize(
+    ("body", "weights"),
+    [("y = Squeeze(x)", {}), ("y = Slice(x, a, b)", {"a": ints(0), "b": ints(3)})],
+)
+def test_what_differs_between_sizes_is_compiled_for_each_with_a_warning(body, weights):
+    file = model_of(body, {"x": ["n", 4]}, weights=weights)
+    with pytest.warns(UserWarning, match="each new size will be compiled.*\n.*S(queeze|lice)"):
+        model = al.compile(file, shapes={"n": (1, 6)}, device="cpu")
+    for n in 1, 2, 6:
+        assert_right(model, file, {"x": normal(n, 4)})
+    with pytest.raises(al.Error, match="outside its range of 1 to 6"):
+        model(normal(7, 4))
+    with pytest.raises(al.Error, match="one set of kernels cannot serve the ranges"):
+        al.tune_network(file, shapes={"n": (1, 6)}, device="cpu")
+
+
+def test_a_fault_of_the_file_is_not_blamed_on_its_ranges():
+    file = model_of("y = MatMul(x, w)", {"x": ["n", 4]}, weights={"w": normal(5, 3)})
+    with pytest.raises(al.Error, match=r"^cannot compile 1 node"):
+        al.compile(file, shapes={"n": (1, 6)}, device="cpu")
+
+
+def test_a_kernel_that_is_right_only_at_the_highest_size_is_caught():
+    file = model_of("y = ReduceMean <axes = [0]> (x)", {"x": ["n", 4]})
+    (launch,) = launches_of(al.compile(file, shapes={"n": (5, 8)}, device="cpu"))
+    head, _, body = launch.spec.source.partition("):\n")
+    broken = replace(launch.spec, source=f"{head}):\n    size_n = size_n - size_n % 8\n{body}")
+    bench = Bench(launch.definition, Interpreter())
+    assert bench.check(launch.spec, None) is None
+    assert "at the sizes {'n': 7}" in bench.check(broken, None)
+    assert "at the sizes {'n': 7}" in bench.check_sample(broken, 4)
+
+
+def test_a_profile_shows_the_launches_and_work_of_its_inputs():
+    model = al.compile(LAYER, shapes=RANGES, device="cpu")
+    fixed = al.compile(LAYER, shapes={"batch": 2, "sequence": 3}, device="cpu").profile()
+    small, large = model.profile({"x": normal(2, 3, 16)}), model.profile()
+    assert small.kernels[0].flops == fixed.kernels[0].flops
+    assert large.kernels[0].flops * 6 == fixed.kernels[0].flops * 320
+    assert all(model.kernels[row.launch].nodes == list(row.nodes) for row in large.kernels)
+
+
+@pytest.mark.parametrize("name", ["bert", "gpt2"])
+def test_a_transformer_serves_batches_and_lengths(name, device):
+    small = {"vocab_size": 50, "num_hidden_layers": 1, "num_attention_heads": 2, "hidden_size": 32}
+    small |= {"intermediate_size": 64} if name == "bert" else {"bos_token_id": 0, "eos_token_id": 0}
+    file = networks.NETWORKS[name](3, 9, **small).to_onnx(dimensions=["batch", "sequence"])
+    with warnings.catch_warnings(action="error"):
+        model = al.compile(file, shapes={"batch": (1, 64), "sequence": (1, 512)}, device=device)
+    for batch, sequence in (1, 1), (2, 17), (5, 70):
+        mask = np.arange(sequence) <= np.arange(batch)[:, None] + sequence // 2
+        ids = np.random.default_rng(0).integers(50, size=(batch, sequence))
+        inputs = {"input_ids": ids, "attention_mask": mask.astype(np.int64)}
+        assert_right(model, file, inputs, 1e-4)
+
+
+def test_tuning_reaches_every_bucket_and_its_log_gives_the_same_model(monkeypatch, tmp_path):
+    timed = []
+
+    def load_network(self, plan, inputs):
+        self.outputs = plan.outputs
+        timed.append(len(inputs["input"]))
+        assert all(own_sizes(launch.bucket, {}) for launch in plan.launches)
+
+    pretend_everything(monkeypatch, load_network=load_network)
+    monkeypatch.setattr("ansorlite.compiler.assembly.Bench.check", lambda *_: None)
+    options = {"shapes": {"batch": (1, 8)}, "log": tmp_path / "log.jsonl", "device": "cpu"}
+    model = al.tune_network("tiny", trials=200, **options)
+    report = model.report
+    assert timed == [1, 2, 4, 8]
+    assert report.sizes == {"batch": 8} and report.error < 1e-5
+    assert all(task.trials for task in report.tasks)
+    assert sum(task.weight for task in report.tasks) == len(model.profile().kernels)
+    assert al.compile("tiny", **options).sources == model.sources
+    example = networks.example("tiny", 5)
+    got = model(example.inputs["input"].numpy())
+    assert relative_error(got, example.module(example.inputs["input"]).detach().numpy()) < 1e-5
