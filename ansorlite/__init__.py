@@ -12,8 +12,9 @@ if TYPE_CHECKING:
     from ansorlite import tasks
     from ansorlite.compiler.api import compile, extract_tasks
     from ansorlite.compiler.kernel import Kernel
+    from ansorlite.compiler.loading import load
     from ansorlite.compiler.logged import logged_tasks
-    from ansorlite.compiler.model import Model, load
+    from ansorlite.compiler.model import Model
     from ansorlite.ir import define
     from ansorlite.search.single import auto_schedule
     from ansorlite.search.whole import tune_network
@@ -45,7 +46,7 @@ _HOMES = {
     "auto_schedule": "search.single",
     "compile": "compiler.api",
     "extract_tasks": "compiler.api",
-    "load": "compiler.model",
+    "load": "compiler.loading",
     "logged_tasks": "compiler.logged",
     "tune_network": "search.whole",
 }

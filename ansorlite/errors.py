@@ -24,10 +24,12 @@ class Interrupted(KeyboardInterrupt):
     #: The number of the signal.
     signal = 2
 
-    def __init__(self, finish: Callable[[], Any] = lambda: None, unfinished: Any = ()) -> None:
-        """`unfinished` is what `finish` would build, in a form that can be saved at once."""
+    def __init__(
+        self, finish: Callable[[], Any] = lambda: None, unfinished: Callable[[], list[Any]] = list
+    ) -> None:
+        """`unfinished` gives what `finish` would build, in a form that can be saved at once."""
         super().__init__("tuning was interrupted; `result` has the best so far, if there is any")
-        self._finish, self.unfinished = finish, unfinished
+        self._finish, self._unfinished = finish, unfinished
 
     @cached_property
     def result(self) -> Any:

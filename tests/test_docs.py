@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 import ansorlite as al
-from ansorlite.frontend import functions, importer
+from ansorlite.frontend import functions, operators, registry  # noqa: F401
 from benchmarks import conformance, report
 from support.graphs import normal, relative_error
 
@@ -17,7 +17,7 @@ DOCS = Path(__file__).parent.parent / "docs"
 def test_the_operator_table_is_that_of_the_stored_run_and_lists_all_that_is_lowered():
     page = conformance.PAGE.read_text()
     assert conformance.filled(page, json.loads(conformance.RESULTS.read_text())) == page
-    assert set(re.findall(r"[\w.]+", page)) >= {*importer.registry.LOWERINGS, *functions.EXPANDED}
+    assert set(re.findall(r"[\w.]+", page)) >= {*registry.LOWERINGS, *functions.EXPANDED}
 
 
 def test_the_tables_of_speeds_are_those_of_the_stored_results():

@@ -44,6 +44,13 @@ KeepFp32 = Annotated[
     list[str] | None,
     typer.Option("--keep-fp32", help="An ONNX node to keep in fp32; may be repeated."),
 ]
+Fallback = Annotated[
+    bool, typer.Option("--fallback", help="Let onnxruntime run the nodes that are not supported.")
+]
+Providers = Annotated[
+    list[str] | None,
+    typer.Option("--provider", help="For --fallback: CPU, CUDA or TensorRT. May be repeated."),
+]
 Log = Annotated[
     Path | None, typer.Option("--log", "--log-file", help="The tuning log, in JSON Lines.")
 ]
@@ -104,7 +111,7 @@ def input_names(network: str) -> Callable[[], list[str]]:
     def names() -> list[str]:
         from ansorlite.compiler.network import open_network
 
-        return list(open_network(network).types)
+        return list(open_network(network, providers=()).types)
 
     return names
 

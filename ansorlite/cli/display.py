@@ -16,6 +16,7 @@ from rich.text import Text
 
 if TYPE_CHECKING:
     from ansorlite.compiler.report import Report, Status, TaskReport, Trial
+    from ansorlite.runtime.foreign import Part
     from ansorlite.tasks.task import Task
 
 _SECONDS_BETWEEN_LINES = 10
@@ -98,6 +99,14 @@ def show_tasks(tasks: Sequence[Task]) -> None:
     table = _table("task", "calls", "MFLOP", "key")
     for task in tasks:
         table.add_row(task.name, str(task.weight), f"{task.flops / 1e6:.2f}", task.key)
+    console().print(table)
+
+
+def show_coverage(parts: Sequence[Part]) -> None:
+    table = _table("run by", "nodes")
+    table.add_column("because", overflow="fold")
+    for part in parts:
+        table.add_row(part.engine, str(len(part.nodes)), "\n".join(part.causes))
     console().print(table)
 
 

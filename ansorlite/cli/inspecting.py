@@ -114,7 +114,7 @@ def profile(
             )
         model = al.load(network, device=device)
     else:
-        from ansorlite.compiler.api import compiled
+        from ansorlite.compiler.models import compiled
         from ansorlite.compiler.network import open_network
         from ansorlite.plan import log as logs
 

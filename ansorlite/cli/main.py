@@ -5,6 +5,7 @@ import sys
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -14,6 +15,7 @@ import ansorlite as al
 from ansorlite.cli import arguments, display, inspecting, logs
 from ansorlite.cli.arguments import (
     Device,
+    Fallback,
     Inputs,
     Json,
     KeepFp32,
@@ -21,6 +23,7 @@ from ansorlite.cli.arguments import (
     Network,
     Output,
     Precision,
+    Providers,
     Shapes,
     Target,
 )
@@ -67,6 +70,8 @@ def tune(
     ] = None,
     precision: Precision = None,
     keep_fp32: KeepFp32 = None,
+    fallback: Fallback = False,
+    providers: Providers = None,
     log: Log = None,
     load_log: Annotated[
         Path | None, typer.Option(help="Another log to resume from, which is only read.")
@@ -135,6 +140,7 @@ def tune(
     with _stoppable(), display.live_progress() as progress, display.results_only():
         from ansorlite.cli import tuning
         from ansorlite.measure.limits import Limits
+        from ansorlite.runtime.foreign import providers_for
         from ansorlite.search.options import Options, opened_model
 
         limits = Limits(build_timeout, run_timeout, compiler_mb, workspace_mb)
@@ -165,6 +171,7 @@ def tune(
             ray_address,
             keep_fp32,
             report,
+            providers_for("onnxruntime" if fallback else None, providers),
         )
         show, stop = tuning.tune(request, options)
     show(as_json)
@@ -177,6 +184,8 @@ def compile_network(
     network: Network,
     precision: Precision = None,
     keep_fp32: KeepFp32 = None,
+    fallback: Fallback = False,
+    providers: Providers = None,
     log: Log = None,
     output: Output = None,
     inputs: Inputs = None,
@@ -198,12 +207,21 @@ def compile_network(
             shapes=arguments.read_shapes(shapes),
             precision=precision,
             keep_fp32=keep_fp32,
+            fallback="onnxruntime" if fallback else None,
+            providers=providers,
             log=log,
             device=device,
             target=target,
         )
         model.save(path)
-    result = {"saved": str(path), "inputs": model.inputs, "outputs": model.outputs}
+    result = {
+        "saved": str(path),
+        "inputs": model.inputs,
+        "outputs": model.outputs,
+        "coverage": list(map(asdict, model.coverage)),
+    }
+    if fallback and not as_json:
+        display.show_coverage(model.coverage)
     display.show_result(result, f"Saved {path}", as_json)
 
 

@@ -7,20 +7,20 @@ import sys
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, replace
-from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
 from ansorlite.cli import arguments, display
 from ansorlite.cli.page import Tuned, page
+from ansorlite.compiler.machine import Machine
 from ansorlite.compiler.model import Model
 from ansorlite.compiler.network import Network, open_network
 from ansorlite.compiler.profile import Profile
 from ansorlite.compiler.report import Report, Status, TaskReport
+from ansorlite.compiler.sharing import Division, divide
 from ansorlite.errors import Error, Interrupted
 from ansorlite.ir import dtypes
 from ansorlite.plan.log import Log
-from ansorlite.runtime import archive
 from ansorlite.search import stopping
 from ansorlite.search.options import Options
 from ansorlite.search.single import schedule_all
@@ -49,6 +49,7 @@ class Request:
     address: str | None
     keep_fp32: list[str] | None
     report: Path | None
+    providers: tuple[str, ...] | None
 
 
 class _Curve(list[tuple[float, float]]):
@@ -150,42 +151,49 @@ def _networks(request: Request, options: Options, curve: _Curve) -> Outcome:
     _check_outputs(paths, request)
     with site_for(request.device, request.target, request.address) as site:
         options.tell("reading the network")
-        opened = [_opened(name, request) for name in request.names]
+        opened = [_opened(name, request, site.machine) for name in request.names]
         log = log_for(opened, request.log, request.load_log, request.flush_cache)
         try:
             models = tune_together(opened, site, log, options)
         except Interrupted as interrupted:
-            if not interrupted.unfinished:
+            if not (models := interrupted._unfinished()):
                 raise
-            stop, models = stopping.received(), []
-            for (draft, _), path in zip(interrupted.unfinished, paths, strict=True):
-                archive.save(draft.as_it_is(), path)
-            results = [(draft.plan, report) for draft, report in interrupted.unfinished]
-        else:
-            for model, path in zip(models, paths, strict=True):
-                model.save(path)
-            results = [(model._package.plan, model.report) for model in models]
-    reports: list[Report] = [report for _, report in results]
+            stop = stopping.received()
+        for model, path in zip(models, paths, strict=True):
+            model.save(path)
     if request.report is not None:
-        traced = zip(models, opened, strict=False) if site.machine.has_gpu else ()
-        profiles = [_profile(model, network) for model, network in traced]
+        traces, target = site.machine.has_gpu and stop is None, site.machine.target
         tuned = [
-            Tuned(name, report, plan.target, plan.at().launches, profile)
-            for name, (plan, report), profile in zip_longest(request.names, results, profiles)
+            Tuned(
+                name,
+                model.report,
+                target,
+                [x for package in model._packages for x in package.plan.at().launches],
+                _profile(model, whole.network) if traces else None,
+            )
+            for name, model, whole in zip(request.names, models, opened, strict=True)
+            if model.report
         ]
-        _write_report(request.report, tuned, curve)
-    rows = list(zip(request.names, reports, paths, strict=True))
+        if tuned:
+            _write_report(request.report, tuned, curve)
+        else:
+            warnings.warn("nothing was tuned, so there is no report", stacklevel=1)
+    rows = list(zip(request.names, models, paths, strict=True))
 
     def show(as_json: bool) -> None:
         if stop is not None:
             print("Stopped early; the best so far is saved.", file=sys.stderr)
         if as_json:
-            common = {"interrupted": stop is not None, "history": asdict(reports[0])["history"]}
+            history = next((model.report.history for model in models if model.report), ())
+            common = {"interrupted": stop is not None, "history": list(map(asdict, history))}
             return display.show_json({"networks": [_as_json(*row) for row in rows], **common})
-        for name, report, path in rows:
+        for name, model, path in rows:
             if len(rows) > 1:
                 display.console().print(f"\n{name}")
-            display.show_report(report)
+            if model.report:
+                display.show_report(model.report)
+            if request.providers:
+                display.show_coverage(model.coverage)
             display.console().print(f"Saved {path}")
 
     return show, stop
@@ -193,24 +201,26 @@ def _networks(request: Request, options: Options, curve: _Curve) -> Outcome:
 
 def _profile(model: Model, network: Network) -> Profile | None:
     try:
-        return model.profile(None if network.has_ranges else network.samples)
+        return model.profile(None if network.has_ranges else network.given)
     except Error as error:
         warnings.warn(f"the report has no trace of a run: {error}", stacklevel=1)
         return None
 
 
-def _as_json(name: str, report: Report, path: Path) -> dict[str, Any]:
-    figures = asdict(replace(report, history=()))
-    del figures["history"]
-    return {"network": name, "saved": str(path), **figures}
+def _as_json(name: str, model: Model, path: Path) -> dict[str, Any]:
+    figures = asdict(replace(model.report, history=())) if model.report else {}
+    figures.pop("history", None)
+    coverage = list(map(asdict, model.coverage))
+    return {"network": name, "saved": str(path), **figures, "coverage": coverage}
 
 
-def _opened(name: str, request: Request) -> Network:
+def _opened(name: str, request: Request, machine: Machine) -> Division:
     shapes = arguments.read_shapes(request.shapes)
     try:
         inputs = arguments.read_inputs(request.inputs, arguments.input_names(name))
-        network = open_network(name, inputs, shapes, request.precision, None, request.keep_fp32)
-        _ = network.program
+        options = request.precision, None, request.keep_fp32, None, request.providers
+        network = divide(open_network(name, inputs, shapes, *options), machine)
+        _ = [part.program for part in network.tunable]
     except Error as error:
         if len(request.names) == 1:
             raise

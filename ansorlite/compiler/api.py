@@ -2,27 +2,18 @@
 
 from __future__ import annotations
 
-import warnings
-from collections.abc import Callable, Mapping, Sequence
-from functools import partial
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-from ansorlite.compiler.assembly import assemble, plan_of, spaces_of
-from ansorlite.compiler.choosing import choose
-from ansorlite.compiler.machine import Machine, machine_for
-from ansorlite.compiler.model import Model, OpenModel, Shapes
-from ansorlite.compiler.network import Network, Unranged, open_network
-from ansorlite.compiler.staged import StagedModel
-from ansorlite.compiler.untuned import first_choice
-from ansorlite.cost_model.model import CostModel
-from ansorlite.errors import Error
-from ansorlite.frontend.folding import Undecided
-from ansorlite.frontend.importer import Importer, wanted_outputs
-from ansorlite.frontend.source import Port, Source
-from ansorlite.ir.graph import Program
+from ansorlite.compiler.machine import machine_for
+from ansorlite.compiler.model import Model
+from ansorlite.compiler.models import model_for
+from ansorlite.compiler.network import open_network
+from ansorlite.compiler.sharing import divide
+from ansorlite.frontend.functions import Operators
+from ansorlite.frontend.source import Source
 from ansorlite.plan.log import Log, PathLike
-from ansorlite.runtime.archive import Package
-from ansorlite.runtime.tensors import Array
+from ansorlite.runtime.foreign import providers_for
 from ansorlite.tasks.task import Task, tasks_of
 
 
@@ -34,9 +25,11 @@ def extract_tasks(
     precision: str | None = None,
     outputs: Sequence[str] | None = None,
     keep_fp32: Sequence[str] | None = None,
+    operators: Operators | None = None,
 ) -> list[Task]:
     """The distinct fused subgraphs of a network, each weighted by how often it occurs."""
-    return tasks_of(open_network(network, inputs, shapes, precision, outputs, keep_fp32).program)
+    opened = open_network(network, inputs, shapes, precision, outputs, keep_fp32, operators)
+    return tasks_of(opened.program)
 
 
 def compile(
@@ -47,74 +40,19 @@ def compile(
     precision: str | None = None,
     outputs: Sequence[str] | None = None,
     keep_fp32: Sequence[str] | None = None,
+    operators: Operators | None = None,
+    fallback: str | None = None,
+    providers: Sequence[str] | None = None,
     log: PathLike | None = None,
     device: str | None = None,
     target: str | None = None,
 ) -> Model:
     """Compile with the best schedules that the log knows, and predicted ones for the rest."""
     machine = machine_for(device, target, untuned=log is None)
-    opened = open_network(network, inputs, shapes, precision, outputs, keep_fp32)
-    return model_for(opened, machine, log)
-
-
-def model_for(network: Network, machine: Machine, log: PathLike | Log | None) -> Model:
-    """With one set of kernels if that can serve every input. Else it compiles as it runs."""
-    names, types = wanted_outputs(network.model, network.outputs), network.types
-    cause = None if network.is_open else _obstacle(network)
-    is_whole = not network.is_open and cause is None
-    if not isinstance(records := log, Log):
-        tasks = network.program.task_keys if is_whole else None
-        records = Log(records, must_exist=True, tasks=tasks)
-    if is_whole:
-        return compiled(network, machine, records)
-    if network.is_open:
-        return OpenModel(types, names, _specialiser(network.sized, machine, records))
-    if network.has_ranges:
-        warnings.warn(f"each new size will be compiled when it is run, since {cause}", stacklevel=3)
-        return OpenModel(types, names, _specialiser(network.fixed, machine, records))
-    importer = Importer(network.model, network.ports, network.outputs)
-
-    def stretch_after(answers: tuple[Array, ...]) -> Model:
-        return _built(network.extracted(importer.graph(answers)), machine, records)
-
-    return StagedModel(types, names, machine, stretch_after)
-
-
-def _obstacle(network: Network) -> Error | None:
-    try:
-        _ = network.program
-    except (Undecided, Unranged) as error:
-        return error
-    return None
-
-
-def _specialiser(
-    narrowed: Callable[[Shapes], Network], machine: Machine, log: Log
-) -> Callable[[Shapes], Model]:
-    models: dict[tuple[Port, ...], Model] = {}
-
-    def specialised(shapes: Shapes) -> Model:
-        network = narrowed(shapes)
-        if (key := tuple(network.ports)) not in models:
-            models[key] = model_for(network, machine, log)
-        return models[key]
-
-    return specialised
-
-
-def compiled(network: Network, machine: Machine, log: Log) -> Model:
-    return _built(network.program, machine, log)
-
-
-def _built(program: Program, machine: Machine, log: Log) -> Model:
-    target = machine.target
-    if log.path and not any(log.trials.get(definition.key) for definition in program.weights):
-        warnings.warn(
-            f"{log.path} has no record of this network at these shapes and this precision; "
-            "it gets untuned schedules",
-            stacklevel=3,
-        )
-    guess = partial(first_choice, CostModel.on(target), log)
-    chosen = choose(log, program, spaces_of(program, target), target, guess)
-    plan = plan_of(program, target, *chosen)
-    return Model(assemble(plan, machine, log) if machine.has_gpu else Package(plan, {}), machine)
+    others = providers_for(fallback, providers)
+    opened = open_network(network, inputs, shapes, precision, outputs, keep_fp32, operators, others)
+    if not (division := divide(opened, machine)).parts:
+        return model_for(opened, machine, log)
+    records = Log(log, must_exist=True)
+    made = [model_for(part, machine, records) for part in division.tunable]
+    return division.model(machine, records, made)

@@ -14,8 +14,8 @@ import onnx
 import torch
 
 from ansorlite.compiler import verify
-from ansorlite.compiler.api import model_for
 from ansorlite.compiler.machine import Machine
+from ansorlite.compiler.models import model_for
 from ansorlite.compiler.network import Network
 from ansorlite.compiler.staged import StagedModel
 from ansorlite.errors import Error
@@ -200,7 +200,7 @@ def _stored_tensors(
     opened.CopyFrom(network.model)
     inner = [name for name in makers if name not in hidden and name not in outputs]
     opened.graph.output.extend(onnx.ValueInfoProto(name=name) for name in inner)
-    every = import_graph(opened, network.ports)
+    every = import_graph(opened, network.ports, operators=network.operators)
     graph = Graph(every.inputs, {name: every.outputs[name] for name in outputs}, every.origins)
     program, views = extract_with_views(graph, network.precision, network.keep_fp32)
     if program.key != network.program.key:

@@ -4,26 +4,23 @@ from __future__ import annotations
 
 import os
 import threading
-import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
-import torch
-
 from ansorlite.compiler import calling, editing, notebook
-from ansorlite.compiler.assembly import assemble, retargeted
+from ansorlite.compiler.assembly import assemble
 from ansorlite.compiler.kernel import Kernel
-from ansorlite.compiler.machine import Machine, machine_for
+from ansorlite.compiler.machine import Machine
 from ansorlite.compiler.profile import Profile, profile
 from ansorlite.errors import Error, expect
 from ansorlite.runtime import archive
-from ansorlite.runtime.archive import Package
+from ansorlite.runtime.archive import Package, Shared
 from ansorlite.runtime.engine import Engine
-from ansorlite.runtime.tensors import as_tensor, ready
+from ansorlite.runtime.foreign import OURS, Part
+from ansorlite.runtime.tensors import ready
 
 if TYPE_CHECKING:
     from ansorlite.compiler.report import Report
@@ -57,6 +54,12 @@ class Model:
         return [x.spec.source for package in self._packages for x in package.plan.launches]
 
     @property
+    def coverage(self) -> tuple[Part, ...]:
+        """Which engine runs which nodes, in the order in which they run."""
+        nodes = (n for package in self._packages for x in package.plan.launches for n in x.nodes)
+        return (Part(OURS, tuple(dict.fromkeys(nodes))),)
+
+    @property
     def _packages(self) -> list[Package]:
         """All that have been compiled for it."""
         return [self._package]
@@ -77,38 +80,31 @@ class Model:
             given = calling.tensors_for(self._types, inputs)
             tensors = {name: ready(x, where) for name, x in given.items()}
         out = {} if out is None else out
-        expect("out", out, Mapping, "a dict of arrays by name")
-        if unknown := [name for name in out if name not in self._output_types]:
-            raise Error(f"out has {unknown}, but the outputs are {self.outputs}")
-        results = self._engine.run(tensors, {name: self._target(name, out[name]) for name in out})
+        calling.check_out(out, types := self._output_types)
+        targets = {name: calling.target(out[name], name, types[name]) for name in out}
+        results = self._engine.run(tensors, targets)
         fresh = calling.like({n: r for n, r in results.items() if n not in out}, inputs.values())
         return {name: out[name] if name in out else fresh[name] for name in results}
 
-    def _target(self, name: str, array: Any) -> torch.Tensor:
-        tensor = as_tensor(array, name, self._output_types[name])
-        usable = tensor.is_contiguous()
-        if isinstance(array, np.ndarray):  # Otherwise the tensor is a copy of it.
-            usable = array.flags.writeable and array.flags.c_contiguous and array.dtype.isnative
-        if not usable:
-            raise Error(f"the array for {name!r} must be writable and contiguous")
-        return tensor
-
     def __call__(self, *inputs: Any) -> Any:
         """Inputs by position. One output comes back as it is, several as a tuple."""
-        return calling.unwrapped(self.run(calling.by_name(self._types, inputs)))
+        return calling.unwrapped(self.run(calling.by_name(self.inputs, inputs)))
 
     def save(self, path: str | os.PathLike[str]) -> None:
         expect("path", path, str | os.PathLike, "a path")
-        package = self._package
-        if not package.binaries:  # The interpreter ran it without any.
-            package = assemble(package.plan, self._machine)
-        archive.save(package, Path(path))
+        archive.save(self._stored(), Path(path))
+
+    def _stored(self) -> Package | Shared:
+        if self._package.binaries:
+            return self._package
+        return assemble(self._package.plan, self._machine)  # The interpreter ran it without any.
 
     def _only_package(self, feature: str) -> Package:
         if not hasattr(self, "_package"):
             raise Error(
-                f"{feature} needs one set of kernels, but this model's depend on the sizes or "
-                "values of its inputs; give every dimension a size or a range, if that is the cause"
+                f"{feature} needs one set of kernels, but this model is shared with onnxruntime "
+                "or depends on the sizes or values of its inputs; give every dimension a size or "
+                "a range, if that is the cause"
             )
         return self._package
 
@@ -155,9 +151,12 @@ class OpenModel(Model):
         types: Mapping[str, str],
         outputs: list[str],
         specialise: Callable[[Shapes], Model],
+        first: Mapping[Any, Model] | None = None,
     ) -> None:
+        """`first` has a model by the shapes of its inputs. It is the one that is saved."""
         self._types, self._outputs, self._specialise = dict(types), outputs, specialise
-        self._models: dict[object, Model] = {}
+        self._first = first or {}
+        self._models: dict[object, Model] = dict(self._first)
         self._lock = threading.Lock()
 
     @property
@@ -179,28 +178,10 @@ class OpenModel(Model):
                 self._models[key] = self._specialise(shapes)
         return self._models[key].run(inputs, out)
 
-    def save(self, path: str | os.PathLike[str]) -> None:
+    def _stored(self) -> Package | Shared:
+        for model in self._first.values():
+            return model._stored()
         raise Error("a model with open dimensions cannot be saved; give each a size or a range")
 
     def __repr__(self) -> str:
         return f"Model({self.inputs} -> {self.outputs}, with open dimensions)"
-
-
-def load(path: str | os.PathLike[str], *, device: str | None = None) -> Model:
-    """Open a saved model. It holds code, so open only files that you trust.
-
-    Kernels that were never checked on this GPU are checked now.
-    """
-    expect("path", path, str | os.PathLike, "a path")
-    package, machine = archive.load(Path(path)), machine_for(device, None)
-    plan = package.plan
-    if machine.has_gpu and package.checked_on != machine.target.name:
-        binaries = package.binaries
-        if plan.target.interpreted or plan.target.arch != machine.target.arch:
-            warnings.warn(
-                f"{path} was built for {plan.target.name}; rebuilding it for {machine.target.name}",
-                stacklevel=2,
-            )
-            plan, binaries = retargeted(plan, machine.target), {}
-        package = assemble(replace(plan, target=machine.target), machine, binaries=binaries)
-    return Model(package, machine)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import difflib
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -15,7 +15,8 @@ import torch
 from ansorlite.compiler import calling
 from ansorlite.errors import Error, Unsupported, expect
 from ansorlite.frontend import source
-from ansorlite.frontend.importer import check_operators, import_graph
+from ansorlite.frontend.functions import Operators
+from ansorlite.frontend.importer import import_graph, refusals_of
 from ansorlite.frontend.nodes import needed
 from ansorlite.ir import dtypes
 from ansorlite.ir.extents import modest_size
@@ -43,6 +44,9 @@ class Network:
     keep_fp32: frozenset[str] = frozenset()
     #: Of the inputs that are generated.
     seed: int = 0
+    operators: Operators = field(default_factory=dict)
+    #: Of onnxruntime, if it may run what is not supported.
+    providers: tuple[str, ...] | None = None
 
     @property
     def types(self) -> dict[str, str]:
@@ -69,13 +73,13 @@ class Network:
         """With these inputs' sizes, or else the samples', for every dimension."""
         if shapes is None and not self.has_ranges:
             return self
-        sizes = source.sizes_from(self.ports, shapes or self._sample_shapes, self.ranges)
+        sizes = source.sizes_from(self.ports, shapes or self.sample_shapes, self.ranges)
         return replace(self, ports=source.with_sizes(self.ports, sizes))
 
     @property
-    def _sample_shapes(self) -> dict[str, tuple[int, ...]]:
+    def sample_shapes(self) -> dict[str, tuple[int, ...]]:
         if self.given is not None:
-            return {name: x.shape for name, x in self.given.items()}
+            return {name: self.given[name].shape for name in self.types}
         modest = {name: (modest_size(*ends),) * 2 for name, ends in self.ranges.items()}
         shapes = source.symbolic_shapes(self.ports, modest)
         return {name: concrete(shape, {}) for name, shape in shapes.items()}
@@ -83,7 +87,7 @@ class Network:
     @cached_property
     def program(self) -> Program:
         try:
-            graph = import_graph(self.model, self.ports, self.outputs, ranges=self.ranges)
+            graph = import_graph(self.model, self.ports, self.outputs, self.ranges, self.operators)
             return self.extracted(graph)
         except Error as error:
             if not self.has_ranges:
@@ -100,7 +104,7 @@ class Network:
         if self.given is not None:
             return self.given
         declared = {name: self.program.buffers[b].shape for name, b in self.program.inputs.items()}
-        sizes = symbol_sizes(declared, self._sample_shapes)
+        sizes = symbol_sizes(declared, self.sample_shapes)
         return network_inputs(self.program.at(sizes), self.seed)
 
 
@@ -111,6 +115,8 @@ def open_network(
     precision: str | None = None,
     outputs: Sequence[str] | None = None,
     keep_fp32: Sequence[str] | None = None,
+    operators: Operators | None = None,
+    providers: tuple[str, ...] | None = None,
 ) -> Network:
     """A string that is no file's path may be the name of a built-in network."""
     dtypes.checked_precision(precision)
@@ -128,16 +134,23 @@ def open_network(
             raise Error(f"{network!r} is neither a file nor a built-in network ({names})")
     model = source.read(network)
     path = os.fspath(network) if isinstance(network, str | os.PathLike) else None
-    check_operators(model, outputs)
-    opened = Network(
-        model, path, *source.apply_shapes(source.ports(model), shapes or {}), precision, outputs
-    )
+    expect("operators", operators, Mapping | None, "a dict of functions by the operators' names")
+    for name, function in (operators := dict(operators or {})).items():
+        if not callable(function):
+            raise Error(f"the operator {name!r} must be a function, not {type(function).__name__}")
+    if providers is None:
+        refusals_of(model, outputs, operators).check()
+    ports = source.ports(model, skipping=providers is not None)
+    opened = Network(model, path, *source.apply_shapes(ports, shapes or {}), precision, outputs)
+    opened = replace(opened, operators=operators, providers=providers)
     if keep_fp32 is not None:
         opened = replace(opened, keep_fp32=_kept_nodes(model, keep_fp32))
     if inputs is None:
         return opened
-    given = {name: to_numpy(x) for name, x in calling.tensors_for(opened.types, inputs).items()}
-    return replace(opened.sized({name: x.shape for name, x in given.items()}), given=given)
+    calling.check_names(source.input_names(model), inputs)
+    tensors = calling.tensors_for(opened.types, {name: inputs[name] for name in opened.types})
+    given = {**inputs, **{name: to_numpy(x) for name, x in tensors.items()}}
+    return replace(opened.sized({name: x.shape for name, x in tensors.items()}), given=given)
 
 
 def _kept_nodes(model: onnx.ModelProto, names: Sequence[str]) -> frozenset[str]:

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
 
 @dataclass(frozen=True)
@@ -64,6 +64,8 @@ class Report:
     after_spread_us: float | None = None
     #: With ranges, the sizes that weights and the network's times are for: the highest.
     sizes: Mapping[str, int] = field(default_factory=dict)
+    #: Whether onnxruntime runs a part of the network, which the times and the error leave out.
+    is_partial: bool = False
 
     @property
     def kind(self) -> str:
@@ -72,7 +74,8 @@ class Report:
     @property
     def where(self) -> str:
         sizes = ", ".join(f"{name}={size}" for name, size in self.sizes.items())
-        return f"{self.target} at {sizes}" if sizes else self.target
+        place = f"{self.target} at {sizes}" if sizes else self.target
+        return place + ", without onnxruntime's parts" * self.is_partial
 
     @property
     def shares(self) -> list[tuple[TaskReport, float | None]]:
@@ -81,3 +84,27 @@ class Report:
         total = sum(spent.values()) or 1.0
         ordered = sorted(self.tasks, key=lambda task: -spent[task])
         return [(task, spent[task] / total if task.after_us else None) for task in ordered]
+
+
+def joined(reports: Sequence[Report]) -> Report:
+    """Of the parts of one network, tuned in one run. Times are sums, and have no spread."""
+
+    def total(values: Iterable[float | None]) -> float | None:
+        known = list(values)
+        return None if None in known else sum(filter(None, known))
+
+    tasks: dict[str, TaskReport] = {}
+    for task in (task for report in reports for task in report.tasks):
+        earlier = tasks[task.key].weight if task.key in tasks else 0
+        tasks[task.key] = replace(task, weight=task.weight + earlier)
+    worst = max(reports, key=lambda report: (report.error is None, report.error or 0.0))
+    return replace(
+        worst,
+        tasks=tuple(tasks.values()),
+        before_us=total(report.before_us for report in reports),
+        after_us=total(report.after_us for report in reports),
+        before_spread_us=None,
+        after_spread_us=None,
+        seconds=reports[-1].seconds,
+        is_partial=True,
+    )

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import threading
 from collections import OrderedDict
 from collections.abc import Callable, Mapping
@@ -65,7 +64,7 @@ class StagedModel(Model):
                 self._stretches.popitem(last=False)
             return self._stretches[key]
 
-    def save(self, path: str | os.PathLike[str]) -> None:
+    def _stored(self) -> Package:
         raise Error("a model whose shapes or branches depend on its inputs' values cannot be saved")
 
     def __repr__(self) -> str:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import os
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING
 
@@ -12,6 +11,7 @@ import numpy as np
 from ansorlite.errors import Error
 from ansorlite.ir import dtypes
 from ansorlite.ir.definition import Definition
+from ansorlite.runtime import foreign
 from ansorlite.runtime.tensors import Array
 
 if TYPE_CHECKING:
@@ -34,10 +34,7 @@ def by_onnxruntime(
     model: str | onnx.ModelProto, names: Sequence[str], inputs: Mapping[str, Array]
 ) -> dict[str, Array]:
     """Nothing is optimised, so asking for more outputs does not change how any is computed."""
-    # Left alone, onnxruntime reports each session to its makers. It reads this when imported.
-    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
-    import onnxruntime
-
+    onnxruntime = foreign.onnxruntime()
     options = onnxruntime.SessionOptions()
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.log_severity_level, options.intra_op_num_threads = 4, 4

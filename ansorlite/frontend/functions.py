@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import onnx
@@ -24,6 +24,9 @@ EXPANDED = frozenset(
     }
 )  # fmt: skip
 
+#: A user's own lowerings, by operator: see `registry.Lowering`.
+Operators = Mapping[str, Callable[..., Any]]
+
 
 @dataclass(frozen=True)
 class Library:
@@ -31,12 +34,14 @@ class Library:
 
     opsets: Mapping[str, int]
     functions: Mapping[tuple[str, str, str], onnx.FunctionProto]
+    operators: Operators = field(default_factory=dict)
     #: The file's functions that are being expanded.
     open: tuple[tuple[str, str, str], ...] = ()
 
     @staticmethod
-    def of(model: onnx.ModelProto) -> Library:
-        return Library(opsets_of(model.opset_import), {_key(f): f for f in model.functions})
+    def of(model: onnx.ModelProto, operators: Operators | None = None) -> Library:
+        functions = {_key(f): f for f in model.functions}
+        return Library(opsets_of(model.opset_import), functions, operators or {})
 
     def opset(self, node: Node) -> int:
         return self.opsets.get(node.domain, 1 if node.domain else 0)
@@ -45,7 +50,7 @@ class Library:
         """The file's own function that the node calls, with the node's attributes filled in."""
         if (key := (node.proto.domain, node.proto.op_type, node.proto.overload)) in self.open:
             raise Unsupported("the function calls itself")
-        if key not in self.functions:
+        if key not in self.functions or node.operator in self.operators:
             return None
         function = copy.deepcopy(self.functions[key])
         _bind(
@@ -56,7 +61,7 @@ class Library:
     def inside(self, function: onnx.FunctionProto) -> Library:
         opsets = {**self.opsets, **opsets_of(function.opset_import)}
         entered = [_key(function)] if _key(function) in self.functions else []
-        return Library(opsets, self.functions, (*self.open, *entered))
+        return replace(self, opsets=opsets, open=(*self.open, *entered))
 
 
 def _key(function: onnx.FunctionProto) -> tuple[str, str, str]:

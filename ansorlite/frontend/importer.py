@@ -7,11 +7,12 @@ from collections.abc import Mapping, Sequence
 
 import onnx
 
+import ansorlite.frontend.operators  # noqa: F401  (they register themselves)
 from ansorlite.errors import Error, Unsupported
-from ansorlite.frontend import limits, operators, registry  # noqa: F401  (operators register themselves)
+from ansorlite.frontend import limits
 from ansorlite.frontend.batch_norms import fold_batch_norms
 from ansorlite.frontend.folding import ASK, Array
-from ansorlite.frontend.functions import Library
+from ansorlite.frontend.functions import Library, Operators
 from ansorlite.frontend.nodes import Node, needed, subgraphs
 from ansorlite.frontend.scope import Refusals, Scope, lowering_of
 from ansorlite.frontend.source import Port, Range, dtype_of, stored_types, symbolic_shapes
@@ -25,11 +26,11 @@ def import_graph(
     model: onnx.ModelProto,
     inputs: Sequence[Port],
     outputs: Sequence[str] | None = None,
-    answers: Sequence[Array] | None = None,
     ranges: Mapping[str, Range] | None = None,
+    operators: Operators | None = None,
 ) -> Graph:
     """Lower every node that the outputs need, or refuse and list all that stand in the way."""
-    return Importer(model, inputs, outputs, ranges).graph(answers)
+    return Importer(model, inputs, outputs, ranges, operators).graph()
 
 
 class Importer:
@@ -41,13 +42,14 @@ class Importer:
         inputs: Sequence[Port],
         outputs: Sequence[str] | None = None,
         ranges: Mapping[str, Range] | None = None,
+        operators: Operators | None = None,
     ) -> None:
         shapes, self._wanted = symbolic_shapes(inputs, ranges or {}), wanted_outputs(model, outputs)
         self._declared = {y.name: y.type.tensor_type.elem_type for y in model.graph.output}
         self._given = {p.name: placeholder(shapes[p.name], p.dtype, name=p.name) for p in inputs}
         nodes, first = needed(model.graph.node, self._wanted), dict(self._given)
         used = {name for node in nodes for name in node.reads}.union(self._wanted)
-        self._start = Scope(first, Library.of(model))
+        self._start = Scope(first, Library.of(model, operators))
         self._start.add_weights(model.graph, used)
         self._nodes = fold_batch_norms(nodes, first, self._wanted)
         self._restart()
@@ -89,15 +91,13 @@ class Importer:
             self._origins.setdefault(stage, (node.operator, node.name))
 
 
-def check_operators(model: onnx.ModelProto, outputs: Sequence[str] | None = None) -> None:
-    refusals_of(model, outputs).check()
-
-
-def refusals_of(model: onnx.ModelProto, outputs: Sequence[str] | None = None) -> Refusals:
+def refusals_of(
+    model: onnx.ModelProto, outputs: Sequence[str] | None, operators: Operators | None
+) -> Refusals:
     """What can be refused before any shape is known."""
     wanted = wanted_outputs(model, outputs)
     nodes = needed(model.graph.node, wanted)
-    refusals = _refusals_among(nodes, Library.of(model))
+    refusals = _refusals_among(nodes, Library.of(model, operators))
     used = {name for node in nodes for name in node.reads}.union(wanted)
     for holder, element_type in stored_types(model.graph, used):
         try:

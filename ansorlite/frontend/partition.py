@@ -13,6 +13,7 @@ from google.protobuf.message import EncodeError
 from onnx import helper
 
 from ansorlite.errors import Unsupported
+from ansorlite.frontend.functions import Operators
 from ansorlite.frontend.importer import refusals_of
 from ansorlite.frontend.nodes import Node, needed
 from ansorlite.frontend.source import dtype_of, weight_names
@@ -32,11 +33,11 @@ class Cut:
 class Partition:
     """Gives the parts one by one, since a node may be refused only once its shapes are known."""
 
-    def __init__(self, model: onnx.ModelProto, wanted: Sequence[str]) -> None:
+    def __init__(self, model: onnx.ModelProto, wanted: Sequence[str], operators: Operators) -> None:
         self._model, self._wanted, self._types = model, wanted, _inferred_types(model)
         self._nodes, self._weights = needed(model.graph.node, wanted), weight_names(model.graph)
         #: Why each node is handed over.
-        self.causes: dict[Key, str] = dict(refusals_of(model, wanted).nodes)
+        self.causes: dict[Key, str] = dict(refusals_of(model, wanted, operators).nodes)
         for node in self._nodes:
             for name in (*node.reads, *filter(None, node.outputs)):
                 if cause := _unsupported(self._types.get(name)):

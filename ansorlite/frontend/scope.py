@@ -56,6 +56,8 @@ def lowering_of(node: Node, library: functions.Library) -> registry.Lowering | N
         return None
     opset = library.opset(node)
     lowering, schema = registry.find(node.operator, opset), functions.schema_of(node, opset)
+    if node.operator in library.operators:
+        lowering = registry.Lowering(opset, library.operators[node.operator])
     if lowering is not None:
         known: Container[str] = lowering.keywords
     elif node.operator in functions.EXPANDED and schema is not None:

@@ -54,22 +54,33 @@ def stored_types(graph: onnx.GraphProto, used: Container[str]) -> Iterator[tuple
             yield f"weight {w.name!r}", w.data_type
 
 
-def ports(model: onnx.ModelProto) -> list[Port]:
+def input_names(model: onnx.ModelProto) -> list[str]:
     """The inputs that the caller gives. An input that has an initializer counts as a weight."""
     weights = weight_names(model.graph)
-    found = []
+    return [x.name for x in model.graph.input if x.name not in weights]
+
+
+def ports(model: onnx.ModelProto, *, skipping: bool = False) -> list[Port]:
+    """With `skipping`, inputs that kernels cannot read are left out instead of refused."""
+    names, found = set(input_names(model)), []
     for value in model.graph.input:
-        if value.name in weights:
+        if value.name not in names:
             continue
-        if not value.type.tensor_type.HasField("shape"):
-            raise Unsupported(f"input {value.name!r} is not a tensor of known rank")
+        try:
+            if not value.type.tensor_type.HasField("shape"):
+                raise Unsupported(f"input {value.name!r} is not a tensor of known rank")
+            dtype = dtype_of(value.type.tensor_type.elem_type)
+        except Unsupported:
+            if skipping:
+                continue
+            raise
         dims = tuple(
             dim.dim_value
             if dim.HasField("dim_value") and dim.dim_value >= 0
             else dim.dim_param or f"{value.name}[{number}]"
             for number, dim in enumerate(value.type.tensor_type.shape.dim)
         )
-        found.append(Port(value.name, dtype_of(value.type.tensor_type.elem_type), dims))
+        found.append(Port(value.name, dtype, dims))
     return found
 
 

@@ -6,7 +6,7 @@ import json
 import zipfile
 import zlib
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -25,10 +25,12 @@ from ansorlite.plan.target import Target
 from ansorlite.plan.tracks import checked_tracks
 from ansorlite.runtime.build import describe, restore
 from ansorlite.runtime.files import replacing
+from ansorlite.runtime.foreign import Foreign, Part
 from ansorlite.runtime.tensors import concrete
 
 FORMAT = 1
 _MANIFEST, _WEIGHTS = "manifest.json", "weights.safetensors"
+_FOREIGN, _FOREIGN_FIELDS = "part.onnx", ("providers", "inputs", "outputs", "nodes")
 
 
 @dataclass(frozen=True)
@@ -40,10 +42,47 @@ class Package:
     checked_on: str | None = None
 
 
-def save(package: Package, path: Path) -> None:
+@dataclass(frozen=True)
+class Shared:
+    """A network in parts, some of which onnxruntime runs."""
+
+    #: The type of each; None if only onnxruntime can read it.
+    inputs: Mapping[str, str | None]
+    outputs: tuple[str, ...]
+    coverage: tuple[Part, ...]
+    parts: tuple[Package | Shared | Foreign, ...] = ()
+
+
+def save(stored: Package | Shared, path: Path) -> None:
+    try:
+        with replacing(path) as file, zipfile.ZipFile(file, "w") as archive:
+            manifest = {"ansorlite": FORMAT, **_write(stored, archive, "")}
+            archive.writestr(_MANIFEST, json.dumps(manifest), zipfile.ZIP_DEFLATED)
+    except OSError as error:
+        raise Error(f"cannot save the model as {path}: {error.strerror}") from error
+
+
+def _write(
+    stored: Package | Shared | Foreign, archive: zipfile.ZipFile, folder: str
+) -> dict[str, Any]:
+    """Writes its files, and gives its manifest."""
+    if isinstance(stored, Shared):
+        parts = [_write(part, archive, f"{folder}{n}/") for n, part in enumerate(stored.parts)]
+        return asdict(replace(stored, parts=())) | {"parts": parts}
+    if isinstance(stored, Foreign):
+        archive.writestr(folder + _FOREIGN, stored.file)
+        return {name: getattr(stored, name) for name in _FOREIGN_FIELDS}
+    constants = stored.plan.constants
+    weights = {name: value.reshape(-1).view(np.uint8) for name, value in constants.items()}
+    archive.writestr(folder + _WEIGHTS, safetensors.numpy.save(weights))
+    for digest, binary in stored.binaries.items():
+        archive.writestr(f"{folder}{digest}.cubin", binary.cubin, zipfile.ZIP_DEFLATED)
+    return _manifest(stored)
+
+
+def _manifest(package: Package) -> dict[str, Any]:
     plan = package.plan
-    manifest = {
-        "ansorlite": FORMAT,
+    return {
         "target": asdict(plan.target),
         "checked_on": package.checked_on,
         "inputs": dict(plan.inputs),
@@ -56,18 +95,9 @@ def save(package: Package, path: Path) -> None:
         "steps": [_step_to_json(step) for step in plan.steps],
         "tracks": plan.tracks,
     }
-    weights = {name: value.reshape(-1).view(np.uint8) for name, value in plan.constants.items()}
-    try:
-        with replacing(path) as file, zipfile.ZipFile(file, "w") as archive:
-            archive.writestr(_MANIFEST, json.dumps(manifest), zipfile.ZIP_DEFLATED)
-            archive.writestr(_WEIGHTS, safetensors.numpy.save(weights))
-            for digest, binary in package.binaries.items():
-                archive.writestr(f"{digest}.cubin", binary.cubin, zipfile.ZIP_DEFLATED)
-    except OSError as error:
-        raise Error(f"cannot save the model as {path}: {error.strerror}") from error
 
 
-def load(path: Path) -> Package:
+def load(path: Path) -> Package | Shared:
     try:
         with zipfile.ZipFile(path) as archive:
             manifest = json.loads(archive.read(_MANIFEST))
@@ -76,7 +106,7 @@ def load(path: Path) -> Package:
                     f"{path} has format {manifest['ansorlite']}, and this version of ansorlite "
                     f"reads up to {FORMAT}: upgrade it"
                 )
-            return _package(manifest, archive)
+            return _read(manifest, archive, "")
     except OSError as error:
         raise Error(f"cannot read the model {path}: {error.strerror}") from error
     except (
@@ -90,14 +120,32 @@ def load(path: Path) -> Package:
         raise Error(f"{path} is not a saved model, or is damaged: {error}") from error
 
 
-def _package(manifest: dict[str, Any], archive: zipfile.ZipFile) -> Package:
+def _read(manifest: dict[str, Any], archive: zipfile.ZipFile, folder: str) -> Package | Shared:
+    if "parts" not in manifest:
+        return _package(manifest, archive, folder)
+
+    def part(data: dict[str, Any], home: str) -> Package | Shared | Foreign:
+        if "providers" not in data:
+            return _read(data, archive, home)
+        return Foreign(archive.read(home + _FOREIGN), *(tuple(data[n]) for n in _FOREIGN_FIELDS))
+
+    parts = tuple(part(data, f"{folder}{n}/") for n, data in enumerate(manifest["parts"]))
+    coverage = tuple(_frozen(Part, fields) for fields in manifest["coverage"])
+    return Shared(dict(manifest["inputs"]), tuple(manifest["outputs"]), coverage, parts)
+
+
+def _frozen(kind: Any, fields: dict[str, Any] | None) -> Any:
+    return fields and kind(**{k: tuple(v) if isinstance(v, list) else v for k, v in fields.items()})
+
+
+def _package(manifest: dict[str, Any], archive: zipfile.ZipFile, folder: str) -> Package:
     types, shapes = manifest["buffers"], serial.decode(manifest["shapes"])
     buffers = {
         n: Buffer(shape, dtypes.checked(types[n])) for n, shape in zip(types, shapes, strict=True)
     }
     constants = {
         name: raw.view(dtypes.to_numpy(types[name])).reshape(concrete(buffers[name].shape, {}))
-        for name, raw in safetensors.numpy.load(archive.read(_WEIGHTS)).items()
+        for name, raw in safetensors.numpy.load(archive.read(folder + _WEIGHTS)).items()
     }
     definitions = {key: Definition.from_json(d) for key, d in manifest["definitions"].items()}
     specs = {digest: _spec_from_json(spec) for digest, spec in manifest["kernels"].items()}
@@ -120,7 +168,7 @@ def _package(manifest: dict[str, Any], archive: zipfile.ZipFile) -> Package:
     target, ends = Target(**manifest["target"]), (manifest["inputs"], manifest["outputs"])
     plan = Plan(target, *ends, buffers, constants, steps, checked_tracks(manifest.get("tracks", 1)))
     binaries = {
-        specs[digest].digest: restore(archive.read(f"{digest}.cubin"), description)
+        specs[digest].digest: restore(archive.read(f"{folder}{digest}.cubin"), description)
         for digest, description in manifest["binaries"].items()
     }
     return Package(plan, binaries, manifest["checked_on"])
@@ -156,15 +204,12 @@ def _spec_to_json(spec: KernelSpec) -> dict[str, Any]:
 
 
 def _spec_from_json(data: dict[str, Any]) -> KernelSpec:
-    def frozen(kind: Any, fields: dict[str, Any] | None) -> Any:
-        return fields and kind(
-            **{k: tuple(v) if isinstance(v, list) else v for k, v in fields.items()}
-        )
-
-    arguments = (Argument(**a | {"window": frozen(Window, a["window"])}) for a in data["arguments"])
+    arguments = (
+        Argument(**a | {"window": _frozen(Window, a["window"])}) for a in data["arguments"]
+    )
     decoded: dict[str, Any] = {
         "arguments": tuple(arguments),
         "grid": tuple(serial.decode(data["grid"])),
-        "packings": tuple(frozen(Packing, packing) for packing in data["packings"]),
+        "packings": tuple(_frozen(Packing, packing) for packing in data["packings"]),
     }
     return KernelSpec(**data | decoded)

@@ -10,7 +10,18 @@ from typing import Any
 
 from ansorlite.errors import Error, expect
 
+OURS = "ansorlite"
 _SUFFIX = "ExecutionProvider"
+
+
+@dataclass(frozen=True)
+class Part:
+    """Nodes that one engine runs in one turn."""
+
+    engine: str
+    nodes: tuple[str, ...]
+    #: Why each node was handed over.
+    causes: tuple[str, ...] = ()
 
 
 def onnxruntime() -> Any:
@@ -19,6 +30,14 @@ def onnxruntime() -> Any:
     import onnxruntime
 
     return onnxruntime
+
+
+def providers_for(fallback: str | None, providers: Sequence[str] | None) -> tuple[str, ...] | None:
+    if fallback not in (None, "onnxruntime"):
+        raise Error(f"the only fallback is 'onnxruntime', not {fallback!r}")
+    if fallback is None and providers is not None:
+        raise Error("providers are those of the fallback; ask for the fallback too")
+    return installed(["CPU"] if providers is None else providers) if fallback else None
 
 
 def installed(providers: Sequence[str]) -> tuple[str, ...]:

@@ -11,6 +11,7 @@ import torch
 from ansorlite.compiler.assembly import assemble
 from ansorlite.compiler.choosing import verdicts
 from ansorlite.compiler.machine import Machine
+from ansorlite.compiler.model import Model
 from ansorlite.errors import Error
 from ansorlite.plan.kernel import Binary
 from ansorlite.plan.log import Log
@@ -49,3 +50,13 @@ class Draft:
             verdict = verdicts(self.log, launch.definition, target).get(digest)
             is_checked = is_checked and digest in self.binaries and verdict == "ok"
         return Package(self.plan, binaries, target.name if is_checked else None)
+
+
+class Unfinished(Model):
+    """Only for saving: its kernels are compiled and checked when it is loaded."""
+
+    def __init__(self, draft: Draft) -> None:
+        super().__init__(draft.as_it_is(), draft.machine)
+
+    def _stored(self) -> Package:
+        return self._package

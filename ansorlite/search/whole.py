@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import replace
@@ -14,16 +14,20 @@ from ansorlite.compiler.choosing import choose, network_choice, record_of
 from ansorlite.compiler.model import Model
 from ansorlite.compiler.network import Network, open_network
 from ansorlite.compiler.report import Status, Trial
+from ansorlite.compiler.sharing import Division, divide
 from ansorlite.cost_model.features import features
 from ansorlite.cost_model.model import OwnModel
 from ansorlite.errors import Error, Interrupted, WrongAnswer
+from ansorlite.frontend.functions import Operators
 from ansorlite.frontend.source import Source
 from ansorlite.ir.extents import diagonal, highest_sizes
 from ansorlite.measure.limits import Limits
 from ansorlite.measure.samples import network_inputs
 from ansorlite.measure.workers import Workers, hired
 from ansorlite.plan.log import Log, PathLike
+from ansorlite.runtime.foreign import providers_for
 from ansorlite.runtime.tensors import Array, sizes_for
+from ansorlite.search.drafts import Draft, Unfinished
 from ansorlite.search.in_network import NetworkTuner
 from ansorlite.search.options import ROUND, Options, opened_model
 from ansorlite.search.predicted import Predictor
@@ -40,6 +44,8 @@ _CLOSING_SECONDS = 4.0  # Kept for building and checking each model.
 _MOST_INTERPRETED_STEPS = 5000
 _SIZES_TIMED = 4
 
+_Joiner = Callable[[Iterable[Model]], list[Model]]
+
 
 def tune_network(
     network: Source,
@@ -51,6 +57,9 @@ def tune_network(
     precision: str | None = None,
     outputs: Sequence[str] | None = None,
     keep_fp32: Sequence[str] | None = None,
+    operators: Operators | None = None,
+    fallback: str | None = None,
+    providers: Sequence[str] | None = None,
     log: PathLike | None = None,
     load_log: PathLike | None = None,
     seed: int = 0,
@@ -92,21 +101,37 @@ def tune_network(
     )
     with stoppable(), site_for(device, target, address) as site:
         options.tell("reading the network")
-        opened = [open_network(network, inputs, shapes, precision, outputs, keep_fp32)]
-        return tune_together(opened, site, log_for(opened, log, load_log, flush_cache), options)[0]
+        others = providers_for(fallback, providers)
+        opened = open_network(
+            network, inputs, shapes, precision, outputs, keep_fp32, operators, others
+        )
+        whole = [divide(opened, site.machine)]
+        return tune_together(whole, site, log_for(whole, log, load_log, flush_cache), options)[0]
 
 
 def log_for(
-    networks: Sequence[Network], log: PathLike | None, earlier: PathLike | None, flushed: bool
+    networks: Sequence[Division], log: PathLike | None, earlier: PathLike | None, flushed: bool
 ) -> Log:
-    keys = {key for network in networks for key in network.program.task_keys}
+    keys = {key for whole in networks for part in whole.tunable for key in part.program.task_keys}
     return Log(log, flushed=bool(flushed), tasks=keys, earlier=earlier)
 
 
 def tune_together(
-    networks: Sequence[Network], site: Site, log: Log, options: Options
+    networks: Sequence[Division], site: Site, log: Log, options: Options
 ) -> list[Model]:
     """A model for each network. A task that several of them have is tuned once."""
+
+    def whole(parts: Iterable[Model]) -> list[Model]:
+        made = iter(parts)
+        return [n.model(site.machine, log, [next(made) for _ in n.tunable]) for n in networks]
+
+    parts = [part for network in networks for part in network.tunable]
+    return whole(_tune_parts(parts, site, log, options, whole) if parts else [])
+
+
+def _tune_parts(
+    networks: Sequence[Network], site: Site, log: Log, options: Options, whole: _Joiner
+) -> list[Model]:
     run = Run(networks, site, log, options)
     if site.measures:
         log.check_writable()
@@ -120,7 +145,7 @@ def tune_together(
         pairs = zip(run.entries, expected, strict=True)
         return [_finished(run, entry, reference.result) for entry, reference in pairs]
     except KeyboardInterrupt:
-        raise _interrupted(run) from None
+        raise _interrupted(run, whole) from None
     finally:
         side.shutdown(wait=False, cancel_futures=True)
 
@@ -223,7 +248,7 @@ def _checked(
     return error, ""
 
 
-def _interrupted(run: Run) -> Interrupted:
+def _interrupted(run: Run, whole: _Joiner) -> Interrupted:
     """The best so far, without compiling, timing or checking anything more."""
     if not run.history:
         return Interrupted()
@@ -234,15 +259,16 @@ def _interrupted(run: Run) -> Interrupted:
             if inside.times_us and inside.sizes == highest_sizes(program.symbols):
                 entry.after_us = inside.times_us
                 run.log.append(record_of(program, target, inside.chosen, entry.after_us))
-    unfinished = [
-        (run.draft(entry), replace(run.report(entry), error_note="the run was interrupted"))
-        for entry in run.entries
-    ]
+    drafts = [run.draft(entry) for entry in run.entries]
+    reports = [replace(run.report(e), error_note="the run was interrupted") for e in run.entries]
 
-    def first() -> Model:
-        draft, report = unfinished[0]
-        model = Model(draft.built(), draft.machine)
-        model.report = report
-        return model
+    def models(make: Callable[[Draft], Model]) -> list[Model]:
+        parts = list(map(make, drafts))
+        for part, report in zip(parts, reports, strict=True):
+            part.report = report
+        return whole(parts)
 
-    return Interrupted(first, unfinished)
+    return Interrupted(
+        lambda: models(lambda draft: Model(draft.built(), draft.machine))[0],
+        lambda: models(Unfinished),
+    )

@@ -32,7 +32,7 @@ def assert_right(model, file, inputs, tolerance=2e-5):
 
 
 def forbid_compiling(monkeypatch):
-    for name in "compiler.api.choose", "runtime.build.build", "sketches.space.Space.candidate":
+    for name in "compiler.models.choose", "runtime.build.build", "sketches.space.Space.candidate":
         monkeypatch.setattr(f"ansorlite.{name}", None)
 
 
@@ -176,7 +176,7 @@ def test_tuning_reaches_every_bucket_and_its_log_gives_the_same_model(monkeypatc
     assert timed == [1, 2, 4, 8]
     assert report.sizes == {"batch": 8} and report.error < 1e-5
     assert all(task.trials for task in report.tasks)
-    assert sum(task.weight for task in report.tasks) == len(model.profile().kernels)
+    assert sum(task.weight for task in report.tasks) == len(model._package.plan.at().launches)
     assert al.compile("tiny", **options).sources == model.sources
     example = networks.example("tiny", 5)
     got = model(example.inputs["input"].numpy())
