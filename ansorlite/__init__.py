@@ -10,8 +10,9 @@ from ansorlite.errors import Error, Interrupted
 
 if TYPE_CHECKING:
     from ansorlite import tasks
-    from ansorlite.compiler.api import compile, extract_tasks
+    from ansorlite.compiler.api import compile, extract_tasks, space_of
     from ansorlite.compiler.kernel import Kernel
+    from ansorlite.compiler.learning import logged_trials
     from ansorlite.compiler.loading import load
     from ansorlite.compiler.logged import logged_tasks
     from ansorlite.compiler.model import Model
@@ -33,7 +34,9 @@ __all__ = [
     "extract_tasks",
     "load",
     "logged_tasks",
+    "logged_trials",
     "rules",
+    "space_of",
     "tasks",
     "tune_network",
 ]
@@ -48,6 +51,8 @@ _HOMES = {
     "extract_tasks": "compiler.api",
     "load": "compiler.loading",
     "logged_tasks": "compiler.logged",
+    "logged_trials": "compiler.learning",
+    "space_of": "compiler.api",
     "tune_network": "search.whole",
 }
 

@@ -17,7 +17,7 @@ from typing import Any
 import torch
 
 import ansorlite as al
-from ansorlite.cli.display import live_progress, show_report
+from ansorlite.cli.display import show_report
 from ansorlite.compiler import verify
 from ansorlite.compiler.machine import machine_for
 from ansorlite.compiler.models import compiled
@@ -30,6 +30,7 @@ from ansorlite.ir.node import walk
 from ansorlite.ir.structure import loads_in
 from ansorlite.plan.log import Log
 from ansorlite.plan.target import Target
+from ansorlite.search.progress import live_progress
 from ansorlite.tasks import networks
 from benchmarks import harness, peers, together
 

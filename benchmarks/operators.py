@@ -11,11 +11,11 @@ import torch.nn.functional as F  # noqa: N812
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import ansorlite as al
-from ansorlite.cli.display import live_progress
 from ansorlite.compiler.machine import machine_for
 from ansorlite.frontend.operators import windows
 from ansorlite.plan.log import Log
 from ansorlite.search.options import Options
+from ansorlite.search.progress import live_progress
 from ansorlite.search.single import schedule_all
 from ansorlite.search.site import Site
 from benchmarks import harness

@@ -17,7 +17,7 @@ from ansorlite.errors import Error
 from ansorlite.plan.records import NetworkRecord, Record
 from ansorlite.plan.target import TARGETS
 from ansorlite.sketches.nest import Nest
-from ansorlite.sketches.space import Space
+from ansorlite.sketches.space import Space, is_own
 
 Array = np.ndarray[Any, np.dtype[np.float32]]
 
@@ -52,7 +52,10 @@ def examples_of(records: Iterable[Record | NetworkRecord]) -> tuple[list[Example
     targets, space_of = {target.name: target for target in TARGETS.values()}, lru_cache(512)(Space)
     examples, architectures = [], set()
     for record in records:
-        if isinstance(record, Record) and (target := targets.get(record.gpu)):
+        # Only a user's rule itself could say what its kernels looked like.
+        if not isinstance(record, Record) or is_own(record.schedule):
+            continue
+        if target := targets.get(record.gpu):
             space = space_of(record.definition, target, chained="overlap" in record.schedule.knobs)
             row = describe(space.candidate(record.schedule).nest)
             task = f"{record.definition.key} {record.gpu} {record.timed}"

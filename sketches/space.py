@@ -99,6 +99,10 @@ class Candidate:
     def spec(self) -> KernelSpec:
         return print_kernel(lower(self.nest))
 
+    @property
+    def source(self) -> str:
+        return self.spec.source
+
     def alternatives(self, knob: str) -> list[Answer]:
         """A knob's other values: the two beside it if they are ordered, or else all."""
         options, answer = self.options[knob], self.schedule.knobs[knob]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import html
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -37,6 +38,10 @@ class Task:
 
     def __repr__(self) -> str:
         return f"Task({self.name!r}, weight={self.weight}, flops={self.flops:,})"
+
+    def _repr_html_(self) -> str:
+        title, formulas = html.escape(repr(self)), html.escape(str(self.definition))
+        return f"<p><b>{title}</b></p><pre>{formulas}</pre>"
 
 
 def define(

@@ -5,21 +5,18 @@ from __future__ import annotations
 import json
 import sys
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, redirect_stdout
 from typing import TYPE_CHECKING, Any
 
 from rich import box
 from rich.console import Console
 from rich.table import Table
-from rich.text import Text
 
 if TYPE_CHECKING:
-    from ansorlite.compiler.report import Report, Status, TaskReport, Trial
+    from ansorlite.compiler.report import Report, TaskReport, Trial
     from ansorlite.runtime.foreign import Part
     from ansorlite.tasks.task import Task
-
-_SECONDS_BETWEEN_LINES = 10
 
 
 def console(*, stderr: bool = False) -> Console:
@@ -45,35 +42,6 @@ def results_only() -> Iterator[None]:
     """What libraries print meanwhile goes to standard error."""
     with redirect_stdout(sys.stderr):
         yield
-
-
-def _line(status: Status) -> str:
-    line = f"{status.seconds:4.0f} s  {status.stage}"
-    if status.trials:
-        line += f", {status.trials} trials"
-    if status.latency_us is not None:
-        line += f", {status.latency_us:.1f} us {'measured' if status.measured else 'predicted'}"
-    return line
-
-
-@contextmanager
-def live_progress() -> Iterator[Callable[[Status], None]]:
-    """One line that changes in a terminal; elsewhere a line for each stage and every so often."""
-    screen = console(stderr=True)
-    if screen.is_terminal:
-        with screen.status("") as spinner:
-            yield lambda status: spinner.update(Text(_line(status)))
-        return
-    shown: set[object] = set()
-
-    def show(status: Status) -> None:
-        if (
-            moment := (status.stage, status.trials > 0, status.seconds // _SECONDS_BETWEEN_LINES)
-        ) not in shown:
-            shown.add(moment)
-            screen.print(_line(status))
-
-    yield show
 
 
 def _table(first: str, *numbers: str) -> Table:

@@ -103,13 +103,9 @@ def train(
     """
     from ansorlite.cost_model.examples import examples_of
     from ansorlite.cost_model.trained import Trained
-    from ansorlite.plan.records import Record
-    from ansorlite.sketches.space import is_own
 
     with _new_file(output) as file:
-        # Only a user's rule itself could say what its kernels looked like.
-        records = [r for r in _records(logs) if isinstance(r, Record) and not is_own(r.schedule)]
-        examples, architectures = examples_of(records)
+        examples, architectures = examples_of(_records(logs))
         file.write(Trained.on(examples, architectures).to_bytes())
     result = {"saved": str(output), "trials": len(examples)}
     display.show_result(result, f"Saved {output}, trained on {len(examples)} trials", as_json)

@@ -28,6 +28,7 @@ from ansorlite.cli.arguments import (
     Target,
 )
 from ansorlite.errors import WrongAnswer
+from ansorlite.search.progress import live_progress
 from ansorlite.search.stopping import stoppable
 
 _PLAIN = {"add_completion": False, "pretty_exceptions_enable": False, "rich_markup_mode": None}
@@ -137,7 +138,7 @@ def tune(
     """
     if not (names := [*(networks or ()), *(named or ())]):
         raise typer.BadParameter("name an ONNX file, a built-in network or an operator")
-    with _stoppable(), display.live_progress() as progress, display.results_only():
+    with _stoppable(), live_progress() as progress, display.results_only():
         from ansorlite.cli import tuning
         from ansorlite.measure.limits import Limits
         from ansorlite.runtime.foreign import providers_for

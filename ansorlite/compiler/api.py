@@ -1,4 +1,4 @@
-"""Compiling a network without tuning it."""
+"""Compiling a network, and looking at its tasks, without tuning."""
 
 from __future__ import annotations
 
@@ -10,10 +10,13 @@ from ansorlite.compiler.model import Model
 from ansorlite.compiler.models import model_for
 from ansorlite.compiler.network import open_network
 from ansorlite.compiler.sharing import divide
+from ansorlite.errors import expect
 from ansorlite.frontend.functions import Operators
 from ansorlite.frontend.source import Source
 from ansorlite.plan.log import Log, PathLike
+from ansorlite.plan.target import DEFAULT_TARGET, named_target
 from ansorlite.runtime.foreign import providers_for
+from ansorlite.sketches.space import OwnRule, Space
 from ansorlite.tasks.task import Task, tasks_of
 
 
@@ -30,6 +33,12 @@ def extract_tasks(
     """The distinct fused subgraphs of a network, each weighted by how often it occurs."""
     opened = open_network(network, inputs, shapes, precision, outputs, keep_fp32, operators)
     return tasks_of(opened.program)
+
+
+def space_of(task: Task, *, target: str = DEFAULT_TARGET, rules: Sequence[OwnRule] = ()) -> Space:
+    """The schedules among which `auto_schedule` searches."""
+    expect("task", task, Task, "a task from ansorlite.tasks")
+    return Space(task.definition, named_target(target), rules=rules)
 
 
 def compile(

@@ -5,13 +5,13 @@ from __future__ import annotations
 import statistics
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 from ansorlite.compiler.assembly import plan_of
 from ansorlite.compiler.choosing import Guess, measured, preferences
 from ansorlite.compiler.kernel import Kernel
-from ansorlite.compiler.report import Status, Trial
+from ansorlite.compiler.report import Trial
 from ansorlite.cost_model.model import OwnModel
 from ansorlite.errors import Interrupted, expect
 from ansorlite.ir.definition import Definition
@@ -26,6 +26,7 @@ from ansorlite.plan.records import spread_of
 from ansorlite.search.drafts import Draft
 from ansorlite.search.options import ROUND, Options, opened_model
 from ansorlite.search.predicted import Prediction, Predictor
+from ansorlite.search.progress import Listener, listening
 from ansorlite.search.site import Site, site_for
 from ansorlite.search.steered import PolicyMaker
 from ansorlite.search.stopping import stoppable
@@ -64,7 +65,7 @@ def auto_schedule(
     device: str | None = None,
     target: str | None = None,
     address: str | None = None,
-    progress: Callable[[Status], None] | None = None,
+    progress: Listener | bool | None = None,
     on_trial: Callable[[Trial], object] | None = None,
 ) -> Kernel:
     """Search for the task's fastest kernel. `trials` counts new trials, on top of the log's."""
@@ -76,7 +77,7 @@ def auto_schedule(
         seed,
         "gradient",
         early_stopping,
-        progress,
+        None,
         opened_model(cost_model),
         limits,
         trials_per_round,
@@ -85,7 +86,8 @@ def auto_schedule(
         on_trial,
     )
     records = Log(log, flushed=bool(flush_cache), tasks={task.key}, earlier=load_log)
-    with stoppable(), site_for(device, target, address) as site:
+    with stoppable(), site_for(device, target, address) as site, listening(progress) as heard:
+        options = replace(options, progress=heard)
         return schedule_all([task], site, records, options)[0]
 
 

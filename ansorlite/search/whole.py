@@ -13,7 +13,7 @@ from ansorlite.compiler import verify
 from ansorlite.compiler.choosing import choose, network_choice, record_of
 from ansorlite.compiler.model import Model
 from ansorlite.compiler.network import Network, open_network
-from ansorlite.compiler.report import Status, Trial
+from ansorlite.compiler.report import Trial
 from ansorlite.compiler.sharing import Division, divide
 from ansorlite.cost_model.features import features
 from ansorlite.cost_model.model import OwnModel
@@ -31,6 +31,7 @@ from ansorlite.search.drafts import Draft, Unfinished
 from ansorlite.search.in_network import NetworkTuner
 from ansorlite.search.options import ROUND, Options, opened_model
 from ansorlite.search.predicted import Predictor
+from ansorlite.search.progress import Listener, listening
 from ansorlite.search.run import Entry, Run
 from ansorlite.search.site import Site, site_for
 from ansorlite.search.steered import PolicyMaker
@@ -77,7 +78,7 @@ def tune_network(
     device: str | None = None,
     target: str | None = None,
     address: str | None = None,
-    progress: Callable[[Status], None] | None = None,
+    progress: Listener | bool | None = None,
     on_trial: Callable[[Trial], object] | None = None,
 ) -> Model:
     """Tune until `trials` new trials or `seconds` are spent (120 s if neither is given).
@@ -91,7 +92,7 @@ def tune_network(
         seed,
         task_scheduler,
         early_stopping,
-        progress,
+        None,
         opened_model(cost_model),
         limits,
         trials_per_round,
@@ -99,7 +100,8 @@ def tune_network(
         policy,
         on_trial,
     )
-    with stoppable(), site_for(device, target, address) as site:
+    with stoppable(), site_for(device, target, address) as site, listening(progress) as heard:
+        options = replace(options, progress=heard)
         options.tell("reading the network")
         others = providers_for(fallback, providers)
         opened = open_network(

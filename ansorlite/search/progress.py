@@ -1,0 +1,58 @@
+"""Showing how far a run has come: in a notebook, a terminal or a plain log."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import TYPE_CHECKING
+
+from rich.console import Console
+from rich.text import Text
+
+if TYPE_CHECKING:
+    from ansorlite.compiler.report import Status
+
+Listener = Callable[["Status"], None]
+
+_SECONDS_BETWEEN_LINES, _SECONDS_BETWEEN_UPDATES = 10, 0.5
+
+
+def listening(progress: Listener | bool | None) -> AbstractContextManager[Listener | None]:
+    return live_progress() if progress is True else nullcontext(progress or None)
+
+
+@contextmanager
+def live_progress() -> Iterator[Listener]:
+    """One line that changes; in a plain log, a line for each stage and every so often."""
+    screen = Console(stderr=True)
+    if screen.is_jupyter:
+        handle = sys.modules["IPython.display"].display(display_id=True)
+        yield _sparing(
+            lambda line: handle.update({"text/plain": line}, raw=True), _SECONDS_BETWEEN_UPDATES
+        )
+    elif screen.is_terminal:
+        with screen.status("") as spinner:
+            yield lambda status: spinner.update(Text(_line(status)))
+    else:
+        yield _sparing(lambda line: print(line, file=sys.stderr), _SECONDS_BETWEEN_LINES)
+
+
+def _sparing(write: Callable[[str], object], seconds: float) -> Listener:
+    shown: set[object] = set()
+
+    def show(status: Status) -> None:
+        if (moment := (status.stage, status.trials > 0, status.seconds // seconds)) not in shown:
+            shown.add(moment)
+            write(_line(status))
+
+    return show
+
+
+def _line(status: Status) -> str:
+    line = f"{status.seconds:4.0f} s  {status.stage}"
+    if status.trials:
+        line += f", {status.trials} trials"
+    if status.latency_us is not None:
+        line += f", {status.latency_us:.1f} us {'measured' if status.measured else 'predicted'}"
+    return line
