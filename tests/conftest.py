@@ -1,9 +1,8 @@
 import os
 import tempfile
 
-# Set before anything is imported: both libraries read these once.
+# Set before anything is imported, since the libraries read these once.
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
-os.environ["HF_HUB_OFFLINE"] = "1"
 _scratch = tempfile.TemporaryDirectory(prefix="ansorlite-tests-")
 os.environ["ANSORLITE_CACHE"] = os.path.join(_scratch.name, "kernels")
 os.environ["TRITON_CACHE_DIR"] = os.path.join(_scratch.name, "triton")

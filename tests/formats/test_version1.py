@@ -26,3 +26,21 @@ def test_a_log():
     assert (matmul.outcome, matmul.gpu) == ("ok", "NVIDIA H100 80GB HBM3")
     assert (attention.outcome, attention.schedule.knobs["block_k"]) == ("crash", 128)
     assert (len(network.schedules), len(network.times_us)) == (52, 21)
+
+
+def test_a_saved_model_with_a_range(device):
+    model = al.load(HERE / "version1-ranged.ansor", device=device)
+    for rows in 1, 300, 1024:
+        x = normal(rows, 64)
+        np.testing.assert_allclose(model(x), torch.tensor(x).softmax(-1), atol=1e-6)
+
+
+def test_a_saved_model_that_is_shared_with_onnxruntime(device):
+    model, x = al.load(HERE / "version1-shared.ansor", device=device), normal(3, 3)
+    assert [part.nodes for part in model.coverage] == [("a",), ("y",)]
+    np.testing.assert_allclose(model(x), np.linalg.inv(-x), 1e-4)
+
+
+def test_a_cost_model_still_predicts_the_task_that_it_was_trained_on():
+    trials = al.logged_trials(HERE / "version1.jsonl", cost_model=HERE / "version1.ubj")
+    assert 0.7 < trials["predicted_us"][0] / trials["measured_us"][0] < 1.4

@@ -1,0 +1,55 @@
+"""Sizes at which a grid, a parameter list or a 32-bit index would overflow."""
+
+import numpy as np
+import pytest
+import torch
+
+import ansorlite as al
+from ansorlite.ir.index import highest
+from ansorlite.runtime.build import build
+from support.graphs import agrees, launches_of, model_of, normal
+
+HUGE = (2**16 + 3, 2**15)
+H100 = {"device": "cpu", "target": "h100"}
+
+
+def assert_launchable(file):
+    """CUDA's limits on a grid and on the bytes of a kernel's parameters."""
+    for spec in {x.spec.digest: x.spec for x in launches_of(al.compile(file, **H100))}.values():
+        across, *others = map(highest, spec.grid)
+        assert across < 2**31 and all(size < 2**16 for size in others)
+        assert 8 * len(spec.arguments) <= 4096
+        assert build(spec, 90).cubin
+
+
+def test_a_concatenation_of_512_inputs(device):
+    inputs = {f"x{n}": normal(2, 3, seed=n) for n in range(512)}
+    file = model_of(f"y = Concat<axis=1>({', '.join(inputs)})", inputs)
+    got = al.compile(file, device=device).run(inputs)["y"]
+    np.testing.assert_array_equal(got, np.concatenate([*inputs.values()], 1))
+    assert_launchable(file)
+
+
+def test_a_batch_of_70_000(device):
+    a, b = normal(70_000, 2, 4), normal(70_000, 4, 3, seed=1)
+    file = model_of("y = MatMul(a, b)", {"a": a, "b": b})
+    assert_launchable(file)
+    np.testing.assert_allclose(al.compile(file, device=device)(a, b), a @ b, 1e-4, 1e-5)
+
+
+def test_empty_tensors_launch_nothing():
+    model = agrees("a = Relu(x); y = Transpose(a)", {"x": normal(1, 0, 6)})
+    assert not launches_of(model)
+
+
+def test_a_tensor_of_over_2_to_the_31_elements_is_indexed_in_64_bits():
+    file = model_of("y = Neg(x)", {"x": HUGE})
+    assert_launchable(file)
+    assert "int64" in al.compile(file, **H100).sources[0]
+
+
+@pytest.mark.gpu
+def test_a_tensor_of_over_2_to_the_31_elements_is_right_at_both_ends():
+    x = torch.randn(HUGE, device="cuda")
+    y = al.compile(model_of("y = Neg(x)", {"x": HUGE}))(x)
+    assert torch.equal(y[:4], -x[:4]) and torch.equal(y[-8:], -x[-8:])
