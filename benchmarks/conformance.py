@@ -25,7 +25,7 @@ from onnx.reference import ReferenceEvaluator
 import ansorlite as al
 from ansorlite.compiler.backend import Backend
 from ansorlite.errors import WrongAnswer
-from ansorlite.frontend import functions, importer
+from ansorlite.frontend import functions, registry
 from ansorlite.frontend.nodes import subgraphs
 from ansorlite.ir import dtypes
 
@@ -149,7 +149,7 @@ def operator_table(results: Mapping[str, Any]) -> str:
     outcomes: dict[str, Counter[str]] = defaultdict(Counter)
     for row in results["cases"].values():
         outcomes[row["operator"]][row["outcome"]] += 1
-    lowered = {*importer.registry.LOWERINGS, *functions.EXPANDED}
+    lowered = {*registry.LOWERINGS, *functions.EXPANDED}
     complete = [f"{op} ({n.total()})" for op, n in sorted(outcomes.items()) if set(n) == {"passed"}]
     lines = ["| cases | operators |", "|---|---|", f"| all pass | {', '.join(complete)} |"]
     for operator, counts in sorted(outcomes.items()):

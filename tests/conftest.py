@@ -1,4 +1,5 @@
 import os
+import signal
 import tempfile
 
 # Set before anything is imported, since the libraries read these once.
@@ -14,6 +15,7 @@ import torch  # noqa: E402
 from ansorlite.measure.cluster import ray_session  # noqa: E402
 
 torch.set_num_threads(1)
+signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background jobs ignore it.
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
 

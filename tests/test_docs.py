@@ -10,7 +10,7 @@ import numpy as np
 import onnx
 
 import ansorlite as al
-from ansorlite.frontend import functions, operators, registry  # noqa: F401
+from ansorlite.frontend import functions, registry
 from benchmarks import conformance, models, report
 from support.graphs import model_of, normal, relative_error
 

@@ -47,6 +47,8 @@ class Network:
     operators: Operators = field(default_factory=dict)
     #: Of onnxruntime, if it may run what is not supported.
     providers: tuple[str, ...] | None = None
+    #: The shapes of real inputs, if any have been seen.
+    seen: Mapping[str, Sequence[int]] | None = None
 
     @property
     def types(self) -> dict[str, str]:
@@ -67,19 +69,19 @@ class Network:
         ranges = {name: (size, size) for name, size in sizes.items() if "+" not in name}
         ranges |= self.ranges
         fixed = {name: size for name, size in sizes.items() if not source.varies(name, ranges)}
-        return replace(self, ports=source.with_sizes(self.ports, fixed), ranges=ranges)
+        return replace(self, ports=source.with_sizes(self.ports, fixed), ranges=ranges, seen=shapes)
 
     def fixed(self, shapes: Mapping[str, Sequence[int]] | None = None) -> Network:
         """With these inputs' sizes, or else the samples', for every dimension."""
         if shapes is None and not self.has_ranges:
             return self
         sizes = source.sizes_from(self.ports, shapes or self.sample_shapes, self.ranges)
-        return replace(self, ports=source.with_sizes(self.ports, sizes))
+        return replace(self, ports=source.with_sizes(self.ports, sizes), seen=shapes or self.seen)
 
     @property
     def sample_shapes(self) -> dict[str, tuple[int, ...]]:
-        if self.given is not None:
-            return {name: self.given[name].shape for name in self.types}
+        if self.seen is not None:
+            return {name: tuple(shape) for name, shape in self.seen.items()}
         modest = {name: (modest_size(*ends),) * 2 for name, ends in self.ranges.items()}
         shapes = source.symbolic_shapes(self.ports, modest)
         return {name: concrete(shape, {}) for name, shape in shapes.items()}

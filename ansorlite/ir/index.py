@@ -204,6 +204,8 @@ class Index(Node):
     def __str__(self) -> str:
         return signed_sum([(atom.text, c) for atom, c in self.terms], self.offset)
 
+    __repr__ = __str__
+
 
 Ix: TypeAlias = "int | Index"
 Shape: TypeAlias = "tuple[Ix, ...]"

@@ -83,7 +83,7 @@ class Bench:
             interpret(spec, values, chosen, watch)
         except WrongAnswer as error:
             return str(error)
-        if count and not any(marks.any() for marks in written):
+        if count and any(y.numel() for y in outputs) and not any(m.any() for m in written):
             return "the kernel wrote nothing"
         return oracle.complaint(outputs, written) or self._elsewhere(
             Bench.check_sample, spec, tiles

@@ -34,7 +34,7 @@ def test_nodes_that_cannot_be_lowered_are_listed_together():
     ("network", "message"),
     [
         ("missing.onnx", "neither a file nor a built-in network"),
-        (b"version https://git-lfs.github.com/spec/v1\n", "cannot read the model as ONNX"),
+        (b"version https://git-lfs.github.com/spec/v1\n", "is a Git LFS pointer"),
         (b"", "not an ONNX model with outputs"),
         (model_of("y = Relu(x)", X).SerializeToString()[:-9], "cannot read the model as ONNX"),
         (model_of("y = Add(x, x)", X, opset=6), "the file has opset 6"),
@@ -101,9 +101,10 @@ def test_open_dimensions_are_settled_by_shapes_or_by_sample_inputs(options):
 
 def test_dimensions_left_open_are_taken_from_the_inputs_of_each_run():
     model = al.compile(OPEN, shapes={"s72": (0, 4)}, device="cpu")
-    for rows in 1, 4, 0:
-        a = normal(rows, 3)
-        np.testing.assert_array_equal(model(a, a), a + a)
+    with pytest.warns(UserWarning, match="each new size will be compiled"):
+        for rows in 1, 4, 0:
+            a = normal(rows, 3)
+            np.testing.assert_array_equal(model(a, a), a + a)
     with pytest.raises(al.Error, match="'s72' is 5, outside its range of 0 to 4"):
         model(normal(5, 3), normal(5, 3))
     with pytest.raises(al.Error, match="open dimensions cannot be saved"):

@@ -15,6 +15,7 @@ def plan_from(steps, tracks, sizes=()):
     launches = tuple(Launch(None, None, None, tuple(reads), (write,)) for reads, write in steps)
     written = dict.fromkeys(write for _, write in steps)
     buffers = {name: Buffer((64 * n,), "float32") for name, n in zip(written, sizes, strict=False)}
+    buffers["x"] = Buffer((64,), "float32")
     return Plan(TARGETS["h100"], {"x": "x"}, {}, buffers, {}, launches, tracks)
 
 
