@@ -73,7 +73,8 @@ def stored_stages(graph: Graph) -> list[Tensor]:
             if stage.reductions:
                 _join_reduction(stage, own, alone=not streamed.isdisjoint(stage.sources))
         for read in own:
-            read.group.stages += fused
+            # A stage of many operands counts as several, which bounds the kernel's parameters.
+            read.group.stages += fused * (1 + len(stage.sources) // 8)
             for source, onward in _reads_by(stage, read):
                 reads[source][onward] = None
     return stored[::-1]

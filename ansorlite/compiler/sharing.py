@@ -158,7 +158,9 @@ def _ours(
         raise refused
     file = partition.model_of(cut, given)
     ports = source.ports(file)
-    opened = replace(whole, model=file, path=None, ports=ports, ranges={}, outputs=None, given=None, seen=None)
+    opened = replace(
+        whole, model=file, path=None, ports=ports, ranges={}, outputs=None, given=None, seen=None
+    )
     sampled = replace(opened.sized({name: x.shape for name, x in given.items()}), given=given)
     try:
         _ = sampled.program

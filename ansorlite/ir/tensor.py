@@ -45,6 +45,7 @@ from ansorlite.ir.index import (
 )
 from ansorlite.ir.node import free, substitute, walk
 
+_MOST_OPERANDS = 64
 _serial = itertools.count()
 
 
@@ -251,6 +252,14 @@ def kept(tensor: Tensor) -> Tensor:
     if tensor.body is None or tensor.value is not None or tensor.kept:
         return tensor
     return Tensor("t", tensor.shape, tensor.dtype, tensor.axes, tensor.body, kept=True)
+
+
+def few(tensors: Sequence[Tensor], merge: Callable[..., Tensor]) -> Sequence[Tensor]:
+    """Merges neighbours until one kernel can take all: its parameters hold 512 addresses."""
+    while len(tensors) > _MOST_OPERANDS:
+        starts = range(0, len(tensors), _MOST_OPERANDS)
+        tensors = [kept(merge(*tensors[n : n + _MOST_OPERANDS])) for n in starts]
+    return tensors
 
 
 def compute(shape: Sequence[Ix], element: Callable[..., Operand]) -> Tensor:

@@ -4,14 +4,12 @@ from __future__ import annotations
 
 import json
 import zipfile
-import zlib
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import safetensors
 import safetensors.numpy
 
 from ansorlite.errors import Error
@@ -101,23 +99,18 @@ def load(path: Path) -> Package | Shared:
     try:
         with zipfile.ZipFile(path) as archive:
             manifest = json.loads(archive.read(_MANIFEST))
-            if manifest["ansorlite"] > FORMAT:
-                raise Error(
-                    f"{path} has format {manifest['ansorlite']}, and this version of ansorlite "
-                    f"reads up to {FORMAT}: upgrade it"
-                )
-            return _read(manifest, archive, "")
+            if manifest["ansorlite"] <= FORMAT:
+                return _read(manifest, archive, "")
     except OSError as error:
-        raise Error(f"cannot read the model {path}: {error.strerror}") from error
-    except (
-        zipfile.BadZipFile,
-        zlib.error,
-        safetensors.SafetensorError,
-        LookupError,
-        ValueError,
-        TypeError,
-    ) as error:
+        raise Error(f"cannot read the model {path}: {error.strerror or error}") from error
+    except MemoryError:
+        raise
+    except Exception as error:  # Zip, JSON and safetensors each fail in many ways of their own.
         raise Error(f"{path} is not a saved model, or is damaged: {error}") from error
+    raise Error(
+        f"{path} has format {manifest['ansorlite']}, and this version of ansorlite "
+        f"reads up to {FORMAT}: upgrade it"
+    )
 
 
 def _read(manifest: dict[str, Any], archive: zipfile.ZipFile, folder: str) -> Package | Shared:
@@ -167,6 +160,9 @@ def _package(manifest: dict[str, Any], archive: zipfile.ZipFile, folder: str) ->
     steps = tuple(map(step, manifest["steps"]))
     target, ends = Target(**manifest["target"]), (manifest["inputs"], manifest["outputs"])
     plan = Plan(target, *ends, buffers, constants, steps, checked_tracks(manifest.get("tracks", 1)))
+    used = (name for x in plan.launches for name in x.inputs + x.outputs)
+    if unknown := {*plan.inputs.values(), *plan.outputs.values(), *used} - buffers.keys():
+        raise Error(f"it has no buffer named {unknown.pop()!r}")
     binaries = {
         specs[digest].digest: restore(archive.read(f"{folder}{digest}.cubin"), description)
         for digest, description in manifest["binaries"].items()

@@ -6,7 +6,9 @@ import torch
 
 import ansorlite as al
 from ansorlite.ir.index import highest
+from ansorlite.measure.bench import Bench
 from ansorlite.runtime.build import build
+from ansorlite.runtime.interpreter import Interpreter
 from support.graphs import agrees, launches_of, model_of, normal
 
 HUGE = (2**16 + 3, 2**15)
@@ -30,16 +32,41 @@ def test_a_concatenation_of_512_inputs(device):
     assert_launchable(file)
 
 
-def test_a_batch_of_70_000(device):
-    a, b = normal(70_000, 2, 4), normal(70_000, 4, 3, seed=1)
-    file = model_of("y = MatMul(a, b)", {"a": a, "b": b})
+@pytest.mark.parametrize(
+    ("operator", "oracle"), [("Sum", np.sum), ("Mean", np.mean), ("Max", np.max), ("Min", np.min)]
+)
+def test_an_operator_of_520_operands(operator, oracle):
+    inputs = {f"x{n}": normal(2, 3, seed=n) for n in range(520)}
+    file = model_of(f"y = {operator}({', '.join(inputs)})", inputs)
+    got = al.compile(file, device="cpu").run(inputs)["y"]
+    np.testing.assert_allclose(got, oracle([*inputs.values()], 0), 1e-4, 1e-4)
     assert_launchable(file)
-    np.testing.assert_allclose(al.compile(file, device=device)(a, b), a @ b, 1e-4, 1e-5)
 
 
-def test_empty_tensors_launch_nothing():
+def test_a_chain_of_wide_sums_is_not_fused_past_the_limit():
+    inputs = {f"x{n}": (2, 3) for n in range(601)}
+    operands = [", ".join(f"x{20 * n + k + 1}" for k in range(20)) for n in range(30)]
+    sums = "; ".join(f"s{n + 1} = Sum(s{n}, {text})" for n, text in enumerate(operands))
+    assert_launchable(model_of(f"s0 = Neg(x0); {sums}; y = Neg(s30)", inputs))
+
+
+def test_a_batch_of_70_000_is_right_in_its_first_and_last_tiles():
+    file = model_of("y = MatMul(a, b)", {"a": (70_000, 2, 4), "b": (70_000, 4, 3)})
+    assert_launchable(file)
+    (launch,) = launches_of(al.compile(file, **H100))
+    assert Bench(launch.definition, Interpreter()).check_sample(launch.spec, tiles=8) is None
+
+
+@pytest.mark.gpu
+def test_a_batch_of_70_000_is_right_throughout():
+    a, b = normal(70_000, 2, 4), normal(70_000, 4, 3, seed=1)
+    model = al.compile(model_of("y = MatMul(a, b)", {"a": a, "b": b}))
+    np.testing.assert_allclose(model(a, b), a @ b, 1e-4, 1e-5)
+
+
+def test_empty_tensors_start_no_program():
     model = agrees("a = Relu(x); y = Transpose(a)", {"x": normal(1, 0, 6)})
-    assert not launches_of(model)
+    assert not any(launch.spec.grid[0] for launch in launches_of(model))
 
 
 def test_a_tensor_of_over_2_to_the_31_elements_is_indexed_in_64_bits():

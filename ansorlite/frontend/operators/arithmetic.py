@@ -14,7 +14,7 @@ from ansorlite.frontend.source import dtype_of
 from ansorlite.ir import dtypes, scalars
 from ansorlite.ir.define import equal, erf, exp, maximum, minimum, sigmoid, tanh, where
 from ansorlite.ir.expr import TRUE, Const, Expr, apply, cast, const
-from ansorlite.ir.tensor import Tensor, balanced, compute, elementwise
+from ansorlite.ir.tensor import Tensor, balanced, compute, elementwise, few
 
 _LARGEST = dtypes.limits("float32")[1]
 _ONE_OPERATION = {
@@ -51,13 +51,23 @@ _FORMULAS: dict[str, Callable[..., Expr]] = {
     "HardSwish": lambda x: x * _hard_sigmoid(x, 1 / 6, 0.5),
     "Sign": lambda x: cast(where(x > 0, 1, where(x < 0, -1, x)), x.dtype),
     "BitwiseNot": lambda x: apply("bitwise_xor", x, cast(const(-1, "int64"), x.dtype)),
-    "Sum": lambda *xs: balanced(operator.add, xs),
-    "Mean": lambda *xs: balanced(operator.add, xs) / len(xs),
-    "Max": lambda *xs: balanced(maximum, xs),
-    "Min": lambda *xs: balanced(minimum, xs),
 }
 for _operator, _formula in _FORMULAS.items():
     lowers(_operator)(partial(elementwise, _formula))
+
+
+def _variadic(combine: Callable[[Expr, Expr], Expr], *xs: Tensor) -> Tensor:
+    return elementwise(lambda *x: balanced(combine, x), *few(xs, partial(_variadic, combine)))
+
+
+for _operator, _combine in ("Sum", operator.add), ("Max", maximum), ("Min", minimum):
+    lowers(_operator)(partial(_variadic, _combine))
+
+
+@lowers("Mean")
+def mean(*xs: Tensor) -> Tensor:
+    terms = few(xs, partial(_variadic, operator.add))
+    return elementwise(lambda *x: balanced(operator.add, x) / len(xs), *terms)
 
 
 @lowers("Identity")

@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Sequence
+from functools import partial
 
 import numpy as np
 
@@ -16,7 +17,7 @@ from ansorlite.frontend.source import dtype_of
 from ansorlite.ir import dtypes
 from ansorlite.ir.expr import Expr, Operand, apply, cast, const, inside, less, position
 from ansorlite.ir.index import Ix, ceil_div, product
-from ansorlite.ir.tensor import Tensor, broadcast_shape, compute, constant
+from ansorlite.ir.tensor import Tensor, broadcast_shape, compute, constant, few
 
 Ints = Tensor | list[int] | None
 Extents = Tensor | Sequence[Ix] | None
@@ -210,9 +211,10 @@ def split(
 @lowers("Concat")
 def concat(*given: Tensor, axis: int) -> Tensor:
     dim = given[0].dim(axis)
-    parts = [part for part in given if part.size != 0] or list(given)
+    parts: Sequence[Tensor] = [part for part in given if part.size != 0] or list(given)
     if len({(part.dtype, *replaced(part.shape, dim, 0)) for part in parts}) > 1:
         raise Error(f"{list(given)} cannot be joined along axis {axis}")
+    parts = few(parts, partial(concat, axis=axis))
     starts = list(itertools.accumulate((part.shape[dim] for part in parts), initial=0))
 
     def pick(i: Sequence[Ix], low: int, high: int) -> Expr:
