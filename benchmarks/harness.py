@@ -66,13 +66,11 @@ class Results:
     ) -> None:
         if unknown := set(options.rows) - set(names):
             raise SystemExit(f"unknown rows {sorted(unknown)}; choose from {', '.join(names)}")
-        if not torch.cuda.is_available():
-            raise SystemExit("the benchmarks need a CUDA GPU")
         self._path, self._names, self._wanted = options.results, names, options.rows or default
         self._rows = json.loads(self._path.read_text()) if self._path.exists() else {}
         packages = "torch", "triton", "onnxruntime"
         self._setting = {
-            "card": torch.cuda.get_device_name(),
+            "card": _card(),
             "commit": options.commit or _commit(),
             "versions": {name: import_module(name).__version__ for name in packages},
         }
@@ -85,6 +83,12 @@ class Results:
         self._rows = {n: self._rows[n] for n in [*self._names, *self._rows] if n in self._rows}
         self._path.write_text(json.dumps(self._rows, indent=1) + "\n")
         print(name, json.dumps(fields), flush=True)
+
+
+def _card() -> str:
+    if not torch.cuda.is_available():
+        raise SystemExit("the benchmarks need a CUDA GPU")
+    return torch.cuda.get_device_name()
 
 
 def _commit() -> str | None:

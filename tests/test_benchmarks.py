@@ -13,10 +13,10 @@ import ansorlite as al
 from ansorlite.compiler.network import open_network
 from ansorlite.plan.target import TARGETS
 from ansorlite.tasks import networks
-from benchmarks import corpus, peers, search, together
+from benchmarks import budgets, corpus, harness, peers, search, together
 from benchmarks.networks import roofline
 from support import stand_ins
-from support.graphs import ints, model_of, normal
+from support.graphs import ints, model_of, normal, relative_error
 
 
 def test_the_roofline_counts_each_weight_once_and_no_table():
@@ -69,6 +69,43 @@ def test_the_search_study_resumes_and_measures_no_kernel_twice(ray, monkeypatch,
     assert sum(rate["trials"] for rate in results["rates"]) == len({r.kernel for r in records})
     best = min(filter(None, (record.latency_us for record in records)))
     assert results["tasks"][task.name]["best"] == pytest.approx(best, abs=1e-3)
+
+
+def test_the_study_of_budgets_resumes_and_times_each_model_at_its_own_sizes(monkeypatch, tmp_path):
+    stand_ins.pretend_everything(monkeypatch)
+    example = networks.Example(torch.nn.Linear(16, 16).eval(), {"x": torch.randn(2, 16)})
+    runs = {
+        "none": budgets.Run([], {"batch": (1, 4)}),
+        "one": budgets.Run([1], {"batch": 1}),
+        "three": budgets.Run([1, 100], {"batch": 3}),
+    }
+    study = budgets.Study(lambda: example, runs, [{"batch": 1}, {"batch": 3}])
+    tune, sittings = al.tune_network, []
+
+    def briefly(file, seconds, **settings):
+        sittings.append(seconds)
+        return tune(file, trials=4, device="cpu", **settings)
+
+    def timed(models, inputs):
+        wanted = example.module(torch.from_numpy(inputs[0])).detach().numpy()
+        assert all(relative_error(model(*inputs), wanted) < 3e-3 for model in models.values())
+        return {name: {"us": 3 if name == "none" else 2} for name in models}
+
+    monkeypatch.setattr(budgets, "STUDIES", {"row": study})
+    monkeypatch.setattr(budgets, "timed", timed)
+    monkeypatch.setattr(al, "tune_network", briefly)
+    monkeypatch.setattr(al, "compile", partial(al.compile, device="cpu"))
+    monkeypatch.setattr(harness, "_card", lambda: "pretended")
+    arguments = ["--results", str(tmp_path / "r.json"), "--log", str(tmp_path / "log.jsonl")]
+    budgets.main([*arguments, "--seconds", "90"])
+    assert sittings == [1, 1]
+    budgets.main(arguments)
+    assert sittings == [1, 1, 100]
+    times = json.loads((tmp_path / "r.json").read_text())["row"]["times"]
+    assert {size: {n: x["of_best"] for n, x in row.items()} for size, row in times.items()} == {
+        "1": {"none": 1.5, "one": 1},
+        "3": {"none": 1.5, "three": 1},
+    }
 
 
 def row_named(name, turn):

@@ -1,0 +1,131 @@
+"""What a shortcut costs a network: little or no tuning, or one model for a range of sizes.
+
+Each run has a log of its own, named after `--log`. A row's models are timed side by side.
+"""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cache, partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+import ansorlite as al
+from ansorlite.tasks import networks
+from benchmarks import corpus, harness
+
+Sizes = Mapping[str, int]
+
+
+@dataclass(frozen=True)
+class Run:
+    #: Of each sitting. Later ones resume from the earlier ones' log.
+    seconds: Sequence[float]
+    shapes: Mapping[str, Any] = field(default_factory=dict)
+    task_scheduler: str = "gradient"
+
+    def serves(self, sizes: Sizes) -> bool:
+        return all(isinstance(n, tuple) or n == sizes[name] for name, n in self.shapes.items())
+
+
+@dataclass(frozen=True)
+class Study:
+    example: Callable[[], networks.Example]
+    runs: Mapping[str, Run]
+    #: Where it is timed.
+    sizes: Sequence[Sizes] = ({},)
+
+
+def _held_out(name: str) -> Study:
+    runs = {
+        "no trials": Run([]),
+        "60 s": Run([60]),
+        "60 s round-robin": Run([60], task_scheduler="round-robin"),
+        "600 s": Run([300, 300]),
+    }
+    return Study(lambda: corpus.held_out_networks()[name], runs)
+
+
+def _ranged(name: str, ranges: Mapping[str, tuple[int, int]], *points: Sequence[int]) -> Study:
+    sizes = [dict(zip(ranges, point, strict=True)) for point in points]
+    exact = {_label(each): Run([60], each) for each in sizes}
+    return Study(partial(networks.example, name, 2), {"ranged": Run([120], ranges), **exact}, sizes)
+
+
+def _label(sizes: Sizes) -> str:
+    return "x".join(map(str, sizes.values())) or "fixed"
+
+
+STUDIES = {
+    "resnext50": _held_out("resnext50_32x4d, batch 8"),
+    "bert-medium": _held_out("bert-medium, 4 x 192"),
+    "bert-ranged": _ranged("bert", {"batch": (1, 64), "sequence": (1, 512)}, (3, 77), (12, 300)),
+    "resnet50-ranged": _ranged("resnet50", {"batch": (1, 64)}, (3,), (24,)),
+}
+
+
+def timed(models: Mapping[str, al.Model], inputs: Sequence[Any]) -> harness.Row:
+    tensors = [torch.from_numpy(x).cuda() for x in inputs]
+    graphs = {name: harness.graphed(partial(model, *tensors)) for name, model in models.items()}
+    return harness.side_by_side(graphs, 10)
+
+
+def carry_out(row: str, study: Study, results: harness.Results, stem: Path, end: float) -> bool:
+    """Whether it finished. No sitting starts that would last beyond `end`."""
+
+    @cache
+    def exported() -> tuple[bytes, networks.Example]:
+        example = study.example()
+        return example.to_onnx(dimensions=list(study.sizes[0])), example
+
+    def settings(name: str) -> dict[str, Any]:
+        run, log = study.runs[name], stem.with_stem(f"{stem.stem}-{row}-{name}".replace(" ", "-"))
+        return {"precision": "fp16", "shapes": run.shapes, "log": log if run.seconds else None}
+
+    for name, run in study.runs.items():
+        for number, seconds in enumerate(run.seconds, 1):
+            if row not in results.lacking(sitting := f"{name} #{number}"):
+                continue
+            if time.monotonic() + seconds > end:
+                return False
+            search: dict[str, Any] = {"seconds": seconds, "task_scheduler": run.task_scheduler}
+            report = al.tune_network(exported()[0], **search, **settings(name)).report
+            assert report is not None
+            done = {"seconds": round(report.seconds, 1), "trials": len(report.history)}
+            results.add(row, {sitting: done | {"error": report.error}})
+    if row in results.lacking("times"):
+        (file, example), found = exported(), {}
+        models = {name: al.compile(file, **settings(name)) for name in study.runs}
+        for sizes in study.sizes:
+            inputs = [
+                np.resize(x.numpy(), (*sizes.values(), *x.shape[len(sizes) :]))
+                for x in example.inputs.values()
+            ]
+            times = timed({n: m for n, m in models.items() if study.runs[n].serves(sizes)}, inputs)
+            best = min(each["us"] for each in times.values())
+            found[_label(sizes)] = {
+                name: each | {"of_best": round(each["us"] / best, 3)}
+                for name, each in times.items()
+            }
+        results.add(row, {"times": found})
+    return True
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    parser = harness.parser(__doc__, STUDIES)
+    parser.add_argument("--seconds", type=float, default=7200, help="after which no tuning runs")
+    options = parser.parse_args(arguments)
+    results, end = harness.Results(options, STUDIES, STUDIES), time.monotonic() + options.seconds
+    options.log.parent.mkdir(parents=True, exist_ok=True)
+    for row in options.rows or STUDIES:
+        if not carry_out(row, STUDIES[row], results, options.log, end):
+            print(f"{row} needs more time; the same command resumes it")
+
+
+if __name__ == "__main__":
+    main()
