@@ -43,16 +43,21 @@ def test_a_compiler_that_segfaults_hangs_eats_memory_or_is_killed(ray, tmp_path)
         "sound": "",
     }
     results = {}
-    with hired(H100, [], Limits(build_timeout=1, compiler_mb=1000)) as workers:
-        for name, code in faults.items():
-            spec = doing(f"with open('{tmp_path}/{name}', 'a') as file: file.write('x')\n{code}")
+
+    def tries(workers, *names):
+        for name in names:
+            (count := tmp_path / name).write_text("")
+            spec = doing(f"with open('{count}', 'a') as file: file.write('x')\n{faults[name]}")
             keep = lambda result, name=name: results.update({name: result})  # noqa: E731
             workers.build(spec, keep, patience=1 if name == "hangs" else 60)
         while workers.unfinished:
             workers.advance()
-    tries = {name: len((tmp_path / name).read_text()) for name in faults}
-    del tries["sound"]  # It may have begun on a worker that was being replaced.
-    assert set(tries.values()) == {2}
+        return [len((tmp_path / name).read_text()) for name in names]
+
+    with hired(H100, [], Limits(build_timeout=1, compiler_mb=1000)) as workers:
+        assert tries(workers, "segfaults") == tries(workers, "eats") == [2]
+        # Queued behind another's fault, a job may begin once more on the worker that is replaced.
+        assert min(tries(workers, *faults)[:-1]) >= 2
     assert isinstance(results.pop("sound"), Binary)
     assert isinstance(results.pop("killed"), Binary)
     assert {name: (result.outcome, result.message) for name, result in results.items()} == {
