@@ -41,3 +41,7 @@ def expect(name: str, value: object, kind: type | UnionType, wanted: str) -> Non
     """Refuse an argument of the wrong type."""
     if not isinstance(value, kind):
         raise Error(f"{name} must be {wanted}, not {type(value).__name__}")
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number} {noun}{'s' * (number != 1)}"

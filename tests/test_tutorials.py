@@ -20,4 +20,4 @@ def test_it_runs_draws_and_says_whether_it_had_a_gpu(path):
         first = outputs[0].get("text", "")
         assert first.startswith(("No GPU", "Measured on")) or "no GPU" in notebook.cells[0].source
         if any("progress=True" in cell.source for cell in notebook.cells):
-            assert sum(" trials" in data.get("text/plain", "") for data in shown) == 1
+            assert sum(" trial" in data.get("text/plain", "") for data in shown) == 1

@@ -13,6 +13,8 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
+from ansorlite.errors import counted
+
 if TYPE_CHECKING:
     from ansorlite.compiler.report import Report, TaskReport, Trial
     from ansorlite.runtime.foreign import Part
@@ -91,7 +93,7 @@ def show_log(rows: Sequence[Mapping[str, Any]]) -> None:
 def tally(history: Sequence[Trial], seconds: float) -> str:
     outcomes = Counter(trial.outcome for trial in history)
     counts = ", ".join(f"{count} {outcome}" for outcome, count in outcomes.most_common())
-    return f"{len(history)} trials in {seconds:.0f} s" + f" ({counts})" * bool(counts)
+    return f"{counted(len(history), 'trial')} in {seconds:.0f} s" + f" ({counts})" * bool(counts)
 
 
 def show_kernel(result: Mapping[str, Any], history: Sequence[Trial]) -> None:

@@ -114,8 +114,7 @@ def _operator(request: Request, options: Options, curve: _Curve) -> Outcome:
                 raise
             stop = stopping.received()
     if path is not None:
-        with arguments.writing(path) as file:
-            file.write(kernel.source.encode())
+        kernel.export(path)
     if request.report is not None:
         plan, after = kernel._package.plan, kernel.latency_us or kernel.predicted_us
         times = None, after, kernel.schedule, None, kernel.spread_us

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 
 from ansorlite.compiler.report import Report, Trial
 from ansorlite.compiler.text import html_table, html_text
+from ansorlite.errors import counted
 from ansorlite.plan.plan import Launch, Plan
 
 
@@ -29,7 +30,7 @@ def model_html(title: str, plan: Plan | None, report: Report | None) -> str:
     parts = [f"<p><b>{html_text(title)}</b></p>"]
     if report is not None:
         before, after = (_time(x, report.measured) for x in (report.before_us, report.after_us))
-        line = f"{len(report.history)} trials. Before: {before}. After: {after}."
+        line = f"{counted(len(report.history), 'trial')}. Before: {before}. After: {after}."
         if report.error is not None:
             line += f" Error against onnxruntime: {report.error:.1e}."
         parts.append(f"<p>{html_text(line)}</p>")

@@ -10,7 +10,7 @@ from types import MappingProxyType
 
 import onnx
 
-from ansorlite.errors import Error, Unsupported
+from ansorlite.errors import Error, Unsupported, counted
 from ansorlite.frontend import functions, limits, registry
 from ansorlite.frontend.folding import Undecided, folded
 from ansorlite.frontend.nodes import Node, needed, weight
@@ -42,7 +42,7 @@ class Refusals:
         if count := len(self.causes):
             lines = (f"{subject}: {error}".replace("\n", "\n  ") for subject, error in self.causes)
             noun = "node" if all(isinstance(s, Node) for s, _ in self.causes) else "part"
-            text = "\n  ".join([f"cannot compile {count} {noun}{'s' * (count > 1)}:", *lines])
+            text = "\n  ".join([f"cannot compile {counted(count, noun)}:", *lines])
             if all(type(error) is Undecided for _, error in self.causes):
                 raise Undecided(text)
             refused = Refused(text)

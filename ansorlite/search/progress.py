@@ -10,6 +10,8 @@ from typing import TYPE_CHECKING
 from rich.console import Console
 from rich.text import Text
 
+from ansorlite.errors import counted
+
 if TYPE_CHECKING:
     from ansorlite.compiler.report import Status
 
@@ -52,7 +54,7 @@ def _sparing(write: Callable[[str], object], seconds: float) -> Listener:
 def _line(status: Status) -> str:
     line = f"{status.seconds:4.0f} s  {status.stage}"
     if status.trials:
-        line += f", {status.trials} trials"
+        line += f", {counted(status.trials, 'trial')}"
     if status.latency_us is not None:
         line += f", {status.latency_us:.1f} us {'measured' if status.measured else 'predicted'}"
     return line

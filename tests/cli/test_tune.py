@@ -69,7 +69,7 @@ def test_an_operator_is_tuned_by_name_with_tvms_flags(ansorlite, tmp_path):
     first = ansorlite(f"{line} --log-file first.jsonl -o kernel.py")
     assert al.logged_tasks("first.jsonl") == [al.tasks.attention(1, 2, 32, 16, causal=True)]
     assert first["latency_us"] == min(filter(None, (t["latency_us"] for t in first["history"])))
-    assert "tl.dot" in (tmp_path / "kernel.py").read_text()
+    assert all(part in (tmp_path / "kernel.py").read_text() for part in ("tl.dot", "def benchmark"))
     trained = ansorlite("log train first.jsonl -o own.ubj")
     assert trained == {"saved": "own.ubj", "trials": len(first["history"])}
     before = (tmp_path / "first.jsonl").read_bytes()

@@ -135,3 +135,9 @@ def test_scores_of_a_perfect_and_of_a_reversed_ranking():
     times = np.arange(1.0, 33.0)
     assert scores(times * 2, times) == pytest.approx((1, 1, 1, 1))
     assert scores(-times, times) == pytest.approx((-1, 0, 32, 25))
+
+
+def test_a_log_without_trials_has_no_table(tmp_path):
+    (log := tmp_path / "empty.jsonl").touch()
+    with pytest.raises(al.Error, match="no time to learn from"):
+        al.logged_trials(log)

@@ -28,7 +28,7 @@ H100, OWN = TARGETS["h100"], "rule:skip_zero_blocks"
 
 
 def space_of(task):
-    return Space(task.definition, H100, rules=[skip_zero_blocks])
+    return al.space_of(task, rules=[skip_zero_blocks])
 
 
 @pytest.fixture
