@@ -43,6 +43,17 @@ def test_an_operator_of_520_operands(operator, oracle):
     assert_launchable(file)
 
 
+@pytest.mark.parametrize(("dtype", "precision"), [(np.float16, None), (np.float32, "fp16")])
+@pytest.mark.parametrize(
+    ("operator", "values"), [("Mean", [2000] * 100), ("Sum", [2000] * 64 + [-2000] * 63)]
+)
+def test_partial_sums_do_not_overflow_fp16(operator, values, dtype, precision):
+    inputs = {f"x{n}": np.full((2, 3), value, dtype) for n, value in enumerate(values)}
+    file = model_of(f"y = {operator}({', '.join(inputs)})", inputs)
+    got = al.compile(file, precision=precision, device="cpu").run(inputs)["y"]
+    np.testing.assert_array_equal(got, np.full((2, 3), 2000, dtype), strict=True)
+
+
 def test_a_chain_of_wide_sums_is_not_fused_past_the_limit():
     inputs = {f"x{n}": (2, 3) for n in range(601)}
     operands = [", ".join(f"x{20 * n + k + 1}" for k in range(20)) for n in range(30)]

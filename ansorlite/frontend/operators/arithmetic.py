@@ -56,18 +56,23 @@ for _operator, _formula in _FORMULAS.items():
     lowers(_operator)(partial(elementwise, _formula))
 
 
-def _variadic(combine: Callable[[Expr, Expr], Expr], *xs: Tensor) -> Tensor:
-    return elementwise(lambda *x: balanced(combine, x), *few(xs, partial(_variadic, combine)))
+def _variadic(combine: Callable[[Expr, Expr], Expr], averages: bool, *xs: Tensor) -> Tensor:
+    """Partial results are stored wide, since they can overflow where the whole does not."""
+    dtype = xs[0].dtype
+
+    def part(*x: Expr) -> Expr:
+        return cast(balanced(combine, x), dtypes.in_registers(dtype))
+
+    def whole(*x: Expr) -> Expr:
+        total = balanced(combine, x)
+        return cast(total / len(xs) if averages else total, dtype)
+
+    return elementwise(whole, *few(xs, partial(elementwise, part)))
 
 
-for _operator, _combine in ("Sum", operator.add), ("Max", maximum), ("Min", minimum):
-    lowers(_operator)(partial(_variadic, _combine))
-
-
-@lowers("Mean")
-def mean(*xs: Tensor) -> Tensor:
-    terms = few(xs, partial(_variadic, operator.add))
-    return elementwise(lambda *x: balanced(operator.add, x) / len(xs), *terms)
+_VARIADIC = {"Sum": operator.add, "Mean": operator.add, "Max": maximum, "Min": minimum}
+for _operator, _combine in _VARIADIC.items():
+    lowers(_operator)(partial(_variadic, _combine, _operator == "Mean"))
 
 
 @lowers("Identity")
