@@ -16,10 +16,9 @@ import numpy as np
 import torch
 
 import ansorlite as al
+from ansorlite.ir.extents import Sizes
 from ansorlite.tasks import networks
 from benchmarks import corpus, harness
-
-Sizes = Mapping[str, int]
 
 
 @dataclass(frozen=True)

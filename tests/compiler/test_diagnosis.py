@@ -14,7 +14,7 @@ from typer.testing import CliRunner
 import ansorlite as al
 from ansorlite.cli.main import app
 from ansorlite.compiler import models, verify
-from ansorlite.compiler.assembly import plan_of, spaces_of
+from ansorlite.compiler.assembly import assemble, plan_of, spaces_of
 from ansorlite.compiler.diagnosis import examine
 from ansorlite.compiler.machine import machine_for
 from ansorlite.compiler.network import open_network
@@ -119,9 +119,7 @@ def test_split_reductions_on_several_tracks_give_the_same_bits_every_time(device
     chosen = [space.candidate(space.candidate().schedule.changed(split=4)) for space in spaces]
     assert all(candidate.spec.grid[1] == 4 for candidate in chosen)
     plan = plan_of(program, machine.target, chosen, tracks=2)
-    model = al.Model(
-        models.assemble(plan, machine) if machine.has_gpu else Package(plan, {}), machine
-    )
+    model = al.Model(assemble(plan, machine) if machine.has_gpu else Package(plan, {}), machine)
     runs = [model.run(inputs) for _ in range(500 if machine.has_gpu else 3)]
     assert len({run["y"].tobytes() + run["z"].tobytes() for run in runs}) == 1
     assert relative_error(runs[0]["y"], inputs["x"] @ weights["u"]) < 1e-3

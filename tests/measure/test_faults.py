@@ -47,7 +47,8 @@ def test_a_compiler_that_segfaults_hangs_eats_memory_or_is_killed(ray, tmp_path)
     def tries(workers, *names):
         for name in names:
             (count := tmp_path / name).write_text("")
-            spec = doing(f"with open('{count}', 'a') as file: file.write('x')\n{faults[name]}")
+            code = f"with open('{count}', 'a') as file: file.write('x')\n{faults[name]}"
+            spec = doing(f"# One of {len(names)}, so not in the cache.\n{code}")
             keep = lambda result, name=name: results.update({name: result})  # noqa: E731
             workers.build(spec, keep, patience=1 if name == "hangs" else 60)
         while workers.unfinished:
@@ -55,7 +56,7 @@ def test_a_compiler_that_segfaults_hangs_eats_memory_or_is_killed(ray, tmp_path)
         return [len((tmp_path / name).read_text()) for name in names]
 
     with hired(H100, [], Limits(build_timeout=1, compiler_mb=1000)) as workers:
-        assert tries(workers, "segfaults") == tries(workers, "eats") == [2]
+        assert [tries(workers, name) for name in faults] == [[2]] * 5 + [[1]]
         # Queued behind another's fault, a job may begin once more on the worker that is replaced.
         assert min(tries(workers, *faults)[:-1]) >= 2
     assert isinstance(results.pop("sound"), Binary)
