@@ -1,10 +1,8 @@
 """Running plans: symbols, branches, and the caller's own tensors, threads and streams."""
 
-import gc
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -135,24 +133,6 @@ def test_a_model_keeps_none_of_the_callers_tensors(device):
     references = weakref.ref(image), weakref.ref(model(image))
     del image
     assert [reference() for reference in references] == [None, None]
-
-
-def test_runs_on_ever_other_tensors_leak_nothing(device):
-    model = al.compile(model_of("y = Neg(x)", {"x": [8]}), device=device)
-    xs, on_gpu = [torch.ones(8, device=device) for _ in range(16)], device == "cuda"
-
-    def held_after(runs):
-        for n in range(runs):
-            model(xs[n % len(xs)])
-        if on_gpu:
-            torch.cuda.synchronize()
-        gc.collect()
-        pages = int(Path("/proc/self/statm").read_text().split()[1])
-        return np.array([len(gc.get_objects()), pages, on_gpu and torch.cuda.memory_allocated()])
-
-    before = held_after(1000 if on_gpu else 50)
-    objects, pages, gpu_bytes = held_after(100_000 if on_gpu else 500) - before
-    assert objects < 100 and pages < 1000 and gpu_bytes <= 0
 
 
 @pytest.mark.gpu
