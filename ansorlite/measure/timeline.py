@@ -62,7 +62,7 @@ def replays(
     """Each run that the trace holds whole, with the next one. An empty launch has no event."""
     runs: dict[object, list[Event]] = defaultdict(list)
     for x in trace:
-        if x.get("cat") == "kernel" and x["name"] == ENTRY:
+        if x.get("cat") == "kernel" and x["name"].lower() == ENTRY:  # It writes "Kernel".
             facts, start = x["args"], float(x["ts"])
             look = facts["grid"][0], facts["grid"][1], facts["block"][0]
             runs[facts["correlation"]].append(Event(start, start + float(x["dur"]), look))

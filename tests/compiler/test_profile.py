@@ -39,7 +39,7 @@ def trace(spans, looks, period, runs=3):
         for (start, end), (tiles, parts, threads) in zip(spans, looks, strict=True):
             facts = {"grid": [tiles, parts, 1], "block": [threads, 1, 1], "correlation": run}
             times = {"ts": 1000 + run * period + start, "dur": end - start}
-            events.append({"ph": "X", "cat": "kernel", "name": "kernel", **times, "args": facts})
+            events.append({"ph": "X", "cat": "kernel", "name": "Kernel", **times, "args": facts})
     Random(0).shuffle(events)
     return events
 
