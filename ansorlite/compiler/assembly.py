@@ -8,9 +8,11 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from random import Random
 
+import torch
+
 from ansorlite.compiler.choosing import fused_calls, preferences, verdicts
 from ansorlite.compiler.machine import Machine
-from ansorlite.errors import WrongAnswer
+from ansorlite.errors import Error, WrongAnswer
 from ansorlite.ir.definition import Definition
 from ansorlite.ir.graph import Call, Program
 from ansorlite.measure.bench import Bench
@@ -99,7 +101,14 @@ def assemble(
         is_vouched = verdict == "ok" and spec.digest in given
         if (misfit := binary.misfit(plan.target)) or is_vouched or not machine.has_gpu:
             return misfit
-        return Bench(definition, machine.device).check(spec, binary)
+        try:
+            return Bench(definition, machine.device).check(spec, binary)
+        except torch.OutOfMemoryError as error:
+            shapes = ", ".join(str(list(y.shape)) for y in definition.outputs)
+            raise Error(
+                f"the GPU has too little free memory to check the kernel that computes {shapes}; "
+                "that takes about three times the size that its tensors would have in fp32"
+            ) from error
 
     for launch in {launch.spec.digest: launch for launch in plan.launches}.values():
         if cause := complaint(launch.definition, launch.spec):

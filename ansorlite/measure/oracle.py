@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import torch
@@ -16,7 +16,7 @@ from ansorlite.ir.index import highest
 from ansorlite.ir.node import walk
 from ansorlite.ir.structure import is_step
 from ansorlite.measure.reference import evaluate
-from ansorlite.measure.samples import sample_inputs
+from ansorlite.measure.samples import MASK_VALUES, float_masks, sample_inputs
 from ansorlite.runtime.tensors import computed_part, concrete, torch_type
 
 #: The relative error of rounding once to each type. Tensor cores truncate to tf32.
@@ -24,7 +24,7 @@ _ROUNDING = {"float16": 2**-11, "bfloat16": 2**-8, "tf32": 2**-10, "float32": 2*
 _FLOOR = {"float32": 2**-17, "float64": 2**-40}  # Fast exp and division, and long sums.
 #: Operands that need no rounding still meet an accumulator that truncates at every step.
 _TRUNCATED, _TRUNCATED_BY_TERM = 2**-14, 2**-28
-_MASK_VALUES = 1e30
+_PIECE = 1 << 25  # Elements that are worked on at once, so that a huge tensor needs no temporaries.
 
 
 @dataclass(frozen=True)
@@ -33,8 +33,25 @@ class _Expected:
     #: None demands equality.
     tolerance: torch.Tensor | None
     dtype: str
-    #: Elements so near a step of the function that honest rounding may put them on either side.
+    #: Elements so near a step of the function that honest rounding may put them on either side,
+    #: and those that overflow single precision on the way.
     undecided: torch.Tensor | None = None
+
+    def pieces(self) -> Iterator[tuple[slice, _Expected]]:
+        """Flat, each with its place."""
+        for start in range(0, self.value.numel(), _PIECE):
+            place = slice(start, start + _PIECE)
+            tolerance, undecided = (
+                None if x is None else x.view(-1)[place] for x in (self.tolerance, self.undecided)
+            )
+            yield place, _Expected(self.value.view(-1)[place], tolerance, self.dtype, undecided)
+
+    def missed_by(self, got: torch.Tensor) -> torch.Tensor:
+        right = got == self.value
+        if self.tolerance is not None:
+            right |= (got - self.value).abs() <= self.tolerance
+            right |= got.isnan() & self.value.isnan()
+        return ~(right if self.undecided is None else right | self.undecided)
 
 
 class Oracle:
@@ -69,10 +86,12 @@ class Oracle:
 
     def _excuse_steps(self, definition: Definition, where: torch.device, inner: float) -> None:
         """Shake the inputs by more than rounding could, and see which results jump."""
-        generator = torch.Generator(where).manual_seed(1)
+        generator, masks = torch.Generator(where).manual_seed(1), float_masks(definition)
+        widths = [0.0 if x in masks else inner for x in definition.inputs]
         for _ in range(3):
             noises = [
-                inner * torch.randn(x.shape, generator=generator, device=where) for x in self.inputs
+                width * torch.randn(x.shape, generator=generator, device=where)
+                for x, width in zip(self.inputs, widths, strict=True)
             ]
             for sign in 1, -1:
                 shaken = [
@@ -93,8 +112,11 @@ class Oracle:
         """Fresh outputs in which every element is wrong, so that none can go unwritten."""
         outputs = [e.value.to(torch_type(e.dtype), copy=True) for e in self._expected]
         for output, e in zip(outputs, self._expected, strict=True):
-            wrong = ~e.value if e.tolerance is None else torch.where(e.value.isnan(), 0, torch.nan)
-            computed_part(self._definition, output).copy_(computed_part(self._definition, wrong))
+            own, value = (computed_part(self._definition, x) for x in (output, e.value))
+            if e.tolerance is None:
+                own.copy_(~value)
+            else:
+                own.fill_(torch.nan).masked_fill_(value.isnan(), 0)
         return outputs
 
     def complaint(
@@ -102,20 +124,17 @@ class Oracle:
     ) -> str | None:
         """What is wrong with the outputs, if anything. `written` limits which elements count."""
         for number, (output, expected) in enumerate(zip(outputs, self._expected, strict=True)):
-            got, want = output.to(expected.value.dtype), expected.value
-            right = got == want
-            if expected.tolerance is not None:
-                right |= ((got - want).abs() <= expected.tolerance) | (got.isnan() & want.isnan())
-            if expected.undecided is not None:
-                right |= expected.undecided
-            wrong = ~right if written is None else ~right & written[number]
-            if wrong.any():
-                first = int(wrong.flatten().to(torch.uint8).argmax())
-                found, wanted = got.flatten()[first], want.flatten()[first]
-                return (
-                    f"{int(wrong.sum())} of {wrong.numel()} elements of output {number} are wrong; "
-                    f"element {first} is {found:.6g}, not {wanted:.6g}"
-                )
+            count, example, flat = 0, "", output.reshape(-1)
+            for place, piece in expected.pieces():
+                wrong = piece.missed_by(got := flat[place].to(piece.value.dtype))
+                if written is not None:
+                    wrong &= written[number].reshape(-1)[place]
+                if wrong.any():
+                    count, n = count + int(wrong.sum()), int(wrong.to(torch.uint8).argmax())
+                    found = f"element {place.start + n} is {got[n]:.6g}, not {piece.value[n]:.6g}"
+                    example = example or found
+            if count:
+                return f"{count} of {len(flat)} elements of output {number} are wrong; {example}"
         return None
 
 
@@ -166,13 +185,27 @@ def _is_stored_as(operand: Expr, kind: str, definition: Definition) -> bool:
 def _expect(exact: torch.Tensor, rough: torch.Tensor, dtype: str, inner: float) -> _Expected:
     if dtype not in dtypes.FLOATS:
         return _Expected(exact, None, dtype)
-    stored = exact.to(torch_type(dtype)).to(exact.dtype)
-    value = torch.where(stored.isinf(), stored, exact)
-    ordinary = value[value.abs() < _MASK_VALUES]
-    typical = ordinary.square().mean().sqrt() if ordinary.numel() else 0.0
-    # Where single precision itself strays, as next to a pole, so may a kernel.
-    stray = (rough - exact).abs().nan_to_num(0.0, 0.0)
-    tolerance = (2 * _ROUNDING.get(dtype, 0.0) + inner) * value.abs() + inner * typical + 8 * stray
-    tolerance = tolerance.nan_to_num(0.0, 0.0) + (2**-24 if dtype == "float16" else 2**-126)
-    held = torch_type(dtypes.in_registers(dtype))
-    return _Expected(value.to(held), tolerance.to(held), dtype)
+    held, stored = torch_type(dtypes.in_registers(dtype)), torch_type(dtype)
+    value, tolerance = (torch.empty_like(exact, dtype=held) for _ in range(2))
+    undecided = torch.empty_like(exact, dtype=torch.bool)
+    tensors = exact, rough, value, tolerance, undecided
+    pieces = list(zip(*(x.view(-1).split(_PIECE) for x in tensors), strict=True))
+
+    def overflowed(x: torch.Tensor) -> torch.Tensor:
+        rounded = x.to(stored).to(x.dtype)
+        return torch.where(rounded.isinf(), rounded, x)
+
+    squares, count = 0.0, 0
+    for piece, *_ in pieces:
+        ordinary = piece[overflowed(piece).abs() < MASK_VALUES]
+        squares, count = squares + float(ordinary.square().sum()), count + len(ordinary)
+    typical, least = math.sqrt(squares / max(count, 1)), 2 ** (-24 if dtype == "float16" else -126)
+    for piece, single, values, tolerances, excused in pieces:
+        wanted = overflowed(piece)
+        # Where single precision itself strays, as next to a pole, so may a kernel.
+        stray = (single - piece).abs().nan_to_num(0.0, 0.0)
+        limit = (2 * _ROUNDING.get(dtype, 0.0) + inner) * wanted.abs() + inner * typical + 8 * stray
+        values.copy_(wanted)
+        tolerances.copy_(limit.nan_to_num(0.0, 0.0) + least)
+        excused.copy_(wanted.isfinite() & ~single.isfinite())
+    return _Expected(value, tolerance, dtype, undecided if undecided.any() else None)

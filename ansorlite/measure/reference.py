@@ -49,12 +49,16 @@ def evaluate(
 ) -> list[torch.Tensor]:
     """The outputs, with floats in the type `real` and integers in 64 bits."""
     values = {
-        x: given.to(where, _held(x.dtype, real))
-        for x, given in zip(definition.inputs, inputs, strict=True)
+        x: _indexable(given.to(where)) for x, given in zip(definition.inputs, inputs, strict=True)
     }
     for stage in definition.stages:
         values[stage] = _Stage(stage, values, sizes, where, real).whole()
     return [values[output] for output in definition.outputs]
+
+
+def _indexable(given: torch.Tensor) -> torch.Tensor:
+    """torch cannot index every unsigned type. Floats are widened only as they are read."""
+    return given if given.is_floating_point() or given.itemsize == 1 else given.long()
 
 
 def _held(dtype: str, real: torch.dtype) -> torch.dtype:
@@ -163,7 +167,8 @@ class _Stage:
             case NotNegative(index):
                 return self._grid(visit(index) >= 0)
             case Load(tensor, indices):
-                return self._load(self.values[tensor], [self._grid(visit(i)) for i in indices])
+                read = self._load(self.values[tensor], [self._grid(visit(i)) for i in indices])
+                return read.to(_held(tensor.dtype, self.real))
             case Apply("cast", (operand,), dtype):
                 value = visit(operand)
                 rounded = value.to(torch_type(dtype)) if dtype in dtypes.FLOATS else value

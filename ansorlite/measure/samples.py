@@ -10,7 +10,7 @@ import torch
 
 from ansorlite.ir import dtypes
 from ansorlite.ir.definition import Definition, inliner
-from ansorlite.ir.expr import Loaded, Reduce
+from ansorlite.ir.expr import Apply, Const, Loaded, Reduce
 from ansorlite.ir.graph import Program
 from ansorlite.ir.index import bounds, highest
 from ansorlite.ir.node import walk
@@ -19,6 +19,9 @@ from ansorlite.ir.tensor import Tensor
 from ansorlite.measure.tails import make_tails_count
 from ansorlite.plan.plan import Plan
 from ansorlite.runtime.tensors import Array, concrete, torch_type
+
+#: A number of this size or more stands for infinity, as in a mask.
+MASK_VALUES = 1e30
 
 
 def index_limits(definition: Definition) -> dict[Tensor, int]:
@@ -68,6 +71,17 @@ def _scales(definition: Definition) -> dict[Tensor, float]:
     return scales
 
 
+def float_masks(definition: Definition) -> set[Tensor]:
+    """The inputs that are multiplied by a mask's value. Any but zeros and ones would overflow."""
+    whole, masks = inliner(definition.stages), set[Tensor]()
+    for node in walk(*(whole(output.body) for output in definition.outputs)):
+        match node:
+            case Apply("mul", (mask, Const(factor)) | (Const(factor), mask)):
+                if abs(factor) >= MASK_VALUES:
+                    masks.update(load.tensor for load in loads_in(mask))
+    return {x for x in masks if x.dtype in dtypes.FLOATS}
+
+
 def spreads(definition: Definition) -> list[float]:
     """For each input, the deviation of its floats, or the number that its integers stay below."""
     limits, scales = index_limits(definition), _scales(definition)
@@ -96,9 +110,13 @@ def sample_inputs(
         shape = concrete(x.shape, sizes)
         if x.dtype in dtypes.FLOATS:
             values = torch.randn(shape, generator=generator, device=where)
-            values = (values.abs() + 0.5 if positive else values) * spread
+            (values.abs_().add_(0.5) if positive else values).mul_(spread)
         else:
             values = torch.randint(int(spread), shape, generator=generator, device=where)
         samples.append(values)
     make_tails_count(definition, samples, widths, sizes, positive)
+    masks = float_masks(definition)
+    for x, values in zip(definition.inputs, samples, strict=True):
+        if x in masks:
+            values.bernoulli_(0.5, generator=generator)
     return [v.to(torch_type(x.dtype)) for v, x in zip(samples, definition.inputs, strict=True)]

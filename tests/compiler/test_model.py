@@ -165,6 +165,16 @@ def test_a_kernel_that_answers_wrong_is_replaced_when_the_model_is_built(device,
     torch.testing.assert_close(al.Model(package, machine)(x), x.softmax(-1))
 
 
+def test_too_little_memory_for_the_check_is_an_error_that_says_so(monkeypatch):
+    def bench(*_):
+        raise torch.OutOfMemoryError
+
+    monkeypatch.setattr("ansorlite.compiler.machine.Machine.has_gpu", True)
+    monkeypatch.setattr("ansorlite.compiler.assembly.Bench", bench)
+    with pytest.raises(al.Error, match=r"too little free memory to check .* \[3, 5\]"):
+        al.compile(model_of("y = Neg(x)", {"x": (3, 5)}), device="cpu", target="h100")
+
+
 def test_a_kernel_is_not_given_up_because_threads_disturbed_its_build(monkeypatch):
     def fragile(spec, arch):
         if threading.current_thread() is not threading.main_thread():

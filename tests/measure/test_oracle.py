@@ -84,3 +84,34 @@ def test_results_next_to_a_step_may_fall_either_way_but_no_others():
     product = torch.matmul(*(x.half().float() for x in oracle.inputs))
     assert oracle.complaint([product > 0]) is None
     assert oracle.complaint([product > 0.05])
+
+
+def test_a_float_mask_is_drawn_as_zeros_and_ones_so_that_every_element_is_checked():
+    x, mask = al.define.placeholder((24, 24)), al.define.placeholder((24, 24))
+    lowest = torch.finfo(torch.float32).min
+    scores = al.define.where(x > 9, 0, x) + (1 - mask) * lowest
+    oracle = Oracle(al.tasks.define([x, mask], al.define.softmax(scores)).definition, CPU)
+    right = (oracle.inputs[0] + (1 - oracle.inputs[1]) * lowest).softmax(-1)
+    assert oracle.complaint([right]) is None
+    assert oracle.complaint([right + 0.01]).startswith("576 of 576")
+
+
+def test_only_elements_that_overflow_single_precision_on_the_way_are_excused():
+    x = al.define.placeholder((500,))
+    oracle = Oracle(al.tasks.define([x], al.define.log(al.define.exp(x * x * 20))).definition, CPU)
+    single = (oracle.inputs[0] ** 2 * 20).exp().log()
+    assert single.isinf().any() and oracle.complaint([single]) is None
+    assert oracle.complaint([single + 1]).startswith(f"{single.isfinite().sum()} of 500")
+
+
+def test_a_tensor_that_is_judged_in_pieces_is_judged_the_same(monkeypatch):
+    definition = al.tasks.matmul(20, 30, 16).definition
+    whole = Oracle(definition, CPU)
+    monkeypatch.setattr("ansorlite.measure.oracle._PIECE", 64)
+    pieces, y = Oracle(definition, CPU), torch.matmul(*(x.float() for x in whole.inputs))
+    assert pieces.complaint([y]) is None
+    y[5, 7] += 1
+    y[19, 29] += 1
+    assert pieces.complaint([y]).startswith("2 of 600 elements of output 0 are wrong; element 157")
+    assert pieces.complaint(pieces.poisoned()).startswith("600 of 600")
+    torch.testing.assert_close(pieces._expected[0].tolerance, whole._expected[0].tolerance)

@@ -88,6 +88,10 @@ def test_a_tensor_of_over_2_to_the_31_elements_is_indexed_in_64_bits():
 
 @pytest.mark.gpu
 def test_a_tensor_of_over_2_to_the_31_elements_is_right_at_both_ends():
-    x = torch.randn(HUGE, device="cuda")
-    y = al.compile(model_of("y = Neg(x)", {"x": HUGE}))(x)
+    if torch.cuda.mem_get_info()[0] < 60e9:
+        pytest.skip("checking its kernel takes 60 GB")
+    model = al.compile(model_of("y = Neg(x)", {"x": HUGE}))
+    y = model(x := torch.randn(HUGE, device="cuda"))
     assert torch.equal(y[:4], -x[:4]) and torch.equal(y[-8:], -x[-8:])
+    del model, x, y
+    torch.cuda.empty_cache()
