@@ -8,8 +8,9 @@ import threading
 import warnings
 import weakref
 from collections import OrderedDict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from operator import itemgetter
 from types import SimpleNamespace
 from typing import Any, cast
@@ -25,6 +26,9 @@ _COMPILING = "log", "precision", "device", "target"
 _TUNING = "trials", "seconds", "seed", "early_stopping", "cost_model", "address", "progress"
 #: For each graph. Dynamo gives all the blocks of one class the same graph.
 _MODELS_KEPT = 256
+_CHANGED = "weights have changed, so ansorlite compiles again"
+#: Starts a run. What it returns gives the results, and makes the graph's changes to its inputs.
+_Call = Callable[[Sequence[Any]], Callable[[], list[Any]]]
 
 
 def backend(
@@ -44,7 +48,7 @@ class _Built:
 
     watch: Watch = field(default_factory=Watch)
     digest: bytes | None = None
-    call: Callable[[Sequence[Any]], list[Any]] | None = None
+    call: _Call | None = None
 
 
 class _Graph:
@@ -76,13 +80,15 @@ class _Graph:
         sizes = numbers, tuple(x.shape for x in self._inputs(arguments))
         with self._lock:
             built = self._entry((sizes, tuple(map(id, weights))), weights)
-            if (digest := built.watch.digest(weights)) != built.digest:
-                if built.call is not None:
-                    warnings.warn("weights have changed, so ansorlite compiles again", stacklevel=2)
-                built.call, built.digest = self._compiled(arguments, sizes), digest
-            call = built.call
-        assert call is not None
-        return call(arguments)
+            while True:
+                if (digest := built.watch.digest(weights)) != built.digest:
+                    if built.call is not None:
+                        warnings.warn(_CHANGED, stacklevel=2)
+                    built.call, built.digest = self._compiled(arguments, sizes), digest
+                assert built.call is not None
+                finish = built.call(arguments)
+                if built.watch.was_right():
+                    return finish()
 
     def _entry(self, key: object, weights: Sequence[torch.Tensor]) -> _Built:
         if (built := self._built.get(key)) is not None:
@@ -94,20 +100,21 @@ class _Graph:
             weakref.finalize(weights[0].untyped_storage(), self._built.pop, key, None)
         return self._built.setdefault(key, _Built())
 
-    def _compiled(
-        self, arguments: Sequence[Any], sizes: object
-    ) -> Callable[[Sequence[Any]], list[Any]]:
+    def _compiled(self, arguments: Sequence[Any], sizes: object) -> _Call:
         module = _Module(self._graph, arguments, self._roles)
         inputs, found = self._inputs, module.found
         model = self._model(module, inputs(arguments), sizes)
         results, changed = found()
         places = [y.device if isinstance(y, torch.Tensor) else None for y in self._traced]
 
-        def call(arguments: Sequence[Any]) -> list[Any]:
+        def call(arguments: Sequence[Any]) -> Callable[[], list[Any]]:
             given = inputs(arguments)
             if changed and _shares_memory(given, changed):
                 raise Unsupported("the graph changes an input that shares memory with another")
             outputs = model.run(dict(zip(model.inputs, given, strict=True))).values()
+            return partial(finish, given, outputs)
+
+        def finish(given: Sequence[torch.Tensor], outputs: Iterable[Any]) -> list[Any]:
             tensors = (y if given else torch.as_tensor(y) for y in outputs)
             values = [
                 next(tensors).to(where) if y is _TENSOR else y

@@ -82,7 +82,26 @@ def test_every_way_to_change_a_weight_is_seen_by_all_that_watch_it(change, devic
     assert weight.data_ptr() == address, "watching must not move a weight"
     assert [watch.digest([weight]) for watch in watches] == [before] * 2
     CHANGES[change](weight)
-    assert before not in [watch.digest([weight]) for watch in watches]
+    for watch in watches:
+        if watch.digest([weight]) == before:
+            assert not watch.was_right()
+        assert watch.digest([weight]) != before and watch.was_right()
+
+
+def test_a_running_average_of_weights_and_a_fused_optimizer_are_seen(device):
+    module, x = nn.Linear(64, 300, device=device), torch.randn(4, 64, device=device)
+    fast, weights = torch.compile(module, backend="ansorlite"), list(module.parameters())
+    for weight in weights:
+        weight.grad = torch.ones_like(weight)
+    for change in (
+        lambda: torch._foreach_lerp_([w.data for w in weights], [w.grad for w in weights], 0.01),
+        torch.optim.SGD(weights, lr=0.01, fused=True).step,
+    ):
+        agrees(fast(x), module(x))
+        agrees(fast(x), module(x))
+        change()
+        with pytest.warns(UserWarning, match="weights have changed"):
+            agrees(fast(x), module(x))
 
 
 def test_memory_that_numpy_shares_is_watched_too():
