@@ -13,6 +13,7 @@ import pytest  # noqa: E402
 import torch  # noqa: E402
 
 from ansorlite.measure.cluster import ray_session  # noqa: E402
+from support.processes import python_path  # noqa: E402
 
 torch.set_num_threads(1)
 signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background jobs ignore it.
@@ -34,8 +35,7 @@ def device(request):
 def ray():
     """One embedded Ray for a module's tests. Without a card, its GPU is only a number to Ray."""
     with pytest.MonkeyPatch.context() as patch:
-        paths = [os.path.dirname(__file__), *filter(None, [os.environ.get("PYTHONPATH")])]
-        patch.setenv("PYTHONPATH", os.pathsep.join(paths))
+        patch.setenv("PYTHONPATH", python_path())
         patch.setattr("ansorlite.measure.cluster.cores", lambda: min(os.cpu_count(), 4))
         with ray_session(gpus=[0]) as module:
             yield module

@@ -1,9 +1,7 @@
 """Tuning on real Ray nodes, all on loopback, from a driver without a GPU. GPUs are pretended."""
 
-import os
 import socket
 from contextlib import contextmanager
-from pathlib import Path
 
 import pytest
 
@@ -15,6 +13,7 @@ from ansorlite.plan.records import Record
 from ansorlite.plan.target import TARGETS
 from support import stand_ins
 from support.graphs import model_of, normal
+from support.processes import python_path
 
 FILE = model_of(
     "a = MatMul(x, w); y = Relu(a)", {"x": normal(64, 64)}, weights={"w": normal(64, 64)}
@@ -50,8 +49,7 @@ class Nodes:
 
 @pytest.fixture
 def nodes(monkeypatch):
-    paths = [str(Path(__file__).parent.parent), *filter(None, [os.environ.get("PYTHONPATH")])]
-    monkeypatch.setenv("PYTHONPATH", os.pathsep.join(paths))
+    monkeypatch.setenv("PYTHONPATH", python_path())
     monkeypatch.setattr("ansorlite.measure.workers.Runner", stand_ins.PretendRunner)
     made = Nodes()
     yield made

@@ -10,15 +10,15 @@ import json
 import os
 import subprocess
 import sys
-from pathlib import Path
 
 import numpy as np
 import torch
 
 import ansorlite as al
 from support.graphs import model_of
+from support.processes import python_path
 
-TESTS, LIBC = Path(__file__).parents[1], ctypes.CDLL(None)
+LIBC = ctypes.CDLL(None)
 
 
 class MallocInfo(ctypes.Structure):
@@ -54,11 +54,10 @@ def growth_by_run(device):
 
 
 def test_runs_on_ever_other_tensors_leak_nothing(device):
-    paths = [str(TESTS), *filter(None, [os.environ.get("PYTHONPATH")])]
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join(paths)}
+    environment = os.environ | {"PYTHONPATH": python_path()}
     said = subprocess.check_output([sys.executable, __file__, device], env=environment)
     (objects, on_host, on_gpu), leaking = json.loads(said)
-    assert objects < 0.5 and on_host < 16 and on_gpu <= 0
+    assert objects < 0.05 and on_host < 16 and on_gpu <= 0
     assert leaking[0] > 0.5 and leaking[1] > 16
 
 

@@ -14,7 +14,7 @@ import onnx
 import ansorlite as al
 from ansorlite.plan.log import read
 from support.graphs import by_onnxruntime, model_of, normal, relative_error
-from support.processes import working_in
+from support.processes import python_path, working_in
 
 X = {"x": normal(32, 64)}
 FILE = model_of("a = MatMul(x, w); y = Relu(a)", X, weights={"w": normal(64, 64)})
@@ -33,12 +33,11 @@ main.main()
 
 def stopped(folder, scratch, number):
     """Send the signal after three trials: SIGKILL to the driver, any other to its whole group."""
-    paths = [str(Path(__file__).parents[1]), *filter(None, [os.environ.get("PYTHONPATH")])]
     line = "tune net.onnx --precision fp16 --device cpu --seconds 600 --log log.jsonl --json"
     with subprocess.Popen(
         [sys.executable, "-c", SCRIPT, *line.split()],
         cwd=folder,
-        env=os.environ | {"TMPDIR": scratch, "PYTHONPATH": os.pathsep.join(paths)},
+        env=os.environ | {"TMPDIR": scratch, "PYTHONPATH": python_path()},
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,
         text=True,

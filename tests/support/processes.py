@@ -1,7 +1,14 @@
-"""Looking at the processes that a test has started."""
+"""The processes that a test starts."""
 
+import os
 from contextlib import suppress
 from pathlib import Path
+
+
+def python_path():
+    """With which another process finds the tests' helpers."""
+    tests = str(Path(__file__).parents[1])
+    return os.pathsep.join(filter(None, [tests, os.environ.get("PYTHONPATH")]))
 
 
 def is_running(pid):
