@@ -52,8 +52,8 @@ def examples_of(records: Iterable[Record | NetworkRecord]) -> tuple[list[Example
     targets, space_of = {target.name: target for target in TARGETS.values()}, lru_cache(512)(Space)
     examples, architectures = [], set()
     for record in records:
-        # Only a user's rule itself could say what its kernels looked like.
-        if not isinstance(record, Record) or is_own(record.schedule):
+        # Only a user's rule or a library itself could say what its kernels looked like.
+        if not isinstance(record, Record) or is_own(record.schedule) or record.schedule.is_library:
             continue
         if target := targets.get(record.gpu):
             space = space_of(record.definition, target, chained="overlap" in record.schedule.knobs)

@@ -27,6 +27,7 @@ from ansorlite.sketches.rules.reduce import reduce_blocks
 from ansorlite.sketches.rules.reuse import reuse_loads
 from ansorlite.sketches.rules.split import split_reduction
 from ansorlite.sketches.rules.stream import stream_softmax, streamed_form
+from ansorlite.sketches.vendor import library_kernels
 
 Rule = Callable[[Nest, Choices], Nest]
 #: A user's rule makes a sketch of its own, and gives None for a task that it does not suit.
@@ -120,6 +121,17 @@ class Candidate:
         ]
 
 
+@dataclass(frozen=True, eq=False)
+class _Library(Candidate):
+    """It has no knobs, and its nest is only the task's default."""
+
+    made: KernelSpec
+
+    @cached_property
+    def spec(self) -> KernelSpec:
+        return self.made
+
+
 class Space:
     def __init__(
         self,
@@ -139,6 +151,12 @@ class Space:
         }
         self.sketches = (*sketches_for(self._start), *self._own)
 
+    @cached_property
+    def libraries(self) -> dict[str, Candidate]:
+        """What cuBLAS and cuDNN offer. No search draws these."""
+        specs = library_kernels(self._start).items()
+        return {n: _Library(Schedule(n), {}, self.candidate().nest, spec) for n, spec in specs}
+
     def lacks_rule(self, schedule: Schedule) -> bool:
         return is_own(schedule) and schedule.sketch not in self._own
 
@@ -150,6 +168,8 @@ class Space:
         self, schedule: Schedule | None = None, random: Random | None = None
     ) -> Candidate:
         """The nearest legal schedule. Knobs without an answer are drawn, or take their defaults."""
+        if schedule and schedule.is_library and schedule.sketch in self.libraries:
+            return self.libraries[schedule.sketch]
         if schedule and self.lacks_rule(schedule):
             warn_of_missing_rule(schedule)
             schedule = None

@@ -51,6 +51,9 @@ Providers = Annotated[
     list[str] | None,
     typer.Option("--provider", help="For --fallback: CPU, CUDA or TensorRT. May be repeated."),
 ]
+Vendor = Annotated[
+    bool, typer.Option("--vendor", help="Use cuBLAS or cuDNN where tuning finds them faster.")
+]
 Log = Annotated[
     Path | None, typer.Option("--log", "--log-file", help="The tuning log, in JSON Lines.")
 ]

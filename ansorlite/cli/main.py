@@ -26,6 +26,7 @@ from ansorlite.cli.arguments import (
     Providers,
     Shapes,
     Target,
+    Vendor,
 )
 from ansorlite.errors import WrongAnswer
 from ansorlite.search.progress import live_progress
@@ -73,6 +74,7 @@ def tune(
     keep_fp32: KeepFp32 = None,
     fallback: Fallback = False,
     providers: Providers = None,
+    vendor: Vendor = False,
     log: Log = None,
     load_log: Annotated[
         Path | None, typer.Option(help="Another log to resume from, which is only read.")
@@ -173,6 +175,7 @@ def tune(
             keep_fp32,
             report,
             providers_for("onnxruntime" if fallback else None, providers),
+            vendor,
         )
         show, stop = tuning.tune(request, options)
     show(as_json)
@@ -187,6 +190,7 @@ def compile_network(
     keep_fp32: KeepFp32 = None,
     fallback: Fallback = False,
     providers: Providers = None,
+    vendor: Vendor = False,
     log: Log = None,
     output: Output = None,
     inputs: Inputs = None,
@@ -210,6 +214,7 @@ def compile_network(
             keep_fp32=keep_fp32,
             fallback="onnxruntime" if fallback else None,
             providers=providers,
+            vendor=vendor,
             log=log,
             device=device,
             target=target,
@@ -221,7 +226,7 @@ def compile_network(
         "outputs": model.outputs,
         "coverage": list(map(asdict, model.coverage)),
     }
-    if fallback and not as_json:
+    if (fallback or vendor) and not as_json:
         display.show_coverage(model.coverage)
     display.show_result(result, f"Saved {path}", as_json)
 

@@ -50,6 +50,7 @@ class Request:
     keep_fp32: list[str] | None
     report: Path | None
     providers: tuple[str, ...] | None
+    vendor: bool
 
 
 class _Curve(list[tuple[float, float]]):
@@ -105,7 +106,13 @@ def _task(request: Request) -> Task:
 def _operator(request: Request, options: Options, curve: _Curve) -> Outcome:
     task, path, stop = _task(request), request.output, None
     _check_outputs([path] if path else [], request)
-    log = Log(request.log, flushed=request.flush_cache, tasks={task.key}, earlier=request.load_log)
+    log = Log(
+        request.log,
+        flushed=request.flush_cache,
+        vendor=request.vendor,
+        tasks={task.key},
+        earlier=request.load_log,
+    )
     with site_for(request.device, request.target, request.address) as site:
         try:
             (kernel,) = schedule_all([task], site, log, options)
@@ -151,7 +158,7 @@ def _networks(request: Request, options: Options, curve: _Curve) -> Outcome:
     with site_for(request.device, request.target, request.address) as site:
         options.tell("reading the network")
         opened = [_opened(name, request, site.machine) for name in request.names]
-        log = log_for(opened, request.log, request.load_log, request.flush_cache)
+        log = log_for(opened, request.log, request.load_log, request.flush_cache, request.vendor)
         try:
             models = tune_together(opened, site, log, options)
         except Interrupted as interrupted:

@@ -10,7 +10,7 @@ from ansorlite.compiler.model import Model
 from ansorlite.compiler.models import model_for
 from ansorlite.compiler.network import open_network
 from ansorlite.compiler.sharing import divide
-from ansorlite.errors import expect
+from ansorlite.errors import Error, expect
 from ansorlite.frontend.functions import Operators
 from ansorlite.frontend.source import Source
 from ansorlite.plan.log import Log, PathLike
@@ -52,16 +52,19 @@ def compile(
     operators: Operators | None = None,
     fallback: str | None = None,
     providers: Sequence[str] | None = None,
+    vendor: bool = False,
     log: PathLike | None = None,
     device: str | None = None,
     target: str | None = None,
 ) -> Model:
     """Compile with the best schedules that the log knows, and predicted ones for the rest."""
+    if vendor and log is None:
+        raise Error("cuBLAS and cuDNN are used only where a log shows that they won; give the log")
     machine = machine_for(device, target, untuned=log is None)
     others = providers_for(fallback, providers)
     opened = open_network(network, inputs, shapes, precision, outputs, keep_fp32, operators, others)
     if not (division := divide(opened, machine)).parts:
-        return model_for(opened, machine, log)
-    records = Log(log, must_exist=True)
+        return model_for(opened, machine, log, vendor)
+    records = Log(log, must_exist=True, vendor=vendor)
     made = [model_for(part, machine, records) for part in division.tunable]
     return division.model(machine, records, made)

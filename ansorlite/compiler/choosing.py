@@ -38,10 +38,11 @@ def counts(record: Record, log: Log, target: Target) -> bool:
 
 
 def by_speed(log: Log, space: Space) -> list[Record]:
-    """The kernels that worked, those whose times count first; a later verdict overrules."""
+    """The generated kernels that worked, those whose times count first; a later verdict overrules."""
     latest = {
         (r.gpu, r.toolchain, r.kernel, counts(r, log, space.target)): r
         for r in log.trials.get(space.definition.key, ())
+        if not r.schedule.is_library
     }
     working = [(not key[-1], r) for key, r in latest.items() if r.outcome == "ok"]
     ordered = [r for _, r in sorted(working, key=lambda pair: (pair[0], pair[1].latency_us))]
@@ -81,6 +82,16 @@ def verdicts(log: Log, definition: Definition, target: Target) -> dict[str, str]
     """The latest outcome of each kernel that was tried on this GPU and toolchain."""
     records = log.trials.get(definition.key, ())
     return {record.kernel: record.outcome for record in records if is_local(record, target)}
+
+
+def rivals(log: Log, space: Space) -> list[tuple[Candidate, Record]]:
+    """The libraries that may compete and have had their trial, each with its latest record."""
+    records = log.trials.get(space.definition.key, ()) if log.vendor else ()
+    latest = {
+        r.kernel: r for r in records if r.schedule.is_library and counts(r, log, space.target)
+    }
+    offered = space.libraries.values() if latest else ()
+    return [(c, latest[c.spec.digest]) for c in offered if c.spec.digest in latest]
 
 
 def preferences(log: Log, space: Space, guess: Guess | None = None) -> Iterator[Candidate]:

@@ -12,6 +12,7 @@ from ansorlite.compiler.machine import Machine, machine_for
 from ansorlite.compiler.model import Model
 from ansorlite.compiler.shared import SharedModel
 from ansorlite.errors import expect
+from ansorlite.plan.library import library_version
 from ansorlite.runtime import archive
 from ansorlite.runtime.archive import Package, Shared
 from ansorlite.runtime.foreign import Foreign, installed
@@ -34,7 +35,9 @@ def _model(package: Package | Shared, machine: Machine, path: Path) -> Model:
         parts = [p if isinstance(p, Foreign) else _model(p, machine, path) for p in package.parts]
         return SharedModel(package, parts)
     plan = package.plan
-    if machine.has_gpu and package.checked_on != machine.target.name:
+    calls = filter(None, (launch.spec.library for launch in plan.launches))
+    is_checked = all(call.version == library_version() for call in calls)
+    if machine.has_gpu and not (is_checked and package.checked_on == machine.target.name):
         binaries = package.binaries
         if plan.target.interpreted or plan.target.arch != machine.target.arch:
             warnings.warn(

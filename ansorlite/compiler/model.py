@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import os
 import threading
 from collections.abc import Callable, Mapping
@@ -56,8 +57,14 @@ class Model:
     @property
     def coverage(self) -> tuple[Part, ...]:
         """Which engine runs which nodes, in the order in which they run."""
-        nodes = (n for package in self._packages for x in package.plan.launches for n in x.nodes)
-        return (Part(OURS, tuple(dict.fromkeys(nodes))),)
+        launches = (x for package in self._packages for x in package.plan.launches)
+        turns = itertools.groupby(
+            launches, lambda x: x.spec.library.name if x.spec.library else OURS
+        )
+        parts = (
+            Part(who, tuple(dict.fromkeys(n for x in own for n in x.nodes))) for who, own in turns
+        )
+        return tuple(parts) or (Part(OURS, ()),)
 
     @property
     def _packages(self) -> list[Package]:

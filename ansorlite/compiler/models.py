@@ -24,14 +24,16 @@ from ansorlite.runtime.archive import Package
 from ansorlite.runtime.tensors import Array
 
 
-def model_for(network: Network, machine: Machine, log: PathLike | Log | None) -> Model:
+def model_for(
+    network: Network, machine: Machine, log: PathLike | Log | None, vendor: bool = False
+) -> Model:
     """With one set of kernels if that can serve every input. Else it compiles as it runs."""
     names, types = wanted_outputs(network.model, network.outputs), network.types
     cause = None if network.is_open else _obstacle(network)
     is_whole = not network.is_open and cause is None
     if not isinstance(records := log, Log):
         tasks = network.program.task_keys if is_whole else None
-        records = Log(records, must_exist=True, tasks=tasks)
+        records = Log(records, must_exist=True, vendor=vendor, tasks=tasks)
     if is_whole:
         return compiled(network, machine, records)
     if network.is_open:

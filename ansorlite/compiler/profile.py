@@ -162,6 +162,10 @@ def profile(package: Package, machine: Machine, inputs: Mapping[str, Any] | None
     plan = package.plan
     if any(isinstance(step, If) for step in plan.steps):
         raise Error("a model that branches cannot be profiled")
+    if plan.calls_libraries and machine.has_gpu:
+        raise Error(
+            "a model that calls cuBLAS or cuDNN cannot be profiled; compile it without vendor"
+        )
     types = {name: plan.buffers[buffer].dtype for name, buffer in plan.inputs.items()}
     given = calling.tensors_for(types, network_inputs(plan) if inputs is None else inputs)
     sizes = sizes_for(plan, given)

@@ -44,6 +44,8 @@ class TaskReport:
     before_spread_us: float | None = None
     after_spread_us: float | None = None
     key: str = ""
+    #: With `vendor`: each library that was tried, and its time alone or None if it failed.
+    rivals: tuple[tuple[str, float | None], ...] = ()
 
 
 @dataclass(frozen=True)

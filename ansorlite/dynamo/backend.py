@@ -22,7 +22,7 @@ import ansorlite as al
 from ansorlite.dynamo.weights import Watch
 from ansorlite.errors import Error, Unsupported
 
-_COMPILING = "log", "precision", "device", "target"
+_COMPILING = "log", "precision", "device", "target", "vendor"
 _TUNING = "trials", "seconds", "seed", "early_stopping", "cost_model", "address", "progress"
 #: For each graph. Dynamo gives all the blocks of one class the same graph.
 _MODELS_KEPT = 256

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 
 from ansorlite.errors import WrongAnswer
+from ansorlite.ir import dtypes
 from ansorlite.ir.definition import Definition
 from ansorlite.ir.extents import Sizes, sizes_to_check
 from ansorlite.measure.fences import Fences, same_bytes
@@ -18,6 +19,7 @@ from ansorlite.measure.oracle import Oracle
 from ansorlite.measure.timing import time_us
 from ansorlite.plan.kernel import Binary, KernelSpec, Packing
 from ansorlite.runtime.device import Device, Run, Scratch, arguments_of, grid_of
+from ansorlite.runtime.library import LibraryError
 from ansorlite.runtime.tensors import packed, settled
 
 _ROUNDS = 5
@@ -42,6 +44,7 @@ class Bench:
         self._definition, self._device = definition, device
         self._oracle = Oracle(definition, device.where, sizes)
         self._copies: dict[tuple[int, Packing | None], list[torch.Tensor]] = {}
+        self._rounding: dict[str, Oracle] = {}
         self._originals = [x.clone() for x in self._oracle.inputs]
         others = [] if sizes else sizes_to_check(definition.symbols)[1:]
         self._smaller = [Bench(definition, device, each) for each in others]
@@ -51,9 +54,9 @@ class Bench:
         outputs, scratch, fences = self._fenced(spec)
         try:
             self._bind(spec, binary, outputs, scratch)()
-        except WrongAnswer as error:  # The interpreter checks each access.
+        except (WrongAnswer, LibraryError) as error:  # The interpreter checks each access.
             return str(error)
-        return self._complaint(outputs, fences) or self._elsewhere(Bench.check, spec, binary)
+        return self._complaint(spec, outputs, fences) or self._elsewhere(Bench.check, spec, binary)
 
     def _elsewhere(self, check: Callable[..., str | None], *arguments: Any) -> str | None:
         for bench in self._smaller:
@@ -105,7 +108,9 @@ class Bench:
         outputs, scratch, fences = self._fenced(spec)
         once = self._bind(spec, binary, outputs, scratch)
         once()
-        complaint = self._complaint(outputs, fences) or self._elsewhere(Bench.check, spec, binary)
+        complaint = self._complaint(spec, outputs, fences) or self._elsewhere(
+            Bench.check, spec, binary
+        )
         if complaint:
             return Measurement("wrong", message=complaint)
         effort = 10 if thorough else 1
@@ -120,7 +125,7 @@ class Bench:
         times = time_us(
             [self._device.record(runs)], 1 + _ROUNDS * (3 if thorough else 1), before=flush
         )
-        if complaint := self._complaint(outputs, fences):
+        if complaint := self._complaint(spec, outputs, fences):
             return Measurement("wrong", message=f"when launched again and again, {complaint}")
         return Measurement("ok", tuple(round(time / count, 3) for time in times[0][1:]))
 
@@ -133,15 +138,27 @@ class Bench:
         )
         return list(map(fences.around, self._oracle.poisoned())), scratch, fences
 
-    def _complaint(self, outputs: Sequence[torch.Tensor], fences: Fences) -> str | None:
+    def _complaint(
+        self, spec: KernelSpec, outputs: Sequence[torch.Tensor], fences: Fences
+    ) -> str | None:
         """After a bad kernel the inputs are mended, so that no later one is blamed."""
         pairs = list(zip(self._oracle.inputs, self._originals, strict=True))
         is_tidy = fences.are_whole and all(same_bytes(*pair) for pair in pairs)
-        if complaint := self._oracle.complaint(outputs) if is_tidy else STRAY:
+        if complaint := self._judge(spec).complaint(outputs) if is_tidy else STRAY:
             for x, original in pairs:
                 x.copy_(original)
             self._copies.clear()
         return complaint
+
+    def _judge(self, spec: KernelSpec) -> Oracle:
+        """cuDNN rounds its sums to 16 bits before a kernel does the rest."""
+        oracle, call = self._oracle, spec.library
+        if call is None or not spec.arguments or call.dtype not in dtypes.HALVES:
+            return oracle
+        if call.dtype not in self._rounding:
+            given = self._device.where, oracle.sizes, self._originals
+            self._rounding[call.dtype] = Oracle(self._definition, *given, call.dtype)
+        return self._rounding[call.dtype]
 
     def _inputs(self, spec: KernelSpec, copies: Mapping[int, int] = {}) -> list[torch.Tensor]:
         """`copies` says which copy to take of some inputs."""

@@ -7,6 +7,7 @@ import re
 from dataclasses import dataclass, replace
 
 from ansorlite.errors import Error
+from ansorlite.ir import dtypes
 from ansorlite.ir.index import highest
 from ansorlite.plan.kernel import KernelSpec
 
@@ -57,6 +58,8 @@ class Limits:
     def excess(self, spec: KernelSpec) -> str | None:
         """Why the kernel's workspace is too large, if it is."""
         needed = highest(spec.grid[0]) * spec.partial_bytes / 1e6
+        if spec.library and spec.arguments:
+            needed += math.prod(spec.library.shape) * dtypes.ITEMSIZE[spec.library.dtype] / 1e6
         if needed > self.workspace_mb:
             return f"needs {needed:.3g} MB of workspace {self.cited('workspace_mb')}"
         return None

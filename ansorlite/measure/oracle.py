@@ -61,8 +61,12 @@ class Oracle:
         where: torch.device,
         sizes: Mapping[str, int] | None = None,
         inputs: Sequence[torch.Tensor] = (),
+        rounded_to: str | None = None,
     ) -> None:
-        """Symbols are at their highest, and inputs are drawn, unless they are given."""
+        """Symbols are at their highest, and inputs are drawn, unless they are given.
+
+        `rounded_to` is a type in which the sums are stored on the way, which counts as a cast.
+        """
         self.sizes = dict(sizes or highest_sizes(definition.symbols))
         for positive in (False, True):
             self.inputs = list(
@@ -72,7 +76,7 @@ class Oracle:
             if inputs or not any(value.isnan().any() for value in exact):
                 break
         single = evaluate(definition, self.inputs, self.sizes, where, torch.float32)
-        inner = _inner_error(definition)
+        inner = _inner_error(definition, rounded_to)
         self._expected = [
             _expect(value, rough, output.dtype, inner)
             for value, rough, output in zip(exact, single, definition.outputs, strict=True)
@@ -150,12 +154,13 @@ def _surrounded(piece: _Expected, definition: Definition, sizes: Mapping[str, in
     return _Expected(widened(piece.value, others=1), next(limits), piece.dtype, next(limits))
 
 
-def _inner_error(definition: Definition) -> float:
+def _inner_error(definition: Definition, rounded_to: str | None = None) -> float:
     """The error that honest arithmetic leaves, relative to the size of a typical result."""
     nodes = walk(*(stage.body for stage in definition.stages))
     sums = [node for node in nodes if isinstance(node, Reduce) and node.op == "sum"]
     length = max((highest(total.extent) for total in sums), default=1)
     kinds = {node.dtype for node in nodes if isinstance(node, Apply) and node.op == "cast"}
+    kinds.update([rounded_to] if rounded_to else [])
     accumulated = 0.0
     for total in sums:
         if isinstance(total.body, Apply) and total.body.op in ("mul", "div"):

@@ -12,7 +12,7 @@ import torch
 from ansorlite.errors import Error
 from ansorlite.ir.definition import Definition
 from ansorlite.measure.bench import STRAY, Bench, Measurement
-from ansorlite.measure.timing import time_us
+from ansorlite.measure.timing import paced_us, time_us
 from ansorlite.plan.kernel import Binary, KernelSpec
 from ansorlite.plan.plan import Plan
 from ansorlite.plan.target import Target
@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from ansorlite.runtime.gpu import Gpu
 
 _ROUND_US = 1000  # Each timing of a network covers about this much.
+_LEAST_PACED = 4
 
 
 class Runner:
@@ -104,4 +105,7 @@ class Runner:
             self._memory.make_room(plan)
         graphs = [self._graph(plan, binaries) for plan in versions]
         warm_up = min(times[-1] for times in time_us(graphs, rounds=2))
-        return time_us(graphs, rounds, repeats=max(round(_ROUND_US / warm_up), 1))
+        repeats = max(round(_ROUND_US / warm_up), 1)
+        if any(plan.calls_libraries for plan in versions):  # Each such call takes the host's time.
+            return paced_us(graphs, rounds, max(repeats, _LEAST_PACED))
+        return time_us(graphs, rounds, repeats)

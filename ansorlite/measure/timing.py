@@ -25,6 +25,22 @@ def time_us(
     return [times[first :: len(runs)] for first in range(len(runs))]
 
 
+def paced_us(runs: Sequence[Run], rounds: int, repeats: int) -> list[list[float]]:
+    """The same without a head start, so that a run which the host cannot keep up with is slow."""
+    times: list[list[float]] = [[] for _ in runs]
+    for run, own in list(zip(runs, times, strict=True)) * rounds:
+        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        torch.cuda.synchronize()
+        run()
+        start.record()
+        for _ in range(repeats):
+            run()
+        end.record()
+        end.synchronize()
+        own.append(1000 * start.elapsed_time(end) / repeats)
+    return times
+
+
 def _timed(run: Run, repeats: int, before: Run | None) -> tuple[torch.cuda.Event, torch.cuda.Event]:
     """The GPU spins while the host queues the work, or it would time the host's pauses too.
 

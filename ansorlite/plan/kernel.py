@@ -9,6 +9,7 @@ from functools import cache, cached_property
 from importlib import metadata
 
 from ansorlite.ir.index import Ix
+from ansorlite.plan.library import LibraryCall
 from ansorlite.plan.target import Target
 
 #: The name of the function in every kernel's source.
@@ -73,12 +74,15 @@ class KernelSpec:
     partial_bytes: int = 0
     #: Whether it may start before the kernel ahead of it has ended.
     overlapped: bool = False
+    #: It goes first, and its result is one more input. Without `arguments`, it writes the output.
+    library: LibraryCall | None = None
 
     @cached_property
     def digest(self) -> str:
         """Covers everything that decides what runs."""
         launch = str(self.grid[0]), self.grid[1], self.warps, self.stages, self.overlapped
         text = repr((self.source, self.arguments, launch, self.packings, self.partial_bytes))
+        text += repr(self.library) if self.library else ""
         return hashlib.sha256(text.encode()).hexdigest()[:20]
 
 

@@ -76,15 +76,18 @@ class Log:
         *,
         must_exist: bool = False,
         flushed: bool = False,
+        vendor: bool = False,
         tasks: Container[str] | None = None,
         earlier: PathLike | None = None,
     ) -> None:
         """Times that were not taken as `flushed` says are only hints.
 
-        `earlier` is another log, which is only read.
+        Without `vendor`, what cuBLAS or cuDNN won is left aside. `earlier` is another log, which
+        is only read.
         """
         expect("load_log", earlier, str | os.PathLike | None, "a path")
-        self.flushed = flushed
+        expect("vendor", vendor, bool, "True or False")
+        self.flushed, self.vendor = flushed, vendor
         expect("log", path, str | os.PathLike | None, "a path")
         self.path = None if path is None else Path(path)
         self.trials: dict[str, list[Record]] = defaultdict(list)
@@ -142,12 +145,16 @@ class Log:
         if isinstance(record, Record):
             self.trials[record.definition.key].append(record)
             self._compare(record)
-        else:
+        elif self.vendor or not any(schedule.is_library for schedule in record.schedules):
             self.networks[record.network].append(record)
 
     def _compare(self, record: Record) -> None:
         key, time = record.definition.key, record.latency_us
-        if time and time < (self.fastest.setdefault(key, record).latency_us or 0):
+        if (
+            time
+            and not record.schedule.is_library
+            and time < (self.fastest.setdefault(key, record).latency_us or 0)
+        ):
             self.fastest[key] = record
 
 

@@ -82,12 +82,16 @@ class Plan:
     buffers: Mapping[str, Buffer]
     constants: Mapping[str, np.ndarray[Any, Any]]
     steps: tuple[Step, ...]
-    #: How many launches may run side by side, in a plan without branches or symbols.
+    #: How many launches may run side by side, in a plan without branches, symbols or libraries.
     tracks: int = 1
 
     @cached_property
     def launches(self) -> list[Launch]:
         return [step for step in in_order(self.steps) if isinstance(step, Launch)]
+
+    @property
+    def calls_libraries(self) -> bool:
+        return any(launch.spec.library for launch in self.launches)
 
     @cached_property
     def symbols(self) -> tuple[Symbol, ...]:
@@ -110,7 +114,8 @@ class Plan:
     @cached_property
     def slots(self) -> list[Slot]:
         """One for each launch."""
-        if self.tracks == 1 or self.symbols or any(isinstance(step, If) for step in self.steps):
+        is_one_graph = not self.calls_libraries and If not in map(type, self.steps)
+        if self.tracks == 1 or self.symbols or not is_one_graph:
             return [Slot(0, (), number) for number in range(len(self.launches))]
         return assign(((x.inputs, x.outputs) for x in self.launches), self.tracks)
 

@@ -57,7 +57,8 @@ def pruned(
 ) -> list[AnyRecord]:
     """Each network's last choice and its kernels, each task's fastest, and all that ever failed.
 
-    Kernels for networks do not compete with lone ones, and stale ones push out no current one.
+    Kernels for networks, lone ones and libraries do not compete, and stale ones push out no
+    current one.
     """
     networks = {_group(r): r for r in records if isinstance(r, NetworkRecord)}
     trials = [record for record in records if isinstance(record, Record)]
@@ -66,7 +67,8 @@ def pruned(
     kept: set[AnyRecord] = {*networks.values(), *(r for r in trials if _kernel(r) in failed)}
     rivals: dict[object, list[Record]] = defaultdict(list)
     for record in {(_kernel(r), r.timed): r for r in trials if _kernel(r) not in failed}.values():
-        rivals[_group(record), "overlap" in record.schedule.knobs].append(record)
+        kind = "overlap" in record.schedule.knobs, record.schedule.is_library
+        rivals[_group(record), kind].append(record)
     for working in rivals.values():
         working.sort(key=lambda record: statistics.median(record.times_us))
         current = (record for record in working if is_current(record))

@@ -6,6 +6,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from ansorlite.plan.library import LIBRARIES
+
 Answer = int | str | bool
 
 
@@ -22,6 +24,10 @@ class Schedule:
     def knobs(self) -> dict[str, Answer]:
         return dict(self.answers)
 
+    @property
+    def is_library(self) -> bool:
+        return self.sketch in LIBRARIES
+
     def changed(self, **knobs: Answer) -> Schedule:
         return Schedule.of(self.sketch, self.knobs | knobs)
 
@@ -36,4 +42,6 @@ class Schedule:
         return Schedule.of(sketch, knobs)
 
     def __str__(self) -> str:
+        if self.is_library:
+            return self.sketch
         return f"{self.sketch}({', '.join(f'{name}={value}' for name, value in self.answers)})"

@@ -17,6 +17,7 @@ from ansorlite.ir import dtypes, serial
 from ansorlite.ir.definition import Definition
 from ansorlite.ir.graph import Buffer
 from ansorlite.plan.kernel import Argument, Binary, KernelSpec, Packing, Window
+from ansorlite.plan.library import LibraryCall, View
 from ansorlite.plan.plan import If, Launch, Plan, Step
 from ansorlite.plan.schedule import Schedule
 from ansorlite.plan.target import Target
@@ -196,6 +197,7 @@ def _spec_to_json(spec: KernelSpec) -> dict[str, Any]:
         "packings": [packing and asdict(packing) for packing in spec.packings],
         "partial_bytes": spec.partial_bytes,
         "overlapped": spec.overlapped,
+        **({"library": asdict(spec.library)} if spec.library else {}),
     }
 
 
@@ -208,4 +210,7 @@ def _spec_from_json(data: dict[str, Any]) -> KernelSpec:
         "grid": tuple(serial.decode(data["grid"])),
         "packings": tuple(_frozen(Packing, packing) for packing in data["packings"]),
     }
+    if call := data.get("library"):
+        views = [_frozen(View, view) for view in call["operands"]]
+        decoded["library"] = _frozen(LibraryCall, call | {"operands": views})
     return KernelSpec(**data | decoded)

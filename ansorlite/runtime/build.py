@@ -131,6 +131,8 @@ def restore(cubin: bytes, description: dict[str, Any]) -> Binary:
 
 
 def cached(spec: KernelSpec, arch: int) -> Binary | None:
+    if spec.library and not spec.arguments:  # There is nothing to compile.
+        return Binary(b"", arch, toolchain(), 0, 0, 0, 0)
     try:
         head, _, cubin = cache.fetch(arch, spec.digest).partition(b"\n")
         size, description = json.loads(head)

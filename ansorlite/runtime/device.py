@@ -34,6 +34,14 @@ def resolved(value: Any) -> Any:
     return value.tensor if isinstance(value, Port) else value
 
 
+def in_turn(runs: Sequence[Run]) -> Run:
+    def run_all() -> None:
+        for run in runs:
+            run()
+
+    return runs[0] if len(runs) == 1 else run_all
+
+
 class Scratch:
     """Working memory for split reductions. Kernels use it one after another."""
 

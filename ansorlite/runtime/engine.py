@@ -16,7 +16,7 @@ from ansorlite.errors import Error
 from ansorlite.ir.index import strides
 from ansorlite.plan.kernel import Binary
 from ansorlite.plan.plan import If, Launch, Plan, Step
-from ansorlite.runtime.device import Device, Port, Run, resolved
+from ansorlite.runtime.device import Device, Port, Run, in_turn, resolved
 from ansorlite.runtime.memory import Memory
 from ansorlite.runtime.tensors import concrete, is_plain, is_ready, symbol_sizes, torch_type
 
@@ -148,12 +148,7 @@ class Engine:
             runs += [branch(step) for step in alike if isinstance(step, If)]
             if launches := [x for x in alike if isinstance(x, Launch) and x.runs_at(sizes)]:
                 runs.append(stretch(launches))
-
-        def run_all() -> None:
-            for run in runs:
-                run()
-
-        return runs[0] if len(runs) == 1 else run_all
+        return in_turn(runs)
 
     def _follow_last_run(self) -> None:
         """Runs share the arena, so one on another stream waits for the one before."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import itertools
 import threading
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -17,8 +18,18 @@ from cuda.bindings import driver
 from ansorlite.plan.kernel import ENTRY, Binary, KernelSpec
 from ansorlite.plan.target import TARGETS, Target
 from ansorlite.plan.tracks import Slot
-from ansorlite.runtime.device import Operand, Port, Run, Scratch, arguments_of, grid_of, resolved
+from ansorlite.runtime.device import (
+    Operand,
+    Port,
+    Run,
+    Scratch,
+    arguments_of,
+    grid_of,
+    in_turn,
+    resolved,
+)
 from ansorlite.runtime.driver import TensorMap, call, capture_after, captured_last
+from ansorlite.runtime.library import bind_library
 
 _TRITON_SCRATCH_POINTERS = 2  # Triton appends these to every kernel's parameters.
 #: A loop that keeps its last result, or fills two input buffers in turn, alternates between a few
@@ -77,11 +88,18 @@ class Gpu:
         sizes: Mapping[str, int],
         scratch: Scratch,
     ) -> Run:
+        if spec.library:
+            return bind_library(self, spec, binary, tensors, sizes, scratch)
         assert binary is not None
         values = arguments_of(spec, tensors, sizes, scratch)
         return _Launch(self, spec, binary, values, grid_of(spec, sizes))
 
     def record(self, runs: Sequence[Run], slots: Sequence[Slot] = ()) -> Run:
+        if not all(map(_is_kernel, runs)):  # Libraries are called between graphs.
+            parts: list[Run] = []
+            for is_kernel, alike in itertools.groupby(runs, _is_kernel):
+                parts += [self.record(list(alike))] if is_kernel else alike
+            return in_turn(parts)
         stream, mode = self._recording, driver.CUstreamCaptureMode
         launches = cast(Sequence[_Launch], runs)
         with self._recording_lock, self.current():
@@ -91,6 +109,10 @@ class Gpu:
             finally:
                 graph = call(driver.cuStreamEndCapture, stream)
         return _Graph(self, graph, launches, slots, nodes)
+
+
+def _is_kernel(run: Run) -> bool:
+    return isinstance(run, _Launch)
 
 
 def _target(number: int) -> Target:

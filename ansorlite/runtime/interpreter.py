@@ -25,7 +25,8 @@ from ansorlite.ir import dtypes, scalars
 from ansorlite.plan.kernel import Binary, KernelSpec
 from ansorlite.plan.tracks import Slot
 from ansorlite.runtime.build import TRITON_LOCK, jit_function
-from ansorlite.runtime.device import Operand, Run, Scratch, arguments_of, grid_of, resolved
+from ansorlite.runtime.device import Operand, Run, Scratch, arguments_of, grid_of, in_turn, resolved
+from ansorlite.runtime.library import bind_library
 
 _BFLOAT16 = dtypes.to_numpy("bfloat16")
 _LIBDEVICE = {
@@ -53,15 +54,13 @@ class Interpreter:
         sizes: Mapping[str, int],
         scratch: Scratch,
     ) -> Run:
+        if spec.library:
+            return bind_library(self, spec, binary, tensors, sizes, scratch)
         tiles = range(grid_of(spec, sizes)[0])
         return partial(interpret, spec, arguments_of(spec, tensors, sizes, scratch), tiles)
 
     def record(self, runs: Sequence[Run], slots: Sequence[Slot] = ()) -> Run:
-        def run_all() -> None:
-            for run in runs:
-                run()
-
-        return run_all
+        return in_turn(runs)
 
 
 def interpret(

@@ -87,7 +87,8 @@ class Options:
     def within_limits(self, space: Space, candidate: Candidate) -> Candidate:
         """The candidate, or else the same without the split that needs too much workspace."""
         if self.limits.excess(candidate.spec):
-            return space.candidate(candidate.schedule.changed(split=1))
+            schedule = candidate.schedule
+            return space.candidate(None if schedule.is_library else schedule.changed(split=1))
         return candidate
 
     def search_in(self, space: Space, model: CostModel) -> Evolution:

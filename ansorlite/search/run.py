@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from ansorlite.compiler.assembly import plan_of
-from ansorlite.compiler.choosing import Choice, choose, counts
+from ansorlite.compiler.choosing import Choice, choose, counts, rivals
 from ansorlite.compiler.network import Network
 from ansorlite.compiler.report import Report, TaskReport, Trial
 from ansorlite.ir.definition import Definition
@@ -147,6 +147,7 @@ class Run:
             spread_of(before),
             spread_of(after),
             task.key,
+            tuple((r.schedule.sketch, r.latency_us) for _, r in rivals(log, space)),
         )
 
     def _predicted(self, task: Task, launch: Launch) -> TaskReport:

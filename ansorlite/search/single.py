@@ -27,6 +27,7 @@ from ansorlite.search.drafts import Draft
 from ansorlite.search.options import ROUND, Options, opened_model
 from ansorlite.search.predicted import Prediction, Predictor
 from ansorlite.search.progress import Listener, listening
+from ansorlite.search.rivals import try_libraries
 from ansorlite.search.site import Site, site_for
 from ansorlite.search.steered import PolicyMaker
 from ansorlite.search.stopping import stoppable
@@ -55,6 +56,7 @@ def auto_schedule(
     early_stopping: int | None = None,
     trials_per_round: int = ROUND,
     flush_cache: bool = False,
+    vendor: bool = False,
     build_timeout: float = Limits.build_timeout,
     run_timeout: float = Limits.run_timeout,
     compiler_mb: float = Limits.compiler_mb,
@@ -85,7 +87,7 @@ def auto_schedule(
         policy,
         on_trial,
     )
-    records = Log(log, flushed=bool(flush_cache), tasks={task.key}, earlier=load_log)
+    records = Log(log, flushed=bool(flush_cache), vendor=vendor, tasks={task.key}, earlier=load_log)
     with stoppable(), site_for(device, target, address) as site, listening(progress) as heard:
         options = replace(options, progress=heard)
         return schedule_all([task], site, records, options)[0]
@@ -121,6 +123,7 @@ def schedule_all(tasks: Sequence[Task], site: Site, log: Log, options: Options) 
             if site.measures:
                 with closing(Tuner(tasks, spaces, workers, log, options)) as tuner:
                     history = tuner.history
+                    try_libraries(tuner)
                     tuner.search(options.trial_limit, options.time_limit)
                     for task in tasks:
                         tuner.rescue(task)

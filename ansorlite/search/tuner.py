@@ -10,7 +10,7 @@ from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from random import Random
 
-from ansorlite.compiler.choosing import by_speed, counts, is_local, measured
+from ansorlite.compiler.choosing import by_speed, counts, is_local, measured, rivals
 from ansorlite.compiler.relatives import borrowed
 from ansorlite.compiler.report import Trial
 from ansorlite.compiler.untuned import first_choice
@@ -75,7 +75,7 @@ class Tuner:
             record
             for record in self.log.trials.get(task.key, ())
             if counts(record, self.log, target) and not search.space.lacks_rule(record.schedule)
-            if not self.workers.limits.have_risen(record.message)
+            if not (record.schedule.is_library or self.workers.limits.have_risen(record.message))
         ]
         fastest = by_speed(self.log, search.space)
         sample = fastest[:_HINTS] + records[-_HINTS:]
@@ -207,7 +207,7 @@ class Tuner:
 
     def _failures(self, task: Task) -> dict[str, Record]:
         """The latest record of each kernel, unless one of those works."""
-        records = self.log.trials.get(task.key, ())
+        records = (r for r in self.log.trials.get(task.key, ()) if not r.schedule.is_library)
         latest = {r.kernel: r for r in records if is_local(r, self.workers.target)}
         works = any(record.outcome == "ok" for record in latest.values())
         return {} if works or task.key in self.unprepared else latest
@@ -242,8 +242,11 @@ class Tuner:
         return first_choice(self.model, self.log, space)
 
     def finalists(self, task: Task, count: int) -> list[Candidate]:
-        fastest = (c for c, _ in measured(self.log, self.searches[task.key].space))
-        return list(itertools.islice(filter(self.allows, fastest), count))
+        """The fastest generated kernels, and the libraries that work."""
+        space = self.searches[task.key].space
+        fastest = filter(self.allows, (c for c, _ in measured(self.log, space)))
+        libraries = (c for c, record in rivals(self.log, space) if record.outcome == "ok")
+        return [*itertools.islice(fastest, count), *filter(self.allows, libraries)]
 
     def allows(self, candidate: Candidate) -> bool:
         return self.workers.limits.excess(candidate.spec) is None

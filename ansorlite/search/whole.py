@@ -32,6 +32,7 @@ from ansorlite.search.in_network import NetworkTuner
 from ansorlite.search.options import ROUND, Options, opened_model
 from ansorlite.search.predicted import Predictor
 from ansorlite.search.progress import Listener, listening
+from ansorlite.search.rivals import try_libraries
 from ansorlite.search.run import Entry, Run
 from ansorlite.search.site import Site, site_for
 from ansorlite.search.steered import PolicyMaker
@@ -61,6 +62,7 @@ def tune_network(
     operators: Operators | None = None,
     fallback: str | None = None,
     providers: Sequence[str] | None = None,
+    vendor: bool = False,
     log: PathLike | None = None,
     load_log: PathLike | None = None,
     seed: int = 0,
@@ -108,14 +110,19 @@ def tune_network(
             network, inputs, shapes, precision, outputs, keep_fp32, operators, others
         )
         whole = [divide(opened, site.machine)]
-        return tune_together(whole, site, log_for(whole, log, load_log, flush_cache), options)[0]
+        records = log_for(whole, log, load_log, flush_cache, vendor)
+        return tune_together(whole, site, records, options)[0]
 
 
 def log_for(
-    networks: Sequence[Division], log: PathLike | None, earlier: PathLike | None, flushed: bool
+    networks: Sequence[Division],
+    log: PathLike | None,
+    earlier: PathLike | None,
+    flushed: bool,
+    vendor: bool,
 ) -> Log:
     keys = {key for whole in networks for part in whole.tunable for key in part.program.task_keys}
-    return Log(log, flushed=bool(flushed), tasks=keys, earlier=earlier)
+    return Log(log, flushed=bool(flushed), vendor=vendor, tasks=keys, earlier=earlier)
 
 
 def tune_together(
@@ -165,6 +172,7 @@ def _by_measuring(run: Run, workers: Workers) -> None:
     )
     run.history = tuner.history
     with closing(tuner):
+        try_libraries(tuner)
         spent = min(options.elapsed, until)
         searched = options.trial_limit * _SEARCH_SHARE
         tuner.search(
