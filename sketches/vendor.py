@@ -140,8 +140,8 @@ def _convolution(nest: Nest, image: Load, filters: Load) -> _Match | None:
                 return None
             channel, offset = (taps, step), offset + start * step
         elif len(moving) <= 1 and len(taps) <= 1 and len(moving) + len(taps) == len(steps):
-            spacing = (steps[axes[0]] if axes else 1 for axes in (moving, taps))
-            windows.append(_Window(extent, step, moving, taps, *spacing, -start))
+            stride, dilation = (steps[axes[0]] if axes else 1 for axes in (moving, taps))
+            windows.append(_Window(extent, step, moving, taps, stride, dilation, -start))
         else:
             return None
     channels, step = channel or ([], 1)

@@ -38,7 +38,7 @@ def counts(record: Record, log: Log, target: Target) -> bool:
 
 
 def by_speed(log: Log, space: Space) -> list[Record]:
-    """The generated kernels that worked, those whose times count first; a later verdict overrules."""
+    """Generated kernels that worked, those whose times count first; a later verdict overrules."""
     latest = {
         (r.gpu, r.toolchain, r.kernel, counts(r, log, space.target)): r
         for r in log.trials.get(space.definition.key, ())

@@ -97,8 +97,9 @@ class Gpu:
     def record(self, runs: Sequence[Run], slots: Sequence[Slot] = ()) -> Run:
         if not all(map(_is_kernel, runs)):  # Libraries are called between graphs.
             parts: list[Run] = []
-            for is_kernel, alike in itertools.groupby(runs, _is_kernel):
-                parts += [self.record(list(alike))] if is_kernel else alike
+            for is_kernel, group in itertools.groupby(runs, _is_kernel):
+                alike = list(group)
+                parts += [self.record(alike)] if is_kernel else alike
             return in_turn(parts)
         stream, mode = self._recording, driver.CUstreamCaptureMode
         launches = cast(Sequence[_Launch], runs)
