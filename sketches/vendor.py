@@ -135,7 +135,7 @@ def _convolution(nest: Nest, image: Load, filters: Load) -> _Match | None:
             if index not in range(extent):
                 return None
             offset += start * step
-        elif not moving and channel is None and index - start is _flat([*groups, *taps]):
+        elif not moving and channel is None and index - start == _flat([*groups, *taps]):
             if start < 0 or highest(index) >= extent:
                 return None
             channel, offset = (taps, step), offset + start * step
@@ -183,14 +183,14 @@ def _alone(nest: Nest, call: LibraryCall, place: Sequence[Ix]) -> LibraryCall | 
     (store, *others), (total,) = nest.stores, nest.outermost
     output = store.place.tensor
     is_same = (output.dtype, output.size) == (call.dtype, math.prod(call.shape))
-    if others or not is_same or store.place.offset is not flatten(place, call.shape):
+    if others or not is_same or store.place.offset != flatten(place, call.shape):
         return None
     match store.value:
         case Reduce():
             return call
         case Apply("add", (Load() as bias, other) | (other, Load() as bias)) if other is total:
             columns = call.shape[-1]
-            is_row = bias.offset is place[-1] and _is_inside(bias) and bias.dtype == call.dtype
+            is_row = bias.offset == place[-1] and _is_inside(bias) and bias.dtype == call.dtype
             if call.name == CUBLAS and call.shape[0] == 1 and is_row:
                 view = View(
                     nest.definition.inputs.index(bias.tensor), (columns,), (1,), 0, (columns,)

@@ -109,6 +109,15 @@ def show_kernel(result: Mapping[str, Any], history: Sequence[Trial]) -> None:
     console().print("\n".join(lines), soft_wrap=True)
 
 
+def _rivals(report: Report) -> Table:
+    table = _table("task", "library", "alone, us", "in the network")
+    for task, _ in report.shares:
+        for name, time in task.rivals:
+            verdict = "won" if task.schedule == name else "failed" if time is None else "lost"
+            table.add_row(task.name, name, _time(time), verdict)
+    return table
+
+
 def show_report(report: Report) -> None:
     kind, screen = report.kind, console()
     table = _table("task", "calls", "trials", "share", f"before, us\n{kind}", f"after, us\n{kind}")
@@ -116,11 +125,13 @@ def show_report(report: Report) -> None:
         counts = str(task.weight), str(task.trials), "-" if share is None else f"{share:.1%}"
         table.add_row(task.name, *counts, *before_and_after(task))
     screen.print(table)
+    if any(task.rivals for task in report.tasks):
+        screen.print(_rivals(report))
     lines = [tally(report.history, report.seconds)]
     times = "{} us before, {} us after".format(*before_and_after(report))
     if report.measured:
         lines.append(f"Network, measured on {report.where}: {times}")
-        lines.append("Tasks were timed alone, and the network as one CUDA graph.")
+        lines.append("Tasks were timed alone, and the network whole, as it will run.")
         lines.append("Times are medians, +- half the distance between their quartiles.")
     else:
         lines += [

@@ -120,6 +120,9 @@ def _operator(request: Request, options: Options, curve: _Curve) -> Outcome:
             if (kernel := interrupted.result) is None:
                 raise
             stop = stopping.received()
+    if path is not None and kernel._launch.schedule.is_library:
+        warnings.warn(f"{kernel.schedule} won, so there is no kernel to save", stacklevel=1)
+        path = None
     if path is not None:
         kernel.export(path)
     if request.report is not None:
@@ -198,7 +201,7 @@ def _networks(request: Request, options: Options, curve: _Curve) -> Outcome:
                 display.console().print(f"\n{name}")
             if model.report:
                 display.show_report(model.report)
-            if request.providers:
+            if request.providers or request.vendor:
                 display.show_coverage(model.coverage)
             display.console().print(f"Saved {path}")
 

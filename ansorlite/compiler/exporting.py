@@ -109,6 +109,8 @@ if __name__ == "__main__":
 def exported(launch: Launch) -> str:
     """It begins with the kernel's own source, so an unchanged file gives the same kernel back."""
     definition, spec = launch.definition, launch.spec
+    if spec.library:
+        raise Error(f"it calls {spec.library.name}, and only generated kernels can be exported")
     parameters = ", ".join(f"size_{symbol.name}" for symbol in definition.symbols)
     windows = {a.name: a.window for a in spec.arguments if a.window}
     blocks = {name: window.block for name, window in windows.items()}
@@ -179,6 +181,8 @@ def _interface(launch: Launch) -> str:
 
 def imported(path: Path, launch: Launch) -> KernelSpec:
     """The kernel in an exported file, for the place of a launch. Nothing is executed yet."""
+    if call := launch.spec.library:
+        raise Error(f"that launch calls {call.name}; compile without vendor to edit its kernel")
     try:
         text = path.read_text(encoding="utf-8-sig")
         source, found, rest = text.partition(_SETTINGS)

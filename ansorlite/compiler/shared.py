@@ -38,7 +38,11 @@ class SharedModel(Model):
 
     @property
     def coverage(self) -> tuple[Part, ...]:
-        return self._layout.coverage
+        parts: list[Part] = []
+        for part, runner in zip(self._layout.coverage, self._runners, strict=True):
+            own = runner.coverage if isinstance(runner, Model) else ()
+            parts += own if any(each.engine != part.engine for each in own) else [part]
+        return tuple(parts)
 
     @property
     def _packages(self) -> list[Package]:

@@ -143,7 +143,7 @@ class _Graph:
             self._tuned.add(sizes)
             return model
         if has_budget and not os.path.exists(options["log"]):  # Without a GPU none is written.
-            options["log"] = None
+            options |= {"log": None, "vendor": False}
         return al.compile(network, **{k: v for k, v in options.items() if k not in _TUNING})
 
 

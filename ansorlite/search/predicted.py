@@ -50,12 +50,13 @@ class Predictor:
 
     def choose(self, tasks: Sequence[Task], spaces: Mapping[Definition, Space]) -> None:
         """Fill `found`."""
+        if self._log.vendor:
+            warnings.warn("cuBLAS and cuDNN cannot compete without a GPU", stacklevel=2)
         for task in tasks:
             space = spaces[task.definition]
             for record in self._log.trials.get(task.key, ()):
-                if record.gpu == self._machine.target.name and not space.lacks_rule(
-                    record.schedule
-                ):
+                is_printed = not (record.schedule.is_library or space.lacks_rule(record.schedule))
+                if is_printed and record.gpu == self._machine.target.name:
                     nest = space.candidate(record.schedule).nest
                     self._model.observe(task.key, describe(nest), record.latency_us)
         self._model.retrain()
