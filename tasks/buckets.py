@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Container
+from collections.abc import Container, Sequence
 from functools import lru_cache
 
 from ansorlite.ir.definition import Definition
 from ansorlite.ir.extents import Bucket, rebuilt
 from ansorlite.ir.index import Ix, Symbol, bounds, evaluate, product, symbols_in
 from ansorlite.ir.node import rewriter
+from ansorlite.ir.tensor import Tensor
 
 _MOST_BUCKETS = 12
 #: A bucket's largest tensor grows by at most this factor, if that takes few enough buckets.
@@ -43,22 +44,27 @@ def buckets_of(definition: Definition) -> list[tuple[Definition, Bucket]]:
     ]
 
 
-def _work(definition: Definition, box: Box, raised: Container[Symbol]) -> int:
-    """The size of the largest tensor, with some symbols at their highest and the rest lowest."""
+def _largest(tensors: Sequence[Tensor], box: Box, raised: Container[Symbol]) -> int:
+    """Its size, with some symbols at their highest and the rest at their lowest."""
     sizes = {symbol.name: symbol.high if symbol in raised else symbol.low for symbol in box}
-    tensors = (x for x in definition.inputs + definition.stages if not x.constant)
-    return max(1, *(evaluate(x.size, sizes) for x in tensors))
+    return max([1, *(evaluate(x.size, sizes) for x in tensors if not x.constant)])
 
 
 def _spread(definition: Definition, box: Box) -> float:
-    least, most = (min(max(_work(definition, box, each), _TINY), _HUGE) for each in ((), box))
-    return most / least
+    """A large input may be reduced to too few results to fill the GPU, so those count as well."""
+
+    def ratio(tensors: Sequence[Tensor]) -> float:
+        least, most = (min(max(_largest(tensors, box, each), _TINY), _HUGE) for each in ((), box))
+        return most / least
+
+    return max(ratio(definition.inputs + definition.stages), ratio(definition.outputs))
 
 
 @lru_cache(maxsize=1024)
 def _cut(definition: Definition, box: Box) -> list[Box]:
     """Halve the range that matters most at a power of two, which is what most callers ask for."""
-    symbol = max(box, key=lambda symbol: _work(definition, box, [symbol]))
+    tensors = definition.inputs + definition.stages
+    symbol = max(box, key=lambda symbol: _largest(tensors, box, [symbol]))
     name, low, high = symbol.fields
     if high <= _SPREAD * max(low - 1, 0.5) or low == high:
         return []

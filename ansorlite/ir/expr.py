@@ -18,6 +18,7 @@ from ansorlite.ir.index import (
     Div,
     Index,
     Ix,
+    Mod,
     Shape,
     bounds,
     flatten,
@@ -273,6 +274,8 @@ def less(a: Ix, b: Ix) -> Expr:
 @lru_cache(maxsize=1 << 14)
 def within(index: Ix, extent: Ix) -> Expr:
     axis = lone_atom(index)
+    if isinstance(axis, Mod) and axis.divisor == extent:
+        return TRUE
     if isinstance(axis, Axis | Loaded) and axis.extent == extent:
         return less(0, extent) if isinstance(axis, Loaded) else TRUE
     return not_negative(index) & less(index, extent)

@@ -402,9 +402,6 @@ def _divide(index: Index, divisor: Ix) -> tuple[Ix, Ix]:
 
 
 def _divide_by_symbols(index: Index, divisor: Index) -> tuple[Ix, Ix]:
-    if (scale := math.gcd(divisor.offset, *(c for _, c in divisor.terms))) > 1:
-        upper, smaller = index // scale, divisor // scale
-        return upper // smaller, upper % smaller * scale + index % scale
     whole: Ix = 0
     rest: Ix = index
     unit, weight = max(divisor.terms, key=lambda term: len(_factors(term[0])))
@@ -417,6 +414,9 @@ def _divide_by_symbols(index: Index, divisor: Index) -> tuple[Ix, Ix]:
                 whole, rest = whole + part, less
     if rest == 0 or (bounds(rest)[0] >= 0 and bounds(divisor - _ceiling(rest))[0] > 0):
         return whole, rest
+    if (scale := math.gcd(divisor.offset, *(c for _, c in divisor.terms))) > 1:
+        upper, smaller = index // scale, divisor // scale
+        return upper // smaller, upper % smaller * scale + index % scale
     shift = max(0, -bounds(rest)[0])
     shifted = rest + divisor * shift
     operand = shifted if isinstance(shifted, Index) else Index((), shifted)

@@ -55,3 +55,25 @@ def test_symbolic_extents_divide_out():
     assert batch * length * 6 // (batch * 2) == length * 3
     assert evaluate((batch * length + 3) // length, {"batch": 5, "length": 2}) == 6
     assert less(length, 513) == Const(True, "bool")
+
+
+@given(st.permutations(range(4)), st.sampled_from([1, 3, 12]))
+def test_a_view_with_symbolic_extents_gives_its_own_indices_back(order, heads):
+    batch, length = Symbol("batch", 1, 8).index, Symbol("length", 1, 512).index
+    shape = [(batch, heads, length, 64)[dim] for dim in order]
+    indices = tuple(Axis(name, extent).index for name, extent in zip("abcd", shape, strict=True))
+    assert unflatten(flatten(indices, shape), shape) == indices
+
+
+@given(st.integers(0, 5), st.integers(0, 5), st.integers(2, 6), st.integers(-4, 4))
+def test_division_by_a_multiple_of_a_symbol_has_pythons_values(outer, inner, scale, offset):
+    n = Symbol("n", 1, 5)
+    a, b = Axis("a", 7), Axis("b", n.index)
+    position = a.index * n.index * outer + b.index * inner + offset
+    for size, x, y in itertools.product((1, 2, 5), (0, 3, 6), (0, 1, 4)):
+        for got, wanted in zip(
+            (position // (n.index * scale), position % (n.index * scale)),
+            divmod(x * size * outer + y % size * inner + offset, size * scale),
+            strict=True,
+        ):
+            assert evaluate(substitute(got, {a: x, b: y % size}), {"n": size}) == wanted
