@@ -16,6 +16,7 @@ import numpy as np
 import torch
 
 import ansorlite as al
+from ansorlite.compiler.verify import TOLERANCES, relative_error
 from ansorlite.ir.extents import Sizes
 from ansorlite.tasks import networks
 from benchmarks import corpus, harness
@@ -68,6 +69,18 @@ STUDIES = {
 }
 
 
+def checked(
+    models: Mapping[str, al.Model], example: networks.Example, inputs: Sequence[Any]
+) -> dict[str, float]:
+    """Each one's relative L2 error against the PyTorch module, in fp32 on the CPU."""
+    with torch.no_grad():
+        expected = {"y": example.module(*map(torch.from_numpy, inputs)).numpy()}
+    errors = {name: relative_error({"y": m(*inputs)}, expected) for name, m in models.items()}
+    if not all(error <= TOLERANCES["float16"] for error in errors.values()):
+        raise SystemExit(f"a model is beyond its tolerance: {errors}")
+    return {name: float(f"{error:.2g}") for name, error in errors.items()}
+
+
 def timed(models: Mapping[str, al.Model], inputs: Sequence[Any]) -> harness.Row:
     tensors = [torch.from_numpy(x).cuda() for x in inputs]
     graphs = {name: harness.graphed(partial(model, *tensors)) for name, model in models.items()}
@@ -86,6 +99,7 @@ def carry_out(row: str, study: Study, results: harness.Results, stem: Path, end:
         run, log = study.runs[name], stem.with_stem(f"{stem.stem}-{row}-{name}".replace(" ", "-"))
         return {"precision": "fp16", "shapes": run.shapes, "log": log if run.seconds else None}
 
+    tuned: dict[str, al.Model] = {}
     for name, run in study.runs.items():
         for number, seconds in enumerate(run.seconds, 1):
             if row not in results.lacking(sitting := f"{name} #{number}"):
@@ -93,22 +107,26 @@ def carry_out(row: str, study: Study, results: harness.Results, stem: Path, end:
             if time.monotonic() + seconds > end:
                 return False
             search: dict[str, Any] = {"seconds": seconds, "task_scheduler": run.task_scheduler}
-            report = al.tune_network(exported()[0], **search, **settings(name)).report
+            tuned[name] = al.tune_network(exported()[0], **search, **settings(name))
+            report = tuned[name].report
             assert report is not None
             done = {"seconds": round(report.seconds, 1), "trials": len(report.history)}
             results.add(row, {sitting: done | {"error": report.error}})
     if row in results.lacking("times"):
         (file, example), found = exported(), {}
-        models = {name: al.compile(file, **settings(name)) for name in study.runs}
+        models = {
+            name: tuned.get(name) or al.compile(file, **settings(name)) for name in study.runs
+        }
         for sizes in study.sizes:
             inputs = [
                 np.resize(x.numpy(), (*sizes.values(), *x.shape[len(sizes) :]))
                 for x in example.inputs.values()
             ]
-            times = timed({n: m for n, m in models.items() if study.runs[n].serves(sizes)}, inputs)
+            serving = {n: m for n, m in models.items() if study.runs[n].serves(sizes)}
+            errors, times = checked(serving, example, inputs), timed(serving, inputs)
             best = min(each["us"] for each in times.values())
             found[_label(sizes)] = {
-                name: each | {"of_best": round(each["us"] / best, 3)}
+                name: each | {"of_best": round(each["us"] / best, 3), "error": errors[name]}
                 for name, each in times.items()
             }
         results.add(row, {"times": found})

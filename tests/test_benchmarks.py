@@ -16,7 +16,7 @@ from ansorlite.tasks import networks
 from benchmarks import budgets, corpus, harness, peers, search, together
 from benchmarks.networks import roofline
 from support import stand_ins
-from support.graphs import ints, model_of, normal, relative_error
+from support.graphs import ints, model_of, normal
 
 
 def test_the_roofline_counts_each_weight_once_and_no_table():
@@ -87,8 +87,6 @@ def test_the_study_of_budgets_resumes_and_times_each_model_at_its_own_sizes(monk
         return tune(file, trials=4, device="cpu", **settings)
 
     def timed(models, inputs):
-        wanted = example.module(torch.from_numpy(inputs[0])).detach().numpy()
-        assert all(relative_error(model(*inputs), wanted) < 3e-3 for model in models.values())
         return {name: {"us": 3 if name == "none" else 2} for name in models}
 
     monkeypatch.setattr(budgets, "STUDIES", {"row": study})
@@ -106,6 +104,9 @@ def test_the_study_of_budgets_resumes_and_times_each_model_at_its_own_sizes(monk
         "1": {"none": 1.5, "one": 1},
         "3": {"none": 1.5, "three": 1},
     }
+    assert all(0 < x["error"] < 3e-3 for row in times.values() for x in row.values())
+    with pytest.raises(SystemExit, match="beyond its tolerance"):
+        budgets.checked({"wrong": lambda x: x}, example, [normal(2, 16)])
 
 
 def row_named(name, turn):

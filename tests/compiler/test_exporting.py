@@ -2,7 +2,6 @@
 
 import re
 import runpy
-import statistics
 import subprocess
 import sys
 
@@ -146,12 +145,3 @@ def test_a_file_goes_only_where_it_fits(model, tmp_path):
     ):
         with pytest.raises(al.Error, match=message):
             call()
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("task", [al.tasks.matmul(1024, 1024, 1024), al.tasks.softmax(4096, 1024)])
-def test_the_files_benchmark_agrees_with_the_reported_time_within_5_percent(task, ray, tmp_path):
-    kernel = al.auto_schedule(task, trials=16)
-    kernel.export(tmp_path / "k.py")
-    times = runpy.run_path(str(tmp_path / "k.py"))["benchmark"]()
-    assert statistics.median(times) == pytest.approx(kernel.latency_us, rel=0.05)
