@@ -200,9 +200,9 @@ def lower(nest: Nest) -> Lowered:
     numbers = list(unflatten(turn, [tile.trips for tile in tiles]))
     if nest.group > 1:
         *batch, rows, columns = (tile.trips for tile in tiles)
-        shape = [*batch, rows // nest.group, columns, nest.group]
-        *numbers, band, column, row = unflatten(turn, shape)
-        numbers += [band * nest.group + row, column]
+        bands, group = (rows // nest.group, nest.group) if isinstance(rows, int) else (1, rows)
+        *numbers, band, column, row = unflatten(turn, [*batch, bands, columns, group])
+        numbers += [band * group + row, column]
     elif nest.last_rows_first:
         *batch, rows, columns = (tile.trips for tile in tiles)
         row, *numbers, column = unflatten(turn, [rows, *batch, columns])

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from random import Random
+from weakref import WeakValueDictionary
 
 from ansorlite.errors import Error, expect
 from ansorlite.ir.definition import Definition
@@ -150,6 +151,8 @@ class Space:
             if rule(self._start, Choices({})) is not None
         }
         self.sketches = (*sketches_for(self._start), *self._own)
+        #: A candidate that anyone still holds need not be printed again.
+        self._held = WeakValueDictionary[Schedule, Candidate]()
 
     @cached_property
     def libraries(self) -> dict[str, Candidate]:
@@ -170,6 +173,8 @@ class Space:
         """The nearest legal schedule. Knobs without an answer are drawn, or take their defaults."""
         if schedule and schedule.is_library and schedule.sketch in self.libraries:
             return self.libraries[schedule.sketch]
+        if schedule and random is None and (held := self._held.get(schedule)):
+            return held
         if schedule and self.lacks_rule(schedule):
             warn_of_missing_rule(schedule)
             schedule = None
@@ -181,7 +186,8 @@ class Space:
             nest = _by_own_rule(self._own[sketch], nest, choose)
         for rule in SKETCHES.get(str(sketch), (reduce_blocks, launch)):
             nest = rule(nest, choose)
-        return Candidate(Schedule.of(str(sketch), choose.answers), choose.options, nest)
+        made = Candidate(Schedule.of(str(sketch), choose.answers), choose.options, nest)
+        return self._held.setdefault(made.schedule, made)
 
     def sample(self, random: Random) -> Candidate:
         return self.candidate(None, random)

@@ -24,9 +24,12 @@ _MOST_PROBES = 128
 
 def own_sizes(bucket: Bucket, sizes: Sizes) -> Sizes | None:
     """A kernel's sizes at these of its network, or None if they are another bucket's."""
-    if not bucket:
-        return sizes
-    own = {symbol.name: evaluate(value, sizes) for symbol, value in bucket}
+    return _own_sizes(bucket, tuple(sizes.items())) if bucket else sizes
+
+
+@lru_cache(maxsize=4096)
+def _own_sizes(bucket: Bucket, sizes: tuple[tuple[str, int], ...]) -> Sizes | None:
+    own = {symbol.name: evaluate(value, dict(sizes)) for symbol, value in bucket}
     return own if all(s.low <= own[s.name] <= s.high for s, _ in bucket) else None
 
 
@@ -61,16 +64,6 @@ def probes(symbols: Sequence[Symbol]) -> list[dict[str, int]]:
         longest[:] = longest[::2]
     names = [symbol.name for symbol in symbols]
     return [dict(zip(names, sizes, strict=True)) for sizes in itertools.product(*ladders)]
-
-
-def diagonal(symbols: Sequence[Symbol], count: int) -> list[dict[str, int]]:
-    """At most that many sizes, from the lowest to the highest in equal ratios."""
-    found: list[dict[str, int]] = []
-    for step in range(count):
-        ends = ((s, max(s.low, 1)) for s in symbols)
-        sizes = {s.name: round(low * (s.high / low) ** (step / (count - 1))) for s, low in ends}
-        found += [sizes] * (sizes not in found)
-    return found
 
 
 @lru_cache(maxsize=1024)

@@ -40,6 +40,8 @@ def network_inputs(network: Program | Plan, seed: int = 0) -> dict[str, Array]:
     """Indices lie within their tables, other integers are ones, and symbols at their highest."""
     limits: dict[str, int] = {}
     for call in network.calls if isinstance(network, Program) else network.launches:
+        if set(call.inputs).isdisjoint(network.inputs.values()):
+            continue
         for x, limit in index_limits(call.definition).items():
             buffer = call.inputs[call.definition.inputs.index(x)]
             limits[buffer] = min(limits.get(buffer, limit), limit)

@@ -49,7 +49,8 @@ class Replay:
 
 def traced(run: Run) -> list[dict[str, Any]]:
     """The events of runs back to back, in Chrome's format."""
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profiler:
+    activities = [torch.profiler.ProfilerActivity.CUDA]
+    with torch.profiler.profile(activities=activities, acc_events=True) as profiler:
         time_us([run], _ROUNDS, _REPEATS)
     with tempfile.TemporaryDirectory() as folder:
         profiler.export_chrome_trace(str(path := Path(folder) / "trace.json"))

@@ -43,6 +43,7 @@ class NetworkTuner:
         self.chosen, self._tuner, self._program = chosen, tuner, program
         self.sizes = sizes_for(program, inputs)
         self._running = [n for n, call in enumerate(program.calls) if call.runs_at(self.sizes)]
+        self._at_sizes = program.at(self.sizes)
         plan = tuner.workers.ray.put(self._plan(chosen))
         #: The latest timings of what is chosen.
         self.times_us: Sequence[float] = ()
@@ -50,10 +51,10 @@ class NetworkTuner:
         self._contested: set[str] = set()
         self._waiting: dict[str, int] = dict.fromkeys(tuner.searches, 0)
 
-    def improve(self, trials: float, until: float) -> None:
-        """Pass over the tasks, largest first. While one is timed, others' neighbours compile."""
+    def improve(self, keys: Collection[str], trials: float, until: float) -> None:
+        """Pass over those tasks, largest first. While one is timed, others' neighbours compile."""
         tuner, scheduler = self._tuner, self._tuner.scheduler
-        keys, weights = self._program.at(self.sizes).task_keys, self._program.weights
+        weights = self._program.weights
 
         def rank(task: Task) -> tuple[bool, float]:
             calls = weights[task.definition] or task.weight
@@ -83,7 +84,8 @@ class NetworkTuner:
         return options.elapsed <= until
 
     def _plan(self, version: Choice) -> Plan:
-        return plan_of(self._program, self._tuner.workers.target, *version).at(self.sizes)
+        running = [version.candidates[number] for number in self._running]
+        return plan_of(self._at_sizes, self._tuner.workers.target, running, version.tracks)
 
     def times(self, versions: Sequence[Choice], rounds: int) -> list[list[float]] | None:
         """Each version's times, or None if one of them cannot run."""

@@ -20,7 +20,7 @@ from ansorlite.cost_model.model import OwnModel
 from ansorlite.errors import Error, Interrupted, WrongAnswer
 from ansorlite.frontend.functions import Operators
 from ansorlite.frontend.source import Source
-from ansorlite.ir.extents import diagonal, highest_sizes
+from ansorlite.ir.extents import highest_sizes
 from ansorlite.measure.limits import Limits
 from ansorlite.measure.samples import network_inputs
 from ansorlite.measure.workers import Workers, hired
@@ -37,14 +37,15 @@ from ansorlite.search.run import Entry, Run
 from ansorlite.search.site import Site, site_for
 from ansorlite.search.steered import PolicyMaker
 from ansorlite.search.stopping import stoppable
+from ansorlite.search.stops import stops_of
 from ansorlite.search.tuner import Tuner
 from ansorlite.sketches.space import OwnRule
 
 CHECKING = "checking the network"
-_SEARCH_SHARE = 0.72  # Of the budget; the rest is spent inside the networks.
+#: Of the budget; the rest is spent inside the networks. One with ranges has many sizes to visit.
+_SEARCH_SHARE, _RANGED_SEARCH_SHARE = 0.72, 0.5
 _CLOSING_SECONDS = 4.0  # Kept for building and checking each model.
 _MOST_INTERPRETED_STEPS = 5000
-_SIZES_TIMED = 4
 
 _Joiner = Callable[[Iterable[Model]], list[Model]]
 
@@ -174,10 +175,11 @@ def _by_measuring(run: Run, workers: Workers) -> None:
     with closing(tuner):
         try_libraries(tuner)
         spent = min(options.elapsed, until)
-        searched = options.trial_limit * _SEARCH_SHARE
+        share = _RANGED_SEARCH_SHARE if run.mixes else _SEARCH_SHARE
+        searched = options.trial_limit * share
         tuner.search(
             math.ceil(searched) if options.trials else searched,
-            spent + (until - spent) * _SEARCH_SHARE,
+            spent + (until - spent) * share,
         )
         for task in run.tasks:
             tuner.rescue(task)
@@ -201,15 +203,19 @@ def _by_measuring(run: Run, workers: Workers) -> None:
 
 
 def _improved(tuner: Tuner, entry: Entry, trials: float, until: float) -> NetworkTuner:
-    """A network with ranges is timed at a few of its sizes in turn, the highest last."""
+    """A network with ranges is timed at several sizes in turn, the highest last."""
     program = entry.network.program
-    stops = diagonal(program.symbols, _SIZES_TIMED)
-    for left, sizes in zip(range(len(stops), 0, -1), stops, strict=True):
+    stops = stops_of(program, {key: x.best for key, x in tuner.scheduler.progress.items()})
+    for number, (sizes, keys) in enumerate(stops):
+        if number < len(stops) - 1 and tuner.options.elapsed > until:
+            continue
+        left = sum(len(stop.keys) + 1 for stop in stops[number:]) / (len(keys) + 1)
         assert entry.chosen is not None
         inputs = network_inputs(program.at(sizes)) if sizes else entry.network.samples
         inside = entry.inside = NetworkTuner(tuner, program, entry.chosen, inputs)
         now = tuner.options.elapsed
-        inside.improve(tuner.started + (trials - tuner.started) / left, now + (until - now) / left)
+        more, seconds = (trials - tuner.started) / left, (until - now) / left
+        inside.improve(keys, tuner.started + more, now + seconds)
         entry.chosen = inside.chosen
     return inside
 

@@ -19,6 +19,7 @@ from ansorlite.sketches.lowering import Lowering, lane_of, step_of
 from ansorlite.sketches.nest import Nest, Sweep, Tile, memory_order, reductions_in
 from ansorlite.sketches.rules.map import COLUMNS, ROWS
 
+_GROUPS = 2, 4, 7, 8, 16
 SMALLEST = 16  # Each side of a dot has at least this many elements.
 ZERO = const(0, "float32")
 
@@ -115,12 +116,11 @@ def tile_product(
     m = Tile("m", rows, block_m, COLUMNS if swap else ROWS)
     n = Tile("n", columns, block_n, ROWS if swap else COLUMNS)
     groups = [1]
-    if (
-        isinstance(m.trips, int)
-        and n.steps > 1
-        and m.steps * n.steps > nest.target.multiprocessors // 2
-    ):
-        groups += [size for size in (2, 4, 7, 8, 16) if m.steps % size == 0]
+    if n.steps > 1 and m.steps * n.steps > nest.target.multiprocessors // 2:
+        if isinstance(m.trips, int):
+            groups += [size for size in _GROUPS if m.steps % size == 0]
+        elif m.steps <= max(_GROUPS):  # However many there are, they make one group.
+            groups.append(m.steps)
     return nest.but(tiles=(Tile("b", batch), m, n), group=choose.among("group", groups))
 
 

@@ -11,7 +11,13 @@ import ansorlite as al
 from ansorlite.compiler.network import open_network
 from ansorlite.ir.extents import own_sizes
 from ansorlite.measure.bench import Bench
+from ansorlite.plan.schedule import Schedule
+from ansorlite.plan.target import TARGETS
 from ansorlite.runtime.interpreter import Interpreter
+from ansorlite.search.stops import stops_of
+from ansorlite.sketches.lowering import lower
+from ansorlite.sketches.printer import print_kernel
+from ansorlite.sketches.space import Space
 from ansorlite.tasks import networks
 from support.graphs import by_onnxruntime, ints, launches_of, model_of, normal, relative_error
 from support.stand_ins import pretend_everything
@@ -173,7 +179,7 @@ def test_tuning_reaches_every_bucket_and_its_log_gives_the_same_model(monkeypatc
     options = {"shapes": {"batch": (1, 8)}, "log": tmp_path / "log.jsonl", "device": "cpu"}
     model = al.tune_network("tiny", trials=200, **options)
     report = model.report
-    assert timed == [1, 2, 4, 8]
+    assert timed == sorted(set(timed)) and (timed[0], timed[-1]) == (1, 8)
     assert report.sizes == {"batch": 8} and report.error < 1e-5
     assert all(task.trials for task in report.tasks)
     assert sum(task.weight for task in report.tasks) == len(model._package.plan.at().launches)
@@ -181,3 +187,23 @@ def test_tuning_reaches_every_bucket_and_its_log_gives_the_same_model(monkeypatc
     example = networks.example("tiny", 5)
     got = model(example.inputs["input"].numpy())
     assert relative_error(got, example.module(example.inputs["input"]).detach().numpy()) < 1e-5
+
+
+def test_each_bucket_that_matters_is_chosen_for_at_one_size_that_it_serves():
+    file = model_of("y = MatMul(x, w)", {"x": ["a", "b", 256]}, weights={"w": normal(256, 4096)})
+    program = open_network(file, shapes={"a": (1, 64), "b": (1, 500)}).program
+    stops = stops_of(program, dict.fromkeys(program.task_keys, 1.0))
+    assert len(program.task_keys) > 8 and stops[-1].sizes == {"a": 64, "b": 500}
+    assert sorted(key for stop in stops for key in stop.keys) == sorted(program.task_keys)
+    assert all(keys <= program.at(sizes).task_keys for sizes, keys in stops)
+
+
+def test_rows_that_vary_in_number_can_be_taken_as_one_group():
+    file = model_of("y = MatMul(x, w)", {"x": ["n", 16]}, weights={"w": normal(16, 400)})
+    tasks = al.extract_tasks(file, shapes={"n": (17, 64)}, precision="fp16")
+    definition = max(tasks, key=lambda task: task.flops).definition
+    knobs = {"block_m": 16, "block_n": 16, "group": 4, "persistent": 0}
+    for backwards in False, True:
+        nest = Space(definition, TARGETS["h100"]).candidate(Schedule.of("contract", knobs)).nest
+        spec = print_kernel(lower(nest.but(backwards=backwards)))
+        assert nest.group == 4 and Bench(definition, Interpreter()).check(spec, None) is None

@@ -1,0 +1,44 @@
+"""The sizes at which a network with ranges is timed, so that each bucket is chosen inside it."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from ansorlite.ir.extents import Sizes, highest_sizes, probes
+from ansorlite.ir.graph import Program
+
+_LEAST_SHARE = 0.15
+
+
+class Stop(NamedTuple):
+    sizes: Sizes
+    #: Of the tasks to choose for.
+    keys: set[str]
+
+
+def stops_of(program: Program, times: Mapping[str, float]) -> list[Stop]:
+    """From small to large: wherever tasks that have had no stop take a fair share of the time.
+
+    `times` are by task. The last stop is at the highest sizes, where the closing times are taken.
+    """
+    if not program.symbols:
+        return [Stop({}, program.task_keys)]
+    stops, seen, highest = list[Stop](), set[str](), highest_sizes(program.symbols)
+    for sizes in sorted(probes(program.symbols), key=_order):
+        calls = Counter(call.definition.key for call in program.calls if call.runs_at(sizes))
+        spent = {key: n * times[key] if times[key] < math.inf else 0 for key, n in calls.items()}
+        new = spent.keys() - seen
+        if sizes == highest or sum(map(spent.__getitem__, new)) > _LEAST_SHARE * sum(
+            spent.values()
+        ):
+            stops.append(Stop(sizes, new))
+            seen |= new
+    return stops
+
+
+def _order(sizes: Sizes) -> tuple[int, ...]:
+    """Of those with the same product, a small batch of long inputs comes first."""
+    return math.prod(sizes.values()), *sizes.values()
