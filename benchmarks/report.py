@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 ROOT = Path(__file__).parent.parent
-PAGES = ROOT / "README.md", ROOT / "docs" / "performance.md"
+PAGES = ROOT / "README.md", *(ROOT / "docs" / f"{name}.md" for name in ("performance", "shapes"))
 _NAMES = {
     "resnet50": "ResNet-50",
     "mobilenet_v2": "MobileNetV2",
@@ -62,6 +62,34 @@ def _vendor_us(row: Mapping[str, Any]) -> float:
     return float(min(time["us"] for who, time in row["times"].items() if who != "ansorlite"))
 
 
+def _ranges() -> str:
+    rows = [
+        [
+            _NAMES[name.removesuffix("-ranged")],
+            size.replace("x", " × "),
+            *(_us(times[run]["us"]) for run in ("ranged", size)),
+            f"{times['ranged']['us'] / times[size]['us'] - 1:.0%}",
+        ]
+        for name, row in read("budgets").items()
+        if name.endswith("-ranged")
+        for size, times in row["times"].items()
+    ]
+    return _table(["network", "sizes", "for the range, µs", "for those sizes, µs", "slower"], rows)
+
+
+def _deploying() -> str:
+    rows = [
+        [
+            _title(name) if "load_s" in row else name,
+            *(_us(row[time]) for time in ("reported_us", "other_us")),
+            f"{row['ratio'] - 1:+.1%}",
+            f"{row['load_s']:.2f}" if "load_s" in row else "",
+        ]
+        for name, row in read("deploying", having="ratio").items()
+    ]
+    return _table(["network or operator", "reported, µs", "again, µs", "apart", "load, s"], rows)
+
+
 def tables() -> dict[str, str]:
     networks, operators, first = read("networks"), read("operators"), "network, batch"
     titled = [(_title(name), row) for name, row in networks.items()]
@@ -102,6 +130,8 @@ def tables() -> dict[str, str]:
         "tuning": _table([first, *effort], tuning),
         "precisions": _table([first, "eager fp16", "fp16", *others], precisions),
         "operators": _with_mean(["operator", "ansorlite, µs", "vendor, µs"], single, operators),
+        "ranges": _ranges(),
+        "deploying": _deploying(),
     }
 
 

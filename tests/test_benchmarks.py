@@ -3,8 +3,10 @@
 import json
 import os
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from itertools import chain
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -13,7 +15,7 @@ import ansorlite as al
 from ansorlite.compiler.network import open_network
 from ansorlite.plan.target import TARGETS
 from ansorlite.tasks import networks
-from benchmarks import budgets, corpus, harness, peers, search, together
+from benchmarks import budgets, corpus, curves, harness, peers, search, together
 from benchmarks.networks import roofline
 from support import stand_ins
 from support.graphs import ints, model_of, normal
@@ -69,6 +71,20 @@ def test_the_search_study_resumes_and_measures_no_kernel_twice(ray, monkeypatch,
     assert sum(rate["trials"] for rate in results["rates"]) == len({r.kernel for r in records})
     best = min(filter(None, (record.latency_us for record in records)))
     assert results["tasks"][task.name]["best"] == pytest.approx(best, abs=1e-3)
+    ends = curves.of_searches(search.logs_in(tmp_path))["cold"][:, -1]
+    for seed, end in enumerate(ends):
+        assert end * best == pytest.approx(min(r.latency_us or 1e9 for r in runs[f"cold-{seed}"]))
+
+
+def test_a_replay_spends_each_recorded_trial_once_and_ends_at_the_best():
+    tasks = [replace(al.tasks.softmax(8, n), weight=n) for n in (2, 3)]
+    times = {tasks[0].key: [4.0, None, 1.0], tasks[1].key: [5.0] * 20 + [2.0]}
+    log = SimpleNamespace(
+        trials={key: [SimpleNamespace(latency_us=t) for t in own] for key, own in times.items()}
+    )
+    for runs in curves.of_schedulers(tasks, log).values():
+        assert set(runs[:, 3:].flat) == {(2 * 1 + 3 * 5) / 8, 1} and (runs[:, 23:] == 1).all()
+        assert 3 < curves.trials_to_come_within(runs, 0.05) <= 24
 
 
 def test_the_study_of_budgets_resumes_and_times_each_model_at_its_own_sizes(monkeypatch, tmp_path):
