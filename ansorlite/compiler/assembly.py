@@ -27,6 +27,10 @@ from ansorlite.sketches.space import Candidate, Space
 _SUBSTITUTES = 12
 
 
+class NoRoomToCheck(Error):
+    """The GPU's memory cannot hold a kernel's right answers."""
+
+
 def spaces_of(program: Program, target: Target) -> dict[Definition, Space]:
     return {definition: Space(definition, target, chained=True) for definition in program.weights}
 
@@ -105,7 +109,7 @@ def assemble(
             return Bench(definition, machine.device).check(spec, binary)
         except torch.OutOfMemoryError as error:
             shapes = ", ".join(str(list(y.shape)) for y in definition.outputs)
-            raise Error(
+            raise NoRoomToCheck(
                 f"the GPU has too little free memory to check the kernel that computes {shapes}; "
                 "that takes about three times the size that its tensors would have in fp32"
             ) from error

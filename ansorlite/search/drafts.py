@@ -6,13 +6,10 @@ import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
-import torch
-
-from ansorlite.compiler.assembly import assemble
+from ansorlite.compiler.assembly import NoRoomToCheck, assemble
 from ansorlite.compiler.choosing import verdicts
 from ansorlite.compiler.machine import Machine
 from ansorlite.compiler.model import Model
-from ansorlite.errors import Error
 from ansorlite.plan.kernel import Binary
 from ansorlite.plan.log import Log
 from ansorlite.plan.plan import Plan
@@ -33,11 +30,10 @@ class Draft:
         """With every kernel compiled, and on a GPU checked."""
         try:
             return assemble(self.plan, self.machine, self.log, self.binaries, chained=self.chained)
-        except torch.OutOfMemoryError as error:
-            problem = "the GPU has too little free memory to check each kernel on its own"
+        except NoRoomToCheck as error:
             if not self.chained:  # Only a network is compared as a whole afterwards.
-                raise Error(f"{problem}; free some, or tune a smaller shape") from error
-            warnings.warn(problem, stacklevel=2)
+                raise
+            warnings.warn(str(error), stacklevel=2)
         elsewhere = replace(self.machine, device=open_device("cpu"))
         return assemble(self.plan, elsewhere, self.log, self.binaries, chained=self.chained)
 

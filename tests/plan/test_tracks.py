@@ -6,13 +6,15 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ansorlite.ir.graph import Buffer
+from ansorlite.plan.kernel import KernelSpec
 from ansorlite.plan.plan import Launch, Plan, capacity
 from ansorlite.plan.target import TARGETS
 
 
 def plan_from(steps, tracks, sizes=()):
     """Each step is a list of the buffers that it reads, and the one that it writes."""
-    launches = tuple(Launch(None, None, None, tuple(reads), (write,)) for reads, write in steps)
+    spec = KernelSpec("", (), (1, 1), 1, 1, ())
+    launches = tuple(Launch(None, None, spec, tuple(reads), (write,)) for reads, write in steps)
     written = dict.fromkeys(write for _, write in steps)
     buffers = {name: Buffer((64 * n,), "float32") for name, n in zip(written, sizes, strict=False)}
     buffers["x"] = Buffer((64,), "float32")
