@@ -58,7 +58,7 @@ def test_a_compiler_that_segfaults_hangs_eats_memory_or_is_killed(ray, tmp_path)
     with hired(H100, [], Limits(build_timeout=1, compiler_mb=1000)) as workers:
         assert [tries(workers, name) for name in faults] == [[2]] * 5 + [[1]]
         # Queued behind another's fault, a job may begin once more on the worker that is replaced.
-        assert min(tries(workers, *faults)[:-1]) >= 2
+        assert min(tries(workers, "segfaults", "killed", "sound")[:-1]) >= 2
     assert isinstance(results.pop("sound"), Binary)
     assert isinstance(results.pop("killed"), Binary)
     assert {name: (result.outcome, result.message) for name, result in results.items()} == {

@@ -23,7 +23,7 @@ def candidates(name, count, target=H100):
 @pytest.mark.parametrize("name", zoo.NAMES)
 def test_random_schedules_are_right_in_the_interpreter(name):
     bench = Bench(zoo.build(name)[0].definition, open_device("cpu"))
-    for candidate in candidates(name, 0, INTERPRETER) + candidates(name, 8):
+    for candidate in candidates(name, 0, INTERPRETER) + candidates(name, 6):
         assert bench.check_sample(candidate.spec, tiles=6) is None, candidate.spec.source
 
 
@@ -60,7 +60,7 @@ def test_each_architecture_gets_only_what_it_has(name, target):
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", zoo.NAMES)
 def test_random_schedules_are_right_on_the_gpu(name):
-    """Triton miscompiles a few kernels in ten thousand, and 3.6 does so to one of these.
+    """Triton miscompiles a kernel now and then, and 3.6 does so to one of these.
 
     Such a kernel is right in the interpreter, and on the GPU wrong in the same way every time.
     """

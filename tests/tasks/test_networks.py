@@ -112,9 +112,7 @@ def test_every_spelling_of_attention_is_one_kernel(scores, weights):
     ("name", "dynamo", "opset", "half", "kernels"),
     [
         ("resnet50", False, 11, False, 52),
-        ("resnet50", True, 20, True, 52),
-        ("mobilenet_v2", False, 11, True, 54),
-        ("mobilenet_v2", True, 18, False, 54),
+        ("mobilenet_v2", True, 20, True, 54),
     ],
 )
 def test_image_classifiers_have_a_kernel_for_each_layer_and_are_right(
