@@ -273,11 +273,11 @@ def less(a: Ix, b: Ix) -> Expr:
 
 @lru_cache(maxsize=1 << 14)
 def within(index: Ix, extent: Ix) -> Expr:
-    axis = lone_atom(index)
-    if isinstance(axis, Mod) and axis.divisor == extent:
-        return TRUE
-    if isinstance(axis, Axis | Loaded) and axis.extent == extent:
-        return less(0, extent) if isinstance(axis, Loaded) else TRUE
+    match lone_atom(index):
+        case Axis(_, limit) if limit == extent:
+            return TRUE
+        case Loaded(_, limit) | Mod(_, limit) if limit == extent:
+            return less(0, extent)
     return not_negative(index) & less(index, extent)
 
 

@@ -9,7 +9,9 @@ import pytest
 
 import ansorlite as al
 from ansorlite.compiler.network import open_network
+from ansorlite.ir.expr import TRUE, less, within
 from ansorlite.ir.extents import own_sizes
+from ansorlite.ir.index import Axis, Symbol
 from ansorlite.measure.bench import Bench
 from ansorlite.plan.schedule import Schedule
 from ansorlite.plan.target import TARGETS
@@ -207,3 +209,18 @@ def test_rows_that_vary_in_number_can_be_taken_as_one_group():
         nest = Space(definition, TARGETS["h100"]).candidate(Schedule.of("contract", knobs)).nest
         spec = print_kernel(lower(nest.but(backwards=backwards)))
         assert nest.group == 4 and Bench(definition, Interpreter()).check(spec, None) is None
+
+
+def test_a_remainder_lies_within_its_divisor_only_if_that_is_not_zero():
+    for low in 0, 1:
+        n = Symbol("n", low, 4).index
+        inside = within(Axis("a", 16).index % n, n)
+        assert inside is (less(0, n) if low == 0 else TRUE)
+
+
+def test_a_sum_over_a_dimension_that_may_be_empty_reads_nothing_of_it(device):
+    file = model_of("y = ReduceSumSquare<axes=[1,2], keepdims=0>(x)", {"x": [5, 3, "n"]})
+    model = al.compile(file, shapes={"n": (0, 4)}, device=device)
+    for size in 0, 3:
+        x = normal(5, 3, size)
+        np.testing.assert_allclose(model(x), np.square(x).sum((1, 2)), 1e-5)
