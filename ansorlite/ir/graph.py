@@ -114,6 +114,10 @@ class Program:
             calls=tuple(replace(call, bucket=bucket_at(call.bucket, sizes)) for call in running),
         )
 
+    def mix_at(self, sizes: Sizes) -> Counter[str]:
+        """How often each task is called at these sizes, by its key."""
+        return Counter(call.definition.key for call in self.calls if call.runs_at(sizes))
+
     @property
     def task_keys(self) -> set[str]:
         """Of every definition that it may call."""

@@ -51,7 +51,7 @@ class Run:
         self.tasks = _merged([task for program in programs for task in _weighted(program)])
         #: For networks with ranges: how often each task is called, at each of many sizes.
         self.mixes = [
-            Counter(call.definition.key for call in program.calls if call.runs_at(sizes))
+            program.mix_at(sizes)
             for program in programs
             if program.symbols
             for sizes in probes(program.symbols)

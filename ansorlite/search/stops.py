@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections import Counter
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -28,7 +27,7 @@ def stops_of(program: Program, times: Mapping[str, float]) -> list[Stop]:
         return [Stop({}, program.task_keys)]
     stops, seen, highest = list[Stop](), set[str](), highest_sizes(program.symbols)
     for sizes in sorted(probes(program.symbols), key=_order):
-        calls = Counter(call.definition.key for call in program.calls if call.runs_at(sizes))
+        calls = program.mix_at(sizes)
         spent = {key: n * times[key] if times[key] < math.inf else 0 for key, n in calls.items()}
         new = spent.keys() - seen
         if sizes == highest or sum(map(spent.__getitem__, new)) > _LEAST_SHARE * sum(
