@@ -12,9 +12,8 @@ if TYPE_CHECKING:
     from ansorlite import tasks
     from ansorlite.compiler.api import compile, extract_tasks, space_of
     from ansorlite.compiler.kernel import Kernel
-    from ansorlite.compiler.learning import logged_trials
     from ansorlite.compiler.loading import load
-    from ansorlite.compiler.logged import logged_tasks
+    from ansorlite.compiler.logged import logged_tasks, logged_trials
     from ansorlite.compiler.model import Model
     from ansorlite.ir import define
     from ansorlite.search.single import auto_schedule
@@ -51,7 +50,7 @@ _HOMES = {
     "extract_tasks": "compiler.api",
     "load": "compiler.loading",
     "logged_tasks": "compiler.logged",
-    "logged_trials": "compiler.learning",
+    "logged_trials": "compiler.logged",
     "space_of": "compiler.api",
     "tune_network": "search.whole",
 }

@@ -19,8 +19,8 @@ import torch
 import ansorlite as al
 from ansorlite.cli.display import show_report
 from ansorlite.compiler import verify
+from ansorlite.compiler.building import compiled
 from ansorlite.compiler.machine import machine_for
-from ansorlite.compiler.models import compiled
 from ansorlite.compiler.network import open_network
 from ansorlite.ir import dtypes
 from ansorlite.ir.expr import Loaded

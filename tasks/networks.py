@@ -102,9 +102,7 @@ def _image_classifier(module: nn.Module, batch: int, size: int) -> Example:
 
 def _vit(batch: int) -> Example:
     module = _need("torchvision").models.vit_b_16()
-    nn.init.normal_(
-        module.heads.head.weight, std=0.02
-    )  # It starts as zeros, and so would the output.
+    nn.init.normal_(module.heads.head.weight, std=0.02)  # Zeros at first, as the output would be.
     _vary_biases(module)
     return Example(module.eval(), {"input": torch.randn(batch, 3, 224, 224)})
 

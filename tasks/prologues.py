@@ -4,13 +4,12 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Collection, Sequence
-from typing import Any
 
-from ansorlite.ir.definition import Definition, canonical, inliner
-from ansorlite.ir.expr import TRUE, Load, Reduce, inside
+from ansorlite.ir.definition import Definition, canonical, redirected
+from ansorlite.ir.expr import TRUE, Reduce, inside
 from ansorlite.ir.graph import Call, Fusion
 from ansorlite.ir.index import highest
-from ansorlite.ir.node import Visit, rewriter, walk
+from ansorlite.ir.node import walk
 from ansorlite.ir.structure import contraction, factors, loads_in, outermost_reductions, span
 from ansorlite.ir.tensor import Tensor, placeholder
 from ansorlite.tasks.fusion import MAX_STAGES
@@ -52,13 +51,8 @@ def _fused(producer: Definition, consumer: Definition, slot: int) -> Definition 
     assert result.body is not None
     copies[handed] = Tensor("t", result.shape, result.body.dtype, result.axes, result.body)
 
-    def rule(node: Any, visit: Visit) -> Any:
-        if isinstance(node, Load):
-            return Load(copies[node.tensor], tuple(map(visit, node.indices)))
-        return None
-
     for stage in consumer.stages:
-        body = rewriter(rule)(stage.body)
+        body = redirected(stage.body, copies)
         dtype = stage.dtype if stage in consumer.outputs else body.dtype
         copies[stage] = Tensor(stage.name, stage.shape, dtype, stage.axes, body)
     given = [*producer.inputs, *(copies[x] for x in inputs)]
@@ -67,7 +61,7 @@ def _fused(producer: Definition, consumer: Definition, slot: int) -> Definition 
 
 def _is_plain_operand(consumer: Definition, x: Tensor) -> bool:
     """Whether it is read only as a factor of one matrix product, whose rows do not overlap."""
-    formula = inliner(consumer.stages)(consumer.outputs[0].body)
+    formula = consumer.formulas[0]
     loads = [load for load in loads_in(formula) if load.tensor is x]
     if len(loads) != 1 or inside(loads[0].indices, x.shape) is not TRUE:
         return False

@@ -63,10 +63,8 @@ def verify(
     if seed is not None and inputs is not None:
         raise al.Error("--seed is for generated inputs, so it cannot go with --inputs")
     machine = machine_for(device, target, untuned=log is None)
-    given, sizes = (
-        arguments.read_inputs(inputs, arguments.input_names(network)),
-        arguments.read_shapes(shapes),
-    )
+    given = arguments.read_inputs(inputs, arguments.input_names(network))
+    sizes = arguments.read_shapes(shapes)
     opened = open_network(network, given, sizes, precision, keep_fp32=keep_fp32)
     if seed is not None:
         opened = replace(opened, given=None, seed=seed)
@@ -114,7 +112,7 @@ def profile(
             )
         model = al.load(network, device=device)
     else:
-        from ansorlite.compiler.models import compiled
+        from ansorlite.compiler.building import compiled
         from ansorlite.compiler.network import open_network
         from ansorlite.plan import log as logs
 

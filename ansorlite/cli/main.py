@@ -30,7 +30,7 @@ from ansorlite.cli.arguments import (
 )
 from ansorlite.errors import WrongAnswer
 from ansorlite.search.progress import live_progress
-from ansorlite.search.stopping import stoppable
+from ansorlite.search.signals import stoppable
 
 _PLAIN = {"add_completion": False, "pretty_exceptions_enable": False, "rich_markup_mode": None}
 _HELP = """Tune ONNX networks into Triton kernels.
@@ -152,30 +152,30 @@ def tune(
             trials,
             seconds,
             seed,
-            task_scheduler,
-            patience,
-            progress,
-            opened_model(cost_model),
-            limits,
-            trials_per_round,
+            scheduler=task_scheduler,
+            early_stopping=patience,
+            cost_model=opened_model(cost_model),
+            limits=limits,
+            trials_per_round=trials_per_round,
+            progress=progress,
         )
         sizes = [*(shapes or ()), *([] if batch_size is None else [f"batch={batch_size}"])]
         request = tuning.Request(
             names,
-            inputs,
-            sizes,
-            precision,
-            log,
-            load_log,
-            flush_cache,
-            output,
-            device,
-            target,
-            ray_address,
-            keep_fp32,
-            report,
-            providers_for("onnxruntime" if fallback else None, providers),
-            vendor,
+            inputs=inputs,
+            shapes=sizes,
+            precision=precision,
+            log=log,
+            load_log=load_log,
+            flush_cache=flush_cache,
+            output=output,
+            device=device,
+            target=target,
+            address=ray_address,
+            keep_fp32=keep_fp32,
+            report=report,
+            providers=providers_for("onnxruntime" if fallback else None, providers),
+            vendor=vendor,
         )
         show, stop = tuning.tune(request, options)
     show(as_json)

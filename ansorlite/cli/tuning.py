@@ -12,16 +12,17 @@ from typing import Any
 
 from ansorlite.cli import arguments, display
 from ansorlite.cli.page import Tuned, page
+from ansorlite.compiler.division import Division, divide
+from ansorlite.compiler.kernel import Kernel
 from ansorlite.compiler.machine import Machine
 from ansorlite.compiler.model import Model
 from ansorlite.compiler.network import Network, open_network
 from ansorlite.compiler.profile import Profile
 from ansorlite.compiler.report import Report, Status, TaskReport
-from ansorlite.compiler.sharing import Division, divide
 from ansorlite.errors import Error, Interrupted
 from ansorlite.ir import dtypes
 from ansorlite.plan.log import Log
-from ansorlite.search import stopping
+from ansorlite.search import signals
 from ansorlite.search.options import Options
 from ansorlite.search.single import schedule_all
 from ansorlite.search.site import site_for
@@ -119,20 +120,14 @@ def _operator(request: Request, options: Options, curve: _Curve) -> Outcome:
         except Interrupted as interrupted:
             if (kernel := interrupted.result) is None:
                 raise
-            stop = stopping.received()
+            stop = signals.received()
     if path is not None and kernel._launch.schedule.is_library:
         warnings.warn(f"{kernel.schedule} won, so there is no kernel to save", stacklevel=1)
         path = None
     if path is not None:
         kernel.export(path)
     if request.report is not None:
-        plan, after = kernel._package.plan, kernel.latency_us or kernel.predicted_us
-        times = None, after, kernel.schedule, None, kernel.spread_us
-        row = TaskReport(task.name, 1, len(kernel.history), *times, task.key)
-        run = plan.target.name, site.measures, (row,), tuple(kernel.history)
-        note = "an operator is checked against its definition"
-        report = Report(*run, None, after, None, note, options.elapsed, None, kernel.spread_us)
-        _write_report(request.report, [Tuned(task.name, report, plan.target, plan.launches)], curve)
+        _write_report(request.report, [_as_tuned(task, kernel, site.measures, options)], curve)
     figures = "schedule", "latency_us", "spread_us", "predicted_us"
     result = {
         "task": task.name,
@@ -155,6 +150,33 @@ def _operator(request: Request, options: Options, curve: _Curve) -> Outcome:
     return show, stop
 
 
+def _as_tuned(task: Task, kernel: Kernel, measured: bool, options: Options) -> Tuned:
+    """An operator, as a network of one task."""
+    plan, history = kernel._package.plan, tuple(kernel.history)
+    after, spread = kernel.latency_us or kernel.predicted_us, kernel.spread_us
+    row = TaskReport(
+        task.name,
+        1,
+        len(history),
+        None,
+        after,
+        kernel.schedule,
+        after_spread_us=spread,
+        key=task.key,
+    )
+    report = Report(
+        plan.target.name,
+        measured,
+        (row,),
+        history,
+        options.elapsed,
+        after_us=after,
+        after_spread_us=spread,
+        error_note="an operator is checked against its definition",
+    )
+    return Tuned(task.name, report, plan.target, plan.launches)
+
+
 def _networks(request: Request, options: Options, curve: _Curve) -> Outcome:
     paths, stop = _model_paths(request), None
     _check_outputs(paths, request)
@@ -167,7 +189,7 @@ def _networks(request: Request, options: Options, curve: _Curve) -> Outcome:
         except Interrupted as interrupted:
             if not (models := interrupted._unfinished()):
                 raise
-            stop = stopping.received()
+            stop = signals.received()
         for model, path in zip(models, paths, strict=True):
             model.save(path)
     if request.report is not None:
@@ -227,8 +249,15 @@ def _opened(name: str, request: Request, machine: Machine) -> Division:
     shapes = arguments.read_shapes(request.shapes)
     try:
         inputs = arguments.read_inputs(request.inputs, arguments.input_names(name))
-        options = request.precision, None, request.keep_fp32, None, request.providers
-        network = divide(open_network(name, inputs, shapes, *options), machine)
+        opened = open_network(
+            name,
+            inputs,
+            shapes,
+            request.precision,
+            keep_fp32=request.keep_fp32,
+            providers=request.providers,
+        )
+        network = divide(opened, machine)
         _ = [part.program for part in network.tunable]
     except Error as error:
         if len(request.names) == 1:

@@ -5,14 +5,14 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from ansorlite.compiler.building import model_for
+from ansorlite.compiler.division import divide
 from ansorlite.compiler.machine import machine_for
 from ansorlite.compiler.model import Model
-from ansorlite.compiler.models import model_for
 from ansorlite.compiler.network import open_network
-from ansorlite.compiler.sharing import divide
 from ansorlite.errors import Error, expect
+from ansorlite.frontend.files import Source
 from ansorlite.frontend.functions import Operators
-from ansorlite.frontend.source import Source
 from ansorlite.plan.log import Log, PathLike
 from ansorlite.plan.target import DEFAULT_TARGET, named_target
 from ansorlite.runtime.foreign import providers_for

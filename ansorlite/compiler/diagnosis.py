@@ -14,8 +14,8 @@ import onnx
 import torch
 
 from ansorlite.compiler import verify
+from ansorlite.compiler.building import model_for
 from ansorlite.compiler.machine import Machine
-from ansorlite.compiler.models import model_for
 from ansorlite.compiler.network import Network
 from ansorlite.compiler.staged import StagedModel
 from ansorlite.errors import Error
@@ -23,7 +23,7 @@ from ansorlite.frontend.folding import Undecided
 from ansorlite.frontend.importer import import_graph
 from ansorlite.frontend.nodes import Node, needed
 from ansorlite.ir import dtypes
-from ansorlite.ir.definition import Definition, canonical, inliner
+from ansorlite.ir.definition import Definition, canonical
 from ansorlite.ir.expr import Reduce
 from ansorlite.ir.graph import Graph
 from ansorlite.ir.node import walk
@@ -283,8 +283,8 @@ def _overflows(
 
 def _operands(definition: Definition) -> set[Tensor]:
     """The inputs that are factors in a sum of products. A softmax's mask is not among them."""
-    whole, found = inliner(definition.stages), set()
-    for total in walk(*(whole(output.body) for output in definition.outputs)):
+    found = set()
+    for total in walk(*definition.formulas):
         if isinstance(total, Reduce) and len(parts := factors(total.body)) > 1:
             plain = (part for part in parts if not outermost_reductions(part))
             found |= {load.tensor for load in loads_in(*plain)}

@@ -1,10 +1,15 @@
-"""The tasks that a log has trials of."""
+"""What a log holds, for a user: its tasks, and its trials as a table."""
 
 from __future__ import annotations
 
 import json
 import warnings
+from typing import Any
 
+import numpy as np
+
+from ansorlite.cost_model.examples import COLUMNS, examples_of
+from ansorlite.cost_model.trained import Trained, shipped
 from ansorlite.errors import Error
 from ansorlite.plan.log import Log, PathLike
 from ansorlite.plan.records import Record
@@ -31,3 +36,18 @@ def _rebuilt(record: Record) -> Task:
     if task.key != stored.key:
         warnings.warn(f"{record.title} has changed, so its logged times do not count", stacklevel=2)
     return task
+
+
+def logged_trials(
+    log: PathLike, cost_model: PathLike | None = None
+) -> dict[str, np.ndarray[Any, Any]]:
+    """Each feature by name, then `task`, `measured_us` (NaN for a failure) and `predicted_us`."""
+    model = shipped() if cost_model is None else Trained.load(cost_model)
+    examples, _ = examples_of(r for each in Log(log, must_exist=True).trials.values() for r in each)
+    rows = np.stack([example.row for example in examples])
+    return {
+        **dict(zip(COLUMNS, rows.T, strict=True)),
+        "task": np.array([example.task for example in examples]),
+        "measured_us": np.array([example.latency_us or np.nan for example in examples]),
+        "predicted_us": np.exp(model.predict_logs(rows)),
+    }

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import itertools
 import os
-import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -16,7 +15,7 @@ from ansorlite.compiler.assembly import assemble
 from ansorlite.compiler.kernel import Kernel
 from ansorlite.compiler.machine import Machine
 from ansorlite.compiler.profile import Profile, profile
-from ansorlite.errors import Error, expect
+from ansorlite.errors import expect
 from ansorlite.runtime import archive
 from ansorlite.runtime.archive import Package, Shared
 from ansorlite.runtime.engine import Engine
@@ -25,8 +24,6 @@ from ansorlite.runtime.tensors import ready
 
 if TYPE_CHECKING:
     from ansorlite.compiler.report import Report
-
-Shapes = Mapping[str, tuple[int, ...]]
 
 
 class Model:
@@ -107,12 +104,6 @@ class Model:
         return assemble(self._package.plan, self._machine)  # The interpreter ran it without any.
 
     def _only_package(self, feature: str) -> Package:
-        if not hasattr(self, "_package"):
-            raise Error(
-                f"{feature} needs one set of kernels, but this model is shared with onnxruntime "
-                "or depends on the sizes or values of its inputs; give every dimension a size or "
-                "a range, if that is the cause"
-            )
         return self._package
 
     @cached_property
@@ -139,8 +130,7 @@ class Model:
         return model
 
     def _repr_html_(self) -> str:
-        plan = self._package.plan if hasattr(self, "_package") else None
-        return notebook.model_html(repr(self), plan, self.report)
+        return notebook.model_html(repr(self), self._package.plan, self.report)
 
     def __repr__(self) -> str:
         plan = self._package.plan
@@ -148,47 +138,3 @@ class Model:
             f"Model({self.inputs} -> {self.outputs}, {len(plan.launches)} kernels "
             f"for {plan.target.name}, on {self._machine.device.where})"
         )
-
-
-class OpenModel(Model):
-    """A network with open dimensions, which is compiled for each set of sizes that it is given."""
-
-    def __init__(
-        self,
-        types: Mapping[str, str],
-        outputs: list[str],
-        specialise: Callable[[Shapes], Model],
-        first: Mapping[Any, Model] | None = None,
-    ) -> None:
-        """`first` has a model by the shapes of its inputs. It is the one that is saved."""
-        self._types, self._outputs, self._specialise = dict(types), outputs, specialise
-        self._first = first or {}
-        self._models: dict[object, Model] = dict(self._first)
-        self._lock = threading.Lock()
-
-    @property
-    def outputs(self) -> list[str]:
-        return list(self._outputs)
-
-    @property
-    def _packages(self) -> list[Package]:
-        return [x for model in dict.fromkeys(self._models.values()) for x in model._packages]
-
-    def run(
-        self, inputs: Mapping[str, Any], out: Mapping[str, Any] | None = None
-    ) -> dict[str, Any]:
-        shapes = {
-            name: tuple(x.shape) for name, x in calling.tensors_for(self._types, inputs).items()
-        }
-        with self._lock:
-            if (key := tuple(shapes.values())) not in self._models:
-                self._models[key] = self._specialise(shapes)
-        return self._models[key].run(inputs, out)
-
-    def _stored(self) -> Package | Shared:
-        for model in self._first.values():
-            return model._stored()
-        raise Error("a model with open dimensions cannot be saved; give each a size or a range")
-
-    def __repr__(self) -> str:
-        return f"Model({self.inputs} -> {self.outputs}, with open dimensions)"

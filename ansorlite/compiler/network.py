@@ -14,7 +14,7 @@ import torch
 
 from ansorlite.compiler import calling
 from ansorlite.errors import Error, Unsupported, expect
-from ansorlite.frontend import source
+from ansorlite.frontend import files, modules, source
 from ansorlite.frontend.functions import Operators
 from ansorlite.frontend.importer import import_graph, refusals_of
 from ansorlite.frontend.nodes import needed
@@ -23,7 +23,7 @@ from ansorlite.ir.extents import modest_size
 from ansorlite.ir.graph import Graph, Program
 from ansorlite.measure.samples import network_inputs
 from ansorlite.runtime.tensors import Array, concrete, symbol_sizes, to_numpy
-from ansorlite.tasks import modules, networks
+from ansorlite.tasks import networks
 from ansorlite.tasks.extract import extract
 
 
@@ -111,7 +111,7 @@ class Network:
 
 
 def open_network(
-    network: source.Source | torch.nn.Module,
+    network: files.Source | torch.nn.Module,
     inputs: Any = None,
     shapes: Mapping[str, Any] | None = None,
     precision: str | None = None,
@@ -134,7 +134,7 @@ def open_network(
         elif not os.path.exists(network):
             names = ", ".join(networks.NETWORKS)
             raise Error(f"{network!r} is neither a file nor a built-in network ({names})")
-    model = source.read(network)
+    model = files.read(network)
     path = os.fspath(network) if isinstance(network, str | os.PathLike) else None
     expect("operators", operators, Mapping | None, "a dict of functions by the operators' names")
     for name, function in (operators := dict(operators or {})).items():
@@ -173,7 +173,7 @@ def _built_in(
     name: str, inputs: Mapping[str, Any] | None, shapes: dict[str, Any]
 ) -> tuple[bytes, Mapping[str, Any], dict[str, Any]]:
     """Its dimensions are `batch` and, if it reads text, `sequence`."""
-    first = next(iter(inputs.values())).shape if inputs else ()
+    first = getattr(next(iter(inputs.values())), "shape", ()) if inputs else ()
     sizes = dict(zip(networks.dimensions(name), first, strict=False))
     ranges = {d: source.as_range(d, shapes[d]) for d in networks.dimensions(name) if d in shapes}
     for dimension, (low, high) in ranges.items():

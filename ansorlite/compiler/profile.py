@@ -10,7 +10,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, fields, replace
 from typing import Any
 
-import numpy as np
 import torch
 
 from ansorlite.compiler import calling
@@ -19,7 +18,7 @@ from ansorlite.compiler.machine import Machine
 from ansorlite.compiler.text import csv_cell, html_table, html_text
 from ansorlite.errors import Error
 from ansorlite.ir import dtypes
-from ansorlite.ir.definition import Definition, inliner
+from ansorlite.ir.definition import Definition
 from ansorlite.ir.expr import Reduce
 from ansorlite.ir.extents import own_sizes
 from ansorlite.ir.index import highest
@@ -30,6 +29,7 @@ from ansorlite.measure import timeline
 from ansorlite.measure.samples import network_inputs
 from ansorlite.measure.timing import time_us
 from ansorlite.plan.plan import If, Launch
+from ansorlite.plan.records import spread_of
 from ansorlite.plan.target import Target
 from ansorlite.runtime.archive import Package
 from ansorlite.runtime.device import grid_of
@@ -57,7 +57,7 @@ class Row:
     bytes: int
     #: None for a model that was built for the interpreter.
     registers: int | None
-    #: Its part of the network's time, and the distance between that figure's quartiles.
+    #: Its part of the network's time, and half the distance between its quartiles.
     time_us: float | None = None
     spread_us: float | None = None
     share: float | None = None
@@ -109,10 +109,8 @@ class Profile:
                 if line not in ends:
                     name = {"name": f"track {row.track}.{line - first}"}
                     events.append({"ph": "M", "name": "thread_name", "tid": line, "args": name})
-                ends[line], times = (
-                    row.end_us,
-                    {"ts": row.start_us, "dur": row.end_us - row.start_us},
-                )
+                ends[line] = row.end_us
+                times = {"ts": row.start_us, "dur": row.end_us - row.start_us}
                 events.append(
                     {"ph": "X", "name": row.label, "tid": line, **times, "args": asdict(row)}
                 )
@@ -146,8 +144,8 @@ class Profile:
         if self.latency_us is None or self.accounted_us is None:
             return f"Built for {self.target}. No GPU was used, so there are no times."
         text = (
-            f"Measured on {self.target}: {self.latency_us:.2f} us a run, with a spread of "
-            f"{self.spread_us:.2f}. The trace accounts for {self.accounted_us:.2f} us "
+            f"Measured on {self.target}: {self.latency_us:.2f} +-{self.spread_us:.2f} us a run. "
+            f"The trace accounts for {self.accounted_us:.2f} us "
             f"({self.accounted_us / self.latency_us:.1%}), {self.idle_us:.2f} of them idle."
         )
         if abs(self.accounted_us / self.latency_us - 1) > _CLOSE:
@@ -233,7 +231,7 @@ def timed(
     accounted, rows = sum(times.values()) + idle, list(described(package).kernels)
     for n, (start, end, _) in typical.events.items():
         row, busy = rows[n], statistics.median(run.busy[n] for run in runs)
-        spread = _spread([run.shares[n] for run in runs])
+        spread = spread_of([run.shares[n] for run in runs])
         row = replace(row, time_us=times[n], spread_us=spread, share=times[n] / accounted)
         rows[n] = row = replace(row, busy_us=busy, start_us=start, end_us=end)
         if busy:
@@ -242,27 +240,17 @@ def timed(
                 tflops / peak_tflops(plan.launches[n], plan.target), speed / plan.target.bandwidth
             )
             rows[n] = replace(row, tflops=tflops, gb_per_s=speed, roofline=reached)
-    whole = statistics.median(latencies_us), _spread(latencies_us), idle, accounted
+    whole = statistics.median(latencies_us), spread_of(latencies_us), idle, accounted
     return Profile(plan.target.name, True, tuple(rows), *whole)
-
-
-def _spread(values: Sequence[float]) -> float:
-    low, high = np.percentile(values, [25, 75])
-    return float(high - low)
 
 
 def _shape(tensor: Tensor) -> str:
     return f"{tensor.dtype}[{'x'.join(map(str, tensor.shape))}]"
 
 
-def _formulas(definition: Definition) -> list[Any]:
-    whole = inliner(definition.stages)
-    return [whole(output.body) for output in definition.outputs]
-
-
 def bytes_moved(definition: Definition) -> int:
     """Each element that is read or written, once. Of a table, only as many as are looked up."""
-    loads = loads_in(*_formulas(definition))
+    loads = loads_in(*definition.formulas)
     counts = {y: highest(y.size) for y in definition.outputs}
     for x in definition.inputs:
         counts[x] = min(highest(x.size), sum(span(y.free) for y in loads if y.tensor is x))
@@ -271,7 +259,7 @@ def bytes_moved(definition: Definition) -> int:
 
 def peak_tflops(launch: Launch, target: Target) -> float:
     """The TFLOP/s of the units that could do its products, even if its schedule uses others."""
-    totals = (node for node in walk(*_formulas(launch.definition)) if isinstance(node, Reduce))
+    totals = (node for node in walk(*launch.definition.formulas) if isinstance(node, Reduce))
     kinds = {launch.definition.operand_type(x.dtype) for x in totals if contraction(x)}
     if not kinds or "float32" in kinds:
         return target.multiprocessors * _PLAIN_TFLOPS.get(target.arch, _PLAIN_TFLOPS[90])

@@ -55,13 +55,13 @@ class Report:
     measured: bool
     tasks: tuple[TaskReport, ...]
     history: tuple[Trial, ...]
-    #: The whole network; when predicted, the sum over its tasks.
-    before_us: float | None
-    after_us: float | None
-    #: The largest relative L2 error of an output against onnxruntime, or None and why not.
-    error: float | None
-    error_note: str
     seconds: float
+    #: The whole network; when predicted, the sum over its tasks.
+    before_us: float | None = None
+    after_us: float | None = None
+    #: The largest relative L2 error of an output against onnxruntime, or None and why not.
+    error: float | None = None
+    error_note: str = ""
     before_spread_us: float | None = None
     after_spread_us: float | None = None
     #: With ranges, the sizes that weights and the network's times are for: the highest.

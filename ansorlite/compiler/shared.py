@@ -11,6 +11,7 @@ import numpy as np
 import torch
 
 from ansorlite.compiler import calling
+from ansorlite.compiler.composite import Composite
 from ansorlite.compiler.model import Model
 from ansorlite.errors import Error, expect
 from ansorlite.ir import dtypes
@@ -24,17 +25,10 @@ def is_numeric(value: Any) -> bool:
     return isinstance(value, np.ndarray) and value.dtype.name in dtypes.ALL
 
 
-class SharedModel(Model):
+class SharedModel(Composite):
     def __init__(self, layout: Shared, runners: Sequence[Model | Foreign]) -> None:
+        super().__init__(list(layout.inputs), layout.outputs)
         self._layout, self._runners = layout, runners
-
-    @property
-    def inputs(self) -> list[str]:
-        return list(self._layout.inputs)
-
-    @property
-    def outputs(self) -> list[str]:
-        return list(self._layout.outputs)
 
     @property
     def coverage(self) -> tuple[Part, ...]:

@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from ansorlite.compiler import calling
+from ansorlite.compiler.composite import Composite
 from ansorlite.compiler.machine import Machine
 from ansorlite.compiler.model import Model
 from ansorlite.errors import Error
@@ -18,7 +19,7 @@ from ansorlite.runtime.tensors import Array, ready, to_numpy
 _STRETCHES_KEPT = MOST_QUESTIONS + 28
 
 
-class StagedModel(Model):
+class StagedModel(Composite):
     """Runs stretch by stretch. Each is compiled for the values that those before it gave."""
 
     def __init__(
@@ -28,14 +29,11 @@ class StagedModel(Model):
         machine: Machine,
         stretch_after: Callable[[tuple[Array, ...]], Model],
     ) -> None:
-        self._types, self._outputs, self._machine = dict(types), outputs, machine
+        super().__init__(list(types), outputs)
+        self._types, self._machine = dict(types), machine
         self._stretch_after = stretch_after
         self._stretches: OrderedDict[object, Model] = OrderedDict()
         self._lock = threading.Lock()
-
-    @property
-    def outputs(self) -> list[str]:
-        return list(self._outputs)
 
     @property
     def _packages(self) -> list[Package]:

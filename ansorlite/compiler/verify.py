@@ -11,6 +11,7 @@ import numpy as np
 from ansorlite.errors import Error
 from ansorlite.ir import dtypes
 from ansorlite.ir.definition import Definition
+from ansorlite.measure.samples import MASK_VALUES
 from ansorlite.runtime import foreign
 from ansorlite.runtime.tensors import Array
 
@@ -21,8 +22,6 @@ if TYPE_CHECKING:
 
 #: The relative L2 error beyond which a network's answer counts as wrong, by its narrowest type.
 TOLERANCES = {"float32": 1e-4, "tf32": 1e-2, "float16": 1e-2, "bfloat16": 8e-2}
-#: Values this large stand for infinity. They would drown all others in a norm.
-MASK_VALUES = 1e30
 
 
 def reference_outputs(network: Network) -> dict[str, Array]:
@@ -80,7 +79,7 @@ def errors(got: Array, wanted: Array) -> tuple[float, float]:
         return math.inf, math.inf
     with np.errstate(all="ignore"):
         off, size = np.abs(a[finite] - b[finite]), np.abs(b[finite])
-        plain = size < MASK_VALUES
+        plain = size < MASK_VALUES  # A mask's would drown all others in a norm.
         norm = float(np.linalg.norm(size[plain]))
         typical = norm / math.sqrt(np.count_nonzero(plain)) if norm else 1.0
         each = off / (size + typical)

@@ -15,7 +15,7 @@ from ansorlite.frontend.limits import check_folded
 from ansorlite.frontend.sizes import fixed, holding, sizes_in
 from ansorlite.ir import dtypes, scalars
 from ansorlite.ir.expr import Apply, Const, Load, Loaded, NotNegative, Position, Reduce
-from ansorlite.ir.index import Axis, Div, Index, Ix, Mod, Product, highest
+from ansorlite.ir.index import Axis, Div, Index, Ix, Mod, Product, highest, on_arrays
 from ansorlite.ir.node import Visit, rewriter
 from ansorlite.ir.structure import span
 from ansorlite.ir.tensor import Tensor, constant, topological
@@ -121,14 +121,8 @@ def _evaluate(stage: Tensor, values: dict[Tensor, Array]) -> Array:
         match node:
             case Axis():
                 return grid[node]
-            case Index(terms, offset):
-                return offset + sum(visit(atom) * coefficient for atom, coefficient in terms)
-            case Div(operand, divisor):
-                return visit(operand) // divisor
-            case Mod(operand, divisor):
-                return visit(operand) % divisor
-            case Product(factors):
-                return np.prod(np.broadcast_arrays(*map(visit, factors)), axis=0)
+            case Index() | Div() | Mod() | Product():
+                return on_arrays(node, visit)
             case Loaded(value, extent):
                 return np.clip(visit(value), 0, highest(extent) - 1)
             case Const(number, dtype):

@@ -78,10 +78,8 @@ def schema_of(node: Node, opset: int) -> onnx.defs.OpSchema | None:
 def body_of(node: Node, opset: int, inputs: Sequence[Tensor | None]) -> onnx.FunctionProto:
     """The node's definition, for its own attributes and the types of its inputs."""
     schema: Any = schema_of(node, opset)  # Its stubs lack the functions.
-    fixed, varying = (
-        schema.function_opset_versions,
-        schema.context_dependent_function_opset_versions,
-    )
+    fixed = schema.function_opset_versions
+    varying = schema.context_dependent_function_opset_versions
     versions = sorted({*fixed, *varying})
     version = max((v for v in versions if v <= opset), default=versions[0])
     if version in varying:

@@ -9,11 +9,8 @@ from numbers import Integral
 from typing import Any
 
 import onnx
-import onnx.inliner
 
 from ansorlite.errors import Error, Unsupported
-from ansorlite.frontend.files import Source as Source
-from ansorlite.frontend.files import read as read
 from ansorlite.frontend.limits import check_shape
 from ansorlite.ir import dtypes
 from ansorlite.ir.index import Ix, Shape, Symbol

@@ -8,13 +8,11 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from itertools import islice
-from typing import Any
 
 from ansorlite.errors import Unsupported
 from ansorlite.frontend.folding import Array, is_known
-from ansorlite.ir.expr import Load
+from ansorlite.ir.definition import redirected
 from ansorlite.ir.graph import Graph
-from ansorlite.ir.node import Visit, rewriter
 from ansorlite.ir.tensor import Tensor, placeholder, topological
 
 #: The output that the next stretch depends on. A stretch without it gives the file's outputs.
@@ -84,19 +82,13 @@ class Stretches:
             return graph
         inputs, copies = dict(graph.inputs), dict[Tensor, Tensor]()
 
-        def rule(node: Any, visit: Visit) -> Any:
-            if isinstance(node, Load):
-                return Load(copies[node.tensor], tuple(map(visit, node.indices)))
-            return None
-
         for t in topological(graph.outputs.values(), stop=self._handed.__contains__):
             copies[t] = t
             if name := self._handed.get(t):
                 copies[t] = inputs[name] = placeholder(t.shape, t.dtype)
             elif any(copies[source] is not source for source in t.sources):
-                copies[t] = Tensor(
-                    "t", t.shape, t.dtype, t.axes, rewriter(rule)(t.body), kept=t.kept
-                )
+                body = redirected(t.body, copies)
+                copies[t] = Tensor("t", t.shape, t.dtype, t.axes, body, kept=t.kept)
         outputs = {name: copies[y] for name, y in graph.outputs.items()}
         origins = {copy: graph.origins[t] for t, copy in copies.items() if t in graph.origins}
         return Graph(inputs, outputs, origins)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 import json
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import astuple, dataclass
 from functools import cached_property, lru_cache
 from typing import Any
@@ -51,6 +51,12 @@ class Definition:
     def stages(self) -> tuple[Tensor, ...]:
         order = topological(self.outputs, stop=lambda tensor: False)
         return tuple(tensor for tensor in order if tensor.body is not None)
+
+    @cached_property
+    def formulas(self) -> tuple[Expr, ...]:
+        """Each output's element in terms of the inputs alone."""
+        whole = inliner(self.stages)
+        return tuple(whole(output.body) for output in self.outputs)
 
     @cached_property
     def symbols(self) -> tuple[Symbol, ...]:
@@ -184,3 +190,14 @@ def inliner(stages: Iterable[Tensor]) -> Visit:
         return None
 
     return rewriter(rule)
+
+
+def redirected(body: Expr | None, copies: Mapping[Tensor, Tensor]) -> Any:
+    """The same formula, reading each tensor's copy."""
+
+    def rule(node: Any, visit: Visit) -> Any:
+        if isinstance(node, Load):
+            return Load(copies[node.tensor], tuple(map(visit, node.indices)))
+        return None
+
+    return rewriter(rule)(body)

@@ -294,6 +294,20 @@ def evaluate(index: Ix, sizes: Mapping[str, int]) -> int:
     return int(visit(index))
 
 
+def on_arrays(node: Node, visit: Visit) -> Any:
+    """A step of index arithmetic on the numbers or arrays that `visit` gives; else None."""
+    match node:
+        case Index(terms, offset):
+            return offset + sum(visit(atom) * coefficient for atom, coefficient in terms)
+        case Div(operand, divisor):
+            return visit(operand) // visit(divisor)
+        case Mod(operand, divisor):
+            return visit(operand) % visit(divisor)
+        case Product(factors):
+            return math.prod(map(visit, factors))
+    return None
+
+
 def symbols_in(*roots: Any) -> tuple[Symbol, ...]:
     found = (node for node in walk(*roots) if isinstance(node, Symbol))
     return tuple(sorted(found, key=str))

@@ -15,7 +15,7 @@ import torch
 from ansorlite.ir import dtypes
 from ansorlite.ir.definition import Definition
 from ansorlite.ir.expr import Apply, Const, Expr, Load, Loaded, NotNegative, Position, Reduce
-from ansorlite.ir.index import Axis, Div, Index, Mod, Product, Symbol
+from ansorlite.ir.index import Axis, Div, Index, Mod, Product, Symbol, on_arrays
 from ansorlite.ir.node import Visit, rewriter, walk
 from ansorlite.ir.tensor import Tensor
 from ansorlite.runtime.tensors import concrete, torch_type
@@ -92,13 +92,8 @@ class _Stage:
         where: torch.device,
         real: torch.dtype,
     ) -> None:
-        self.stage, self.values, self.sizes, self.where, self.real = (
-            stage,
-            values,
-            sizes,
-            where,
-            real,
-        )
+        self.stage, self.values, self.sizes = stage, values, sizes
+        self.where, self.real = where, real
         summed = (axis for total in stage.reductions for axis in total.axes)
         self.axes = list(dict.fromkeys([*stage.axes, *summed]))
         self.ranges: dict[Axis, range] = {}
@@ -148,14 +143,8 @@ class _Stage:
                 return self._along(node)
             case Symbol(name):
                 return self.sizes[name]
-            case Index(terms, offset):
-                return offset + sum(visit(atom) * coefficient for atom, coefficient in terms)
-            case Div(operand, divisor):
-                return visit(operand) // visit(divisor)
-            case Mod(operand, divisor):
-                return visit(operand) % visit(divisor)
-            case Product(factors):
-                return math.prod(map(visit, factors))
+            case Index() | Div() | Mod() | Product():
+                return on_arrays(node, visit)
             case Loaded(value, extent):
                 return visit(value).clamp(0, visit(extent) - 1)
             case Const(number, dtype):

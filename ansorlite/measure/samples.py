@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from ansorlite.ir import dtypes
-from ansorlite.ir.definition import Definition, inliner
+from ansorlite.ir.definition import Definition
 from ansorlite.ir.expr import Apply, Const, Loaded, Reduce
 from ansorlite.ir.graph import Program
 from ansorlite.ir.index import bounds, highest
@@ -27,8 +27,7 @@ MASK_VALUES = 1e30
 def index_limits(definition: Definition) -> dict[Tensor, int]:
     """For each input that indices are made from, the size of the smallest table they go into."""
     limits: dict[Tensor, int] = {}
-    whole = inliner(definition.stages)
-    for node in walk(*(whole(output.body) for output in definition.outputs)):
+    for node in walk(*definition.formulas):
         if isinstance(node, Loaded):
             for load in loads_in(node.value):
                 size = max(bounds(node.extent)[0], 1)
@@ -61,8 +60,7 @@ def network_inputs(network: Program | Plan, seed: int = 0) -> dict[str, Array]:
 def _scales(definition: Definition) -> dict[Tensor, float]:
     """Shrink one operand of each long product, so that sums and biases are of like size."""
     scales: dict[Tensor, float] = {}
-    whole = inliner(definition.stages)
-    for node in walk(*(whole(output.body) for output in definition.outputs)):
+    for node in walk(*definition.formulas):
         if isinstance(node, Reduce) and node.op == "sum":
             parts = [loads_in(part) for part in factors(node.body) if loads_in(part)]
             if len(parts) > 1 and all(len(loads) == 1 for loads in parts):
@@ -75,8 +73,8 @@ def _scales(definition: Definition) -> dict[Tensor, float]:
 
 def float_masks(definition: Definition) -> set[Tensor]:
     """The inputs that are multiplied by a mask's value. Any but zeros and ones would overflow."""
-    whole, masks = inliner(definition.stages), set[Tensor]()
-    for node in walk(*(whole(output.body) for output in definition.outputs)):
+    masks = set[Tensor]()
+    for node in walk(*definition.formulas):
         match node:
             case Apply("mul", (mask, Const(factor)) | (Const(factor), mask)):
                 if abs(factor) >= MASK_VALUES:

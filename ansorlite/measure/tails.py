@@ -12,9 +12,9 @@ from typing import Any
 
 import torch
 
-from ansorlite.ir.definition import Definition, inliner
+from ansorlite.ir.definition import Definition
 from ansorlite.ir.expr import Apply, Load, Loaded, Reduce
-from ansorlite.ir.index import Axis, Div, Index, Mod, Product, Symbol, evaluate
+from ansorlite.ir.index import Axis, Symbol, evaluate, on_arrays
 from ansorlite.ir.node import Visit, rewriter, walk
 
 _LONG = 64
@@ -30,8 +30,7 @@ def make_tails_count(
     positive: bool,
 ) -> None:
     """Change the samples in place. `spreads` are their deviations, or bounds for integers."""
-    whole = inliner(definition.stages)
-    nodes = walk(*(whole(output.body) for output in definition.outputs))
+    nodes = walk(*definition.formulas)
     powers = (n.operands[0] for n in nodes if isinstance(n, Apply) and n.op == "exp")
     exponents = {load.tensor for power in powers for load in _own_loads(power)}
     indices = {x.tensor for n in nodes if isinstance(n, Loaded) for x in _own_loads(n.value)}
@@ -98,15 +97,7 @@ def _last_places(
                 return visit(extent) - 1
             case Symbol(name):
                 return sizes[name]
-            case Index(terms, offset):
-                return offset + sum(visit(atom) * coefficient for atom, coefficient in terms)
-            case Div(operand, divisor):
-                return visit(operand) // visit(divisor)
-            case Mod(operand, divisor):
-                return visit(operand) % visit(divisor)
-            case Product(factors):
-                return math.prod(map(visit, factors))
-        return None
+        return on_arrays(node, visit)
 
     visit, offset, inside = rewriter(rule), torch.tensor(0), torch.tensor(True)
     for index, extent in zip(map(visit, load.indices), map(visit, load.tensor.shape), strict=True):

@@ -121,10 +121,8 @@ def from_json(data: dict[str, Any], definitions: dict[str, Definition]) -> Recor
     if data["kind"] == "network":
         schedules = tuple(Schedule.from_json(call) for call in data["calls"])
         kernels = tuple(_text(call["kernel"]) for call in data["calls"])
-        fused, tracks = (
-            tuple(map(int, data.get("fused", ()))),
-            checked_tracks(data.get("tracks", 1)),
-        )
+        fused = tuple(map(int, data.get("fused", ())))
+        tracks = checked_tracks(data.get("tracks", 1))
         network = _text(data["network"])
         return NetworkRecord(network, gpu, toolchain, schedules, kernels, times, fused, tracks)
     if data["kind"] != "trial" or data.get("timed", "alone") not in ("alone", _FLUSHED):

@@ -6,7 +6,7 @@ import math
 import os
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, dataclass, field
 
 from ansorlite.compiler.report import Status, Trial
 from ansorlite.cost_model.model import Adapted, CostModel, OwnModel
@@ -16,7 +16,7 @@ from ansorlite.ir.definition import Definition
 from ansorlite.measure.limits import Limits
 from ansorlite.plan.log import PathLike
 from ansorlite.plan.target import Target
-from ansorlite.search import stopping
+from ansorlite.search import signals
 from ansorlite.search.evolution import Evolution
 from ansorlite.search.steered import PolicyMaker, Steered
 from ansorlite.sketches.space import Candidate, OwnRule, Space, by_sketch
@@ -36,6 +36,7 @@ class Options:
     trials: int | None = None
     seconds: float | None = None
     seed: int = 0
+    _: KW_ONLY
     scheduler: str = "gradient"
     early_stopping: int | None = None
     progress: Callable[[Status], None] | None = None
@@ -52,6 +53,8 @@ class Options:
         check_strategy(self.scheduler)
         by_sketch(self.rules)
         expect("trials_per_round", self.trials_per_round, int, "a whole number")
+        if not (isinstance(self.seed, int) and abs(self.seed) < 2**63):
+            raise Error(f"seed must be a whole number of at most 63 bits, not {self.seed!r}")
         for name in "progress", "policy", "on_trial":
             if not (getattr(self, name) is None or callable(getattr(self, name))):
                 raise Error(f"{name} must be a function or a class, not {getattr(self, name)!r}")
@@ -109,6 +112,6 @@ class Options:
         *,
         measured: bool = False,
     ) -> None:
-        stopping.check()
+        signals.check()
         if self.progress is not None:
             self.progress(Status(stage, trials, self.elapsed, latency_us, measured))

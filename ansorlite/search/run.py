@@ -123,14 +123,12 @@ class Run:
             self.site.measures,
             tasks,
             tuple(self.history),
-            before,
-            after,
-            None,
-            "",
             self.options.elapsed,
-            spread_of(entry.before_us),
-            spread_of(entry.after_us),
-            highest_sizes(plan.symbols),
+            before_us=before,
+            after_us=after,
+            before_spread_us=spread_of(entry.before_us),
+            after_spread_us=spread_of(entry.after_us),
+            sizes=highest_sizes(plan.symbols),
         )
 
     def _measured(self, task: Task, launch: Launch) -> TaskReport:

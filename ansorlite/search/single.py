@@ -28,9 +28,9 @@ from ansorlite.search.options import ROUND, Options, opened_model
 from ansorlite.search.predicted import Prediction, Predictor
 from ansorlite.search.progress import Listener, listening
 from ansorlite.search.rivals import try_libraries
+from ansorlite.search.signals import stoppable
 from ansorlite.search.site import Site, site_for
 from ansorlite.search.steered import PolicyMaker
-from ansorlite.search.stopping import stoppable
 from ansorlite.search.tuner import Tuner
 from ansorlite.sketches.space import Candidate, OwnRule, Space
 from ansorlite.tasks.task import Task
@@ -77,15 +77,13 @@ def auto_schedule(
         trials,
         seconds,
         seed,
-        "gradient",
-        early_stopping,
-        None,
-        opened_model(cost_model),
-        limits,
-        trials_per_round,
-        rules,
-        policy,
-        on_trial,
+        early_stopping=early_stopping,
+        cost_model=opened_model(cost_model),
+        limits=limits,
+        trials_per_round=trials_per_round,
+        rules=rules,
+        policy=policy,
+        on_trial=on_trial,
     )
     records = Log(log, flushed=bool(flush_cache), vendor=vendor, tasks={task.key}, earlier=load_log)
     with stoppable(), site_for(device, target, address) as site, listening(progress) as heard:

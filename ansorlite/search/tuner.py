@@ -213,10 +213,18 @@ class Tuner:
         return {} if works or task.key in self.unprepared else latest
 
     def record(self, task: Task, candidate: Candidate, result: Measurement) -> Record:
-        where = self.workers.target.name, toolchain(), candidate.spec.digest
-        facts = result.outcome, result.times_us, result.message
-        rest = self.log.flushed, task.workload
-        record = Record(task.definition, candidate.schedule, *(*where, *facts, *rest))
+        record = Record(
+            task.definition,
+            candidate.schedule,
+            self.workers.target.name,
+            toolchain(),
+            candidate.spec.digest,
+            result.outcome,
+            result.times_us,
+            result.message,
+            self.log.flushed,
+            task.workload,
+        )
         self.log.append(record)
         return record
 

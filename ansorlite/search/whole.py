@@ -11,15 +11,15 @@ from typing import Any
 
 from ansorlite.compiler import verify
 from ansorlite.compiler.choosing import choose, network_choice, record_of
+from ansorlite.compiler.division import Division, divide
 from ansorlite.compiler.model import Model
 from ansorlite.compiler.network import Network, open_network
 from ansorlite.compiler.report import Trial
-from ansorlite.compiler.sharing import Division, divide
 from ansorlite.cost_model.features import features
 from ansorlite.cost_model.model import OwnModel
 from ansorlite.errors import Error, Interrupted, WrongAnswer
+from ansorlite.frontend.files import Source
 from ansorlite.frontend.functions import Operators
-from ansorlite.frontend.source import Source
 from ansorlite.ir.extents import highest_sizes
 from ansorlite.measure.limits import Limits
 from ansorlite.measure.samples import network_inputs
@@ -34,9 +34,9 @@ from ansorlite.search.predicted import Predictor
 from ansorlite.search.progress import Listener, listening
 from ansorlite.search.rivals import try_libraries
 from ansorlite.search.run import Entry, Run
+from ansorlite.search.signals import stoppable
 from ansorlite.search.site import Site, site_for
 from ansorlite.search.steered import PolicyMaker
-from ansorlite.search.stopping import stoppable
 from ansorlite.search.stops import stops_of
 from ansorlite.search.tuner import Tuner
 from ansorlite.sketches.space import OwnRule
@@ -93,15 +93,14 @@ def tune_network(
         trials,
         seconds,
         seed,
-        task_scheduler,
-        early_stopping,
-        None,
-        opened_model(cost_model),
-        limits,
-        trials_per_round,
-        rules,
-        policy,
-        on_trial,
+        scheduler=task_scheduler,
+        early_stopping=early_stopping,
+        cost_model=opened_model(cost_model),
+        limits=limits,
+        trials_per_round=trials_per_round,
+        rules=rules,
+        policy=policy,
+        on_trial=on_trial,
     )
     with stoppable(), site_for(device, target, address) as site, listening(progress) as heard:
         options = replace(options, progress=heard)

@@ -200,10 +200,8 @@ def _given(score: Expr, condition: Expr, outcome: Expr) -> Any:
 
 
 def stream_softmax(nest: Nest, choose: Choices) -> Nest:
-    found, product = (
-        streamed_form(nest.outermost, nest.axes),
-        main_product(nest.outermost, nest.axes),
-    )
+    found = streamed_form(nest.outermost, nest.axes)
+    product = main_product(nest.outermost, nest.axes)
     assert found is not None and product is not None
     total, form, by_rows = found
     wanted = 64, round_up(span(product[2] if by_rows else product[1]))

@@ -181,10 +181,8 @@ def test_a_kernel_is_not_given_up_because_threads_disturbed_its_build(monkeypatc
             raise build.BuildError("SystemError: AST constructor recursion depth mismatch")
         return sound(spec, arch)
 
-    sound, spec = (
-        build.build,
-        Space(al.tasks.softmax(4, 50).definition, TARGETS["h100"]).candidate().spec,
-    )
+    sound = build.build
+    spec = Space(al.tasks.softmax(4, 50).definition, TARGETS["h100"]).candidate().spec
     monkeypatch.setattr(build, "build", fragile)
     assert build.build_all([spec], 90)[spec.digest].cubin.startswith(b"\x7fELF")
 

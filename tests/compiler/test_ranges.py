@@ -40,7 +40,7 @@ def assert_right(model, file, inputs, tolerance=2e-5):
 
 
 def forbid_compiling(monkeypatch):
-    for name in "compiler.models.choose", "runtime.build.build", "sketches.space.Space.candidate":
+    for name in "compiler.building.choose", "runtime.build.build", "sketches.space.Space.candidate":
         monkeypatch.setattr(f"ansorlite.{name}", None)
 
 

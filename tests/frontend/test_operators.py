@@ -165,10 +165,8 @@ def test_the_steps_of_a_long_layer_share_their_kernels():
 @pytest.mark.parametrize("precision", [None, "fp16", "bf16"])
 @pytest.mark.parametrize("depth", [40, 768, 521])
 def test_integer_products_are_exact_at_every_precision(depth, precision):
-    a, b = (
-        integers(200, 256, 2, 20, depth, dtype=np.uint8),
-        integers(-128, -90, depth, 24, dtype=np.int8),
-    )
+    a = integers(200, 256, 2, 20, depth, dtype=np.uint8)
+    b = integers(-128, -90, depth, 24, dtype=np.int8)
     weights = {"b": b, "p": np.uint8(1), "q": integers(100, 128, 24, dtype=np.int8)}
     file = model_of("y = MatMulInteger(a, b, p, q)", {"a": a}, weights=weights)
     model = al.compile(file, device="cpu", precision=precision)

@@ -113,10 +113,8 @@ class Grower:
 def test_a_random_graph_matches_onnxruntime(seed):
     grower = Grower(seed)
     file = grower.grown(9)
-    program, machine = (
-        open_network(file).program,
-        machine_for("cpu", "h100" if seed % 2 else None, untuned=True),
-    )
+    program = open_network(file).program
+    machine = machine_for("cpu", "h100" if seed % 2 else None, untuned=True)
     spaces = spaces_of(program, machine.target)
 
     def quick(space):

@@ -118,10 +118,8 @@ def test_an_input_with_many_readers_may_move_at_every_call(device):
         f"m{n} = MatMul(a{n}, p); a{n + 1} = Add(m{n}, x);" for n in range(5)
     )
     file = model_of(body, {"x": normal(16, 16)}, "a5", {"p": np.eye(16, dtype=np.float32)})
-    model, xs = (
-        al.compile(file, device=device),
-        torch.randint(9, (12, 16, 16), device=device).float(),
-    )
+    model = al.compile(file, device=device)
+    xs = torch.randint(9, (12, 16, 16), device=device).float()
     assert len(model.sources) == 6
     order = [*range(12), 5, 5, 5, 9, 2, 9, 2, *range(12)]
     for n, result in zip(order, [model(xs[n]) for n in order], strict=True):

@@ -86,10 +86,8 @@ def test_a_concatenation_of_results_has_no_kernel_of_its_own(name, device):
 def test_a_piece_that_writes_over_its_neighbour_is_wrong():
     program, _ = program_of(PIECES + JOINS["inception"][0])
     definition, machine = program.calls[0].definition, machine_for("cpu", "h100")
-    spec, bench = (
-        Space(definition, machine.target).candidate().spec,
-        Bench(definition, machine.device),
-    )
+    spec = Space(definition, machine.target).candidate().spec
+    bench = Bench(definition, machine.device)
     assert bench.check(spec, None) is None
     spilling = replace(spec, source=spec.source + "    tl.store(y_ptr + 24, 0.0)\n")
     assert "1 of 3384 elements" in bench.check(spilling, None)

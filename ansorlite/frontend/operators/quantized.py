@@ -21,9 +21,8 @@ from ansorlite.ir.tensor import Tensor, compute, elementwise, kept
 
 #: Differences of 8-bit integers are exact in fp16, and this many of their products in an fp32 sum.
 _EXACT_TERMS = 2**24 // 255**2
-_FEWEST_TERMS = (
-    32  # With fewer to a run, storing the partial sums costs more than tensor cores save.
-)
+#: With fewer to a run, storing the partial sums costs more than tensor cores save.
+_FEWEST_TERMS = 32
 
 
 def _spread(parameter: Tensor | None, x: Tensor, axis: int, block_size: int = 0) -> Tensor:

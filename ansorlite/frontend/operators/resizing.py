@@ -155,10 +155,8 @@ def resize(
 ) -> Tensor:
     if mode != "nearest" and x.dtype not in dtypes.FLOATS:
         raise Unsupported("interpolated integers have no agreed rounding")
-    dims, crops = (
-        [x.dim(axis) for axis in axes or range(x.rank)],
-        coordinate_transformation_mode == "tf_crop_and_resize",
-    )
+    dims = [x.dim(axis) for axis in axes or range(x.rank)]
+    crops = coordinate_transformation_mode == "tf_crop_and_resize"
     window = _numbers(roi, "the region") if crops else []
     factors, wanted = _numbers(scales, "the scales"), extents(sizes, "the sizes")
     if (

@@ -214,10 +214,8 @@ def deformable_conv(
     gains = None if mask is None else mask.reshape([batch, offset_group, count, *image])
 
     def sample(n: Ix, c: Ix, tap: Ix, *place: Ix) -> Expr:
-        team, regular = (
-            c // (channels // offset_group),
-            taps_at(window, place, unflatten(tap, kernel)),
-        )
+        team = c // (channels // offset_group)
+        regular = taps_at(window, place, unflatten(tap, kernel))
         taps = [_taps(shifts[(n, team, tap, d, *place)] + at) for d, at in enumerate(regular)]
         value = balanced(operator.add, _terms(x, [n, c], taps, zeros=True))
         return value if gains is None else value * gains[(n, team, tap, *place)]

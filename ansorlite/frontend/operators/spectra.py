@@ -30,9 +30,8 @@ def _transformed(x: Tensor, length: int, inverse: bool, onesided: bool) -> Tenso
     roots = np.exp((2j if inverse else -2j) * np.pi * np.arange(length) / length).round(15)[turns]
     roots = np.stack([roots, roots * 1j][:parts], 1) / (length if inverse else 1)
     matrix = np.stack([roots.real, roots.imag], -1)
-    if (
-        onesided and inverse
-    ):  # Each frequency stands for its mirror image too, unless it is its own.
+    if onesided and inverse:
+        # Each frequency stands for its mirror image too, unless it is its own.
         matrix = matrix[..., :1] * np.where(2 * np.arange(used) % length, 2, 1).reshape(-1, 1, 1, 1)
     weights = constant(matrix.astype(dtypes.in_registers(x.dtype)))
     signal = strided_slice(x, [0], [used], [-2])

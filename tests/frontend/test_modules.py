@@ -35,10 +35,8 @@ def test_a_module_is_compiled_with_its_weights_as_they_were(device):
     layers = nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8), nn.ReLU(), nn.Flatten(), nn.Linear(128, 5)
     module, (example, x) = nn.Sequential(*layers).eval().to(device), torch.randn(2, 1, 3, 6, 6)
     module[1].running_var.uniform_(0.5, 2)
-    model, expected = (
-        al.compile(module, inputs=example.to(device), device=device),
-        module(x.to(device)),
-    )
+    model = al.compile(module, inputs=example.to(device), device=device)
+    expected = module(x.to(device))
     module[4].weight.data.zero_()
     assert (model.inputs, model.outputs, len(model.sources)) == (["input"], ["output"], 2)
     close(model(x.to(device)), expected)
@@ -66,10 +64,8 @@ def test_a_tiny_epsilon_is_kept_and_a_split_is_no_sequence():
 
 def test_a_transformer_layer_is_cut_into_tasks_and_tuned(ray):
     torch.manual_seed(0)
-    module, x = (
-        nn.TransformerEncoderLayer(32, 2, 64, batch_first=True).eval(),
-        torch.randn(1, 16, 32),
-    )
+    module = nn.TransformerEncoderLayer(32, 2, 64, batch_first=True).eval()
+    x = torch.randn(1, 16, 32)
     model = al.tune_network(module, inputs=x, trials=0, device="cpu")
     close(model(x), module(x))
     assert model.report.error < 1e-5

@@ -8,8 +8,9 @@ from functools import partial
 
 from ansorlite.compiler.assembly import assemble, plan_of, spaces_of
 from ansorlite.compiler.choosing import choose
+from ansorlite.compiler.composite import OpenModel, Shapes
 from ansorlite.compiler.machine import Machine
-from ansorlite.compiler.model import Model, OpenModel, Shapes
+from ansorlite.compiler.model import Model
 from ansorlite.compiler.network import Network, Unranged
 from ansorlite.compiler.staged import StagedModel
 from ansorlite.compiler.untuned import first_choice

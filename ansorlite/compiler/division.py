@@ -11,9 +11,10 @@ import numpy as np
 from google.protobuf.message import EncodeError
 
 from ansorlite.compiler import verify
+from ansorlite.compiler.building import model_for, specialiser
+from ansorlite.compiler.composite import OpenModel
 from ansorlite.compiler.machine import Machine
-from ansorlite.compiler.model import Model, OpenModel
-from ansorlite.compiler.models import model_for, specialiser
+from ansorlite.compiler.model import Model
 from ansorlite.compiler.network import Network, Unranged
 from ansorlite.compiler.report import joined
 from ansorlite.compiler.shared import SharedModel, is_numeric
