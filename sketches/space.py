@@ -171,6 +171,7 @@ class Space:
         self, schedule: Schedule | None = None, random: Random | None = None
     ) -> Candidate:
         """The nearest legal schedule. Knobs without an answer are drawn, or take their defaults."""
+        expect("schedule", schedule, Schedule | None, "a candidate's schedule")
         if schedule and schedule.is_library and schedule.sketch in self.libraries:
             return self.libraries[schedule.sketch]
         if schedule and random is None and (held := self._held.get(schedule)):

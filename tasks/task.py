@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from ansorlite.errors import Error
+from ansorlite.errors import Error, expect
 from ansorlite.ir.definition import Definition, canonical
 from ansorlite.ir.expr import FALSE, inside
 from ansorlite.ir.formula import formula
@@ -52,7 +52,8 @@ def define(
     precision: str | None = None,
 ) -> Task:
     """The task of computing `outputs` from `inputs`, the placeholders, in a single kernel."""
-    results = [outputs] if isinstance(outputs, Tensor) else list(outputs)
+    expect("inputs", inputs, Sequence, "a list of placeholders")
+    results = list(outputs) if isinstance(outputs, Sequence) else [outputs]
     if not all(isinstance(tensor, Tensor) for tensor in [*inputs, *results]):
         raise Error("the inputs and outputs of a task are tensors from ansorlite.define")
     definition = canonical(inputs, results, precision)

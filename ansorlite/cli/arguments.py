@@ -1,11 +1,13 @@
-"""The options that commands share, and how their text is read."""
+"""The options that commands share, how their text is read, and the exit statuses."""
 
 from __future__ import annotations
 
+import os
 import re
 import zipfile
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from enum import IntEnum
 from pathlib import Path
 from typing import Annotated, Any, BinaryIO
 
@@ -42,14 +44,18 @@ Precision = Annotated[
 ]
 KeepFp32 = Annotated[
     list[str] | None,
-    typer.Option("--keep-fp32", help="An ONNX node to keep in fp32; may be repeated."),
+    typer.Option(
+        "--keep-fp32", metavar="NODE", help="An ONNX node to keep in fp32; may be repeated."
+    ),
 ]
 Fallback = Annotated[
     bool, typer.Option("--fallback", help="Let onnxruntime run the nodes that are not supported.")
 ]
 Providers = Annotated[
     list[str] | None,
-    typer.Option("--provider", help="For --fallback: CPU, CUDA or TensorRT. May be repeated."),
+    typer.Option(
+        "--provider", metavar="NAME", help="For --fallback: CPU, CUDA or TensorRT. May be repeated."
+    ),
 ]
 Vendor = Annotated[
     bool, typer.Option("--vendor", help="Use cuBLAS or cuDNN where tuning finds them faster.")
@@ -66,15 +72,24 @@ _SIZE = re.compile(r"([0-9]{1,18})(?::([0-9]{1,18}))?")
 _WORDS = {"true": True, "false": False}
 
 
+class Exit(IntEnum):
+    """Exit statuses. A malformed command line gives 2."""
+
+    ERROR = 1
+    WRONG = 3
+    #: The signal's number is added to it.
+    SIGNALLED = 128
+
+
 def read_inputs(
-    given: Sequence[str] | Path | None, names: Callable[[], Sequence[str]] | None = None
+    given: Sequence[str] | None, names: Callable[[], Sequence[str]] | None = None
 ) -> dict[str, Any] | None:
     """`names` gives the network's inputs, and is asked only about an .npy file without a name."""
     if not given:
         return None
     arrays: dict[str, Any] = {}
-    for text in [str(given)] if isinstance(given, Path) else given:
-        name, path = ("", text) if Path(text).exists() else text.rpartition("=")[::2]
+    for text in given:
+        name, path = _named(text)
         found = _loaded(path)
         if not isinstance(found, dict):
             found = {name or _input_for(Path(path), names() if names else None): found}
@@ -84,6 +99,11 @@ def read_inputs(
             raise Error(f"--inputs gives {sorted(twice)} twice")
         arrays |= found
     return arrays
+
+
+def _named(text: str) -> tuple[str, str]:
+    """The name in front of an input's file, if there is one, and the file."""
+    return ("", text) if os.path.exists(text) else text.rpartition("=")[::2]
 
 
 def _loaded(path: str) -> Any:
@@ -152,6 +172,20 @@ def check_folder(path: Path | None) -> None:
     """Fail before the work, not after it."""
     if path is not None and (path.is_dir() or not path.parent.is_dir()):
         raise Error(f"cannot write {path}: it is a folder, or its folder does not exist")
+
+
+def check_outputs(
+    written: Iterable[Path | None], read: Iterable[str | Path | None], inputs: Sequence[str] | None
+) -> None:
+    """Each can be written, and would replace no other of them and no file that the command uses."""
+    used = [*filter(None, read), *(_named(text)[1] for text in inputs or ())]
+    files = (x for x in used if isinstance(x, Path) or os.path.exists(x))  # Not built-in names.
+    taken = set(map(os.path.realpath, files))
+    for path in filter(None, written):
+        check_folder(path)
+        if (place := os.path.realpath(path)) in taken:
+            raise Error(f"this would overwrite {path}, which the command uses; name another file")
+        taken.add(place)
 
 
 @contextmanager

@@ -1,11 +1,11 @@
-"""Live progress and closing tables. Names from a file are shown as text, never as markup."""
+"""What the commands print. Names from a file are shown as text, never as markup."""
 
 from __future__ import annotations
 
 import json
 import sys
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, redirect_stdout
 from typing import TYPE_CHECKING, Any
 
@@ -13,6 +13,7 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
+from ansorlite.compiler.text import printable
 from ansorlite.errors import counted
 
 if TYPE_CHECKING:
@@ -21,11 +22,27 @@ if TYPE_CHECKING:
     from ansorlite.tasks.task import Task
 
 
-def console(*, stderr: bool = False) -> Console:
-    made = Console(stderr=stderr, markup=False, highlight=False, emoji=False)
-    if not made.is_terminal:
-        made.width = 160
-    return made
+def say(*lines: str, stderr: bool = False) -> None:
+    plain = (printable(part) for line in lines for part in line.split("\n"))
+    print(*plain, sep="\n", file=sys.stderr if stderr else sys.stdout)
+
+
+def show_table(
+    headings: Sequence[str], rows: Iterable[Sequence[object]], words: Container[int] = (0,)
+) -> None:
+    """The columns numbered in `words` may fold. The others have numbers."""
+    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
+    for number, heading in enumerate(headings):
+        if number in words:
+            table.add_column(heading, overflow="fold")
+        else:
+            table.add_column(heading, justify="right", no_wrap=True)
+    for row in rows:
+        table.add_row(*map(printable, row))
+    screen = Console(markup=False, highlight=False, emoji=False)
+    if not screen.is_terminal:
+        screen.width = 160
+    screen.print(table)
 
 
 def show_json(result: Any) -> None:
@@ -36,7 +53,7 @@ def show_result(result: Mapping[str, Any], text: str, as_json: bool) -> None:
     if as_json:
         show_json(result)
     else:
-        console().print(text, soft_wrap=True)
+        say(text)
 
 
 @contextmanager
@@ -44,14 +61,6 @@ def results_only() -> Iterator[None]:
     """What libraries print meanwhile goes to standard error."""
     with redirect_stdout(sys.stderr):
         yield
-
-
-def _table(first: str, *numbers: str) -> Table:
-    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
-    table.add_column(first, overflow="fold")
-    for heading in numbers:
-        table.add_column(heading, justify="right")
-    return table
 
 
 def _time(value: float | None, spread: float | None = None) -> str:
@@ -66,28 +75,19 @@ def before_and_after(report: Report | TaskReport) -> tuple[str, str]:
 
 
 def show_tasks(tasks: Sequence[Task]) -> None:
-    table = _table("task", "calls", "MFLOP", "key")
-    for task in tasks:
-        table.add_row(task.name, str(task.weight), f"{task.flops / 1e6:.2f}", task.key)
-    console().print(table)
+    rows = ((task.name, task.weight, f"{task.flops / 1e6:.2f}", task.key) for task in tasks)
+    show_table(["task", "calls", "MFLOP", "key"], rows)
 
 
 def show_coverage(parts: Sequence[Part]) -> None:
-    table = _table("run by", "nodes")
-    table.add_column("because", overflow="fold")
-    for part in parts:
-        table.add_row(part.engine, str(len(part.nodes)), "\n".join(part.causes))
-    console().print(table)
+    rows = ((part.engine, len(part.nodes), "; ".join(part.causes)) for part in parts)
+    show_table(["run by", "nodes", "because"], rows, words=(0, 2))
 
 
 def show_log(rows: Sequence[Mapping[str, Any]]) -> None:
-    table = _table("task or network", "GPU", "toolchain", "timed", "records", "failed", "best, us")
-    for row in rows:
-        words = (
-            str(row[name]) for name in ("name", "gpu", "toolchain", "timed", "records", "failed")
-        )
-        table.add_row(*words, _time(row["best_us"]))
-    console().print(table)
+    fields = "name", "gpu", "toolchain", "timed", "records", "failed"
+    cells = ((*(row[name] for name in fields), _time(row["best_us"])) for row in rows)
+    show_table(["task or network", "GPU", *fields[2:], "best, us"], cells, words=range(4))
 
 
 def tally(history: Sequence[Trial], seconds: float) -> str:
@@ -106,27 +106,34 @@ def show_kernel(result: Mapping[str, Any], history: Sequence[Trial]) -> None:
         lines.append("No GPU was used: nothing was measured, and nothing was written to a log.")
     else:
         lines.append("It was not timed.")
-    console().print("\n".join(lines), soft_wrap=True)
+    say(*lines)
 
 
-def _rivals(report: Report) -> Table:
-    table = _table("task", "library", "alone, us", "in the network")
-    for task, _ in report.shares:
-        for name, time in task.rivals:
-            verdict = "won" if task.schedule == name else "failed" if time is None else "lost"
-            table.add_row(task.name, name, _time(time), verdict)
-    return table
+def _show_rivals(report: Report) -> None:
+    rows = (
+        (task.name, name, _time(time), _verdict(task, name, time))
+        for task, _ in report.shares
+        for name, time in task.rivals
+    )
+    show_table(["task", "library", "alone, us", "in the network"], rows)
+
+
+def _verdict(task: TaskReport, library: str, time: float | None) -> str:
+    """The budget may end before a library has had its contest, so it need not have lost."""
+    if task.schedule == library:
+        return "won"
+    return "failed" if time is None else "not chosen"
 
 
 def show_report(report: Report) -> None:
-    kind, screen = report.kind, console()
-    table = _table("task", "calls", "trials", "share", f"before, us\n{kind}", f"after, us\n{kind}")
+    rows = []
     for task, share in report.shares:
-        counts = str(task.weight), str(task.trials), "-" if share is None else f"{share:.1%}"
-        table.add_row(task.name, *counts, *before_and_after(task))
-    screen.print(table)
+        part = "-" if share is None else f"{share:.1%}"
+        rows.append((task.name, task.weight, task.trials, part, *before_and_after(task)))
+    moments = (f"{moment}, us\n{report.kind}" for moment in ("before", "after"))
+    show_table(["task", "calls", "trials", "share", *moments], rows)
     if any(task.rivals for task in report.tasks):
-        screen.print(_rivals(report))
+        _show_rivals(report)
     lines = [tally(report.history, report.seconds)]
     times = "{} us before, {} us after".format(*before_and_after(report))
     if report.measured:
@@ -145,4 +152,4 @@ def show_report(report: Report) -> None:
     else:
         where = "" if report.measured else ", in the interpreter"
         lines.append(f"Error against onnxruntime: {report.error:.1e} (relative L2{where})")
-    screen.print("\n".join(lines), soft_wrap=True)
+    say(*lines)

@@ -1,21 +1,19 @@
 """The commands that look into a network."""
 
-import json
 import math
+import shlex
 import zipfile
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
-from rich import box
-from rich.table import Table
-from rich.text import Text
 
 import ansorlite as al
 from ansorlite.cli import arguments, display
 from ansorlite.cli.arguments import (
     Device,
+    Exit,
     Inputs,
     Json,
     KeepFp32,
@@ -25,18 +23,14 @@ from ansorlite.cli.arguments import (
     Shapes,
     Target,
 )
-from ansorlite.compiler.text import printable
 
 if TYPE_CHECKING:
     from ansorlite.compiler.diagnosis import Verdict
 
 app = typer.Typer()
 
-#: The exit status when a network was compared, and disagrees. Errors give 1 and bad usage 2.
-DISAGREES = 3
 
-
-@app.command()
+@app.command(short_help="Compare a network with onnxruntime.")
 def verify(
     network: Network,
     precision: Precision = None,
@@ -70,13 +64,13 @@ def verify(
         opened = replace(opened, given=None, seed=seed)
     verdict = examine(opened, machine, log, tolerance)
     if as_json:
-        typer.echo(json.dumps(_finite(asdict(verdict)), indent=2))
+        display.show_json(_finite(asdict(verdict)))
     else:
         _show_verdict(verdict)
-    raise typer.Exit(0 if verdict.agrees else DISAGREES)
+    raise typer.Exit(0 if verdict.agrees else Exit.WRONG)
 
 
-@app.command()
+@app.command(short_help="Show where a network's time goes.")
 def profile(
     network: Annotated[
         str, typer.Argument(help="A saved model, an ONNX file or a built-in network.")
@@ -98,12 +92,10 @@ def profile(
     """
     from ansorlite.compiler.machine import machine_for
 
-    arguments.check_folder(csv)
-    arguments.check_folder(trace)
+    arguments.check_outputs([csv, trace], [network, log], inputs)
     machine = machine_for(device, target)
     if trace is not None and not machine.has_gpu:
         raise al.Error("--trace needs a GPU: without one nothing is measured")
-    given: Any = arguments.read_inputs(inputs, arguments.input_names(network))
     if network.endswith(".ansor") or _is_saved_model(network):
         if precision or keep_fp32 or log or shapes or target:
             raise al.Error(
@@ -111,11 +103,13 @@ def profile(
                 "and --target are for a network"
             )
         model = al.load(network, device=device)
+        given: Any = arguments.read_inputs(inputs, lambda: model.inputs)
     else:
         from ansorlite.compiler.building import compiled
         from ansorlite.compiler.network import open_network
         from ansorlite.plan import log as logs
 
+        given = arguments.read_inputs(inputs, arguments.input_names(network))
         sizes = arguments.read_shapes(shapes)
         opened = open_network(network, given, sizes, precision, keep_fp32=keep_fp32)
         records = logs.Log(log, must_exist=True, tasks=opened.program.task_keys)
@@ -128,8 +122,8 @@ def profile(
     if as_json:
         typer.echo(found.to_json())
     else:
-        _show_table(*found._table(), words=4)
-        _say(found._summary())
+        display.show_table(*found._table(), words=range(4))
+        display.say(found._summary())
 
 
 def _is_saved_model(path: str) -> bool:
@@ -149,43 +143,27 @@ def _finite(value: Any) -> Any:
     return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
-def _say(line: str) -> None:
-    display.console().print(Text(printable(line)), soft_wrap=True)
-
-
-def _show_table(headings: list[str], rows: list[list[str]], words: int) -> None:
-    """The first columns have words, which may fold, and the others numbers."""
-    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
-    for number, heading in enumerate(headings):
-        is_words = number < words
-        justify: Any = "left" if is_words else "right"
-        table.add_column(heading, justify=justify, overflow="fold", no_wrap=not is_words)
-    for row in rows:
-        table.add_row(*(Text(printable(cell)) for cell in row))
-    display.console().print(table)
-
-
 def _show_verdict(verdict: "Verdict") -> None:
-    import shlex
-
     rows = [
         [x.tensor, f"{x.error:.1e}", f"{x.worst:.1e}", "yes" if x.agrees else "NO"]
         for x in verdict.outputs
     ]
-    _show_table(["output", "error", "worst element", "agrees"], rows, words=1)
+    display.show_table(["output", "error", "worst element", "agrees"], rows)
     word = "agree with" if all(x.agrees for x in verdict.outputs) else "DIFFER from"
-    _say(f"On {verdict.ran_on}, the outputs {word} onnxruntime's (limit {verdict.tolerance:g}).")
+    display.say(
+        f"On {verdict.ran_on}, the outputs {word} onnxruntime's (limit {verdict.tolerance:g})."
+    )
     if not verdict.repeatable:
-        _say("A second run on the same inputs gave other bits.")
+        display.say("A second run on the same inputs gave other bits.")
     if verdict.note:
-        _say(f"No tensor can be named: {verdict.note}")
+        display.say(f"No tensor can be named: {verdict.note}")
     if first := verdict.first:
-        _say(
+        display.say(
             f"First to diverge: tensor {first.tensor!r} of {first.operator} node {first.node!r}, "
             f"with an error of {first.error:.1e} and a worst element of {first.worst:.1e}."
         )
-        _say(f"Launch {first.launch} computes it, from the nodes {list(first.fused_nodes)}.")
-        _say(f"Cause: {first.cause}; {first.detail}.")
+        display.say(f"Launch {first.launch} computes it, from the nodes {list(first.fused_nodes)}.")
+        display.say(f"Cause: {first.cause}; {first.detail}.")
         if first.keep_fp32:
             flags = (shlex.quote(f"--keep-fp32={name}") for name in first.keep_fp32)
-            _say(f"Try --precision bf16, or: {' '.join(flags)}")
+            display.say(f"Try --precision bf16, or: {' '.join(flags)}")

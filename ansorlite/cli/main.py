@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict
+from importlib import metadata
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -15,6 +16,7 @@ import ansorlite as al
 from ansorlite.cli import arguments, display, inspecting, logs
 from ansorlite.cli.arguments import (
     Device,
+    Exit,
     Fallback,
     Inputs,
     Json,
@@ -28,6 +30,7 @@ from ansorlite.cli.arguments import (
     Target,
     Vendor,
 )
+from ansorlite.compiler.text import printable
 from ansorlite.errors import WrongAnswer
 from ansorlite.search.progress import live_progress
 from ansorlite.search.signals import stoppable
@@ -44,25 +47,39 @@ For example:
 Exit status: 0 done, 1 an error, 2 a malformed command line, 3 a wrong answer,
 130 or 143 stopped by Ctrl-C or SIGTERM.
 """
-_ERROR, _WRONG, _SIGNALLED = 1, 3, 128
 
 app = typer.Typer(help=_HELP, no_args_is_help=True, **_PLAIN)  # type: ignore[arg-type]
 app.add_typer(inspecting.app)
 app.add_typer(logs.app, name="log")
 
 
-@app.command()
+def _show_version(is_asked: bool) -> None:
+    if is_asked:
+        display.say(f"ansorlite {metadata.version('ansorlite')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _common(
+    _: Annotated[
+        bool, typer.Option("--version", callback=_show_version, help="Show the version and exit.")
+    ] = False,
+) -> None:
+    pass
+
+
+@app.command(short_help="Tune networks or one operator, check the answers, and save.")
 def tune(
     networks: Annotated[
         list[str] | None,
         typer.Argument(
-            metavar="NETWORK...",
+            metavar="NETWORK",
             help="ONNX files or built-in networks (tiny, resnet18, resnet50, mobilenet_v2, bert, "
             "gpt2, vit_b_16), or one operator (matmul, conv2d, attention, softmax, layer_norm).",
         ),
     ] = None,
     named: Annotated[
-        list[str] | None, typer.Option("--network", help="The same as NETWORK.")
+        list[str] | None, typer.Option("--network", metavar="NETWORK", help="The same as NETWORK.")
     ] = None,
     trials: Annotated[
         int | None, typer.Option("--trials", "--n-trials", help="Stop after this many new trials.")
@@ -167,6 +184,7 @@ def tune(
             precision=precision,
             log=log,
             load_log=load_log,
+            cost_model=cost_model,
             flush_cache=flush_cache,
             output=output,
             device=device,
@@ -180,10 +198,10 @@ def tune(
         show, stop = tuning.tune(request, options)
     show(as_json)
     if stop is not None:
-        raise typer.Exit(_SIGNALLED + stop)
+        raise typer.Exit(Exit.SIGNALLED + stop)
 
 
-@app.command("compile")
+@app.command("compile", short_help="Build a network without tuning, and save it.")
 def compile_network(
     network: Network,
     precision: Precision = None,
@@ -204,7 +222,7 @@ def compile_network(
     For example: ansorlite compile net.onnx --precision fp16 --log net.jsonl -o net.ansor
     """
     path = output or arguments.model_path(network)
-    arguments.check_folder(path)
+    arguments.check_outputs([path], [network, log], inputs)
     with display.results_only():
         model = al.compile(
             network,
@@ -248,7 +266,7 @@ def run(
       ansorlite run net.ansor --inputs x.npy -o y.npy
       ansorlite run bert.ansor --inputs ids=a.npy --inputs mask=b.npy -o out.npz
     """
-    arguments.check_folder(output)
+    arguments.check_outputs([output], [model], inputs)
     loaded = al.load(model, device=device)
     if output is not None and output.suffix == ".npy" and len(loaded.outputs) != 1:
         raise al.Error(f"an .npy file holds one array; name an .npz file for {loaded.outputs}")
@@ -258,7 +276,7 @@ def run(
     if output is not None:
         arguments.write_arrays(output, results)
     found = {name: {"dtype": str(y.dtype), "shape": list(y.shape)} for name, y in results.items()}
-    lines = (f"{name}: {y['dtype']}{y['shape']}" for name, y in found.items())
+    lines = (f"{printable(name)}: {y['dtype']}{y['shape']}" for name, y in found.items())
     result = {"saved": output and str(output), "outputs": found}
     display.show_result(result, "\n".join(lines), as_json)
 
@@ -296,11 +314,11 @@ def _stoppable() -> Iterator[None]:
             yield
     except al.Interrupted as stop:
         print("Stopped before there was a result to save.", file=sys.stderr)
-        raise typer.Exit(_SIGNALLED + stop.signal) from None
+        raise typer.Exit(Exit.SIGNALLED + stop.signal) from None
 
 
 def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
-    print(f"warning: {message}", file=sys.stderr)
+    display.say(f"warning: {message}", stderr=True)
 
 
 def _run(commands: typer.Typer) -> None:
@@ -308,10 +326,10 @@ def _run(commands: typer.Typer) -> None:
     try:
         commands()
     except al.Error as error:
-        display.console(stderr=True).print(f"error: {error}", soft_wrap=True)
-        sys.exit(_WRONG if isinstance(error, WrongAnswer) else _ERROR)
+        display.say(f"error: {error}", stderr=True)
+        sys.exit(Exit.WRONG if isinstance(error, WrongAnswer) else Exit.ERROR)
     except SystemExit as end:
-        if isinstance(end.code, int) and end.code > _SIGNALLED:
+        if isinstance(end.code, int) and end.code > Exit.SIGNALLED:
             sys.stdout.flush()
             os._exit(end.code)  # Python would wait for onnxruntime's thread to finish its run.
         raise

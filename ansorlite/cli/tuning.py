@@ -43,6 +43,7 @@ class Request:
     precision: str | None
     log: Path | None
     load_log: Path | None
+    cost_model: Path | None
     flush_cache: bool
     output: Path | None
     device: str | None
@@ -145,7 +146,7 @@ def _operator(request: Request, options: Options, curve: _Curve) -> Outcome:
             return display.show_json(result)
         display.show_kernel(result, kernel.history)
         if path is not None:
-            display.console().print(f"Saved {path}")
+            display.say(f"Saved {path}")
 
     return show, stop
 
@@ -220,12 +221,12 @@ def _networks(request: Request, options: Options, curve: _Curve) -> Outcome:
             return display.show_json({"networks": [_as_json(*row) for row in rows], **common})
         for name, model, path in rows:
             if len(rows) > 1:
-                display.console().print(f"\n{name}")
+                display.say(f"\n{name}")
             if model.report:
                 display.show_report(model.report)
             if request.providers or request.vendor:
                 display.show_coverage(model.coverage)
-            display.console().print(f"Saved {path}")
+            display.say(f"Saved {path}")
 
     return show, stop
 
@@ -270,18 +271,18 @@ def _model_paths(request: Request) -> list[Path]:
     own = list(map(arguments.model_path, request.names))
     if len(own) == 1:
         return [request.output or own[0]]
-    if request.output is not None and not request.output.is_dir():
-        raise Error(f"with several networks --output is a folder, and {request.output} is none")
     if len(set(own)) < len(own):
         raise Error("two of the networks would be saved under one name; rename one of the files")
+    try:
+        (request.output or Path()).mkdir(exist_ok=True)
+    except OSError as error:
+        raise Error(
+            f"with several networks --output is a folder, and {request.output} cannot be one: "
+            f"{error.strerror}"
+        ) from error
     return [(request.output or Path()) / path for path in own]
 
 
 def _check_outputs(paths: Sequence[Path], request: Request) -> None:
-    read = {Path(p).resolve() for p in (request.log, request.load_log, *request.names) if p}
-    if request.report is not None and request.report.resolve() in map(Path.resolve, paths):
-        raise Error(f"--report and --output both name {request.report}")
-    for flag, path in [*(("--output", path) for path in paths), ("--report", request.report)]:
-        arguments.check_folder(path)
-        if path is not None and path.resolve() in read:
-            raise Error(f"{flag} would overwrite {path}, which this run uses; name another file")
+    read = *request.names, request.log, request.load_log, request.cost_model
+    arguments.check_outputs([*paths, request.report], read, request.inputs)

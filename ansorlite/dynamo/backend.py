@@ -142,7 +142,7 @@ class _Graph:
             model = al.tune_network(network, **options)
             self._tuned.add(sizes)
             return model
-        if has_budget and not os.path.exists(options["log"]):  # Without a GPU none is written.
+        if has_budget and not os.path.getsize(options["log"]):  # Without a GPU it stays empty.
             options |= {"log": None, "vendor": False}
         return al.compile(network, **{k: v for k, v in options.items() if k not in _TUNING})
 

@@ -18,6 +18,7 @@ from ansorlite.frontend.limits import check_structure
 Source: TypeAlias = "str | os.PathLike[str] | bytes | onnx.ModelProto"
 
 _POINTER = b"version https://git-lfs"
+_ZIP = b"PK\x03\x04"
 
 
 def read(source: Source) -> onnx.ModelProto:
@@ -66,6 +67,10 @@ def _content(path: Path, start: int = 0, length: int | None = None) -> bytes:
 def _parsed(content: bytes, label: str) -> onnx.ModelProto:
     if content.startswith(_POINTER):
         raise Error(f"{label} is a Git LFS pointer; fetch the file with `git lfs pull`")
+    if content.startswith(_ZIP):
+        raise Error(
+            f"{label} is a zip file, as a saved model or a PyTorch checkpoint is; give an ONNX file"
+        )
     try:
         return onnx.load_model_from_string(content)
     except DecodeError as error:

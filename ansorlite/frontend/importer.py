@@ -128,7 +128,7 @@ def _refusals_among(nodes: Sequence[Node], library: Library) -> Refusals:
 
 def wanted_outputs(model: onnx.ModelProto, outputs: Sequence[str] | None) -> list[str]:
     names = [output.name for output in model.graph.output]
-    if outputs is not None and (not outputs or not set(outputs) <= set(names)):
+    if outputs is not None and (not outputs or any(name not in names for name in outputs)):
         raise Error(f"outputs must be some of {names}, not {list(outputs)}")
     return [name for name in names if outputs is None or name in outputs]
 

@@ -156,7 +156,10 @@ def open_dimensions(inputs: Sequence[Port]) -> list[str]:
 def symbolic_shapes(inputs: Sequence[Port], ranges: Mapping[str, Range]) -> dict[str, Shape]:
     """Each input's shape, with a symbol for every dimension that has a range."""
     if missing := [name for name in open_dimensions(inputs) if not has_range(name, ranges)]:
-        raise Error(f"the sizes of {missing} are not known; give them in shapes, or sample inputs")
+        raise Error(
+            f"the sizes of {missing} are not known; give them in shapes, which on the command "
+            "line is --shape NAME=SIZE, or give sample inputs"
+        )
     words: dict[str, str] = {}
     for name in ranges:  # Kernels and saved models take only plain names.
         word = re.sub(r"\W|^(?=\d)", "_", name, flags=re.ASCII)

@@ -6,6 +6,7 @@ The functions of scalars take elements (`x[i, j]`) or whole tensors.
 from __future__ import annotations
 
 from collections.abc import Callable
+from numbers import Integral
 from typing import Any
 
 from ansorlite.errors import Error
@@ -64,6 +65,8 @@ def softmax(x: Tensor, axis: int | list[int] = -1) -> Tensor:
 
 def symbol(name: str, low: int, high: int) -> Ix:
     """An extent from `low` to `high`, which a kernel takes from the shapes of its inputs."""
-    if not (name.isascii() and name.isidentifier()) or not 0 <= low <= high:
+    is_plain = isinstance(name, str) and name.isascii() and name.isidentifier()
+    are_whole = all(isinstance(end, Integral) for end in (low, high))
+    if not (is_plain and are_whole and 0 <= low <= high):
         raise Error(f"a symbol needs a plain name and 0 <= low <= high, not {(name, low, high)}")
-    return Symbol(name, low, high).index
+    return Symbol(name, int(low), int(high)).index

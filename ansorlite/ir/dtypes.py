@@ -7,7 +7,7 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from ansorlite.errors import Error, Unsupported
+from ansorlite.errors import Error, Unsupported, expect
 
 HALVES = ("float16", "bfloat16")
 FLOATS = (*HALVES, "float32", "float64")
@@ -19,13 +19,14 @@ PRECISIONS = {"fp32": "float32", "tf32": "float32", "fp16": "float16", "bf16": "
 
 
 def checked(dtype: str) -> str:
+    expect("a type", dtype, str, "a name such as 'float16'")
     if dtype not in ALL:
         raise Unsupported(f"the type {dtype} is not supported; the types are {', '.join(ALL)}")
     return dtype
 
 
 def checked_precision(precision: str | None) -> str | None:
-    if precision is not None and precision not in PRECISIONS:
+    if precision not in (None, *PRECISIONS):
         raise Error(f"unknown precision {precision!r}; choose from {', '.join(PRECISIONS)}")
     return precision
 

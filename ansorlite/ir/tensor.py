@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from ansorlite.errors import Error
+from ansorlite.errors import Error, expect
 from ansorlite.ir import dtypes
 from ansorlite.ir.expr import (
     Apply,
@@ -199,6 +199,7 @@ def _is_view(body: Expr, paddings: int = 4) -> bool:
 
 
 def _checked_shape(shape: Iterable[Ix]) -> Shape:
+    expect("a shape", shape, Iterable, "a list of sizes")
     extents = tuple(int(e) if isinstance(e, np.integer) else e for e in shape)
     if not all(isinstance(e, int | Index) and not free(e) and bounds(e)[0] >= 0 for e in extents):
         raise Error(f"{list(extents)} is not a shape: sizes are integers or symbols, from 0 up")

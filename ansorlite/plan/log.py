@@ -112,6 +112,11 @@ class Log:
         self._write(line_of(record))
         self._keep(record)
 
+    def create(self) -> None:
+        """For a run that writes no record: the commands that follow it will name the file."""
+        if self.path is not None and not self.path.exists():
+            self._write("")
+
     def check_writable(self) -> None:
         self._write("")
         if self.path is not None:

@@ -107,7 +107,8 @@ def load(path: Path) -> Package | Shared:
     except MemoryError:
         raise
     except Exception as error:  # Zip, JSON and safetensors each fail in many ways of their own.
-        raise Error(f"{path} is not a saved model, or is damaged: {error}") from error
+        advice = "; compile or tune an ONNX file first" * (path.suffix == ".onnx")
+        raise Error(f"{path} is not a saved model, or is damaged: {error}{advice}") from error
     raise Error(
         f"{path} has format {manifest['ansorlite']}, and this version of ansorlite "
         f"reads up to {FORMAT}: upgrade it"

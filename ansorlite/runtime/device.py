@@ -104,7 +104,7 @@ def grid_of(spec: KernelSpec, sizes: Mapping[str, int]) -> tuple[int, int]:
 
 def open_device(name: str | None) -> Device:
     """The default is the current GPU if there is one, and else the interpreter."""
-    name = str(name or ("cuda" if torch.cuda.is_available() else "cpu"))
+    name = ("cuda" if torch.cuda.is_available() else "cpu") if name is None else str(name)
     if name == "cpu":
         from ansorlite.runtime.interpreter import Interpreter
 

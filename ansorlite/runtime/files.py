@@ -5,6 +5,7 @@ Whoever uses one holds a lock on it. The lock ends with its process, so a free o
 
 from __future__ import annotations
 
+import errno
 import fcntl
 import glob
 import os
@@ -25,6 +26,8 @@ _SCRATCH = "ansorlite-run-"
 @contextmanager
 def replacing(path: Path, *, tidy: bool = True) -> Iterator[BinaryIO]:
     """The old file stays as it was unless the new one is written to its end."""
+    if not path.name:
+        raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR))
     if tidy:
         sweep(path.parent, f".{glob.escape(path.name)}{PARTIAL}")
 

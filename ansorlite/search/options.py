@@ -7,6 +7,7 @@ import os
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import KW_ONLY, dataclass, field
+from numbers import Integral
 
 from ansorlite.compiler.report import Status, Trial
 from ansorlite.cost_model.model import Adapted, CostModel, OwnModel
@@ -52,15 +53,15 @@ class Options:
     def __post_init__(self) -> None:
         check_strategy(self.scheduler)
         by_sketch(self.rules)
-        expect("trials_per_round", self.trials_per_round, int, "a whole number")
-        if not (isinstance(self.seed, int) and abs(self.seed) < 2**63):
+        expect("trials_per_round", self.trials_per_round, Integral, "a whole number")
+        if not (isinstance(self.seed, Integral) and abs(self.seed) < 2**63):
             raise Error(f"seed must be a whole number of at most 63 bits, not {self.seed!r}")
         for name in "progress", "policy", "on_trial":
             if not (getattr(self, name) is None or callable(getattr(self, name))):
                 raise Error(f"{name} must be a function or a class, not {getattr(self, name)!r}")
         for name, least in ("trials", 0), ("early_stopping", 1), ("trials_per_round", 1):
             value = getattr(self, name)
-            if value is not None and not (isinstance(value, int) and value >= least):
+            if value is not None and not (isinstance(value, Integral) and int(value) >= least):
                 raise Error(f"{name} must be a whole number from {least} up, not {value!r}")
         if self.seconds is not None and not (
             isinstance(self.seconds, int | float) and self.seconds > 0

@@ -115,6 +115,8 @@ def schedule_all(tasks: Sequence[Task], site: Site, log: Log, options: Options) 
 
     if site.measures:
         log.check_writable()
+    else:
+        log.create()
     try:
         with hired(target, site.gpus, options.limits) as workers:
             binaries = workers.binaries

@@ -144,6 +144,8 @@ def _tune_parts(
     run = Run(networks, site, log, options)
     if site.measures:
         log.check_writable()
+    else:
+        log.create()
     side = ThreadPoolExecutor(1, "onnxruntime")
     try:
         options.tell("starting workers")

@@ -5,6 +5,7 @@ import numpy as np
 import onnx
 import pytest
 
+from ansorlite.cli.main import main
 from support.graphs import model_of, normal
 
 X, W = normal(4, 40), normal(40, 24)
@@ -65,3 +66,31 @@ def test_an_error_is_one_message_without_a_traceback(ansorlite, line, message):
     stderr = ansorlite(line, status=1).stderr
     assert message in stderr
     assert "Traceback" not in stderr
+
+
+def test_names_from_a_file_cannot_steer_the_terminal(tmp_path, monkeypatch, capsys):
+    name = "\x1b[2J[bold]"
+    file = model_of("y = custom.F(x)", {"x": X})
+    file.graph.node[0].op_type = file.graph.node[0].output[0] = file.graph.output[0].name = name
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("warnings.showwarning", None)  # The command replaces it.
+    onnx.save(file, "unknown.onnx")
+    body = [onnx.helper.make_node("Relu", ["a"], ["b"])]
+    function = file.functions.add(domain="custom", name=name, input=["a"], output=["b"], node=body)
+    function.opset_import.add(version=17)
+    function.attribute_proto.append(onnx.helper.make_attribute("unused", 1))
+    onnx.save(file, "net.onnx")
+    np.save("given.npy", X)
+    for line, status in (
+        ("tasks unknown.onnx", 1),
+        ("tasks net.onnx", 0),
+        ("compile net.onnx --device cpu && run net.ansor --device cpu --inputs given.npy", 0),
+        ("profile net.ansor --device cpu --inputs given.npy", 0),
+    ):
+        for command in line.split(" && "):
+            monkeypatch.setattr(sys, "argv", ["ansorlite", *command.split()])
+            with pytest.raises(SystemExit) as end:
+                main()
+            assert end.value.code == status
+        shown = "".join(capsys.readouterr())
+        assert "\x1b" not in shown and r"\x1b[2J[bold]" in shown

@@ -34,6 +34,7 @@ def ansorlite(tmp_path, monkeypatch):
     for name, file in FILES.items():
         onnx.save(file, f"{name}.onnx")
     np.save("sample.npy", X)
+    np.savez("sample.npz", x=X)
 
     def run(line, as_json=True):
         words = [*line.split(), *["--json"] * as_json]
@@ -44,8 +45,7 @@ def ansorlite(tmp_path, monkeypatch):
     return run
 
 
-def test_several_networks_share_their_tasks_and_each_is_saved(ansorlite, tmp_path):
-    (tmp_path / "out").mkdir()
+def test_several_networks_share_their_tasks_and_each_is_saved(ansorlite):
     options = "--batch-size 4 --device cpu --precision fp16 --log log.jsonl"
     result = ansorlite(f"tune a.onnx b.onnx c.onnx --trials 24 -o out {options}")
     log = Log("log.jsonl")
@@ -105,6 +105,14 @@ def test_inputs_come_from_npy_files_by_name(ansorlite, monkeypatch):
         ("tune matmul a.onnx", "tuned on its own"),
         ("tune a.onnx b.onnx -o a.onnx", "--output is a folder"),
         ("tune a.onnx --log x.jsonl -o x.jsonl", "would overwrite x.jsonl"),
+        ("tune a.onnx --inputs x=sample.npy --report sample.npy", "would overwrite sample.npy"),
+        ("tune a.onnx -o same --report ./same", "would overwrite same"),
+        ("compile a.onnx -o a.onnx", "would overwrite a.onnx"),
+        ("compile a.onnx --log x.jsonl -o x.jsonl", "would overwrite x.jsonl"),
+        ("run a.ansor --inputs sample.npy -o sample.npy", "would overwrite sample.npy"),
+        ("profile a.onnx --csv a.onnx", "would overwrite a.onnx"),
+        ("run a.onnx", "compile or tune an ONNX file first"),
+        ("verify sample.npz", "is a zip file"),
         ("tune two.onnx a.onnx", r"a\.onnx: the sizes of \['batch'\]"),
         ("tasks two.onnx --inputs sample.npy", "as --inputs NAME=sample.npy"),
         ("tasks a.onnx --inputs gone.npy", "cannot read gone.npy: No such file"),

@@ -67,6 +67,7 @@ def test_outputs_that_are_not_wanted_are_not_computed():
         (lambda m: m.run({"x": X}, out={"z": X}), r"must have the shape \[20, 24\]"),
         (lambda m: m.run({"x": X}, out={"a": X.T.copy().T}), "writable and contiguous"),
         (lambda m: m.save("/no/such/folder/net.ansor"), "cannot save the model"),
+        (lambda m: m.save("."), "cannot save the model"),
     ],
 )
 def test_a_bad_call_is_an_error_that_names_the_cause(call, message):

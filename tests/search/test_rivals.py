@@ -66,7 +66,8 @@ def test_the_command_says_where_libraries_won(options, tmp_path):
     (tmp_path / "net.onnx").write_bytes(FILE.SerializeToString())
     line = f"tune {tmp_path}/net.onnx --vendor --trials 16 --device cpu -o {tmp_path}/net.ansor"
     rows = [row.split() for row in CliRunner().invoke(app, line).stdout.splitlines()]
-    assert {("cuBLAS", "1.00", "won"), ("cuDNN", "1.00", "lost")} <= {tuple(r[-3:]) for r in rows}
+    assert ["cuBLAS", "1.00", "won"] in [row[-3:] for row in rows]
+    assert ["cuDNN", "1.00", "not", "chosen"] in [row[-4:] for row in rows]
     assert ["cuBLAS", "1"] in rows
     assert engines(al.load(tmp_path / "net.ansor", device="cpu"))["m"] == "cuBLAS"
 

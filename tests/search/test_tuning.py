@@ -114,7 +114,7 @@ def test_a_space_that_is_used_up_ends_the_run(ray, monkeypatch):
     np.testing.assert_array_equal(kernel(np.arange(64, dtype=np.float32)), np.arange(1, 65))
 
 
-def test_without_a_gpu_times_are_predicted_and_no_log_is_written(ray, tmp_path):
+def test_without_a_gpu_times_are_predicted_and_the_log_stays_empty(ray, tmp_path):
     log = tmp_path / "log.jsonl"
     model = al.tune_network(NETWORK, precision="fp16", log=log, device="cpu", target="a100")
     report = model.report
@@ -126,7 +126,9 @@ def test_without_a_gpu_times_are_predicted_and_no_log_is_written(ray, tmp_path):
     kernel = al.auto_schedule(al.tasks.softmax(8, 40), log=log, device="cpu")
     assert kernel.latency_us is None
     assert kernel.predicted_us > 0
-    assert not log.exists()
+    assert log.read_text() == ""
+    with pytest.warns(UserWarning, match="has no record of this network"):
+        al.compile(NETWORK, log=log, device="cpu")
 
 
 @pytest.mark.gpu
@@ -152,6 +154,11 @@ def test_a_network_that_overflows_its_precision_is_refused(ray):
         ({"target": "v100"}, "unknown target"),
         ({"precision": "int8"}, "unknown precision"),
         ({"device": "tpu"}, "unknown device"),
+        ({"device": 0}, "unknown device"),
+        ({"precision": ["fp16"]}, "unknown precision"),
+        ({"outputs": [["y"]]}, "outputs must be some of"),
+        ({"seed": None}, "seed must be a whole number"),
+        ({"log": "/no/such/folder/log.jsonl"}, "cannot write to the log"),
     ],
 )
 def test_bad_options_are_refused_before_any_work(options, message):
