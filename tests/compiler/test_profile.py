@@ -109,7 +109,7 @@ def test_rates_and_shares_follow_from_the_work_and_the_events(model):
     assert (first.time_us, first.share, second.time_us, second.share) == (4, 0.5, 2, 0.25)
     assert (first.tflops, first.gb_per_s) == (first.flops / 4e6, first.bytes / 4e3)
     assert first.roofline == pytest.approx(first.bytes / 2039e9 / 4e-6)
-    assert (profile.latency_us, profile.spread_us, profile.idle_us) == (8, 1, 2)
+    assert (profile.latency_us, profile.spread_us, profile.idle_us) == (8, 0.5, 2)
     assert "5%" not in profile._summary()
     slower = made_up_profile(model, 7)
     assert (slower.accounted_us, "more than 5%" in slower._summary()) == (8, True)

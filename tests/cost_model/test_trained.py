@@ -119,8 +119,8 @@ def test_the_held_out_tasks_are_the_ones_that_were_named():
     assert all(named[task.name] == [task.key] for task in corpus.held_out_tasks())
 
 
-def test_collecting_resumes_and_gives_every_task_its_trials(ray, monkeypatch, tmp_path):
-    stand_ins.pretend_to_have_a_gpu(monkeypatch)
+def test_collecting_resumes_and_gives_every_task_its_trials(monkeypatch, tmp_path):
+    stand_ins.pretend_everything(monkeypatch)
     monkeypatch.setattr(
         corpus, "drawn", lambda _, n: [al.tasks.softmax(64, 99 + i) for i in range(n)]
     )

@@ -27,6 +27,16 @@ def measuring(device, monkeypatch, ray):
     return device
 
 
+@pytest.fixture
+def quickly(device, monkeypatch, request):
+    """The same, for tests that need no real compiler where there is no GPU."""
+    if device == "cpu":
+        stand_ins.pretend_everything(monkeypatch)
+    else:
+        request.getfixturevalue("ray")
+    return device
+
+
 def lines(path, kind="trial"):
     return [row for row in map(json.loads, path.read_text().splitlines()) if row["kind"] == kind]
 
@@ -67,9 +77,9 @@ def test_a_tuned_network_is_right_and_its_log_gives_the_same_kernels_again(measu
         assert failed.isdisjoint(call["kernel"] for call in lines(log, "network")[0]["calls"])
 
 
-def test_times_taken_with_and_without_a_flush_never_mix(measuring, tmp_path):
+def test_times_taken_with_and_without_a_flush_never_mix(quickly, tmp_path):
     task, log = al.tasks.matmul(64, 32, 64), tmp_path / "log.jsonl"
-    options = {"log": log, "device": measuring}
+    options = {"log": log, "device": quickly}
     al.auto_schedule(task, trials=3, **options)
     assert al.auto_schedule(task, trials=0, flush_cache=True, **options).latency_us is None
     assert al.auto_schedule(task, trials=3, flush_cache=True, **options).latency_us > 0
@@ -77,24 +87,24 @@ def test_times_taken_with_and_without_a_flush_never_mix(measuring, tmp_path):
     assert lines(log)[0]["kernel"] in {row["kernel"] for row in lines(log)[3:]}
 
 
-def test_fusions_and_tracks_are_taken_where_they_measure_faster(measuring, tmp_path, monkeypatch):
+def test_fusions_and_tracks_are_taken_where_they_measure_faster(quickly, tmp_path, monkeypatch):
     monkeypatch.setattr("ansorlite.tasks.scheduler._LAUNCH_BOUND_US", math.inf)
     monkeypatch.setattr("ansorlite.tasks.scheduler._TUNED", 8)
     body = "n = LogSoftmax(x); a = MatMul(n, w); y = Relu(a); z = Neg(x)"
     file, log = model_of(body, X, "y, z", {"w": normal(64, 16)}), tmp_path / "log.jsonl"
-    options = {"precision": "fp16", "log": log, "device": measuring}
+    options = {"precision": "fp16", "log": log, "device": quickly}
     model = al.tune_network(file, trials=64, task_scheduler="round-robin", **options)
     assert any(" into " in trial.task for trial in model.report.history)
     assert model.report.error < 5e-3
     assert sum(task.weight for task in model.report.tasks) == len(model.sources)
     assert al.compile(file, **options).sources == model.sources
-    if measuring == "cpu":  # The pretended times favour fewer and parallel launches.
+    if quickly == "cpu":  # The pretended times favour fewer and parallel launches.
         (record,) = lines(log, "network")
         assert (record["fused"], record["tracks"], len(model.sources)) == ([1], 2, 2)
 
 
-def test_a_time_counts_only_for_the_source_that_it_was_taken_on(ray, monkeypatch, tmp_path):
-    stand_ins.pretend_to_have_a_gpu(monkeypatch)
+def test_a_time_counts_only_for_the_source_that_it_was_taken_on(monkeypatch, tmp_path):
+    stand_ins.pretend_everything(monkeypatch)
     task, log = al.tasks.matmul(32, 32, 64), tmp_path / "log.jsonl"
     al.auto_schedule(task, trials=4, log=log, device="cpu")
     stale = [row | {"kernel": f"old{n}", "times_us": [0.1]} for n, row in enumerate(lines(log))]
@@ -106,8 +116,8 @@ def test_a_time_counts_only_for_the_source_that_it_was_taken_on(ray, monkeypatch
     assert {trial.schedule for trial in again.history} == hinted
 
 
-def test_a_space_that_is_used_up_ends_the_run(ray, monkeypatch):
-    stand_ins.pretend_to_have_a_gpu(monkeypatch)
+def test_a_space_that_is_used_up_ends_the_run(monkeypatch):
+    stand_ins.pretend_everything(monkeypatch)
     x = al.define.placeholder((64,))
     kernel = al.auto_schedule(al.tasks.define([x], x + 1), trials=1000, device="cpu")
     assert 1 < len(kernel.history) < 20

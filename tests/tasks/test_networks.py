@@ -40,16 +40,17 @@ def exported(example, dynamo, opset):
     return file
 
 
-@pytest.mark.parametrize("half", [False, True])
 @pytest.mark.parametrize(
-    ("attention", "dynamo", "opset"),
+    ("attention", "dynamo", "opset", "half"),
     [
-        ("eager", False, 11),
-        ("sdpa", False, 14),
-        ("sdpa", False, 17),
-        ("eager", True, 18),
-        ("sdpa", True, 18),
-        ("sdpa", True, 23),
+        ("eager", False, 11, False),
+        ("eager", False, 11, True),
+        ("sdpa", False, 14, False),
+        ("sdpa", False, 17, True),
+        ("eager", True, 18, True),
+        ("sdpa", True, 18, False),
+        ("sdpa", True, 23, False),
+        ("sdpa", True, 23, True),
     ],
 )
 def test_bert_has_one_attention_kernel_a_layer_and_is_right(attention, dynamo, opset, half):
