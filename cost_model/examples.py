@@ -23,6 +23,7 @@ Array = np.ndarray[Any, np.dtype[np.float32]]
 
 COLUMNS = ("log_estimate", *NAMES)
 _FAILURE = 4.0  # A failed kernel is learnt as this many times slower than its task's best.
+_FORGIVEN = 0.9  # Of the error that a task's trials share. The rest keeps predicted times near.
 
 
 def describe(nest: Nest) -> Array:
@@ -71,8 +72,14 @@ def fit(
     start: Callable[[Array], Array],
     settings: Mapping[str, Any],
     trees: int,
+    *,
+    for_ranking: bool = False,
 ) -> xgboost.Booster | None:
-    """Trees for what `start` misses of the logarithm of the time, caring most for fast kernels."""
+    """Trees for what `start` misses of the logarithm of the time, caring most for fast kernels.
+
+    `for_ranking` is for many tasks. It counts little of an error that all of a task's trials share,
+    which changes no choice, and keeps a task with many trials from drowning the others.
+    """
     best: dict[str, float] = {}
     for example in examples:
         if example.latency_us is not None:
@@ -82,7 +89,16 @@ def fit(
     rows = np.stack([example.row for example in usable])
     fastest = np.array([best[example.task] for example in usable])
     times = np.array([example.latency_us or _FAILURE * best[example.task] for example in usable])
-    data = xgboost.DMatrix(
-        rows, np.log(times), weight=fastest / times, base_margin=start(rows), nthread=1
-    )
-    return xgboost.train(dict(settings), data, trees)
+    labels, weights = np.log(times), fastest / times
+    data = xgboost.DMatrix(rows, labels, weight=weights, base_margin=start(rows), nthread=1)
+    if not for_ranking:
+        return xgboost.train(dict(settings), data, trees)
+    _, tasks, counts = np.unique([x.task for x in usable], return_inverse=True, return_counts=True)
+    weights *= np.sqrt(counts.mean() / counts)[tasks]
+
+    def gradients(predicted: Array, _: object) -> tuple[Any, Any]:
+        errors = predicted - labels
+        shared = (np.bincount(tasks, weights * errors) / np.bincount(tasks, weights))[tasks]
+        return weights * (errors - _FORGIVEN * shared), weights
+
+    return xgboost.train(dict(settings), data, trees, obj=gradients)

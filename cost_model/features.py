@@ -7,7 +7,7 @@ from dataclasses import dataclass, fields
 from functools import lru_cache
 
 from ansorlite.ir import dtypes
-from ansorlite.ir.expr import Apply, Expr, Load, Reduce
+from ansorlite.ir.expr import TRUE, Apply, Expr, Load, Reduce, inside
 from ansorlite.ir.index import Axis, highest, terms
 from ansorlite.ir.node import walk
 from ansorlite.ir.structure import span
@@ -110,6 +110,11 @@ class Features:
     #: The share of the slots in all waves that programs take.
     wave_balance: float = 0
     epilogue_operations: float = 0
+    #: Elements of weights that cannot be packed, and of reads whose bounds must be tested.
+    gathered: float = 0
+    guarded: float = 0
+    #: Whether a block of the longest reduction runs over the end of its innermost axis.
+    straddles: float = 0
 
     def vector(self) -> list[float]:
         return [getattr(self, name) for name in NAMES]
@@ -124,6 +129,9 @@ class _Read:
     itemsize: int
     #: The axis along which it is contiguous, if any; packing makes weights so along any.
     along: Axis | None
+    is_weight: bool
+    in_bounds: bool
+    #: Only a weight that is read in fixed steps, and always in bounds, can be.
     packed: bool
 
 
@@ -135,7 +143,9 @@ def _body(values: tuple[Expr, ...]) -> tuple[list[_Read], int]:
     for load in (node for node in nodes if isinstance(node, Load)):
         unit = (a for a, step in terms(load.offset).items() if step == 1 and isinstance(a, Axis))
         size = dtypes.ITEMSIZE[load.dtype]
-        reads.append(_Read(load.free, size, next(unit, None), load.tensor.constant))
+        is_weight, in_bounds = load.tensor.constant, inside(load.indices, load.tensor.shape) is TRUE
+        packed = is_weight and in_bounds and all(isinstance(a, Axis) for a in terms(load.offset))
+        reads.append(_Read(load.free, size, next(unit, None), is_weight, in_bounds, packed))
     return reads, sum(6 if n.op in _COSTLY else 1 for n in nodes if isinstance(n, Apply))
 
 
@@ -157,6 +167,8 @@ def _count(
         found.read_bytes += elements * read.itemsize
         found.sector_bytes += elements * max(read.itemsize, min(_SECTOR / run, _SECTOR / 2))
         found.scalar_reads += elements * (run * read.itemsize < 16)
+        found.gathered += elements * (read.is_weight and not read.packed)
+        found.guarded += elements * (not read.in_bounds)
     return operations
 
 
@@ -222,6 +234,8 @@ def features(nest: Nest) -> Features:
         found.code_size += (operations + 1) * written
         if span(tile.axes) > found.length:
             found.length, found.length_axes = span(tile.axes), len(tile.axes)
+            is_ragged = len(tile.axes) > 1 and span(tile.axes[-1:]) % tile.block > 0
+            found.straddles = is_ragged and not tile.padded
         if isinstance(sweep, Stream) and sweep.causal:
             found.causal = 4 + 2 * nest.last_rows_first + sweep.peeled
         found.reductions += 1

@@ -16,8 +16,8 @@ from ansorlite.errors import Error, expect
 
 FORMAT = 1
 _SETTINGS = {
-    "max_depth": 7,
-    "eta": 0.06,
+    "max_depth": 9,
+    "eta": 0.1,
     "subsample": 0.8,
     "colsample_bytree": 0.5,
     "min_child_weight": 8,
@@ -48,7 +48,7 @@ class Trained:
 
     @staticmethod
     def on(examples: Sequence[Example], architectures: Collection[int]) -> Trained:
-        booster = fit(examples, estimates, _SETTINGS, _TREES)
+        booster = fit(examples, estimates, _SETTINGS, _TREES, for_ranking=True)
         assert booster is not None
         facts = {"format": FORMAT, "architectures": sorted(architectures), "columns": COLUMNS}
         booster.set_attr(ansorlite=json.dumps(facts))
