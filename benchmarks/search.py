@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import argparse
 import json
+import math
 import statistics
 import time
 from collections import defaultdict
@@ -155,6 +156,15 @@ def timed_afresh(task: Task, workers: Workers, logs: Mapping[str, Log]) -> dict[
     return found | {"best": min(us.values()), "card": workers.target.name}
 
 
+def losses(tasks: Mapping[str, Mapping[str, Any]]) -> dict[str, float]:
+    """For each kind of pick, the geometric mean of its fresh times over the best."""
+    ratios = {
+        pick: [(us or math.inf) / row["best"] for row in tasks.values() for us in row[pick]]
+        for pick in ("default", "no trials", "short")
+    }
+    return {pick: round(statistics.geometric_mean(x), 3) for pick, x in ratios.items() if x}
+
+
 def _busy_seconds(workers: Workers) -> float:
     return sum(workers.ray.get([w.actor.busy_seconds.remote() for w in workers.builders.workers]))
 
@@ -194,6 +204,7 @@ def main(arguments: list[str] | None = None) -> None:
         logs = logs_in(folder)
         results["tasks"] = {task.name: timed_afresh(task, workers, logs) for task in tasks}
     path.write_text(json.dumps(results, indent=1) + "\n")
+    print("times over the best:", losses(results["tasks"]))
 
 
 if __name__ == "__main__":

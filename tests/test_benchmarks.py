@@ -135,3 +135,10 @@ def row_named(name, turn):
 def test_a_row_that_dies_with_the_lock_costs_only_itself():
     rows = dict(together.measured(row_named, ["dies", "a", "b"], jobs=2))
     assert rows == {"dies": None, "a": "A", "b": "B"}
+
+
+def test_the_search_study_averages_ratios_and_hides_no_failure():
+    first = {"best": 2, "default": [8], "no trials": [None], "short": [2, 4]}
+    second = {"best": 10, "default": [10], "no trials": [10], "short": [10, 80]}
+    found = search.losses({"first": first, "second": second})
+    assert found == {"default": 2, "no trials": float("inf"), "short": 2}
