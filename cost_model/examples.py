@@ -63,7 +63,7 @@ def examples_of(records: Iterable[Record | NetworkRecord]) -> tuple[list[Example
             examples.append(Example(task, row, record.latency_us))
             architectures.add(target.arch)
     if not any(example.latency_us for example in examples):
-        raise Error(f"there is no time to learn from on any of these GPUs: {', '.join(targets)}")
+        raise Error(f"there is no measured trial on any of these GPUs: {', '.join(targets)}")
     return examples, architectures
 
 

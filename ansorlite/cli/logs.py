@@ -54,9 +54,11 @@ def show(logs: Logs, as_json: Json = False) -> None:
     For example: ansorlite log show net.jsonl
     """
     from ansorlite.plan.pruning import summaries
+    from ansorlite.plan.records import Record
 
     records = _records(logs)
-    names = {r.definition.key: r.title for r in records if getattr(r, "workload", "")}
+    trials = sorted((r for r in records if isinstance(r, Record)), key=lambda r: bool(r.workload))
+    names = {key: r.title for key, r in {r.definition.key: r for r in trials}.items()}
     rows = [
         {"key": key, "name": names.get(key, key), "gpu": gpu, "toolchain": toolchain}
         | {"timed": timed, "records": found.count, "failed": found.failed, "best_us": found.best_us}

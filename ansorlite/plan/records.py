@@ -46,9 +46,10 @@ class Record:
 
     @property
     def title(self) -> str:
-        """The workload as a call, or else the task's key."""
+        """The workload as a call, or else the task's key and what it gives."""
         if not self.workload:
-            return self.definition.key
+            y = self.definition.outputs[0]
+            return f"{self.definition.key} {y.dtype}[{', '.join(map(str, y.shape))}]"
         call = json.loads(self.workload)
         return f"{call['name']}({', '.join(f'{k}={v!r}' for k, v in call['arguments'].items())})"
 

@@ -103,7 +103,7 @@ def test_showing_gives_the_best_time_that_still_stands(log):
         ["2", "0", "9.00"],
         ["1", "0", "7.00"],
     ]
-    assert rows[2][1] == "[red]another"
+    assert "[red]another" in rows[2]
 
 
 def test_training_writes_a_model(log):

@@ -99,7 +99,7 @@ def test_an_architecture_that_the_shipped_model_never_saw_gets_the_estimate():
 
 
 def test_trials_on_an_unknown_gpu_teach_nothing():
-    with pytest.raises(al.Error, match="no time to learn from"):
+    with pytest.raises(al.Error, match="no measured trial"):
         examples_of(made_up(128, 3, replace(H100, name="a card")))
 
 
@@ -139,5 +139,5 @@ def test_scores_of_a_perfect_and_of_a_reversed_ranking():
 
 def test_a_log_without_trials_has_no_table(tmp_path):
     (log := tmp_path / "empty.jsonl").touch()
-    with pytest.raises(al.Error, match="no time to learn from"):
+    with pytest.raises(al.Error, match="no measured trial"):
         al.logged_trials(log)
