@@ -1,5 +1,6 @@
 import subprocess
 import sys
+from importlib import metadata
 
 import numpy as np
 import onnx
@@ -107,3 +108,7 @@ def test_names_from_a_file_cannot_steer_the_terminal(here):
         status, shown = here(line)
         assert status == expected
         assert "\x1b" not in shown and r"\x1b[2J[bold]" in shown
+
+
+def test_the_version_is_the_installed_one(here):
+    assert here("--version") == (0, f"ansorlite {metadata.version('ansorlite')}\n")
