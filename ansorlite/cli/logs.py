@@ -59,7 +59,7 @@ def show(logs: Logs, as_json: Json = False) -> None:
     records = _records(logs)
     trials = sorted((r for r in records if isinstance(r, Record)), key=lambda r: bool(r.workload))
     names = {key: r.title for key, r in {r.definition.key: r for r in trials}.items()}
-    rows = [
+    rows: list[dict[str, Any]] = [
         {"key": key, "name": names.get(key, key), "gpu": gpu, "toolchain": toolchain}
         | {"timed": timed, "records": found.count, "failed": found.failed, "best_us": found.best_us}
         for (key, gpu, toolchain, timed), found in summaries(records).items()
