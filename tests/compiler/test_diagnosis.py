@@ -13,7 +13,7 @@ from typer.testing import CliRunner
 
 import ansorlite as al
 from ansorlite.cli.main import app
-from ansorlite.compiler import models, verify
+from ansorlite.compiler import building, verify
 from ansorlite.compiler.assembly import assemble, plan_of, spaces_of
 from ansorlite.compiler.diagnosis import examine
 from ansorlite.compiler.machine import machine_for
@@ -56,7 +56,7 @@ def break_launch(monkeypatch, number, edit):
         binaries = package.binaries and package.binaries | build_all([spec], plan.target.arch)
         return al.Model(Package(replace(plan, steps=tuple(steps)), binaries), machine)
 
-    monkeypatch.setattr(models, "Model", broken)
+    monkeypatch.setattr(building, "Model", broken)
 
 
 def test_a_right_network_agrees_and_repeats_itself(device):

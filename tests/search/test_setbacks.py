@@ -102,15 +102,21 @@ def test_a_limit_on_workspace_holds_until_it_is_raised_and_times_have_a_spread(p
 
 
 def test_ctrl_c_inside_the_network_keeps_what_was_chosen_there(pretending):
-    options, contests = pretending() | {"precision": "fp16"}, []
+    finals, contests = [], []
+
+    def time_networks(self, versions, binaries, rounds):
+        finals.extend([versions] * (rounds > 3))
+        return stand_ins.PretendRunner.time_networks(self, versions, binaries, rounds)
+
+    options = pretending(time_networks=time_networks) | {"precision": "fp16"}
 
     def progress(status):
-        if status.stage == "choosing inside the network" and status.trials > 6:
+        if len(finals) == 2:  # So the first has been decided.
             contests.append(status)
             os.kill(os.getpid(), signal.SIGINT)
 
     with pytest.raises(al.Interrupted) as caught:
-        al.tune_network(FILE, trials=8, trials_per_round=3, progress=progress, **options)
+        al.tune_network(FILE, trials=16, trials_per_round=3, progress=progress, **options)
     model = caught.value.result
     assert (caught.value.signal, len(contests)) == (signal.SIGINT, 1)
     assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
