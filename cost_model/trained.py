@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import hashlib
 import json
 import os
+import re
 from collections.abc import Collection, Sequence
 from functools import cache
 from pathlib import Path
@@ -26,6 +28,7 @@ _SETTINGS = {
 _TREES = 300
 _FAILURE_SETTINGS = {"objective": "binary:logistic", "max_depth": 4, "eta": 0.2, "seed": 0}
 _FAILURE_TREES = 40
+_DIGEST, _UNSIGNED = re.compile(rb"sha256:.{64}", re.DOTALL), b"sha256:" + b"0" * 64
 
 
 class Trained:
@@ -65,6 +68,9 @@ class Trained:
             content = Path(path).read_bytes()
             if b"ansorlite" not in content:
                 raise ValueError("`ansorlite log train` did not write it")
+            # XGBoost believes the lengths and links in a file, and damaged ones can crash it.
+            if _signed(content) != content:
+                raise ValueError("its content does not match its digest")
             return Trained(xgboost.Booster(model_file=bytearray(content)))
         except OSError as error:
             raise Error(f"cannot read the cost model {path}: {error.strerror}") from error
@@ -73,7 +79,8 @@ class Trained:
             raise Error(f"{path} is not a cost model, or is damaged: {cause}") from error
 
     def to_bytes(self) -> bytes:
-        return bytes(self._booster.save_raw("ubj"))
+        self._booster.set_attr(_digest=_UNSIGNED.decode())  # By this name it comes first.
+        return _signed(bytes(self._booster.save_raw("ubj")))
 
     def predict_logs(self, rows: Array) -> Array:
         """The logarithm of each row's time in microseconds."""
@@ -88,6 +95,12 @@ class Trained:
 
     def _own(self, rows: Array) -> Array:
         return np.pad(rows, [(0, 0), (0, 1)], constant_values=np.nan).take(self._columns, axis=1)
+
+
+def _signed(content: bytes) -> bytes:
+    """With the right digest, if it has a place for one."""
+    digest = hashlib.sha256(_DIGEST.sub(_UNSIGNED, content, count=1)).hexdigest()
+    return _DIGEST.sub(f"sha256:{digest}".encode(), content, count=1)
 
 
 @cache

@@ -1,5 +1,6 @@
 """Models that are trained ahead of a run: the shipped one, and a user's own."""
 
+import itertools
 import json
 import math
 from dataclasses import replace
@@ -7,6 +8,7 @@ from random import Random
 
 import numpy as np
 import pytest
+import xgboost
 
 import ansorlite as al
 from ansorlite.cost_model import trained
@@ -80,13 +82,32 @@ def test_a_stored_model_finds_its_columns_after_features_have_changed(own, monke
         (lambda b: b"", "is not a cost model"),
         (lambda b: b[: len(b) // 2], "is not a cost model, or is damaged"),
         (lambda b: b'{"ansorlite":1,"kind":"trial"}\n', "is not a cost model"),
-        (lambda b: b.replace(b'"format": 1', b'"format": 2'), "has format 2"),
     ],
 )
 def test_a_file_that_is_no_model_is_refused(own, damage, message, tmp_path):
     (path := tmp_path / "own.ubj").write_bytes(damage(own.to_bytes()))
     with pytest.raises(al.Error, match=message):
         al.auto_schedule(al.tasks.matmul(8, 8, 8), cost_model=path, device="cpu")
+
+
+def test_a_model_of_a_later_format_is_refused(own, monkeypatch, tmp_path):
+    (path := tmp_path / "own.ubj").write_bytes(own.to_bytes())
+    monkeypatch.setattr(trained, "FORMAT", 0)
+    with pytest.raises(al.Error, match="has format 1: upgrade"):
+        Trained.load(path)
+
+
+def test_a_model_that_is_cut_or_changed_anywhere_never_reaches_xgboost(own, monkeypatch, tmp_path):
+    whole, random, path = own.to_bytes(), Random(0), tmp_path / "own.ubj"
+    assert xgboost.Booster(model_file=bytearray(whole)).num_features() == len(COLUMNS)
+    monkeypatch.setattr(xgboost, "Booster", lambda **_: pytest.fail("it was parsed"))
+    places = random.sample(range(whole.index(b"sha256:") + 7, len(whole)), 100)
+    cut = (whole[:n] for n in [*range(300), *places])
+    changed = (whole[:n] + bytes([whole[n] ^ 1]) + whole[n + 1 :] for n in places)
+    for content in itertools.chain(cut, changed):
+        path.write_bytes(content)
+        with pytest.raises(al.Error, match="is not a cost model, or is damaged"):
+            Trained.load(path)
 
 
 def test_an_architecture_that_the_shipped_model_never_saw_gets_the_estimate():
