@@ -27,7 +27,8 @@ QUICK_TO_NOTICE = {
 
 @contextmanager
 def on_loopback():
-    with cluster._environment(cluster._LOOPBACK | cluster._QUIET), cluster._off_the_network():
+    settings = cluster._LOOPBACK | cluster._QUIET
+    with cluster._environment(settings), cluster._off_the_network(), cluster._same_signals():
         yield
 
 
