@@ -142,7 +142,8 @@ class _Graph:
             model = al.tune_network(network, **options)
             self._tuned.add(sizes)
             return model
-        if has_budget and not os.path.getsize(options["log"]):  # Without a GPU it stays empty.
+        log = options.get("log", "")  # Without a GPU it stays empty, and it may have been removed.
+        if has_budget and not (os.path.exists(log) and os.path.getsize(log)):
             options |= {"log": None, "vendor": False}
         return al.compile(network, **{k: v for k, v in options.items() if k not in _TUNING})
 

@@ -160,6 +160,11 @@ def test_a_budget_tunes_each_size_once(built, ray, device, tmp_path):
     with pytest.warns(UserWarning, match="weights have changed"):
         agrees(fast(x), module(x), 5e-3)
     assert (len(seen), len(built)) == (count, 1)
+    options["log"].unlink()
+    module.bias.add_(1)
+    with pytest.warns(UserWarning, match="weights have changed"):
+        agrees(fast(x), module(x), 5e-3)
+    assert (len(seen), len(built)) == (count, 2)
 
 
 def test_gradients_training_and_unknown_options_are_refused():
