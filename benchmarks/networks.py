@@ -19,7 +19,8 @@ import torch
 import ansorlite as al
 from ansorlite.cli.display import show_report
 from ansorlite.compiler import verify
-from ansorlite.compiler.building import compiled
+from ansorlite.compiler.assembly import assemble
+from ansorlite.compiler.building import planned
 from ansorlite.compiler.machine import machine_for
 from ansorlite.compiler.network import open_network
 from ansorlite.ir import dtypes
@@ -30,6 +31,7 @@ from ansorlite.ir.node import walk
 from ansorlite.ir.structure import loads_in
 from ansorlite.plan.log import Log
 from ansorlite.plan.target import Target
+from ansorlite.runtime.build import build_all
 from ansorlite.search.progress import live_progress
 from ansorlite.tasks import networks
 from benchmarks import harness, peers, together
@@ -146,8 +148,10 @@ def prepare(
     models, limits = {}, {}
     for name, (version, log) in versions.items():
         limits[name] = verify.tolerance(version)
+        plan = planned(version.program, machine.target, log)
+        build_all((launch.spec for launch in plan.launches), machine.target.arch)
         with turn():
-            models[name] = compiled(version, machine, log)
+            models[name] = al.Model(assemble(plan, machine, log), machine)
     row["roofline"] = roofline(network.program, machine.target)
 
     def measure() -> harness.Row:

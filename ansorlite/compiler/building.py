@@ -21,6 +21,8 @@ from ansorlite.frontend.importer import Importer, wanted_outputs
 from ansorlite.frontend.source import Port
 from ansorlite.ir.graph import Program
 from ansorlite.plan.log import Log, PathLike
+from ansorlite.plan.plan import Plan
+from ansorlite.plan.target import Target
 from ansorlite.runtime.archive import Package
 from ansorlite.runtime.tensors import Array
 
@@ -77,14 +79,17 @@ def compiled(network: Network, machine: Machine, log: Log) -> Model:
 
 
 def _built(program: Program, machine: Machine, log: Log) -> Model:
-    target = machine.target
     if log.path and not any(log.trials.get(definition.key) for definition in program.weights):
         warnings.warn(
             f"{log.path} has no record of this network at these shapes and this precision; "
             "it gets untuned schedules",
             stacklevel=3,
         )
+    plan = planned(program, machine.target, log)
+    return Model(assemble(plan, machine, log) if machine.has_gpu else Package(plan, {}), machine)
+
+
+def planned(program: Program, target: Target, log: Log) -> Plan:
     guess = partial(first_choice, CostModel.on(target), log)
     chosen = choose(log, program, spaces_of(program, target), target, guess)
-    plan = plan_of(program, target, *chosen)
-    return Model(assemble(plan, machine, log) if machine.has_gpu else Package(plan, {}), machine)
+    return plan_of(program, target, *chosen)

@@ -71,7 +71,8 @@ def compile_with_triton(spec: KernelSpec, arch: int) -> Any:
     }
     try:
         source = ASTSource(jit_function(spec.source, spec.digest), signature, {}, aligned)
-        options = {"num_warps": spec.warps, "num_stages": spec.stages}
+        # Triton's overflow checks cost time to build, and it drops them unless it is debugging.
+        options = {"num_warps": spec.warps, "num_stages": spec.stages, "sanitize_overflow": False}
         return triton.compile(source, target=GPUTarget("cuda", arch, 32), options=options)
     except Exception as error:  # Triton raises many kinds, from Python and from C++.
         raise _blamed(error) from error
