@@ -52,7 +52,7 @@ def test_it_is_never_on_by_default_and_never_silent():
 def test_only_the_unsupported_node_is_handed_over(device):
     model = shared(SANDWICH, device=device)
     assert where(model) == PARTS
-    assert any("tl.dot" in source or "tl.sum" in source for source in model.sources)
+    assert any("sum(" in source for source in model.sources)
     assert_right(model, SANDWICH, {"x": normal(4, 4, seed=5)})
 
 
