@@ -113,10 +113,7 @@ def schedule_all(tasks: Sequence[Task], site: Site, log: Log, options: Options) 
         latency = statistics.median(times) if times else None
         return Kernel(package, machine, own, latency, predicted, spread_of(times))
 
-    if site.measures:
-        log.check_writable()
-    else:
-        log.create()
+    site.prepare(log)
     try:
         with hired(target, site.gpus, options.limits) as workers:
             binaries = workers.binaries

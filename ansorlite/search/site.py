@@ -10,6 +10,7 @@ from ansorlite.compiler.machine import Machine, machine_for
 from ansorlite.errors import Error
 from ansorlite.measure.cluster import joined
 from ansorlite.measure.workers import cards_of
+from ansorlite.plan.log import Log
 
 
 @dataclass(frozen=True)
@@ -22,6 +23,13 @@ class Site:
     @property
     def measures(self) -> bool:
         return self.gpus is None or self.machine.has_gpu
+
+    def prepare(self, log: Log) -> None:
+        """A run that measures must be able to add to it; any other only needs it to exist."""
+        if self.measures:
+            log.check_writable()
+        else:
+            log.create()
 
 
 @contextmanager

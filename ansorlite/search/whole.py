@@ -142,10 +142,7 @@ def _tune_parts(
     networks: Sequence[Network], site: Site, log: Log, options: Options, whole: _Joiner
 ) -> list[Model]:
     run = Run(networks, site, log, options)
-    if site.measures:
-        log.check_writable()
-    else:
-        log.create()
+    site.prepare(log)
     side = ThreadPoolExecutor(1, "onnxruntime")
     try:
         options.tell("starting workers")
