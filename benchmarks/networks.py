@@ -31,7 +31,6 @@ from ansorlite.ir.node import walk
 from ansorlite.ir.structure import loads_in
 from ansorlite.plan.log import Log
 from ansorlite.plan.target import Target
-from ansorlite.runtime.build import build_all
 from ansorlite.search.progress import live_progress
 from ansorlite.tasks import networks
 from benchmarks import harness, peers, together
@@ -149,7 +148,6 @@ def prepare(
     for name, (version, log) in versions.items():
         limits[name] = verify.tolerance(version)
         plan = planned(version.program, machine.target, log)
-        build_all((launch.spec for launch in plan.launches), machine.target.arch)
         with turn():
             models[name] = al.Model(assemble(plan, machine, log), machine)
     row["roofline"] = roofline(network.program, machine.target)

@@ -19,7 +19,7 @@ from random import Random
 from typing import Any
 
 from ansorlite.compiler.machine import machine_for
-from ansorlite.compiler.untuned import first_choice
+from ansorlite.compiler.untuned import first_choice, unless_it_spills
 from ansorlite.cost_model.model import CostModel
 from ansorlite.ir.definition import Definition
 from ansorlite.measure.bench import Measurement
@@ -138,10 +138,11 @@ def timed_afresh(task: Task, workers: Workers, logs: Mapping[str, Log]) -> dict[
     space = Space(task.definition, workers.target)
     everything = [record for log in logs.values() for record in log.trials[task.key]]
     short = [log.trials[task.key] for name, log in logs.items() if name.startswith("trained")]
+    guess = first_choice(CostModel.on(workers.target), Log(), space)
     groups = {
         "best": [space.candidate(r.schedule) for r in _fastest(everything)[:_FINALISTS]],
         "short": [space.candidate(_fastest(run[:SHORT])[0].schedule) for run in short if run],
-        "no trials": [first_choice(CostModel.on(workers.target), Log(), space)],
+        "no trials": [unless_it_spills(guess, space)],
         "default": [space.candidate()],
     }
     specs = {c.spec.digest: c.spec for group in groups.values() for c in group}

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 
 from ansorlite.compiler.assembly import assemble, plan_of, spaces_of
 from ansorlite.compiler.choosing import choose
@@ -13,7 +13,7 @@ from ansorlite.compiler.machine import Machine
 from ansorlite.compiler.model import Model
 from ansorlite.compiler.network import Network, Unranged
 from ansorlite.compiler.staged import StagedModel
-from ansorlite.compiler.untuned import first_choice
+from ansorlite.compiler.untuned import first_choice, unless_it_spills
 from ansorlite.cost_model.model import CostModel
 from ansorlite.errors import Error
 from ansorlite.frontend.folding import Undecided
@@ -24,6 +24,7 @@ from ansorlite.plan.log import Log, PathLike
 from ansorlite.plan.plan import Plan
 from ansorlite.plan.target import Target
 from ansorlite.runtime.archive import Package
+from ansorlite.runtime.build import build_all
 from ansorlite.runtime.tensors import Array
 
 
@@ -85,11 +86,16 @@ def _built(program: Program, machine: Machine, log: Log) -> Model:
             "it gets untuned schedules",
             stacklevel=3,
         )
-    plan = planned(program, machine.target, log)
+    plan = planned(program, machine.target, log, builds=machine.has_gpu)
     return Model(assemble(plan, machine, log) if machine.has_gpu else Package(plan, {}), machine)
 
 
-def planned(program: Program, target: Target, log: Log) -> Plan:
-    guess = partial(first_choice, CostModel.on(target), log)
-    chosen = choose(log, program, spaces_of(program, target), target, guess)
+def planned(program: Program, target: Target, log: Log, *, builds: bool = True) -> Plan:
+    """If it `builds`, the kernels are in the cache afterwards, and guesses that spill are gone."""
+    guess = cache(partial(first_choice, CostModel.on(target), log))
+    choice = partial(choose, log, program, spaces_of(program, target), target)
+    chosen = choice(guess)
+    if builds:
+        build_all((candidate.spec for candidate in chosen.candidates), target.arch)
+        chosen = choice(lambda space: unless_it_spills(guess(space), space))
     return plan_of(program, target, *chosen)

@@ -7,8 +7,12 @@ from random import Random
 from ansorlite.compiler.relatives import borrowed
 from ansorlite.cost_model.climbing import climbed
 from ansorlite.cost_model.model import CostModel
+from ansorlite.plan.kernel import Binary
 from ansorlite.plan.log import Log
+from ansorlite.runtime.build import build_all
 from ansorlite.sketches.space import Candidate, Space
+
+_HARMLESS_BYTES = 64  # Of spills for each thread: a few addresses, and not a loop's operands.
 
 
 def first_choice(model: CostModel, log: Log, space: Space) -> Candidate:
@@ -17,3 +21,13 @@ def first_choice(model: CostModel, log: Log, space: Space) -> Candidate:
         return space.candidate()
     starts = map(space.candidate, borrowed(log, space))
     return climbed(space, model, Random(space.definition.key), starts)[0].candidate
+
+
+def unless_it_spills(guess: Candidate, space: Space) -> Candidate:
+    """Or else the default. Spills slow a kernel manyfold, and only the compiler knows of them."""
+
+    def spilled(candidate: Candidate) -> int:
+        (built,) = build_all([candidate.spec], space.target.arch).values()
+        return built.spilled_bytes if isinstance(built, Binary) else 0
+
+    return min(guess, space.candidate(), key=spilled) if spilled(guess) > _HARMLESS_BYTES else guess

@@ -13,7 +13,7 @@ from random import Random
 from ansorlite.compiler.choosing import by_speed, counts, is_local, measured, rivals
 from ansorlite.compiler.relatives import borrowed
 from ansorlite.compiler.report import Trial
-from ansorlite.compiler.untuned import first_choice
+from ansorlite.compiler.untuned import first_choice, unless_it_spills
 from ansorlite.errors import Error, WrongAnswer
 from ansorlite.ir.definition import Definition
 from ansorlite.measure.bench import Measurement
@@ -247,7 +247,7 @@ class Tuner:
             self.advance()
 
     def guess(self, space: Space) -> Candidate:
-        return first_choice(self.model, self.log, space)
+        return unless_it_spills(first_choice(self.model, self.log, space), space)
 
     def finalists(self, task: Task, count: int) -> list[Candidate]:
         """The fastest generated kernels, and the libraries that work."""
