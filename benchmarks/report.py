@@ -92,11 +92,12 @@ def _deploying() -> str:
 
 def tables() -> dict[str, str]:
     networks, operators, first = read("networks"), read("operators"), "network, batch"
-    titled = [(_title(name), row) for name, row in networks.items()]
-    speed = [[title, *_times(row, "fp16", *_PEERS)] for title, row in titled]
+    speed = [[_title(name), *_times(row, "fp16", *_PEERS)] for name, row in networks.items()]
+    titled = [(_title(name), row) for name, row in read("retimed").items()]
     details = [
         [
             title,
+            *_times(row, "fp16", "untuned"),
             f"{row['roofline']['us'] / row['times']['fp16']['us']:.0%}",
             "{fp16:.0f} / {eager:.0f}".format(**row["peak_mib"]),
             f"{row['host_us']:.0f} / {row['host_us_moving']:.0f}",
@@ -109,7 +110,7 @@ def tables() -> dict[str, str]:
         + [_error(row["tuner"]["error"])]
         for name, row in read("networks", having="tuner").items()
     ]
-    effort = "tuning, s", "trials", "kernels", "untuned, µs", "tuned, µs", "error"
+    effort = "tuning, s", "trials", "kernels", "defaults, µs", "tuned, µs", "error"
     memory = "peak MiB, ours / eager", "host µs, same / moving"
     others = "bf16", "tf32", "fp32"
     precisions = [
@@ -126,7 +127,7 @@ def tables() -> dict[str, str]:
         "speed": _with_mean(
             [first, *(f"{x}, µs" for x in ("ansorlite", *_PEERS))], speed, networks
         ),
-        "details": _table([first, "roofline", *memory], details),
+        "details": _table([first, "tuned, µs", "untuned, µs", "roofline", *memory], details),
         "tuning": _table([first, *effort], tuning),
         "precisions": _table([first, "eager fp16", "fp16", *others], precisions),
         "operators": _with_mean(["operator", "ansorlite, µs", "vendor, µs"], single, operators),

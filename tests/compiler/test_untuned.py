@@ -3,12 +3,13 @@
 from random import Random
 
 import numpy as np
+import pytest
 
 import ansorlite as al
 from ansorlite.compiler.building import planned
 from ansorlite.compiler.network import open_network
 from ansorlite.compiler.relatives import borrowed
-from ansorlite.compiler.untuned import first_choice, unless_it_spills
+from ansorlite.compiler.untuned import first_choice
 from ansorlite.cost_model.examples import describe
 from ansorlite.cost_model.model import CostModel
 from ansorlite.plan.log import Log
@@ -46,28 +47,17 @@ def test_compile_takes_it_where_the_model_was_trained_and_else_the_default():
         assert relative_error(model.run(x)["y"], by_onnxruntime(file, x)["y"]) < 2e-3
 
 
-def with_knobs(space, **knobs):
-    return space.candidate(space.candidate().schedule.changed(**knobs))
-
-
-def test_a_guess_gives_way_to_the_default_only_if_it_spills():
-    space = Space(al.tasks.matmul(2048, 2048, 2048, dtype="float32").definition, H100)
-    greedy = with_knobs(space, block_m=128, block_n=128, block_k=64, warps=4)
-    modest = with_knobs(space, block_m=32, block_n=32, block_k=16, warps=4)
-    assert build(greedy.spec, 90).spilled_bytes > 256
-    assert unless_it_spills(greedy, space).schedule == space.candidate().schedule
-    assert unless_it_spills(modest, space) is modest
-
-
-def test_a_network_for_a_gpu_gets_no_guess_that_spills(monkeypatch):
-    knobs = {"block_m": 128, "block_n": 128, "block_k": 64, "warps": 4}
-    monkeypatch.setattr(
-        "ansorlite.compiler.building.first_choice", lambda *given: with_knobs(given[-1], **knobs)
-    )
-    program = open_network(model_of("y = MatMul(a, b)", dict.fromkeys("ab", (2048, 2048)))).program
-    for builds in False, True:
-        (launch,) = planned(program, H100, Log(), builds=builds).launches
-        assert bool(build(launch.spec, 90).spilled_bytes) != builds
+@pytest.mark.parametrize(("block_k", "spills"), [(64, True), (16, False)])
+def test_a_guess_gives_way_to_the_default_only_if_it_spills(monkeypatch, block_k, spills):
+    x, w = {"x": (32, 128, 28, 28)}, {"w": normal(128, 128, 3, 3)}
+    program = open_network(model_of("y = Conv<pads=[1,1,1,1]>(x, w)", x, weights=w)).program
+    space = Space(program.calls[0].definition, H100, chained=True)
+    knobs = {"block_m": 32, "block_n": 64, "block_k": block_k, "warps": 2}
+    guess = space.candidate(space.candidate().schedule.changed(**knobs))
+    monkeypatch.setattr("ansorlite.compiler.building.first_choice", lambda *_: guess)
+    (launch,) = planned(program, H100, Log()).launches
+    assert (build(guess.spec, 90).spilled_bytes > 100) == spills
+    assert launch.schedule == (space.candidate() if spills else guess).schedule
 
 
 def logged(log, task, times, gpu="another card"):
