@@ -5,6 +5,7 @@ Each run has a log of its own, named after `--log`. A row's models are timed sid
 
 from __future__ import annotations
 
+import shutil
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -16,6 +17,7 @@ import numpy as np
 import torch
 
 import ansorlite as al
+from ansorlite.compiler.report import Status
 from ansorlite.compiler.verify import TOLERANCES, relative_error
 from ansorlite.ir.extents import Sizes
 from ansorlite.tasks import networks
@@ -27,7 +29,8 @@ class Run:
     #: Of each sitting. Later ones resume from the earlier ones' log.
     seconds: Sequence[float]
     shapes: Mapping[str, Any] = field(default_factory=dict)
-    task_scheduler: str = "gradient"
+    #: An earlier run that it goes on from, with a copy of its log.
+    after: str | None = None
 
     def serves(self, sizes: Sizes) -> bool:
         return all(isinstance(n, tuple) or n == sizes[name] for name, n in self.shapes.items())
@@ -42,12 +45,7 @@ class Study:
 
 
 def _held_out(name: str) -> Study:
-    runs = {
-        "no trials": Run([]),
-        "60 s": Run([60]),
-        "60 s round-robin": Run([60], task_scheduler="round-robin"),
-        "600 s": Run([300, 300]),
-    }
+    runs = {"no trials": Run([]), "60 s": Run([60]), "600 s": Run([540], after="60 s")}
     return Study(lambda: corpus.held_out_networks()[name], runs)
 
 
@@ -87,6 +85,20 @@ def timed(models: Mapping[str, al.Model], inputs: Sequence[Any]) -> harness.Row:
     return harness.side_by_side(graphs, 10)
 
 
+def sitting(file: bytes, seconds: float, **settings: Any) -> tuple[al.Model, harness.Row]:
+    """The tuned model, and at how many seconds and trials each stage of its run began."""
+    stages: dict[str, tuple[float, int]] = {}
+
+    def note(status: Status) -> None:
+        stages.setdefault(status.stage, (round(status.seconds, 1), status.trials))
+
+    model = al.tune_network(file, seconds=seconds, progress=note, **settings)
+    report = model.report
+    assert report is not None
+    done = {"seconds": round(report.seconds, 1), "trials": len(report.history)}
+    return model, done | {"error": report.error, "stages": stages}
+
+
 def carry_out(row: str, study: Study, results: harness.Results, stem: Path, end: float) -> bool:
     """Whether it finished. No sitting starts that would last beyond `end`."""
 
@@ -102,16 +114,14 @@ def carry_out(row: str, study: Study, results: harness.Results, stem: Path, end:
     tuned: dict[str, al.Model] = {}
     for name, run in study.runs.items():
         for number, seconds in enumerate(run.seconds, 1):
-            if row not in results.lacking(sitting := f"{name} #{number}"):
+            if row not in results.lacking(label := f"{name} #{number}"):
                 continue
             if time.monotonic() + seconds > end:
                 return False
-            search: dict[str, Any] = {"seconds": seconds, "task_scheduler": run.task_scheduler}
-            tuned[name] = al.tune_network(exported()[0], **search, **settings(name))
-            report = tuned[name].report
-            assert report is not None
-            done = {"seconds": round(report.seconds, 1), "trials": len(report.history)}
-            results.add(row, {sitting: done | {"error": report.error}})
+            if run.after and not settings(name)["log"].exists():
+                shutil.copy(settings(run.after)["log"], settings(name)["log"])
+            tuned[name], facts = sitting(exported()[0], seconds, **settings(name))
+            results.add(row, {label: facts})
     if row in results.lacking("times"):
         (file, example), found = exported(), {}
         models = {

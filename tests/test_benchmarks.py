@@ -94,6 +94,7 @@ def test_the_study_of_budgets_resumes_and_times_each_model_at_its_own_sizes(monk
         "none": budgets.Run([], {"batch": (1, 4)}),
         "one": budgets.Run([1], {"batch": 1}),
         "three": budgets.Run([1, 100], {"batch": 3}),
+        "more": budgets.Run([2], {"batch": 1}, after="one"),
     }
     study = budgets.Study(lambda: example, runs, [{"batch": 1}, {"batch": 3}])
     tune, sittings = al.tune_network, []
@@ -114,10 +115,12 @@ def test_the_study_of_budgets_resumes_and_times_each_model_at_its_own_sizes(monk
     budgets.main([*arguments, "--seconds", "90"])
     assert sittings == [1, 1]
     budgets.main(arguments)
-    assert sittings == [1, 1, 100]
+    assert sittings == [1, 1, 100, 2]
+    one, more = ((tmp_path / f"log-row-{name}.jsonl").read_text() for name in ("one", "more"))
+    assert more.startswith(one) and len(more) > len(one) > 0
     times = json.loads((tmp_path / "r.json").read_text())["row"]["times"]
     assert {size: {n: x["of_best"] for n, x in row.items()} for size, row in times.items()} == {
-        "1": {"none": 1.5, "one": 1},
+        "1": {"none": 1.5, "one": 1, "more": 1},
         "3": {"none": 1.5, "three": 1},
     }
     assert all(0 < x["error"] < 3e-3 for row in times.values() for x in row.values())
