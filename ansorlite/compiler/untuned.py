@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import math
+from collections.abc import Callable
 from random import Random
 
 from ansorlite.compiler.relatives import borrowed
 from ansorlite.cost_model.climbing import climbed
 from ansorlite.cost_model.model import CostModel
-from ansorlite.plan.kernel import Binary
+from ansorlite.plan.kernel import Binary, KernelSpec
 from ansorlite.plan.log import Log
 from ansorlite.runtime.build import build_all
 from ansorlite.sketches.space import Candidate, Space
@@ -23,11 +25,19 @@ def first_choice(model: CostModel, log: Log, space: Space) -> Candidate:
     return climbed(space, model, Random(space.definition.key), starts)[0].candidate
 
 
-def unless_it_spills(guess: Candidate, space: Space) -> Candidate:
-    """Or else the default. Spills slow a kernel manyfold, and only the compiler knows of them."""
+def unless_it_spills(
+    guess: Candidate, space: Space, build: Callable[[KernelSpec], object] | None = None
+) -> Candidate:
+    """Or else the default. Spills slow a kernel manyfold, and only the compiler knows of them.
 
-    def spilled(candidate: Candidate) -> int:
-        (built,) = build_all([candidate.spec], space.target.arch).values()
-        return built.spilled_bytes if isinstance(built, Binary) else 0
+    `build` gives a binary, or anything else if there is none. Without it, this process compiles.
+    """
 
-    return min(guess, space.candidate(), key=spilled) if spilled(guess) > _HARMLESS_BYTES else guess
+    def spilled(candidate: Candidate) -> float:
+        spec = candidate.spec
+        built = build(spec) if build else build_all([spec], space.target.arch)[spec.digest]
+        return built.spilled_bytes if isinstance(built, Binary) else math.inf
+
+    if (amount := spilled(guess)) <= _HARMLESS_BYTES:
+        return guess
+    return guess if amount < spilled(space.candidate()) else space.candidate()

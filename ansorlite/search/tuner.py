@@ -20,7 +20,7 @@ from ansorlite.measure.bench import Measurement
 from ansorlite.measure.limits import Limits
 from ansorlite.measure.pool import UNPREPARED
 from ansorlite.measure.workers import Workers
-from ansorlite.plan.kernel import toolchain
+from ansorlite.plan.kernel import KernelSpec, toolchain
 from ansorlite.plan.log import Log
 from ansorlite.plan.records import Record
 from ansorlite.search.options import ROUND, Options
@@ -247,7 +247,13 @@ class Tuner:
             self.advance()
 
     def guess(self, space: Space) -> Candidate:
-        return unless_it_spills(first_choice(self.model, self.log, space), space)
+        def build(spec: KernelSpec) -> object:
+            results: list[object] = []
+            self.workers.build(spec, results.append, _DEFAULT_PATIENCE, urgent=True)
+            self.wait(lambda: results)
+            return results[0]
+
+        return unless_it_spills(first_choice(self.model, self.log, space), space, build)
 
     def finalists(self, task: Task, count: int) -> list[Candidate]:
         """The fastest generated kernels, and the libraries that work."""

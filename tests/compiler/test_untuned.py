@@ -1,5 +1,6 @@
 """What a task gets when nobody has measured it: predictions, and hints from its relatives."""
 
+from dataclasses import replace
 from random import Random
 
 import numpy as np
@@ -12,6 +13,7 @@ from ansorlite.compiler.relatives import borrowed
 from ansorlite.compiler.untuned import first_choice
 from ansorlite.cost_model.examples import describe
 from ansorlite.cost_model.model import CostModel
+from ansorlite.measure.pool import Failure
 from ansorlite.plan.log import Log
 from ansorlite.plan.records import Record
 from ansorlite.plan.target import TARGETS
@@ -89,3 +91,23 @@ def test_a_search_tries_its_nearest_relatives_best_right_after_the_default(
     kernel = al.auto_schedule(task, trials=2, log=log.path, device="cpu")
     expected = {str(space.candidate(schedule).schedule) for schedule in (None, best)}
     assert {trial.schedule for trial in kernel.history} == expected
+
+
+@pytest.mark.parametrize("fate", ["fits", "spills", "hangs"])
+def test_a_run_has_its_workers_judge_the_guess_for_a_task_without_trials(monkeypatch, fate):
+    task, real = al.tasks.softmax(999, 640), stand_ins.PretendBuilder.build
+    space = Space(task.definition, H100)
+    guess = first_choice(CostModel.on(H100), Log(), space)
+    assert guess.schedule != space.candidate().schedule
+
+    def built(self, spec, *rest):
+        binary = real(self, spec, *rest)
+        if fate == "fits" or spec.digest != guess.spec.digest:
+            return binary
+        return replace(binary, spilled_bytes=500) if fate == "spills" else Failure("timeout", "")
+
+    stand_ins.pretend_everything(monkeypatch)
+    monkeypatch.setattr(stand_ins.PretendBuilder, "build", built)
+    monkeypatch.delattr("ansorlite.compiler.untuned.build_all")
+    kernel = al.auto_schedule(task, trials=0, device="cpu")
+    assert kernel.source == (guess if fate == "fits" else space.candidate()).spec.source
