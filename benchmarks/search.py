@@ -101,9 +101,11 @@ def draws(space: Space, seed: int, count: int) -> Iterator[Candidate]:
     random, seen = Random(f"random {seed} {space.definition.key}"), set()
     for number in range(20 * count):
         candidate = space.sample(random) if number else space.candidate()
-        if len(seen) < count and candidate.schedule not in seen:
+        if candidate.schedule not in seen:
             seen.add(candidate.schedule)
             yield candidate
+        if len(seen) == count:
+            return
 
 
 def searches(
