@@ -88,6 +88,17 @@ def depthwise(draw: _Draw) -> Tensor:
     return convolution(draw, depthwise=True)
 
 
+def grouped(draw: _Draw) -> Tensor:
+    """Many narrow groups, which fill a dot's blocks badly."""
+    groups, width = draw.pick((4, 8, 16, 32, 64)), draw.pick((2, 4, 4, 8, 8, 16, 24, 32, 48, 64))
+    x, size = draw.image(groups * width), draw.pick((1, 3, 3, 3, 3, 3, 5))
+    w = draw.data(groups * width * draw.pick((1, 1, 1, 2)), width, size, size, weight=True)
+    strides, pads = [draw.pick((1, 1, 2))] * 2, [size // 2] * 4
+    return draw.finished(
+        _channels_last(windows.conv(x, w, strides=strides, pads=pads, group=groups))
+    )
+
+
 def upsampling(draw: _Draw) -> Tensor:
     channels = draw.pick(_CHANNELS)
     x, w = draw.image(channels), draw.data(channels, draw.pick(_CHANNELS), 4, 4, weight=True)
@@ -132,11 +143,13 @@ _KINDS = (
 )
 
 
-def drawn(seed: str, count: int) -> list[al.Task]:
-    """Distinct tasks of every kind in turn, each small enough to check in a moment."""
+def drawn(
+    seed: str, count: int, kinds: Sequence[Callable[[_Draw], Tensor]] = _KINDS
+) -> list[al.Task]:
+    """Distinct tasks of each kind in turn, each small enough to check in a moment."""
     random, tasks = Random(seed), dict[str, al.Task]()
     while len(tasks) < count:
-        kind, draw = _KINDS[len(tasks) % len(_KINDS)], _Draw(random)
+        kind, draw = kinds[len(tasks) % len(kinds)], _Draw(random)
         y = kind(draw).astype(draw.dtype)
         name = f"{kind.__name__} {'x'.join(map(str, y.shape))} {draw.precision} #{len(tasks)}"
         task = al.tasks.define(draw.inputs, y, name=name, precision=draw.precision)
@@ -166,5 +179,7 @@ def held_out_keys() -> set[str]:
 
 
 def training_tasks(count: int) -> list[al.Task]:
-    banned = held_out_keys()
-    return [task for task in drawn("training", count) if task.key not in banned]
+    """That many of the kinds that the held-out tasks have, and a sixth as many grouped ones."""
+    banned, tasks = held_out_keys(), drawn("training", count)
+    tasks += drawn("grouped", count // 6, [grouped])
+    return [task for task in tasks if task.key not in banned]

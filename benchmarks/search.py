@@ -49,8 +49,8 @@ class Arm:
 ARMS = {
     "reference": Arm(1000, seeds=1, tasks=20),
     "trained": Arm(SHORT, tasks=20),
-    "cold": Arm(64),
-    "random": Arm(128),
+    "cold": Arm(48),
+    "random": Arm(96),
 }
 
 
