@@ -132,6 +132,7 @@ def test_the_shipped_model_fits_todays_features_and_has_seen_nothing_held_out():
     rows, logs = np.stack([e.row for e in sample]), np.log([e.latency_us for e in sample])
     errors = (np.median(abs(f(rows) - logs)) for f in (trained.shipped().predict_logs, estimates))
     assert 3 * next(errors) < next(errors)
+    assert trained.shipped().risks(rows).mean() < 0.01
 
 
 def test_the_held_out_tasks_are_the_ones_that_were_named():
