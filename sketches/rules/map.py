@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from functools import lru_cache
 
-from ansorlite.ir.expr import Load, NotNegative
+from ansorlite.ir.expr import Load, NotNegative, Reduce
 from ansorlite.ir.index import Axis, Index, terms
 from ansorlite.ir.node import walk
 from ansorlite.ir.structure import loads_in, span, stride
@@ -32,6 +32,12 @@ def map_elements(nest: Nest, choose: Choices) -> Nest:
     share = max(min(1024, width * height // round_up(2 * nest.target.multiprocessors)), 128)
     if nest.target.interpreted:
         share = limit // (1 if shared or length <= 49 else min(round_up(length), 512))
+    elif not shared and any(
+        s.free.isdisjoint(columns) for t in nest.outermost for s in scores_in(t)
+    ):
+        # Each tile of columns computes the scores again, so there are only enough to fill the GPU.
+        filling = 2 * width * height // round_up(nest.target.multiprocessors)
+        share = min(max(filling, 8), width, 64)
     elif length > 49 and not shared:
         share = max(2048 // round_up(length), 1) if along else 32
     widest = min(width, limit if shared else limit // 4)
@@ -64,12 +70,22 @@ def shared_row(stores: tuple[Store, ...], axes: tuple[Axis, ...]) -> tuple[Axis,
 @lru_cache(maxsize=1024)
 def reduces_along_memory(stores: tuple[Store, ...]) -> bool:
     """Whether neighbouring terms of a reduction are neighbours in memory."""
+    return any(map(_is_along_memory, reductions_in(tuple(store.value for store in stores))))
+
+
+def _is_along_memory(total: Reduce) -> bool:
     return any(
         stride(load, memory_order(total)[-1]) == 1
-        for total in reductions_in(tuple(store.value for store in stores))
         for load in loads_in(total)
         if not load.tensor.constant and len(total.axes) * 8 <= span(total.axes)
     )
+
+
+@lru_cache(maxsize=1024)
+def scores_in(total: Reduce) -> tuple[Reduce, ...]:
+    """Reductions along memory of which each term has its own, as in attention with one query."""
+    own = (inner for inner in reductions_in((total.body,)) if not inner.free.isdisjoint(total.axes))
+    return tuple(filter(_is_along_memory, own))
 
 
 @lru_cache(maxsize=1024)

@@ -13,7 +13,7 @@ from ansorlite.sketches.blocks import Carried, across, lanes_of, looped, masked
 from ansorlite.sketches.choices import Choices, powers_of_two, round_up
 from ansorlite.sketches.lowering import Lowering, lane_of, step_of
 from ansorlite.sketches.nest import Nest, Sweep, Tile, memory_order, reductions_in
-from ansorlite.sketches.rules.map import COLUMNS, block_limit
+from ansorlite.sketches.rules.map import COLUMNS, block_limit, scores_in
 
 #: The most steps that are written out one by one; a 7 x 7 window has this many.
 MOST_UNROLLED = 49
@@ -71,7 +71,13 @@ def _own(nest: Nest, total: Reduce, live: tuple[Tile, ...], choose: Choices) -> 
     is_leaf = not reductions_in((total.body,))
     is_window = is_leaf and length <= MOST_UNROLLED and isinstance(total.extent, int)
     wanted = room if nest.target.interpreted else max(2048 // others, 1)
-    if is_window and (others >= 64 or not nest.reduction_last):
+    around = (t for t, s in nest.sweeps.items() if isinstance(s, Accumulate) and not s.tile.serial)
+    if any(total in scores_in(outer) for outer in around):
+        wanted = room
+    elif scores := scores_in(total):  # Leave room for a whole score for each term.
+        longest = max(round_up(span(score.axes)) for score in scores)
+        wanted = max(block_limit(nest) // 2 // longest, 32)
+    elif is_window and (others >= 64 or not nest.reduction_last):
         wanted = 1
     elif not is_leaf:
         wanted = min(wanted, 32)
