@@ -51,24 +51,32 @@ def of_schedulers(tasks: Sequence[al.Task], log: Log) -> Curves:
     }
 
 
-def of_searches(logs: Mapping[str, Log]) -> Curves:
-    """Of the runs of `benchmarks.search`, on the tasks that they all have: a row for each seed."""
-    keys = set.intersection(*({*log.trials} for log in logs.values()))
+def of_searches(logs: Mapping[str, Log], rival: str) -> tuple[int, Curves]:
+    """The trained runs of `benchmarks.search` and a rival's, with a row for each seed.
+
+    They are compared on the tasks that both have finished, whose number comes first.
+    """
+    arms = {arm: search.ARMS[arm] for arm in ("trained", rival)}
+    runs = {
+        name: [logs.get(f"{name}-{seed}", Log()) for seed in range(arm.seeds)]
+        for name, arm in arms.items()
+    }
+    keys = [
+        key
+        for key in list(runs[rival][0].trials)
+        if all(len(log.trials[key]) >= arms[arm].trials for arm in arms for log in runs[arm])
+    ]
 
     def falling(records: Sequence[Record]) -> Array:
         return np.minimum.accumulate([record.latency_us or math.inf for record in records])
 
-    best = {key: min(falling(log.trials[key])[-1] for log in logs.values()) for key in keys}
+    best = {key: min(falling([r for x in logs.values() for r in x.trials[key]])) for key in keys}
 
-    def row(log: Log) -> Array:
-        length = min(len(log.trials[key]) for key in keys)
-        return _mean([falling(log.trials[key])[:length] / best[key] for key in keys])
+    def row(log: Log, trials: int) -> Array:
+        return _mean([falling(log.trials[key][:trials]) / best[key] for key in keys])
 
-    found = {}
-    for arm in (name for name in search.ARMS if name != "reference"):
-        rows = [row(log) for name, log in logs.items() if name.startswith(f"{arm}-")]
-        found[arm] = np.array([each[: min(map(len, rows))] for each in rows])
-    return found
+    found = {a: np.array([row(log, arms[a].trials) for log in runs[a]]) for a in arms if keys}
+    return len(keys), found
 
 
 def _mean(ratios: Sequence[Array] | Array) -> Array:
@@ -88,16 +96,20 @@ def chart(panels: Mapping[str, Curves], path: Path) -> None:
     rows = math.ceil(len(panels) / columns)
     figure = Figure(figsize=(max(2.8 * columns, 6), 2.4 * rows + 0.6), layout="constrained")
     grid = figure.subplots(rows, columns, squeeze=False, sharey=True)
+    colours: dict[str, str] = {}
     for axes, (title, curves) in zip(grid.flat, panels.items(), strict=False):
+        is_new = not curves.keys() <= colours.keys()
         for name, runs in curves.items():
             trials = np.arange(1, runs.shape[1] + 1)
-            axes.plot(trials, _mean(runs), label=name)
-            axes.fill_between(trials, runs.min(0), runs.max(0), alpha=0.2)
+            colour = colours.setdefault(name, f"C{len(colours)}")
+            axes.plot(trials, _mean(runs), color=colour, label=name)
+            axes.fill_between(trials, runs.min(0), runs.max(0), color=colour, alpha=0.2, lw=0)
         axes.axhline(1.05, color="black", linewidth=0.6, linestyle=":")
         axes.set(ylim=(1, 1.25), xlim=(0, None))
         axes.set_title(title, fontsize=10)
         axes.spines[["top", "right"]].set_visible(False)
-    grid[0, 0].legend(frameon=False)
+        if is_new:
+            axes.legend(frameon=False)
     figure.supxlabel("trials", fontsize=10)
     figure.supylabel("time over the best recorded", fontsize=10)
     figure.savefig(path, dpi=100)
@@ -107,7 +119,11 @@ def main(arguments: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--folder", type=Path, help="of benchmarks.search; else replay schedulers")
     if folder := parser.parse_args(arguments).folder:
-        name, panels = "searches", {"held-out tasks": of_searches(search.logs_in(folder))}
+        name, logs = "searches", search.logs_in(folder)
+        pairs = {rival: of_searches(logs, rival) for rival in ("random", "cold")}
+        panels = {f"against {x}, {n} tasks": both for x, (n, both) in pairs.items() if n > 1}
+        if not panels:
+            raise SystemExit(f"{folder} has too few tasks that two kinds of search have finished")
     else:
         name, panels, log = "schedulers", {}, Log(MEASUREMENTS)
         for workload in networks.WORKLOADS:

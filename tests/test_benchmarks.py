@@ -2,6 +2,7 @@
 
 import json
 import os
+from collections import defaultdict
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
@@ -71,9 +72,26 @@ def test_the_search_study_resumes_and_measures_no_kernel_twice(ray, monkeypatch,
     assert sum(rate["trials"] for rate in results["rates"]) == len({r.kernel for r in records})
     best = min(filter(None, (record.latency_us for record in records)))
     assert results["tasks"][task.name]["best"] == pytest.approx(best, abs=1e-3)
-    ends = curves.of_searches(search.logs_in(tmp_path))["cold"][:, -1]
+    ends = curves.of_searches(search.logs_in(tmp_path), "cold")[1]["cold"][:, -1]
     for seed, end in enumerate(ends):
         assert end * best == pytest.approx(min(r.latency_us or 1e9 for r in runs[f"cold-{seed}"]))
+
+
+def test_searches_are_compared_only_on_tasks_that_both_have_finished(monkeypatch):
+    def log(**times):
+        made = {key: [SimpleNamespace(latency_us=t) for t in own] for key, own in times.items()}
+        return SimpleNamespace(trials=defaultdict(list, made))
+
+    monkeypatch.setattr(search, "ARMS", dict.fromkeys(search.ARMS, search.Arm(2, seeds=1)))
+    logs = {
+        "reference-0": log(a=[None, 2.0]),
+        "trained-0": log(a=[4.0, 3.0], b=[1.0, 1.0], c=[1.0, 1.0]),
+        "cold-0": log(a=[8.0, None], b=[50.0]),
+    }
+    count, found = curves.of_searches(logs, "cold")
+    assert count == 1 and found["trained"][0] == pytest.approx([2, 1.5])
+    assert found["cold"][0] == pytest.approx([4, 4])
+    assert curves.of_searches(logs, "random") == (0, {})
 
 
 def test_a_replay_spends_each_recorded_trial_once_and_ends_at_the_best():
