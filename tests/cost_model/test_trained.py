@@ -141,10 +141,17 @@ def test_the_held_out_tasks_are_the_ones_that_were_named():
     assert all(named[task.name] == [task.key] for task in corpus.held_out_tasks())
 
 
+def test_the_training_tasks_have_narrow_groups_and_nothing_held_out():
+    tasks = corpus.training_tasks(48)
+    weights = [task.definition.inputs[1] for task in tasks if task.name.startswith("grouped")]
+    assert len(weights) == 8 and min(w.shape[1] for w in weights) <= 4
+    assert corpus.held_out_keys().isdisjoint(task.key for task in tasks)
+
+
 def test_collecting_resumes_and_gives_every_task_its_trials(monkeypatch, tmp_path):
     stand_ins.pretend_everything(monkeypatch)
     monkeypatch.setattr(
-        corpus, "drawn", lambda _, n: [al.tasks.softmax(64, 99 + i) for i in range(n)]
+        corpus, "drawn", lambda _, n, *kinds: [al.tasks.softmax(64, 99 + i) for i in range(n)]
     )
     for count in "2", "3":
         collect.main(
