@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from functools import partial
 from random import Random
 
 from ansorlite.compiler.relatives import borrowed
@@ -26,16 +27,18 @@ def first_choice(model: CostModel, log: Log, space: Space) -> Candidate:
 
 
 def unless_it_spills(
-    guess: Candidate, space: Space, build: Callable[[KernelSpec], object] | None = None
+    guess: Candidate,
+    space: Space,
+    build: Callable[[list[KernelSpec]], Mapping[str, object]] | None = None,
 ) -> Candidate:
     """Or else the default. Spills slow a kernel manyfold, and only the compiler knows of them.
 
-    `build` gives a binary, or anything else if there is none. Without it, this process compiles.
+    `build` gives binaries by digest. Without it, this process compiles.
     """
+    build = build or partial(build_all, arch=space.target.arch)
 
     def spilled(candidate: Candidate) -> float:
-        spec = candidate.spec
-        built = build(spec) if build else build_all([spec], space.target.arch)[spec.digest]
+        built = build([candidate.spec]).get(candidate.spec.digest)
         return built.spilled_bytes if isinstance(built, Binary) else math.inf
 
     if (amount := spilled(guess)) <= _HARMLESS_BYTES:

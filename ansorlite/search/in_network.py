@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import statistics
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -18,7 +18,6 @@ from ansorlite.cost_model.examples import describe
 from ansorlite.errors import Error
 from ansorlite.ir.graph import Program
 from ansorlite.measure.pool import Failure, Job, SetUp
-from ansorlite.plan.kernel import KernelSpec
 from ansorlite.plan.plan import Plan
 from ansorlite.plan.tracks import MOST_TRACKS
 from ansorlite.runtime.tensors import Array, sizes_for
@@ -117,21 +116,13 @@ class NetworkTuner:
         """Call a runner's method, with the binaries of the plans as its second argument."""
         workers, results = self._tuner.workers, list[Any]()
         specs = {launch.spec.digest: launch.spec for plan in plans for launch in plan.launches}
-        if not self._have_binaries(specs.values()):
+        if len(binaries := self._tuner.binaries_of(specs.values())) < len(specs):
             return Failure("compile_error", "one of its kernels cannot be built")
-        arguments = first, {digest: workers.binaries[digest] for digest in specs}, *rest
+        arguments = first, binaries, *rest
         seconds = 6 * workers.limits.run_timeout
         workers.runners.submit(Job(method, arguments, seconds, results.append, self._loaded))
         self._tuner.wait(lambda: results)
         return results[0]
-
-    def _have_binaries(self, specs: Iterable[KernelSpec]) -> bool:
-        workers, built = self._tuner.workers, list[Any]()
-        missing = [spec for spec in specs if spec.digest not in workers.binaries]
-        for spec in missing:
-            workers.build(spec, built.append, urgent=True)
-        self._tuner.wait(lambda: len(built) == len(missing))
-        return not any(isinstance(result, Failure) for result in built)
 
     def _calls(self, task: Task) -> list[int]:
         """Those that the task's kernels can serve, except any that a fusion has taken over."""

@@ -6,8 +6,9 @@ import itertools
 import math
 import warnings
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
 from random import Random
 
 from ansorlite.compiler.choosing import by_speed, counts, is_local, measured, rivals
@@ -20,7 +21,7 @@ from ansorlite.measure.bench import Measurement
 from ansorlite.measure.limits import Limits
 from ansorlite.measure.pool import UNPREPARED
 from ansorlite.measure.workers import Workers
-from ansorlite.plan.kernel import KernelSpec, toolchain
+from ansorlite.plan.kernel import Binary, KernelSpec, toolchain
 from ansorlite.plan.log import Log
 from ansorlite.plan.records import Record
 from ansorlite.search.options import ROUND, Options
@@ -246,13 +247,18 @@ class Tuner:
         while not done():
             self.advance()
 
-    def guess(self, space: Space) -> Candidate:
-        def build(spec: KernelSpec) -> object:
-            results: list[object] = []
-            self.workers.build(spec, results.append, _DEFAULT_PATIENCE, urgent=True)
-            self.wait(lambda: results)
-            return results[0]
+    def binaries_of(self, specs: Iterable[KernelSpec], patience: float = 1.0) -> dict[str, Binary]:
+        """By digest, of those that can be built. Any that are missing go ahead of the trials."""
+        workers, ended = self.workers, list[object]()
+        wanted = {spec.digest: spec for spec in specs}
+        missing = [spec for digest, spec in wanted.items() if digest not in workers.binaries]
+        for spec in missing:
+            workers.build(spec, ended.append, patience, urgent=True)
+        self.wait(lambda: len(ended) == len(missing))
+        return {digest: workers.binaries[digest] for digest in wanted if digest in workers.binaries}
 
+    def guess(self, space: Space) -> Candidate:
+        build = partial(self.binaries_of, patience=_DEFAULT_PATIENCE)
         return unless_it_spills(first_choice(self.model, self.log, space), space, build)
 
     def finalists(self, task: Task, count: int) -> list[Candidate]:
