@@ -78,6 +78,11 @@ def convolution(draw: _Draw, depthwise: bool = False) -> Tensor:
     size = draw.pick((3, 3, 5, 7) if depthwise or channels == 3 else (1, 1, 3, 3, 5))
     x, filters = draw.image(channels, rank), channels if depthwise else draw.pick(_CHANNELS)
     w = draw.data(filters, channels // groups, *[size] * rank, weight=True)
+    return _convolved(draw, x, w, groups)
+
+
+def _convolved(draw: _Draw, x: Tensor, w: Tensor, groups: int) -> Tensor:
+    rank, size = w.rank - 2, highest(w.shape[-1])
     strides, pads = [draw.pick((1, 1, 2))] * rank, [size // 2] * 2 * rank
     return draw.finished(
         _channels_last(windows.conv(x, w, strides=strides, pads=pads, group=groups))
@@ -93,10 +98,7 @@ def grouped(draw: _Draw) -> Tensor:
     groups, width = draw.pick((4, 8, 16, 32, 64)), draw.pick((2, 4, 4, 8, 8, 16, 24, 32, 48, 64))
     x, size = draw.image(groups * width), draw.pick((1, 3, 3, 3, 3, 3, 5))
     w = draw.data(groups * width * draw.pick((1, 1, 1, 2)), width, size, size, weight=True)
-    strides, pads = [draw.pick((1, 1, 2))] * 2, [size // 2] * 4
-    return draw.finished(
-        _channels_last(windows.conv(x, w, strides=strides, pads=pads, group=groups))
-    )
+    return _convolved(draw, x, w, groups)
 
 
 def upsampling(draw: _Draw) -> Tensor:

@@ -63,14 +63,17 @@ def of_searches(logs: Mapping[str, Log], rival: str) -> tuple[int, Curves]:
     }
     keys = [
         key
-        for key in list(runs[rival][0].trials)
+        for key in runs[rival][0].trials
         if all(len(log.trials[key]) >= arms[arm].trials for arm in arms for log in runs[arm])
     ]
 
     def falling(records: Sequence[Record]) -> Array:
         return np.minimum.accumulate([record.latency_us or math.inf for record in records])
 
-    best = {key: min(falling([r for x in logs.values() for r in x.trials[key]])) for key in keys}
+    best = {
+        key: min(r.latency_us or math.inf for log in logs.values() for r in log.trials[key])
+        for key in keys
+    }
 
     def row(log: Log, trials: int) -> Array:
         return _mean([falling(log.trials[key][:trials]) / best[key] for key in keys])
