@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from dataclasses import replace
 from random import Random
 
@@ -35,20 +35,26 @@ def spaces_of(program: Program, target: Target) -> dict[Definition, Space]:
     return {definition: Space(definition, target, chained=True) for definition in program.weights}
 
 
-def plan_of(program: Program, target: Target, chosen: Sequence[Candidate], tracks: int = 1) -> Plan:
+def plan_of(
+    program: Program,
+    target: Target,
+    chosen: Sequence[Candidate],
+    tracks: int = 1,
+    spaced: Container[int] = (),
+) -> Plan:
     calls = dict(enumerate(program.calls))
     for number in fused_calls(program, chosen):
         fusion = program.fusions[number]
         nodes = dict.fromkeys(calls.pop(fusion.producer).nodes + calls[number].nodes)
         calls[number] = replace(fusion.call, nodes=tuple(nodes))
-    steps = tuple(_launch(call, chosen[number]) for number, call in calls.items())
+    steps = tuple(_launch(call, chosen[n], n in spaced) for n, call in calls.items())
     ends = program.inputs, program.outputs
     return Plan(target, *ends, program.buffers, program.constants, steps, tracks)
 
 
-def _launch(call: Call, candidate: Candidate) -> Launch:
+def _launch(call: Call, candidate: Candidate, spaced: bool) -> Launch:
     kernel = call.definition, candidate.schedule, candidate.spec
-    return Launch(*kernel, call.inputs, call.outputs, call.label, call.nodes, call.bucket)
+    return Launch(*kernel, call.inputs, call.outputs, call.label, call.nodes, call.bucket, spaced)
 
 
 def with_kernels(plan: Plan, change: Callable[[Launch], Candidate | None]) -> Plan:

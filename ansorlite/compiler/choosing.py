@@ -26,6 +26,14 @@ class Choice(NamedTuple):
     #: One for each call. A candidate for the call's fusion takes over its producer as well.
     candidates: tuple[Candidate, ...]
     tracks: int = 1
+    #: The numbers of the calls whose launches are spaced.
+    spaced: frozenset[int] = frozenset()
+
+    @staticmethod
+    def of(program: Program, best: Mapping[Definition, Candidate]) -> Choice:
+        """What does best where nothing has been timed inside the network."""
+        candidates = tuple(best[call.definition] for call in program.calls)
+        return Choice(candidates, spaced=frozenset(range(len(candidates))))
 
 
 def is_local(record: Record | NetworkRecord, target: Target) -> bool:
@@ -128,7 +136,8 @@ def network_choice(
     candidates = {pair: every[pair[0]].candidate(pair[1]) for pair in set(pairs)}
     chosen = tuple(candidates[pair] for pair in pairs)
     is_same = tuple(candidate.spec.digest for candidate in chosen) == record.kernels
-    return Choice(chosen, record.tracks) if is_same or not has_trials else None
+    choice = Choice(chosen, record.tracks, frozenset(record.spaced))
+    return choice if is_same or not has_trials else None
 
 
 def choose(
@@ -137,7 +146,7 @@ def choose(
     if (chosen := network_choice(log, program, spaces, target)) is not None:
         return chosen
     best = {d: next(preferences(log, spaces[d], guess)) for d in program.weights}
-    return Choice(tuple(best[call.definition] for call in program.calls))
+    return Choice.of(program, best)
 
 
 def fused_calls(program: Program, candidates: Sequence[Candidate]) -> tuple[int, ...]:
@@ -160,4 +169,5 @@ def record_of(
         tuple(round(time, 2) for time in times_us),
         fused_calls(program, choice.candidates),
         choice.tracks,
+        tuple(sorted(choice.spaced)),
     )

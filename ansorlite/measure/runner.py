@@ -86,7 +86,7 @@ class Runner:
         for launch, slot in zip(plan.launches, plan.slots, strict=True):
             digest, names = launch.spec.digest, launch.inputs + launch.outputs
             places = memory.arena.data_ptr(), *map(plan.offsets.get, names)
-            if (key := (digest, names, places, slot.track)) not in self._bound:
+            if (key := (digest, names, places, slot.track, launch.spaced)) not in self._bound:
                 self._bound[key] = memory.bind(plan, launch, binaries[digest], {}, slot.track)
             runs.append(self._bound[key])
         return self._device.record(runs, plan.slots)

@@ -37,6 +37,8 @@ class Launch:
     nodes: tuple[str, ...] = ()
     #: If it has one, it runs only at the sizes in it. Other launches do its work at the others.
     bucket: Bucket = ()
+    #: Whether its programs are kept from piling up, should it start before the launch ahead ends.
+    spaced: bool = False
 
     def runs_at(self, sizes: Sizes) -> bool:
         return own_sizes(self.bucket, sizes) is not None

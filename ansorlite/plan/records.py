@@ -92,6 +92,8 @@ class NetworkRecord:
     #: The calls whose kernels also do the work of the call that feeds them.
     fused: tuple[int, ...] = ()
     tracks: int = 1
+    #: The calls whose launches are spaced.
+    spaced: tuple[int, ...] = ()
     timed: ClassVar[str] = "in network"
 
     def to_json(self) -> dict[str, Any]:
@@ -106,6 +108,7 @@ class NetworkRecord:
             "calls": [{**schedule.to_json(), "kernel": kernel} for schedule, kernel in calls],
             "fused": self.fused,
             "tracks": self.tracks,
+            "spaced": self.spaced,
         }
 
 
@@ -122,10 +125,10 @@ def from_json(data: dict[str, Any], definitions: dict[str, Definition]) -> Recor
     if data["kind"] == "network":
         schedules = tuple(Schedule.from_json(call) for call in data["calls"])
         kernels = tuple(_text(call["kernel"]) for call in data["calls"])
-        fused = tuple(map(int, data.get("fused", ())))
+        fused, spaced = (tuple(map(int, data.get(name, ()))) for name in ("fused", "spaced"))
         tracks = checked_tracks(data.get("tracks", 1))
-        network = _text(data["network"])
-        return NetworkRecord(network, gpu, toolchain, schedules, kernels, times, fused, tracks)
+        where = _text(data["network"]), gpu, toolchain
+        return NetworkRecord(*where, schedules, kernels, times, fused, tracks, spaced)
     if data["kind"] != "trial" or data.get("timed", "alone") not in ("alone", _FLUSHED):
         raise ValueError("it is no known kind of record")
     if data["outcome"] not in OUTCOMES:

@@ -157,6 +157,7 @@ def _package(manifest: dict[str, Any], archive: zipfile.ZipFile, folder: str) ->
             str(data["label"]),
             tuple(map(str, data.get("nodes", ()))),
             tuple(serial.decode(data["bucket"])) if "bucket" in data else (),
+            bool(data.get("spaced")),
         )
 
     steps = tuple(map(step, manifest["steps"]))
@@ -184,6 +185,7 @@ def _step_to_json(step: Step) -> dict[str, Any]:
         "outputs": step.outputs,
         "label": step.label,
         "nodes": step.nodes,
+        "spaced": step.spaced,
         **({"bucket": serial.encode([], *step.bucket)} if step.bucket else {}),
     }
 

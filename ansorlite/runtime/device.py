@@ -77,6 +77,7 @@ class Device(Protocol):
         tensors: Sequence[Operand],
         sizes: Mapping[str, int],
         scratch: Scratch,
+        spaced: bool = False,
     ) -> Run:
         """`tensors` are the definition's inputs, already packed, and then its outputs."""
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import itertools
+import math
 import threading
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -16,6 +17,7 @@ import torch
 from cuda.bindings import driver
 
 from ansorlite.plan.kernel import ENTRY, Binary, KernelSpec
+from ansorlite.plan.spacing import crowding_out, padded_bytes
 from ansorlite.plan.target import TARGETS, Target
 from ansorlite.plan.tracks import Slot
 from ansorlite.runtime.device import (
@@ -77,7 +79,7 @@ class Gpu:
         function = self._functions.get(binary)
         if function is None:
             with self.current():
-                function = self._functions[binary] = _Function(binary)
+                function = self._functions[binary] = _Function(binary, self.target)
         return function
 
     def bind(
@@ -87,12 +89,13 @@ class Gpu:
         tensors: Sequence[Operand],
         sizes: Mapping[str, int],
         scratch: Scratch,
+        spaced: bool = False,
     ) -> Run:
         if spec.library:
             return bind_library(self, spec, binary, tensors, sizes, scratch)
         assert binary is not None
         values = arguments_of(spec, tensors, sizes, scratch)
-        return _Launch(self, spec, binary, values, grid_of(spec, sizes))
+        return _Launch(self, spec, binary, values, grid_of(spec, sizes), spaced)
 
     def record(self, runs: Sequence[Run], slots: Sequence[Slot] = ()) -> Run:
         if not all(map(_is_kernel, runs)):  # Libraries are called between graphs.
@@ -134,19 +137,28 @@ def _target(number: int) -> Target:
 
 
 class _Function:
-    def __init__(self, binary: Binary) -> None:
+    def __init__(self, binary: Binary, target: Target) -> None:
         module = call(driver.cuModuleLoadData, binary.cubin)
         weakref.finalize(self, driver.cuModuleUnload, module).atexit = False
         self.handle = call(driver.cuModuleGetFunction, module, ENTRY.encode())
         limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
-        call(driver.cuFuncSetAttribute, self.handle, limit, binary.shared_memory)
+        most = max(binary.shared_memory, crowding_out(1, target))
+        call(driver.cuFuncSetAttribute, self.handle, limit, most)
+        fitting = driver.cuOccupancyMaxActiveBlocksPerMultiprocessor
+        self.occupancy = call(fitting, self.handle, binary.threads, binary.shared_memory)
 
 
 class _Launch:
     """Holds on to its code and its tensors, whose addresses it has handed to the driver."""
 
     def __init__(
-        self, gpu: Gpu, spec: KernelSpec, binary: Binary, values: list[Any], grid: tuple[int, int]
+        self,
+        gpu: Gpu,
+        spec: KernelSpec,
+        binary: Binary,
+        values: list[Any],
+        grid: tuple[int, int],
+        spaced: bool,
     ) -> None:
         self._gpu, self._values, self._function = gpu, values, gpu.function(binary)
         self._parameters: list[Any] = []
@@ -172,7 +184,10 @@ class _Launch:
         addresses = list(map(ctypes.addressof, self._parameters))
         self._addresses = (ctypes.c_void_p * len(addresses))(*addresses)
         self._grid, self._binary, self._overlapped = grid, binary, spec.overlapped
-        self.is_empty = not grid[0]
+        self.is_empty, self._shared_bytes = not grid[0], binary.shared_memory
+        if spaced and spec.overlapped:
+            padded = padded_bytes(math.prod(grid), self._function.occupancy, gpu.target)
+            self._shared_bytes = max(binary.shared_memory, padded)
 
     def __call__(self) -> None:
         if not self.is_empty:
@@ -205,7 +220,7 @@ class _Launch:
     def _sized(self, launch: Any) -> Any:
         launch.gridDimX, launch.gridDimY, launch.gridDimZ = *self._grid, 1
         launch.blockDimX, launch.blockDimY, launch.blockDimZ = self._binary.threads, 1, 1
-        launch.sharedMemBytes = self._binary.shared_memory
+        launch.sharedMemBytes = self._shared_bytes
         return launch
 
     def _follow_ports(self) -> None:

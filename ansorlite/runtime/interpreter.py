@@ -53,6 +53,7 @@ class Interpreter:
         tensors: Sequence[Operand],
         sizes: Mapping[str, int],
         scratch: Scratch,
+        spaced: bool = False,
     ) -> Run:
         if spec.library:
             return bind_library(self, spec, binary, tensors, sizes, scratch)

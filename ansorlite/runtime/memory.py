@@ -65,7 +65,8 @@ class Memory:
         operands += [self.buffer(plan, name, sizes) for name in launch.outputs]
         own = own_sizes(launch.bucket, sizes)
         assert own is not None
-        return self._device.bind(launch.spec, binary, operands, own, self._scratch[track])
+        scratch = self._scratch[track]
+        return self._device.bind(launch.spec, binary, operands, own, scratch, launch.spaced)
 
     def _weight(self, name: str, packing: Packing | None) -> torch.Tensor:
         if (name, packing) not in self._weights:

@@ -6,6 +6,7 @@ dependent launch, the multiprocessors.
 
 from __future__ import annotations
 
+import itertools
 import statistics
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
@@ -47,6 +48,7 @@ class NetworkTuner:
         #: The latest timings of what is chosen.
         self.times_us: Sequence[float] = ()
         self._loaded = SetUp(object(), "load_network", (plan, dict(inputs)))
+        self._overlaps = tuner.workers.target.has_dependent_launch
         self._contested: set[str] = set()
         self._waiting: dict[str, int] = dict.fromkeys(tuner.searches, 0)
 
@@ -66,14 +68,16 @@ class NetworkTuner:
         challengers = {task.key: tuner.finalists(task, _FINALISTS) for task in tasks}
         for number in range(_MOST_PASSES):
             if number < 2 and tuner.options.elapsed <= until:
-                self._contest_tracks()
+                self._contest_whole()
             for task in tasks:
                 if not self._is_ready(task, until):
                     return
-                self._contest_kernels(task, self._calls(task), challengers[task.key])
+                self._contest(self._with_kernels(task, self._calls(task), challengers[task.key]))
                 self._contested.update(c.spec.digest for c in challengers[task.key])
                 if number % 2:
                     self._contest_sites(task)
+                elif number:
+                    self._contest_spacing(task)
                 challengers[task.key] = self._neighbours(task, trials)
 
     def _is_ready(self, task: Task, until: float) -> bool:
@@ -84,7 +88,8 @@ class NetworkTuner:
 
     def _plan(self, version: Choice) -> Plan:
         running = [version.candidates[number] for number in self._running]
-        return plan_of(self._at_sizes, self._tuner.workers.target, running, version.tracks)
+        spaced = {place for place, number in enumerate(self._running) if number in version.spaced}
+        return plan_of(self._at_sizes, self._tuner.workers.target, running, version.tracks, spaced)
 
     def times(self, versions: Sequence[Choice], rounds: int) -> list[list[float]] | None:
         """Each version's times, or None if one of them cannot run."""
@@ -100,7 +105,7 @@ class NetworkTuner:
             verdicts(tuner.log, d, tuner.workers.target).get(c.spec.digest) in (None, "ok", "wrong")
             for d, c in defaults.items()
         )
-        untuned = Choice(tuple(defaults[call.definition] for call in program.calls))
+        untuned = Choice.of(program, defaults)
         if can_run and (both := self.times([self.chosen, untuned], _LAST_ROUNDS)):
             return both[0], both[1]
         return (self.times([self.chosen], _LAST_ROUNDS) or [[]])[0], ()
@@ -152,40 +157,60 @@ class NetworkTuner:
             else:
                 self.times_us = final[0]
 
-    def _contest_tracks(self) -> None:
-        """Running branches side by side costs some overlap, so it does not always win."""
-        if self.sizes:  # Such a plan has one track.
-            return
-        versions = [self.chosen._replace(tracks=tracks) for tracks in range(MOST_TRACKS, 0, -1)]
+    def _contest_whole(self) -> None:
+        """Branches that run side by side cost some overlap, and so does spacing."""
+        counts = [1] if self.sizes else range(MOST_TRACKS, 0, -1)  # With ranges there is one track.
+        versions = [self.chosen._replace(tracks=tracks) for tracks in counts]
         distinct = {tuple(self._plan(version).slots): version for version in versions}
-        del distinct[tuple(self._plan(self.chosen).slots)]
-        self._contest(list(distinct.values()))
+        distinct[tuple(self._plan(self.chosen).slots)] = self.chosen
+        running, spaced = frozenset(self._running), self.chosen.spaced
+        spacings = {spaced, spaced | running, spaced - running} if self._overlaps else {spaced}
+        versions = [v._replace(spaced=each) for v in distinct.values() for each in spacings]
+        self._contest([version for version in versions if version != self.chosen])
 
-    def _contest_kernels(
+    def _with_kernels(
         self, task: Task, calls: Collection[int], challengers: Sequence[Candidate]
-    ) -> None:
+    ) -> list[Choice]:
+        """What is chosen, with each challenger that may serve those calls."""
         known = verdicts(self._tuner.log, task.definition, self._tuner.workers.target)
-        held, tracks = self.chosen
-        self._contest(
-            [
-                Choice(tuple(new if n in calls else old for n, old in enumerate(held)), tracks)
-                for new in challengers
-                if calls and known.get(new.spec.digest) == "ok" and self._tuner.allows(new)
-            ]
-        )
+        held = list(enumerate(self.chosen.candidates))
+        return [
+            self.chosen._replace(candidates=tuple(new if n in calls else old for n, old in held))
+            for new in challengers
+            if calls and known.get(new.spec.digest) == "ok" and self._tuner.allows(new)
+        ]
 
     def _contest_sites(self, task: Task) -> None:
         """Calls of one task that have different neighbours may overlap them in different ways."""
+        sites, space = self._sites(task), self._tuner.searches[task.key].space
+        for site in sites if len(sites) > 1 else ():
+            holder = self.chosen.candidates[site[0]]
+            variants = list(map(space.candidate, holder.neighbours(_NEIGHBOURLY)))
+            self._contest(self._with_kernels(task, site, variants))
+
+    def _contest_spacing(self, task: Task) -> None:
+        """A kernel can wait beside the one ahead only if neither is spaced, and both are small."""
+        following = dict(itertools.pairwise(self._running))
+        finalists = self._tuner.finalists(task, _FINALISTS)
+        for site in self._sites(task) if self._overlaps else ():
+            own, spaced = frozenset(site), self.chosen.spaced
+            pairs = own | {following[n] for n in site if n in following}
+            if not own <= spaced:
+                versions = [self.chosen._replace(spaced=spaced | each) for each in {own, pairs}]
+            else:
+                versions = [self.chosen._replace(spaced=spaced - each) for each in {own, pairs}]
+                others = self._with_kernels(task, site, finalists)
+                versions += [version._replace(spaced=spaced - pairs) for version in others]
+            self._contest(versions)
+
+    def _sites(self, task: Task) -> list[list[int]]:
+        """The calls that the task's kernels serve now, grouped by their neighbours."""
         calls, sites = self._program.calls, defaultdict(list)
         for n in self._held(task):
             place = self._running.index(n)
             around = self._running[max(place - 1, 0) : place + 2]
             sites[tuple(calls[other].definition for other in around)].append(n)
-        space = self._tuner.searches[task.key].space
-        for site in sites.values() if len(sites) > 1 else ():
-            holder = self.chosen.candidates[site[0]]
-            variants = list(map(space.candidate, holder.neighbours(_NEIGHBOURLY)))
-            self._contest_kernels(task, site, variants)
+        return list(sites.values())
 
     def _neighbours(self, task: Task, trials: float) -> list[Candidate]:
         """Schedules one knob away from the holder. Those never tried get their trial now."""

@@ -94,7 +94,7 @@ class Run:
                     d: found[d].candidate if d in found else self.spaces[d].candidate()
                     for d in program.weights
                 }
-                choice = Choice(tuple(best[call.definition] for call in program.calls))
+                choice = Choice.of(program, best)
             entry.chosen = self.within_limits(choice)
         return entry.chosen
 

@@ -103,6 +103,24 @@ def test_fusions_and_tracks_are_taken_where_they_measure_faster(quickly, tmp_pat
         assert (record["fused"], record["tracks"], len(model.sources)) == ([1], 2, 2)
 
 
+@pytest.mark.parametrize("fastest", ["111", "000", "101", "001"])
+def test_launches_are_spaced_where_that_measures_faster(fastest, monkeypatch, tmp_path):
+    def spacing(plan):
+        return "".join(str(int(launch.spaced)) for launch in plan.launches)
+
+    def time_networks(self, versions, binaries, rounds):
+        """Nothing is gained on the way, so the first two of "001" must change together."""
+        return [[9.0 if spacing(plan) == fastest else 10.0] * rounds for plan in versions]
+
+    stand_ins.pretend_everything(monkeypatch, time_networks=time_networks)
+    log = tmp_path / "log.jsonl"
+    options = {"precision": "fp16", "log": log, "device": "cpu"}
+    assert spacing(al.tune_network(NETWORK, trials=40, **options)._package.plan) == fastest
+    assert spacing(al.compile(NETWORK, **options)._package.plan) == fastest
+    log.write_text(log.read_text().replace('"spaced":', '"unknown":'))  # A record may lack it.
+    assert spacing(al.compile(NETWORK, **options)._package.plan) == "000"
+
+
 def test_a_time_counts_only_for_the_source_that_it_was_taken_on(monkeypatch, tmp_path):
     stand_ins.pretend_everything(monkeypatch)
     task, log = al.tasks.matmul(32, 32, 64), tmp_path / "log.jsonl"
