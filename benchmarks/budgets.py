@@ -45,7 +45,8 @@ class Study:
 
 
 def _held_out(name: str) -> Study:
-    runs = {"no trials": Run([]), "60 s": Run([60]), "600 s": Run([540], after="60 s")}
+    """A long sitting ends early, when its passes inside the network are over. Another follows."""
+    runs = {"no trials": Run([]), "60 s": Run([60]), "600 s": Run([540, 90], after="60 s")}
     return Study(lambda: corpus.held_out_networks()[name], runs)
 
 
