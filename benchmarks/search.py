@@ -49,7 +49,7 @@ class Arm:
 ARMS = {
     "reference": Arm(1000, seeds=1, tasks=20),
     "trained": Arm(SHORT, tasks=20),
-    "cold": Arm(48),
+    "cold": Arm(48, tasks=20),
     "random": Arm(96),
 }
 

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import heapq
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from random import Random
 from typing import NamedTuple
 
 from ansorlite.cost_model.examples import Array, describe
 from ansorlite.cost_model.model import CostModel
-from ansorlite.plan.schedule import Schedule
+from ansorlite.plan.schedule import Answer, Schedule
 from ansorlite.sketches.space import Candidate, Space
 
 _DRAWS = 96
@@ -23,13 +23,19 @@ class Scored(NamedTuple):
 
 
 def climbed(
-    space: Space, model: CostModel, random: Random, starts: Iterable[Candidate] = ()
+    space: Space,
+    model: CostModel,
+    random: Random,
+    starts: Iterable[Candidate] = (),
+    fixed: Mapping[str, Answer] | None = None,
 ) -> list[Scored]:
-    """All that it came across, the most promising first."""
+    """All that it came across, the most promising first. The `fixed` knobs are not turned."""
     seen: dict[Schedule, Scored] = {}
     frontier: dict[Schedule, Scored] = {}
     found = [space.candidate(), *starts, *(space.sample(random) for _ in range(_DRAWS))]
     for step in range(_STEPS + 1):
+        if fixed:
+            found = [space.candidate(c.schedule.changed(**fixed)) for c in found]
         if new := {c.schedule: c for c in found if c.schedule not in seen}:
             rows = [describe(candidate.nest) for candidate in new.values()]
             scored = map(Scored, new.values(), rows, model.costs(rows).tolist())

@@ -12,10 +12,18 @@ from ansorlite.cost_model.climbing import climbed
 from ansorlite.cost_model.model import CostModel
 from ansorlite.plan.kernel import Binary, KernelSpec
 from ansorlite.plan.log import Log
+from ansorlite.plan.schedule import Answer
 from ansorlite.runtime.build import build_all
 from ansorlite.sketches.space import Candidate, Space
 
 _HARMLESS_BYTES = 64  # Of spills for each thread: a few addresses, and not a loop's operands.
+#: By operand type. The model knows these knobs from 16-bit products, where they are harmless.
+#: With wider operands, weights in the other order are transposed at every step, and without tensor
+#: cores a deep block spills.
+_RULES_KNOW_BEST = {
+    "tf32": ("weights_along_k",),
+    "float32": ("weights_along_k", "block_k", "block_k2"),
+}
 
 
 def first_choice(model: CostModel, log: Log, space: Space) -> Candidate:
@@ -23,7 +31,14 @@ def first_choice(model: CostModel, log: Log, space: Space) -> Candidate:
     if not model.is_trained:
         return space.candidate()
     starts = map(space.candidate, borrowed(log, space))
-    return climbed(space, model, Random(space.definition.key), starts)[0].candidate
+    return climbed(space, model, Random(space.definition.key), starts, _settled(space))[0].candidate
+
+
+def _settled(space: Space) -> dict[str, Answer]:
+    default = space.candidate()
+    types = {space.definition.operand_type(total.dtype) for total in default.nest.sweeps}
+    knobs = {knob for dtype in types for knob in _RULES_KNOW_BEST.get(dtype, ())}
+    return {knob: answer for knob, answer in default.schedule.answers if knob in knobs}
 
 
 def unless_it_spills(

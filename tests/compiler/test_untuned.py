@@ -62,6 +62,19 @@ def test_a_guess_gives_way_to_the_default_only_if_it_spills(monkeypatch, block_k
     assert launch.schedule == (space.candidate() if spills else guess).schedule
 
 
+@pytest.mark.parametrize("precision", ["tf32", "fp32"])
+def test_a_guess_for_wide_operands_neither_transposes_its_weights_nor_spills(precision):
+    x, w = {"x": (32, 128, 28, 28)}, {"w": normal(128, 128, 3, 3), "b": normal(128)}
+    layers = ("x", "p"), ("p", "q"), ("q", "y")
+    text = [f"{y}0 = Conv<pads=[1,1,1,1]>({x}, w, b)\n{y} = Relu({y}0)" for x, y in layers]
+    file = model_of("\n".join(text), x, weights=w)
+    for task in al.extract_tasks(file, precision=precision):
+        guess = first_choice(CostModel.on(H100), Log(), Space(task.definition, H100, chained=True))
+        # Hopper's tensor cores read tf32 only along k, and plain threads read along the columns.
+        assert guess.schedule.knobs.get("weights_along_k") is not (precision == "fp32")
+        assert build(guess.spec, 90).spilled_bytes <= 64
+
+
 def logged(log, task, times, gpu="another card"):
     """Random schedules with these times; gives the fastest."""
     space, random = Space(task.definition, H100), Random(task.key)
