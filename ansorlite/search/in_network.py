@@ -129,12 +129,19 @@ class NetworkTuner:
         self._tuner.wait(lambda: results)
         return results[0]
 
+    def _taken(self) -> set[int]:
+        """The calls that a fusion has taken over."""
+        fused = fused_calls(self._program, self.chosen.candidates)
+        return {self._program.fusions[n].producer for n in fused}
+
+    def _launched(self) -> list[int]:
+        return sorted(set(self._running) - self._taken())
+
     def _calls(self, task: Task) -> list[int]:
-        """Those that the task's kernels can serve, except any that a fusion has taken over."""
-        program, fusions = self._program, self._program.fusions
-        taken = {fusions[n].producer for n in fused_calls(program, self.chosen.candidates)}
+        """Those that the task's kernels can serve."""
+        program, taken = self._program, self._taken()
         offers = [(n, program.calls[n]) for n in self._running]
-        offers += [(n, fusion.call) for n, fusion in fusions.items()]
+        offers += [(n, fusion.call) for n, fusion in program.fusions.items()]
         return [n for n, call in offers if call.definition == task.definition and n not in taken]
 
     def _held(self, task: Task) -> list[int]:
@@ -190,7 +197,7 @@ class NetworkTuner:
 
     def _contest_spacing(self, task: Task) -> None:
         """A kernel can wait beside the one ahead only if neither is spaced, and both are small."""
-        following = dict(itertools.pairwise(self._running))
+        following = dict(itertools.pairwise(self._launched()))
         finalists = self._tuner.finalists(task, _FINALISTS)
         for site in self._sites(task) if self._overlaps else ():
             own, spaced = frozenset(site), self.chosen.spaced
@@ -205,10 +212,10 @@ class NetworkTuner:
 
     def _sites(self, task: Task) -> list[list[int]]:
         """The calls that the task's kernels serve now, grouped by their neighbours."""
-        calls, sites = self._program.calls, defaultdict(list)
+        calls, launched, sites = self._program.calls, self._launched(), defaultdict(list)
         for n in self._held(task):
-            place = self._running.index(n)
-            around = self._running[max(place - 1, 0) : place + 2]
+            place = launched.index(n)
+            around = launched[max(place - 1, 0) : place + 2]
             sites[tuple(calls[other].definition for other in around)].append(n)
         return list(sites.values())
 

@@ -121,6 +121,28 @@ def test_launches_are_spaced_where_that_measures_faster(fastest, monkeypatch, tm
     assert spacing(al.compile(NETWORK, **options)._package.plan) == "000"
 
 
+def test_a_launch_is_unspaced_together_with_the_fused_one_that_follows_it(monkeypatch):
+    def spacing(plan):
+        return [launch.spaced for launch in plan.launches]
+
+    def time_networks(self, versions, binaries, rounds):
+        times = (10.0 * len(p.launches) - (spacing(p) == [False, False, True]) for p in versions)
+        return [[time] * rounds for time in times]
+
+    stand_ins.pretend_everything(monkeypatch, time_networks=time_networks)
+    monkeypatch.setattr("ansorlite.tasks.scheduler._LAUNCH_BOUND_US", math.inf)
+    monkeypatch.setattr("ansorlite.tasks.scheduler._TUNED", 8)
+    text = "q = MatMul(x, u); n = LogSoftmax(q); a = MatMul(n, w); y = Relu(a); z = Neg(x)"
+    weights = {"u": normal(64, 64) / 8, "w": normal(64, 16)}
+    file = model_of(text, {"x": (32, 64)}, "y, z", weights)
+    options = {"task_scheduler": "round-robin", "precision": "fp16", "device": "cpu"}
+    assert spacing(al.tune_network(file, trials=90, **options)._package.plan) == [
+        False,
+        False,
+        True,
+    ]
+
+
 def test_a_time_counts_only_for_the_source_that_it_was_taken_on(monkeypatch, tmp_path):
     stand_ins.pretend_everything(monkeypatch)
     task, log = al.tasks.matmul(32, 32, 64), tmp_path / "log.jsonl"
