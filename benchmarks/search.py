@@ -42,15 +42,14 @@ _FINALISTS, _RETIMINGS = 8, 3
 class Arm:
     trials: int
     seeds: int = 5
-    #: The first twelve held-out tasks have every kind.
-    tasks: int = 12
+    tasks: int = 20
 
 
 ARMS = {
-    "reference": Arm(1000, seeds=1, tasks=20),
-    "trained": Arm(SHORT, tasks=20),
-    "cold": Arm(48, tasks=20),
-    "random": Arm(96),
+    "reference": Arm(1000, seeds=1),
+    "trained": Arm(SHORT),
+    "cold": Arm(48),
+    "random": Arm(96, tasks=12),  # The first twelve held-out tasks have every kind.
 }
 
 

@@ -76,7 +76,7 @@ class NetworkTuner:
                 self._contested.update(c.spec.digest for c in challengers[task.key])
                 if number % 2:
                     self._contest_sites(task)
-                elif number:
+                elif number and self._overlaps:
                     self._contest_spacing(task)
                 challengers[task.key] = self._neighbours(task, trials)
 
@@ -199,7 +199,7 @@ class NetworkTuner:
         """A kernel can wait beside the one ahead only if neither is spaced, and both are small."""
         following = dict(itertools.pairwise(self._launched()))
         finalists = self._tuner.finalists(task, _FINALISTS)
-        for site in self._sites(task) if self._overlaps else ():
+        for site in self._sites(task):
             own, spaced = frozenset(site), self.chosen.spaced
             pairs = own | {following[n] for n in site if n in following}
             if not own <= spaced:

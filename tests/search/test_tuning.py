@@ -103,11 +103,12 @@ def test_fusions_and_tracks_are_taken_where_they_measure_faster(quickly, tmp_pat
         assert (record["fused"], record["tracks"], len(model.sources)) == ([1], 2, 2)
 
 
+def spacing(plan):
+    return "".join(str(int(launch.spaced)) for launch in plan.launches)
+
+
 @pytest.mark.parametrize("fastest", ["111", "000", "101", "001"])
 def test_launches_are_spaced_where_that_measures_faster(fastest, monkeypatch, tmp_path):
-    def spacing(plan):
-        return "".join(str(int(launch.spaced)) for launch in plan.launches)
-
     def time_networks(self, versions, binaries, rounds):
         """Nothing is gained on the way, so the first two of "001" must change together."""
         return [[9.0 if spacing(plan) == fastest else 10.0] * rounds for plan in versions]
@@ -122,11 +123,8 @@ def test_launches_are_spaced_where_that_measures_faster(fastest, monkeypatch, tm
 
 
 def test_a_launch_is_unspaced_together_with_the_fused_one_that_follows_it(monkeypatch):
-    def spacing(plan):
-        return [launch.spaced for launch in plan.launches]
-
     def time_networks(self, versions, binaries, rounds):
-        times = (10.0 * len(p.launches) - (spacing(p) == [False, False, True]) for p in versions)
+        times = (10.0 * len(p.launches) - (spacing(p) == "001") for p in versions)
         return [[time] * rounds for time in times]
 
     stand_ins.pretend_everything(monkeypatch, time_networks=time_networks)
@@ -136,11 +134,7 @@ def test_a_launch_is_unspaced_together_with_the_fused_one_that_follows_it(monkey
     weights = {"u": normal(64, 64) / 8, "w": normal(64, 16)}
     file = model_of(text, {"x": (32, 64)}, "y, z", weights)
     options = {"task_scheduler": "round-robin", "precision": "fp16", "device": "cpu"}
-    assert spacing(al.tune_network(file, trials=90, **options)._package.plan) == [
-        False,
-        False,
-        True,
-    ]
+    assert spacing(al.tune_network(file, trials=90, **options)._package.plan) == "001"
 
 
 def test_a_time_counts_only_for_the_source_that_it_was_taken_on(monkeypatch, tmp_path):
