@@ -16,6 +16,7 @@ from torch import nn
 from torch.utils import _pytree as pytree
 
 from ansorlite.errors import Error, Unsupported
+from ansorlite.ir import dtypes
 
 _OPSET = 18
 
@@ -76,6 +77,55 @@ def to_onnx(module: nn.Module, inputs: Mapping[str, Any], by_position: int) -> o
         optimizer.remove_unused_nodes(program.model)
     model: onnx.ModelProto = program.model_proto
     return model
+
+
+def results_of(
+    module: nn.Module, inputs: Mapping[str, Any], by_position: int
+) -> dict[str, np.ndarray[Any, Any]]:
+    """What the module itself computes, by the names of the exported file's outputs.
+
+    It runs on copies of its inputs, weights and buffers, and multiplies floats at their full width.
+    """
+    flat = _Flat(module, list(inputs), by_position)
+    with torch.inference_mode(False), torch.no_grad(), _full_precision(), _attributes_kept(module):
+        examples = tuple(_example(name, x, module) for name, x in inputs.items())
+        state = {name: x.clone() for name, x in [*flat.named_parameters(), *flat.named_buffers()]}
+        results = torch.func.functional_call(flat, state, examples)
+    return dict(zip(flat.outputs(), map(_array, results), strict=True))
+
+
+def _array(tensor: torch.Tensor) -> np.ndarray[Any, Any]:
+    if tensor.dtype == torch.bfloat16:
+        return tensor.float().numpy(force=True).astype(dtypes.to_numpy("bfloat16"))
+    return tensor.numpy(force=True)
+
+
+@contextmanager
+def _full_precision() -> Iterator[None]:
+    """cuDNN rounds operands to tf32 by default, and a program may ask the same of any product."""
+    backends: Any = torch.backends
+    cudnn, mkldnn = backends.cudnn, backends.mkldnn
+    settings = backends.cuda.matmul, cudnn.conv, cudnn.rnn, mkldnn.matmul, mkldnn.conv, mkldnn.rnn
+    narrow = [(x, x.fp32_precision) for x in settings if x.fp32_precision in ("tf32", "bf16")]
+    for setting, _ in narrow:
+        setting.fp32_precision = "ieee"
+    try:
+        yield
+    finally:
+        for setting, precision in narrow:
+            setting.fp32_precision = precision
+
+
+@contextmanager
+def _attributes_kept(module: nn.Module) -> Iterator[None]:
+    """Undoes what `forward` assigns to its module, such as a count of calls or a cached table."""
+    before = [(vars(layer), dict(vars(layer))) for layer in module.modules()]
+    try:
+        yield
+    finally:
+        for attributes, kept in before:
+            attributes.clear()
+            attributes.update(kept)
 
 
 def _is_training(module: nn.Module) -> bool:

@@ -5,6 +5,7 @@ import torch
 from torch import nn
 
 import ansorlite as al
+from ansorlite.frontend import modules
 
 
 class Function(nn.Module):
@@ -54,6 +55,25 @@ def test_inputs_and_outputs_have_the_modules_names():
         got.values(), [expected["linear"], inputs["x"], *expected["pair"]], strict=True
     ):
         close(y, wanted)
+
+
+def test_a_modules_own_results_are_exact_and_leave_it_as_it_was(device):
+    class Counting(nn.Conv2d):
+        calls = 0
+
+        def forward(self, x):
+            self.calls += 1
+            self.bias.add_(1)
+            return {"y": super().forward(x.mul_(2)), "narrow": x.bfloat16()}
+
+    module, x = Counting(64, 64, 3, device=device), torch.randn(2, 64, 16, 16, device=device)
+    bias, before = module.bias.clone(), x.clone()
+    results = modules.results_of(module, {"x": x}, 1)
+    expected = torch.conv2d(2 * x.double(), module.weight.double(), bias.double() + 1)
+    close(torch.from_numpy(results["y"]), expected.float().cpu())
+    assert results["narrow"].dtype.name == "bfloat16"
+    assert module.calls == 0 and module.bias.equal(bias) and x.equal(before)
+    assert torch.backends.cudnn.allow_tf32
 
 
 def test_a_tiny_epsilon_is_kept_and_a_split_is_no_sequence():
