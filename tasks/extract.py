@@ -10,7 +10,6 @@ from typing import Any
 
 import numpy as np
 
-from ansorlite.frontend import storage
 from ansorlite.ir import dtypes
 from ansorlite.ir.definition import Definition, Part, canonical, inliner
 from ansorlite.ir.expr import Load
@@ -19,6 +18,7 @@ from ansorlite.ir.index import Ix, grouped, highest
 from ansorlite.ir.node import Visit, rewriter
 from ansorlite.ir.structure import contraction, outermost_reductions
 from ansorlite.ir.tensor import Tensor, compute, placeholder, topological
+from ansorlite.tasks import storage
 from ansorlite.tasks.buckets import buckets_of
 from ansorlite.tasks.fusion import stored_stages
 from ansorlite.tasks.joining import joins

@@ -92,6 +92,8 @@ class Program:
     calls: tuple[Call, ...]
     #: By the number of the call that each can replace. Only tuning takes them.
     fusions: Mapping[int, Fusion] = field(default_factory=dict)
+    #: Why each of these ONNX nodes stays in fp32 although 16 bits were asked for, by its name.
+    widened: Mapping[str, str] = field(default_factory=dict)
 
     @cached_property
     def weights(self) -> Counter[Definition]:
