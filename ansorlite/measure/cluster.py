@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import os
+import secrets
 import signal
 import socket
 import subprocess
@@ -16,7 +17,7 @@ from functools import partial
 from typing import Any
 
 from ansorlite.errors import Error, expect
-from ansorlite.runtime.build import cores
+from ansorlite.runtime.cores import cores
 from ansorlite.runtime.files import scratch_folder
 
 _NO_STATISTICS = {"RAY_USAGE_STATS_ENABLED": "0"}
@@ -44,7 +45,12 @@ def ray_session(gpus: Sequence[int] = ()) -> Iterator[Any]:
     chosen = ",".join(visible[number] if visible[0] else str(number) for number in gpus)
     parent = os.environ.get("RAY_TMPDIR") or tempfile.gettempdir()
     parent = os.path.abspath(parent if len(parent) <= _LONGEST_PARENT else "/tmp")
-    with _environment(_LOOPBACK | _QUIET), scratch_folder(parent) as folder, _group() as group:
+    with (
+        _environment(_LOOPBACK | _QUIET),
+        _own_token(),
+        scratch_folder(parent) as folder,
+        _group() as group,
+    ):
         import ray
 
         try:
@@ -123,6 +129,24 @@ def _environment(settings: Mapping[str, str]) -> Iterator[None]:
                 del os.environ[name]
             else:
                 os.environ[name] = value
+
+
+@contextmanager
+def _own_token() -> Iterator[None]:
+    """A new authentication token for one session, so that Ray stores none in the home folder.
+
+    Ray caches the token that it last read, so a cluster joined before or after would get the wrong
+    one unless that cache is cleared.
+    """
+    from ray._raylet import AuthenticationTokenLoader
+
+    forget = AuthenticationTokenLoader.instance().reset_cache
+    try:
+        with _environment({"RAY_AUTH_TOKEN": secrets.token_hex(32)}):
+            forget()
+            yield
+    finally:
+        forget()
 
 
 @contextmanager

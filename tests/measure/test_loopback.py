@@ -55,3 +55,14 @@ def test_ray_is_not_started_if_it_cannot_be_kept_on_loopback(monkeypatch):
     monkeypatch.delattr(Node, "start_api_server")
     with pytest.raises(al.Error, match="cannot be kept on the loopback"), cluster.ray_session():
         pass
+
+
+def test_each_session_has_a_token_of_its_own_and_needs_no_home(monkeypatch):
+    monkeypatch.setenv("HOME", "/dev/null/home")
+    monkeypatch.delenv("RAY_AUTH_TOKEN", raising=False)
+    monkeypatch.setattr(cluster, "cores", lambda: 1)
+    tokens = set()
+    for _ in range(2):
+        with cluster.ray_session() as ray:
+            tokens.add(ray.get(ray.remote(lambda: os.environ["RAY_AUTH_TOKEN"]).remote()))
+    assert len(tokens) == 2 and "RAY_AUTH_TOKEN" not in os.environ
