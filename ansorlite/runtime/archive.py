@@ -52,13 +52,41 @@ class Shared:
     parts: tuple[Package | Shared | Foreign, ...] = ()
 
 
-def save(stored: Package | Shared, path: Path) -> None:
+@dataclass(frozen=True)
+class Origin:
+    """What a command made a model from. A later command reads it before replacing the file."""
+
+    #: The digest of the network's graph and weights.
+    network: str
+    #: Whether its schedules came from tuning or from a log.
+    tuned: bool
+
+
+def origin_of(path: Path) -> Origin | None:
+    """None unless the file is a saved model of a known format that states its origin."""
+    if not path.is_file():
+        return None
+    try:
+        with zipfile.ZipFile(path) as archive:
+            manifest = json.loads(archive.read(_MANIFEST))
+        origin = manifest["origin"]
+        if manifest["ansorlite"] <= FORMAT:
+            return Origin(origin["network"], origin["tuned"] is not False)
+    except Exception:  # Zip and JSON each fail in many ways of their own.
+        pass
+    return None
+
+
+def save(stored: Package | Shared, path: Path, origin: Origin | None = None) -> None:
     try:
         with replacing(path) as file, zipfile.ZipFile(file, "w") as archive:
             manifest = {"ansorlite": FORMAT, **_write(stored, archive, "")}
+            if origin is not None:
+                manifest["origin"] = asdict(origin)
             archive.writestr(_MANIFEST, json.dumps(manifest), zipfile.ZIP_DEFLATED)
-    except OSError as error:
-        raise Error(f"cannot save the model as {path}: {error.strerror}") from error
+    except (OSError, ValueError) as error:
+        cause = getattr(error, "strerror", None) or error
+        raise Error(f"cannot save the model as {path}: {cause}") from error
 
 
 def _write(
@@ -107,7 +135,7 @@ def load(path: Path) -> Package | Shared:
     except MemoryError:
         raise
     except Exception as error:  # Zip, JSON and safetensors each fail in many ways of their own.
-        advice = "; compile or tune an ONNX file first" * (path.suffix == ".onnx")
+        advice = "; compile or tune an ONNX file first" * (path.suffix.lower() == ".onnx")
         raise Error(f"{path} is not a saved model, or is damaged: {error}{advice}") from error
     raise Error(
         f"{path} has format {manifest['ansorlite']}, and this version of ansorlite "
