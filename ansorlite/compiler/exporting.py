@@ -12,7 +12,7 @@ from ansorlite.errors import Error
 from ansorlite.ir.index import Ix, Symbol, lone_atom
 from ansorlite.ir.node import rewriter
 from ansorlite.measure.samples import spreads
-from ansorlite.plan.kernel import ENTRY, Argument, KernelSpec
+from ansorlite.plan.kernel import ENTRY, Argument, KernelSpec, frozen_text
 from ansorlite.plan.plan import Launch
 
 _SETTINGS = "# ---- Settings. They and all above are what Model.with_kernel takes back. ----"
@@ -175,7 +175,7 @@ def _interface(launch: Launch) -> str:
     taken = [
         (a.name, a.slot, a.window and (a.window.rows, a.window.columns)) for a in spec.arguments
     ]
-    text = repr((launch.definition.key, taken, spec.packings))
+    text = frozen_text((launch.definition.key, taken, spec.packings))
     return hashlib.sha256(text.encode()).hexdigest()[:20]
 
 

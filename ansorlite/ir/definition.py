@@ -114,14 +114,24 @@ class Definition:
         return _from_text, (self._text,)
 
     def __str__(self) -> str:
-        lines = [repr(tensor) for tensor in self.inputs + self.outputs]
+        return "\n".join(self.header)
+
+    @property
+    def header(self) -> list[str]:
+        """The lines that open a kernel's source. Its digest covers them, so they are frozen."""
+
+        def declared(x: Tensor) -> str:
+            return f"{x.name}: {x.dtype}[{', '.join(map(str, x.shape))}]"
+
+        lines = list(map(declared, self.inputs + self.outputs))
         for stage in self.stages:
             assert stage.body is not None
             lines.append(f"{stage.name}[{', '.join(map(str, stage.axes))}] = {formula(stage.body)}")
         lines += [f"{symbol} is from {symbol.low} to {symbol.high}." for symbol in self.symbols]
         if part := self.part:
-            lines.append(f"It is stored in {self.stored[0]!r}, from {part.start} on i{part.dim}.")
-        return "\n".join(lines)
+            whole = declared(self.stored[0])
+            lines.append(f"It is stored in {whole}, from {part.start} on i{part.dim}.")
+        return lines
 
 
 @lru_cache(maxsize=1024)

@@ -12,11 +12,24 @@ from ansorlite.ir.index import Axis, Div, Index, Mod, Product, Symbol
 from ansorlite.ir.node import Node
 from ansorlite.ir.tensor import Tensor
 
-_ATOMS = (Axis, Symbol, Div, Mod, Product, Loaded)
+#: By the tags that files hold and task keys hash, which stay whatever the classes are called.
 _KINDS: dict[str, Any] = {
-    kind.__name__: kind
-    for kind in (*_ATOMS, Index, Const, Position, NotNegative, Load, Apply, Reduce)
+    "Tensor": Tensor,
+    "Axis": Axis,
+    "Symbol": Symbol,
+    "Div": Div,
+    "Mod": Mod,
+    "Product": Product,
+    "Loaded": Loaded,
+    "Index": Index,
+    "Const": Const,
+    "Position": Position,
+    "NotNegative": NotNegative,
+    "Load": Load,
+    "Apply": Apply,
+    "Reduce": Reduce,
 }
+_TAGS = {kind: tag for tag, kind in _KINDS.items()}
 _WORD = re.compile(r"[A-Za-z_]\w*", re.ASCII)
 
 
@@ -35,9 +48,9 @@ def encode(tensors: Sequence[Tensor], *extras: Any) -> dict[str, Any]:
         if value not in numbers:
             if isinstance(value, Tensor):
                 fields = value.name, value.shape, value.dtype, value.axes, value.body
-                rows.append(["Tensor", *write(fields), value.constant])
+                rows.append([_TAGS[Tensor], *write(fields), value.constant])
             else:
-                rows.append([type(value).__name__, *write(value.fields)])
+                rows.append([_TAGS[type(value)], *write(value.fields)])
             numbers[value] = f"#{len(rows) - 1}"
         return numbers[value]
 
@@ -60,7 +73,7 @@ def decode(data: dict[str, Any]) -> list[Any]:
         return value
 
     for kind, *fields in data["nodes"]:
-        node = (Tensor if kind == "Tensor" else _KINDS[kind])(*read(fields))
+        node = _KINDS[kind](*read(fields))
         if isinstance(node, Tensor | Const | Apply):
             dtypes.checked(node.dtype)
         if isinstance(node, Apply) and node.op not in (*scalars.OPERATIONS, "cast"):

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import hashlib
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from functools import cache, cached_property
 from importlib import metadata
+from typing import Any
 
 from ansorlite.ir.index import Ix
-from ansorlite.plan.library import LibraryCall
+from ansorlite.plan.library import LibraryCall, View
 from ansorlite.plan.target import Target
 
 #: The name of the function in every kernel's source.
@@ -79,11 +80,36 @@ class KernelSpec:
 
     @cached_property
     def digest(self) -> str:
-        """Covers everything that decides what runs."""
+        """Covers everything that decides what runs. Logs are keyed on it, so its text is frozen."""
         launch = str(self.grid[0]), self.grid[1], self.warps, self.stages, self.overlapped
-        text = repr((self.source, self.arguments, launch, self.packings, self.partial_bytes))
-        text += repr(self.library) if self.library else ""
+        parts = self.source, self.arguments, launch, self.packings, self.partial_bytes
+        text = frozen_text(parts) + (frozen_text(self.library) if self.library else "")
         return hashlib.sha256(text.encode()).hexdigest()[:20]
+
+
+#: How a digest spells each record: a tag, and a label for each field in order. These are part of
+#: the log's format, and stay whatever the classes and their fields are called.
+_SPELLINGS: dict[type, tuple[str, str]] = {
+    Packing: ("Packing", "shape strides offset"),
+    Window: ("Window", "rows columns block"),
+    Argument: ("Argument", "name role dtype slot window"),
+    View: ("View", "slot extents strides offset shape"),
+    LibraryCall: (
+        "LibraryCall",
+        "name version operands operand_type shape dtype strides padding dilations groups",
+    ),
+}
+
+
+def frozen_text(value: Any) -> str:
+    """Python's `repr`, but with the frozen spelling of each record."""
+    if isinstance(value, tuple):
+        return f"({', '.join(map(frozen_text, value))}{',' * (len(value) == 1)})"
+    if type(value) not in _SPELLINGS:
+        return repr(value)
+    tag, labels = _SPELLINGS[type(value)]
+    pairs = zip(labels.split(), (getattr(value, x.name) for x in fields(value)), strict=True)
+    return f"{tag}({', '.join(f'{label}={frozen_text(x)}' for label, x in pairs)})"
 
 
 @dataclass(frozen=True)

@@ -72,7 +72,7 @@ class _Printer(ValuePrinter):
 
     def _source(self, parameters: list[str]) -> str:
         body = textwrap.indent("\n".join(self.scopes.lines or ["pass"]), "    ")
-        comment = str(self.nest.definition).splitlines()
+        comment = self.nest.definition.header
         comment += [
             f"{name} is packed as {list(packing.shape)}, with strides {list(packing.strides)}."
             for name, packing in self.lowered.packings.items()
