@@ -3,22 +3,33 @@
 from __future__ import annotations
 
 import contextlib
+import hashlib
 import os
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeAlias
 
 import onnx
 import onnx.inliner
-from google.protobuf.message import DecodeError, EncodeError
+from google.protobuf.message import EncodeError
 
 from ansorlite.errors import Error
+from ansorlite.frontend.encodings import POINTER, is_text, parse_model
 from ansorlite.frontend.limits import check_structure
+from ansorlite.frontend.source import input_names
 
 Source: TypeAlias = "str | os.PathLike[str] | bytes | onnx.ModelProto"
 
-_POINTER = b"version https://git-lfs"
-_ZIP = b"PK\x03\x04"
+_HEAD_BYTES = 1 << 16
+
+
+@dataclass(frozen=True)
+class Outline:
+    """What a model says of itself, without its external weights being read."""
+
+    inputs: list[str]
+    weight_files: list[Path]
 
 
 def read(source: Source) -> onnx.ModelProto:
@@ -26,12 +37,12 @@ def read(source: Source) -> onnx.ModelProto:
     if isinstance(source, onnx.ModelProto):
         model = source
     elif isinstance(source, bytes):
-        model = _parsed(source, label)
+        model = parse_model(source, label)
     elif isinstance(source, str | os.PathLike):
-        model = _parsed(_content(Path(source)), label)
-        for tensor in _tensors(model):
-            if tensor.data_location == onnx.TensorProto.EXTERNAL:
-                _fetch(tensor, Path(source))
+        model = parse_model(read_bytes(Path(source)), label)
+        for tensor in filter(_is_external, _tensors(model)):
+            tensor.raw_data = _external_bytes(tensor, Path(source))
+            _forget_location(tensor)
     else:
         raise Error(f"a network is a path, bytes or a ModelProto, not {type(source).__name__}")
     if not model.graph.output:
@@ -50,10 +61,49 @@ def read(source: Source) -> onnx.ModelProto:
     return model
 
 
-def _content(path: Path, start: int = 0, length: int | None = None) -> bytes:
+def outline(source: str | bytes) -> Outline:
+    model = _unfetched(source)
+    entries = (x for tensor in filter(_is_external, _tensors(model)) for x in tensor.external_data)
+    names = {x.value for x in entries if x.key == "location" and "\0" not in x.value}
+    paths = [Path(source).parent / n for n in sorted(names)] if isinstance(source, str) else []
+    return Outline(input_names(model), paths)
+
+
+def digest(source: str | bytes) -> str:
+    """Of the graph and the weights, wherever those are stored. The model's metadata is left out."""
+    model, total = _unfetched(source), hashlib.sha256()
+    for tensor in _tensors(model):
+        if _is_external(tensor) and isinstance(source, str):
+            content = _external_bytes(tensor, Path(source))
+        else:
+            content = tensor.raw_data
+        if content:
+            total.update(hashlib.sha256(content).digest())
+            tensor.ClearField("raw_data")
+            _forget_location(tensor)
+    for part in model.graph, *model.functions, *model.opset_import:
+        total.update(hashlib.sha256(part.SerializeToString(deterministic=True)).digest())
+    return total.hexdigest()
+
+
+def binary_path(source: object) -> str | None:
+    """The model's path if onnxruntime can open it too, which it cannot if it is text or a pipe."""
+    if not isinstance(source, str | os.PathLike) or not os.path.isfile(source):
+        return None
+    with open(source, "rb") as file:
+        return None if is_text(file.read(_HEAD_BYTES)) else os.fspath(source)
+
+
+def _unfetched(source: str | bytes) -> onnx.ModelProto:
+    if isinstance(source, bytes):
+        return parse_model(source, "the model")
+    return parse_model(read_bytes(Path(source)), source)
+
+
+def read_bytes(path: Path, start: int = 0, length: int | None = None) -> bytes:
     try:
         with path.open("rb") as file:
-            if file.peek(len(_POINTER)).startswith(_POINTER):
+            if file.peek(len(POINTER)).startswith(POINTER):
                 raise Error(f"{path} is a Git LFS pointer; fetch the file with `git lfs pull`")
             if length is not None and start + length > (size := path.stat().st_size):
                 raise Error(f"{path} is cut short: it has {size:,} bytes of {start + length:,}")
@@ -64,20 +114,16 @@ def _content(path: Path, start: int = 0, length: int | None = None) -> bytes:
         raise Error(f"cannot read {path}: {getattr(error, 'strerror', error)}") from error
 
 
-def _parsed(content: bytes, label: str) -> onnx.ModelProto:
-    if content.startswith(_POINTER):
-        raise Error(f"{label} is a Git LFS pointer; fetch the file with `git lfs pull`")
-    if content.startswith(_ZIP):
-        raise Error(
-            f"{label} is a zip file, as a saved model or a PyTorch checkpoint is; give an ONNX file"
-        )
-    try:
-        return onnx.load_model_from_string(content)
-    except DecodeError as error:
-        raise Error(f"cannot read {label} as ONNX; it may be cut short: {error}") from error
+def _is_external(tensor: onnx.TensorProto) -> bool:
+    return tensor.data_location == onnx.TensorProto.EXTERNAL
 
 
-def _fetch(tensor: onnx.TensorProto, model: Path) -> None:
+def _forget_location(tensor: onnx.TensorProto) -> None:
+    tensor.ClearField("data_location")
+    tensor.ClearField("external_data")
+
+
+def _external_bytes(tensor: onnx.TensorProto, model: Path) -> bytes:
     """A link may lead to the folder that the model's own link leads to, as in a hub's cache."""
     facts = {entry.key: entry.value for entry in tensor.external_data}
     name, numbers = facts.get("location", ""), [facts.get(key) for key in ("offset", "length")]
@@ -90,9 +136,7 @@ def _fetch(tensor: onnx.TensorProto, model: Path) -> None:
     if not path.is_file():
         raise Error(f"the weight {tensor.name!r} is in the file {path}, which is missing")
     start, length = (number and int(number) for number in numbers)
-    tensor.raw_data = _content(path, int(start or 0), int(length) if length else None)
-    tensor.data_location = onnx.TensorProto.DEFAULT
-    del tensor.external_data[:]
+    return read_bytes(path, int(start or 0), int(length) if length else None)
 
 
 def _tensors(model: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
@@ -100,15 +144,22 @@ def _tensors(model: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
         yield from graph.initializer
         for sparse in graph.sparse_initializer:
             yield from (sparse.values, sparse.indices)
-        yield from in_nodes(graph.node)
+        for node in graph.node:
+            yield from in_attributes(node.attribute)
 
-    def in_nodes(nodes: Sequence[onnx.NodeProto]) -> Iterator[onnx.TensorProto]:
-        for attribute in (attribute for node in nodes for attribute in node.attribute):
-            yield from (attribute.t, *attribute.tensors, *in_graph(attribute.g))
+    def in_attributes(attributes: Sequence[onnx.AttributeProto]) -> Iterator[onnx.TensorProto]:
+        for attribute in attributes:
+            yield from (attribute.t, *attribute.tensors)
+            for sparse in attribute.sparse_tensor, *attribute.sparse_tensors:
+                yield from (sparse.values, sparse.indices)
+            for graph in attribute.g, *attribute.graphs:
+                yield from in_graph(graph)
 
     yield from in_graph(model.graph)
     for function in model.functions:
-        yield from in_nodes(function.node)
+        yield from in_attributes(function.attribute_proto)
+        for node in function.node:
+            yield from in_attributes(node.attribute)
 
 
 def _check_order(graph: onnx.GraphProto) -> None:
