@@ -4,12 +4,10 @@ from __future__ import annotations
 
 import os
 import re
-import zipfile
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Sequence
 from enum import IntEnum
 from pathlib import Path
-from typing import Annotated, Any, BinaryIO
+from typing import Annotated, Any
 
 import typer
 
@@ -63,12 +61,23 @@ Vendor = Annotated[
 Log = Annotated[
     Path | None, typer.Option("--log", "--log-file", help="The tuning log, in JSON Lines.")
 ]
-Output = Annotated[Path | None, typer.Option("--output", "-o", help="Where to save the result.")]
+Output = Annotated[
+    str | None,
+    typer.Option("--output", "-o", metavar="PATH", help="Where to save it: a file, or folder/."),
+]
 Device = Annotated[str | None, typer.Option(help="cuda, cuda:N or cpu; the GPU if there is one.")]
 Target = Annotated[str | None, typer.Option(help="The GPU to build for when none is present.")]
 Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 
-_SIZE = re.compile(r"([0-9]{1,18})(?::([0-9]{1,18}))?")
+
+def _entry_pattern(separator: str, size: str) -> re.Pattern[str]:
+    sizes = rf"[\[(]?\s*{size}(?:\s*[xX×,]\s*{size})*(?:,?\s*[\])])?"
+    return re.compile(rf"\s*('?)(?P<name>.+?)\1\s*{separator}\s*(?P<sizes>{sizes})\s*(?:,|$)")
+
+
+_ENTRY = _entry_pattern("=", "[0-9]{1,18}(?::[0-9]{1,18})?")
+#: It has no ranges, so every colon but the last belongs to the name, as in `input:0:1x3`.
+_TRTEXEC_ENTRY = _entry_pattern(":", "[0-9]{1,18}")
 _WORDS = {"true": True, "false": False}
 
 
@@ -130,26 +139,31 @@ def _input_for(path: Path, names: Sequence[str] | None) -> str:
     return names[0]
 
 
-def input_names(network: str) -> Callable[[], list[str]]:
-    def names() -> list[str]:
-        from ansorlite.compiler.network import open_network
-
-        return list(open_network(network, providers=()).types)
-
-    return names
+def input_files(given: Sequence[str] | None) -> list[Path]:
+    return [Path(_named(text)[1]) for text in given or ()]
 
 
-def read_shapes(settings: list[str] | None) -> dict[str, Any]:
+def read_shapes(settings: Sequence[str] | None) -> dict[str, Any]:
     """A size is a number, and a range a tuple; a whole shape is a list of those."""
     shapes: dict[str, Any] = {}
-    for setting in settings or ():
-        name, _, value = setting.rpartition("=")
-        found = [_SIZE.fullmatch(size) for size in re.split("[x,]", value)]
-        sizes = [(int(m[1]), int(m[2])) if m[2] else int(m[1]) for m in found if m]
-        if not name or len(sizes) < len(found):
-            raise Error(f"--shape takes batch=8, batch=1:64 or input=8x3x224x224, not {setting!r}")
-        shapes[name] = sizes[0] if len(sizes) == 1 else sizes
+    for name, text in (pair for setting in settings or () for pair in _shape_entries(setting)):
+        found = re.findall(r"([0-9]+)(?::([0-9]+))?", text)
+        sizes = [(int(low), int(high)) if high else int(low) for low, high in found]
+        value = sizes[0] if len(sizes) == 1 else sizes
+        if shapes.setdefault(name, value) != value:
+            raise Error(f"--shape gives {name!r} twice, as {shapes[name]} and as {value}")
     return shapes
+
+
+def _shape_entries(setting: str) -> Iterator[tuple[str, str]]:
+    """Each name with its sizes, from `a=1x3,b=2` or from trtexec's `a:1x3,'b:0':2`."""
+    pattern, start = _ENTRY if "=" in setting else _TRTEXEC_ENTRY, 0
+    while True:
+        if not (entry := pattern.match(setting, start)):
+            raise Error(f"--shape takes batch=8, batch=1:64 or input=8x3x224x224, not {setting!r}")
+        yield entry["name"], entry["sizes"]
+        if (start := entry.end()) == len(setting):
+            return
 
 
 def read_arguments(settings: list[str] | None) -> dict[str, Any]:
@@ -161,54 +175,3 @@ def read_arguments(settings: list[str] | None) -> dict[str, Any]:
         if not isinstance(size, int) or not (size or name == "padding"):
             raise Error(f"an operator takes one positive size for each name, not {name}={size}")
     return sizes | flags
-
-
-def model_path(network: str) -> Path:
-    """Where a network's model goes unless the user says otherwise."""
-    return Path(f"{Path(network).stem}.ansor")
-
-
-def check_folder(path: Path | None) -> None:
-    """Fail before the work, not after it."""
-    if path is not None and (path.is_dir() or not path.parent.is_dir()):
-        raise Error(f"cannot write {path}: it is a folder, or its folder does not exist")
-
-
-def check_outputs(
-    written: Iterable[Path | None], read: Iterable[str | Path | None], inputs: Sequence[str] | None
-) -> None:
-    """Each can be written, and would replace no other of them and no file that the command uses."""
-    used = [*filter(None, read), *(_named(text)[1] for text in inputs or ())]
-    files = (x for x in used if isinstance(x, Path) or os.path.exists(x))  # Not built-in names.
-    taken = set(map(os.path.realpath, files))
-    for path in filter(None, written):
-        check_folder(path)
-        if (place := os.path.realpath(path)) in taken:
-            raise Error(f"this would overwrite {path}, which the command uses; name another file")
-        taken.add(place)
-
-
-@contextmanager
-def writing(path: Path) -> Iterator[BinaryIO]:
-    from ansorlite.runtime.files import replacing
-
-    try:
-        with replacing(path) as file:
-            yield file
-    except OSError as error:
-        raise Error(f"cannot write {path}: {error.strerror or error}") from error
-
-
-def write_arrays(path: Path, arrays: dict[str, Any]) -> None:
-    """An .npy file, or else an .npz. `np.savez` takes names as keywords, which not all can be."""
-    import numpy as np
-
-    if path.suffix == ".npy":
-        (array,) = arrays.values()
-        with writing(path) as file:
-            np.lib.format.write_array(file, array)
-        return
-    with writing(path) as file, zipfile.ZipFile(file, "w") as archive:
-        for name, array in arrays.items():
-            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
-                np.lib.format.write_array(member, array)

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 import ansorlite as al
-from ansorlite.cli import arguments, display
+from ansorlite.cli import arguments, display, outputs
 from ansorlite.cli.arguments import (
     Device,
     Exit,
@@ -50,6 +50,7 @@ def verify(
 
     For example: ansorlite verify net.onnx --precision fp16 --log net.jsonl
     """
+    from ansorlite.cli.networks import NamedNetwork
     from ansorlite.compiler.diagnosis import examine
     from ansorlite.compiler.machine import machine_for
     from ansorlite.compiler.network import open_network
@@ -57,9 +58,9 @@ def verify(
     if seed is not None and inputs is not None:
         raise al.Error("--seed is for generated inputs, so it cannot go with --inputs")
     machine = machine_for(device, target, untuned=log is None)
-    given = arguments.read_inputs(inputs, arguments.input_names(network))
-    sizes = arguments.read_shapes(shapes)
-    opened = open_network(network, given, sizes, precision, keep_fp32=keep_fp32)
+    named = NamedNetwork(network)
+    given, sizes = named.read_inputs(inputs), named.read_shapes(shapes)
+    opened = open_network(named.source, given, sizes, precision, keep_fp32=keep_fp32)
     if seed is not None:
         opened = replace(opened, given=None, seed=seed)
     verdict = examine(opened, machine, log, tolerance)
@@ -92,32 +93,34 @@ def profile(
     """
     from ansorlite.compiler.machine import machine_for
 
-    arguments.check_outputs([csv, trace], [network, log], inputs)
     machine = machine_for(device, target)
     if trace is not None and not machine.has_gpu:
         raise al.Error("--trace needs a GPU: without one nothing is measured")
-    if network.endswith(".ansor") or _is_saved_model(network):
+    if network.lower().endswith(".ansor") or _is_saved_model(network):
         if precision or keep_fp32 or log or shapes or target:
             raise al.Error(
                 "a saved model is profiled as it is: --precision, --keep-fp32, --log, --shape "
                 "and --target are for a network"
             )
+        outputs.Claims([Path(network)], inputs).add_outputs(csv, trace)
         model = al.load(network, device=device)
         given: Any = arguments.read_inputs(inputs, lambda: model.inputs)
     else:
+        from ansorlite.cli.networks import NamedNetwork
         from ansorlite.compiler.building import compiled
         from ansorlite.compiler.network import open_network
         from ansorlite.plan import log as logs
 
-        given = arguments.read_inputs(inputs, arguments.input_names(network))
-        sizes = arguments.read_shapes(shapes)
-        opened = open_network(network, given, sizes, precision, keep_fp32=keep_fp32)
+        named = NamedNetwork(network)
+        outputs.Claims([*named.paths, log], inputs).add_outputs(csv, trace)
+        given, sizes = named.read_inputs(inputs), named.read_shapes(shapes)
+        opened = open_network(named.source, given, sizes, precision, keep_fp32=keep_fp32)
         records = logs.Log(log, must_exist=True, tasks=opened.program.task_keys)
         model, given = compiled(opened, machine, records), opened.samples
     found = model.profile(given)
     for path, text in (csv, found.to_csv), (trace, found.to_trace):
         if path is not None:
-            with arguments.writing(path) as file:
+            with outputs.writing(path) as file:
                 file.write(text().encode())
     if as_json:
         typer.echo(found.to_json())
@@ -128,7 +131,7 @@ def profile(
 
 def _is_saved_model(path: str) -> bool:
     """An ONNX file's weights could end in bytes that look like the end of a zip file."""
-    if not zipfile.is_zipfile(path):
+    if not Path(path).is_file() or not zipfile.is_zipfile(path):
         return False
     with open(path, "rb") as file:
         return file.read(2) == b"PK"

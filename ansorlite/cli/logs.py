@@ -6,7 +6,7 @@ from typing import Annotated, Any, BinaryIO
 
 import typer
 
-from ansorlite.cli import arguments, display
+from ansorlite.cli import display, outputs
 from ansorlite.cli.arguments import Json
 from ansorlite.errors import Error
 
@@ -29,17 +29,21 @@ def _records(logs: list[Path]) -> list[Any]:
     return distinct(record for log in logs for record in read(log))
 
 
-def _new_file(path: Path) -> AbstractContextManager[BinaryIO]:
-    arguments.check_folder(path)
+def _check_new(path: Path) -> None:
+    outputs.check_writable(path)
     if path.exists():
         raise Error(f"{path} exists; name a new file, so that nothing is lost")
-    return arguments.writing(path)
+
+
+def _new_file(path: Path) -> AbstractContextManager[BinaryIO]:
+    _check_new(path)  # Again, since reading the logs may have taken long.
+    return outputs.writing(path)
 
 
 def _write(records: list[Any], path: Path, as_json: bool) -> None:
     from ansorlite.plan.log import COMPRESSIONS, line_of
 
-    packer = COMPRESSIONS.get(path.suffix)
+    packer = COMPRESSIONS.get(path.suffix.lower())
     with _new_file(path) as raw, packer[1].open(raw, "wb") if packer else nullcontext(raw) as file:
         for record in records:
             file.write(line_of(record).encode())
@@ -73,6 +77,7 @@ def merge(logs: Logs, output: NewLog, as_json: Json = False) -> None:
 
     For example: ansorlite log merge monday.jsonl tuesday.jsonl -o all.jsonl
     """
+    _check_new(output)
     _write(_records(logs), output, as_json)
 
 
@@ -90,6 +95,7 @@ def prune(
     from ansorlite.compiler.choosing import is_current
     from ansorlite.plan.pruning import pruned
 
+    _check_new(output)
     _write(pruned(_records(logs), keep, is_current), output, as_json)
 
 

@@ -13,7 +13,7 @@ from typing import Annotated, Any
 import typer
 
 import ansorlite as al
-from ansorlite.cli import arguments, display, inspecting, logs
+from ansorlite.cli import arguments, display, inspecting, logs, outputs
 from ansorlite.cli.arguments import (
     Device,
     Exit,
@@ -97,10 +97,11 @@ def tune(
         Path | None, typer.Option(help="Another log to resume from, which is only read.")
     ] = None,
     output: Annotated[
-        Path | None,
+        str | None,
         typer.Option(
             "--output",
             "-o",
+            metavar="PATH",
             help="Where to save the model; a folder for several; an operator's Triton source.",
         ),
     ] = None,
@@ -221,13 +222,16 @@ def compile_network(
 
     For example: ansorlite compile net.onnx --precision fp16 --log net.jsonl -o net.ansor
     """
-    path = output or arguments.model_path(network)
-    arguments.check_outputs([path], [network, log], inputs)
+    from ansorlite.cli.networks import NamedNetwork
+
+    named = NamedNetwork(network)
+    claims = outputs.Claims([*named.paths, log], inputs)
+    destination = outputs.Destination(named, output, claims, tunes=False)
     with display.results_only():
         model = al.compile(
-            network,
-            inputs=arguments.read_inputs(inputs, arguments.input_names(network)),
-            shapes=arguments.read_shapes(shapes),
+            named.source,
+            inputs=named.read_inputs(inputs),
+            shapes=named.read_shapes(shapes),
             precision=precision,
             keep_fp32=keep_fp32,
             fallback="onnxruntime" if fallback else None,
@@ -237,7 +241,7 @@ def compile_network(
             device=device,
             target=target,
         )
-        model.save(path)
+        path = destination.save(model, from_log=log is not None)
     result = {
         "saved": str(path),
         "inputs": model.inputs,
@@ -266,15 +270,15 @@ def run(
       ansorlite run net.ansor --inputs x.npy -o y.npy
       ansorlite run bert.ansor --inputs ids=a.npy --inputs mask=b.npy -o out.npz
     """
-    arguments.check_outputs([output], [model], inputs)
+    outputs.Claims([model], inputs).add_outputs(output)
     loaded = al.load(model, device=device)
-    if output is not None and output.suffix == ".npy" and len(loaded.outputs) != 1:
+    if output is not None and outputs.is_npy(output) and len(loaded.outputs) != 1:
         raise al.Error(f"an .npy file holds one array; name an .npz file for {loaded.outputs}")
     if loaded.inputs and not inputs:
         raise typer.BadParameter(f"give the inputs {loaded.inputs} with --inputs")
     results = loaded.run(arguments.read_inputs(inputs, lambda: loaded.inputs) or {})
     if output is not None:
-        arguments.write_arrays(output, results)
+        outputs.write_arrays(output, results)
     found = {name: {"dtype": str(y.dtype), "shape": list(y.shape)} for name, y in results.items()}
     lines = (f"{printable(name)}: {y['dtype']}{y['shape']}" for name, y in found.items())
     result = {"saved": output and str(output), "outputs": found}
@@ -294,11 +298,13 @@ def tasks(
 
     For example: ansorlite tasks net.onnx --shape batch=8
     """
+    from ansorlite.cli.networks import NamedNetwork
+
+    named = NamedNetwork(network)
     with display.results_only():
-        given = arguments.read_inputs(inputs, arguments.input_names(network))
-        sizes = arguments.read_shapes(shapes)
+        given, sizes = named.read_inputs(inputs), named.read_shapes(shapes)
         found = al.extract_tasks(
-            network, inputs=given, shapes=sizes, precision=precision, keep_fp32=keep_fp32
+            named.source, inputs=given, shapes=sizes, precision=precision, keep_fp32=keep_fp32
         )
     if as_json:
         fields = "name", "weight", "flops", "key"

@@ -8,10 +8,10 @@ import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from ansorlite.cli import arguments, display
-from ansorlite.cli.page import Tuned, page
+from ansorlite.cli import arguments, display, outputs
+from ansorlite.cli.networks import NamedNetwork
 from ansorlite.compiler.division import Division, divide
 from ansorlite.compiler.kernel import Kernel
 from ansorlite.compiler.machine import Machine
@@ -31,6 +31,9 @@ from ansorlite.tasks.networks import NETWORKS
 from ansorlite.tasks.task import Task
 from ansorlite.tasks.workloads import WORKLOADS, workload
 
+if TYPE_CHECKING:  # Importing matplotlib is slow, and wants a cache in the home folder.
+    from ansorlite.cli.page import Tuned
+
 #: Prints the results, as JSON or not; and the signal that cut the run short, if one did.
 Outcome = tuple[Callable[[bool], None], int | None]
 
@@ -45,7 +48,7 @@ class Request:
     load_log: Path | None
     cost_model: Path | None
     flush_cache: bool
-    output: Path | None
+    output: str | None
     device: str | None
     target: str | None
     address: str | None
@@ -80,8 +83,10 @@ def tune(request: Request, options: Options) -> Outcome:
 
 
 def _write_report(path: Path, tuned: Sequence[Tuned], curve: _Curve) -> None:
+    from ansorlite.cli.page import page
+
     text = page(tuned, curve)
-    with arguments.writing(path) as file:
+    with outputs.writing(path) as file:
         file.write(text.encode())
 
 
@@ -106,8 +111,10 @@ def _task(request: Request) -> Task:
 
 
 def _operator(request: Request, options: Options, curve: _Curve) -> Outcome:
-    task, path, stop = _task(request), request.output, None
-    _check_outputs([path] if path else [], request)
+    task, path, stop = _task(request), Path(request.output) if request.output else None, None
+    if request.output and request.output.endswith(os.sep):
+        raise Error(f"an operator is saved as one file; name one, not the folder {request.output}")
+    _claims(request, ()).add_outputs(path)
     log = Log(
         request.log,
         flushed=request.flush_cache,
@@ -153,6 +160,8 @@ def _operator(request: Request, options: Options, curve: _Curve) -> Outcome:
 
 def _as_tuned(task: Task, kernel: Kernel, measured: bool, options: Options) -> Tuned:
     """An operator, as a network of one task."""
+    from ansorlite.cli.page import Tuned
+
     plan, history = kernel._package.plan, tuple(kernel.history)
     after, spread = kernel.latency_us or kernel.predicted_us, kernel.spread_us
     row = TaskReport(
@@ -179,11 +188,11 @@ def _as_tuned(task: Task, kernel: Kernel, measured: bool, options: Options) -> T
 
 
 def _networks(request: Request, options: Options, curve: _Curve) -> Outcome:
-    paths, stop = _model_paths(request), None
-    _check_outputs(paths, request)
+    named, stop = list(map(NamedNetwork, request.names)), None
+    destinations = _destinations(request, named)
     with site_for(request.device, request.target, request.address) as site:
         options.tell("reading the network")
-        opened = [_opened(name, request, site.machine) for name in request.names]
+        opened = [_opened(network, request, site.machine) for network in named]
         log = log_for(opened, request.log, request.load_log, request.flush_cache, request.vendor)
         try:
             models = tune_together(opened, site, log, options)
@@ -191,9 +200,10 @@ def _networks(request: Request, options: Options, curve: _Curve) -> Outcome:
             if not (models := interrupted._unfinished()):
                 raise
             stop = signals.received()
-        for model, path in zip(models, paths, strict=True):
-            model.save(path)
+        paths = [place.save(model) for place, model in zip(destinations, models, strict=True)]
     if request.report is not None:
+        from ansorlite.cli.page import Tuned
+
         traces, target = site.machine.has_gpu and stop is None, site.machine.target
         tuned = [
             Tuned(
@@ -246,14 +256,12 @@ def _as_json(name: str, model: Model, path: Path) -> dict[str, Any]:
     return {"network": name, "saved": str(path), **figures, "coverage": coverage}
 
 
-def _opened(name: str, request: Request, machine: Machine) -> Division:
-    shapes = arguments.read_shapes(request.shapes)
+def _opened(named: NamedNetwork, request: Request, machine: Machine) -> Division:
     try:
-        inputs = arguments.read_inputs(request.inputs, arguments.input_names(name))
         opened = open_network(
-            name,
-            inputs,
-            shapes,
+            named.source,
+            named.read_inputs(request.inputs),
+            named.read_shapes(request.shapes),
             request.precision,
             keep_fp32=request.keep_fp32,
             providers=request.providers,
@@ -263,26 +271,22 @@ def _opened(name: str, request: Request, machine: Machine) -> Division:
     except Error as error:
         if len(request.names) == 1:
             raise
-        raise type(error)(f"{name}: {error}") from error
+        raise type(error)(f"{named.name}: {error}") from error
     return network
 
 
-def _model_paths(request: Request) -> list[Path]:
-    own = list(map(arguments.model_path, request.names))
-    if len(own) == 1:
-        return [request.output or own[0]]
-    if len(set(own)) < len(own):
-        raise Error("two of the networks would be saved under one name; rename one of the files")
-    try:
-        (request.output or Path()).mkdir(exist_ok=True)
-    except OSError as error:
-        raise Error(
-            f"with several networks --output is a folder, and {request.output} cannot be one: "
-            f"{error.strerror}"
-        ) from error
-    return [(request.output or Path()) / path for path in own]
+def _destinations(request: Request, named: Sequence[NamedNetwork]) -> list[outputs.Destination]:
+    claims, output = _claims(request, named), request.output
+    if output and len(named) > 1:
+        output += os.sep
+    return [outputs.Destination(network, output, claims, tunes=True) for network in named]
 
 
-def _check_outputs(paths: Sequence[Path], request: Request) -> None:
-    read = *request.names, request.log, request.load_log, request.cost_model
-    arguments.check_outputs([*paths, request.report], read, request.inputs)
+def _claims(request: Request, named: Sequence[NamedNetwork]) -> outputs.Claims:
+    """All that the run reads, its log and its report. --load-log may name the log itself."""
+    read = [path for network in named for path in network.paths]
+    claims = outputs.Claims([*read, request.cost_model], request.inputs)
+    claims.add_log(request.log)
+    claims.add(request.load_log)
+    claims.add_outputs(request.report)
+    return claims

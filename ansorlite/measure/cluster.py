@@ -138,7 +138,7 @@ def _own_token() -> Iterator[None]:
     Ray caches the token that it last read, so a cluster joined before or after would get the wrong
     one unless that cache is cleared.
     """
-    from ray._raylet import AuthenticationTokenLoader
+    from ray._raylet import AuthenticationTokenLoader  # type: ignore[attr-defined]
 
     forget = AuthenticationTokenLoader.instance().reset_cache
     try:
