@@ -1,4 +1,9 @@
-"""Resize. Where each result looks, and with which weights, follows from the sizes alone."""
+"""Resize. Where each result looks, and with which weights, follows from the sizes alone.
+
+A file holds 1/3 as a float32 that is a little too large, so exact arithmetic on it would put pixel
+3 at 2.9999999. Whatever is rounded to a whole number (a size, a nearest pixel, the edge of a crop)
+is therefore computed in single precision, step for step as onnxruntime does.
+"""
 
 from __future__ import annotations
 
@@ -6,12 +11,13 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import compress
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from ansorlite.errors import Error, Unsupported
 from ansorlite.frontend.folding import Array, extents, value_of
+from ansorlite.frontend.limits import check_folded
 from ansorlite.frontend.operators.shapes import replaced
 from ansorlite.frontend.registry import lowers
 from ansorlite.frontend.sizes import fixed
@@ -21,12 +27,17 @@ from ansorlite.ir.expr import Expr, cast, const
 from ansorlite.ir.index import Ix
 from ansorlite.ir.tensor import Tensor, balanced, compute, constant, sum_over
 
+Real: TypeAlias = type[np.float32] | type[np.float64]
+
+_TIE = np.float32(1e-6)  # A coordinate this near to a half lies between two pixels.
 _ROUNDINGS: dict[str, Callable[[Array], Array]] = {
-    "round_prefer_floor": lambda at: np.ceil(at - 0.5),
-    "round_prefer_ceil": lambda at: np.floor(at + 0.5),
+    "round_prefer_floor": lambda at: np.floor(at) + (at - np.floor(at) - 0.5 > _TIE),
+    "round_prefer_ceil": lambda at: np.floor(at) + (at - np.floor(at) - 0.5 >= -_TIE),
     "floor": np.floor,
     "ceil": np.ceil,
 }
+#: Stands for the rule before opset 11: an axis that grows rounds down, and one that shrinks up.
+_BY_DIRECTION = ""
 _MOST_WRITTEN_OUT = 4  # Taps along one axis; more become a reduction.
 
 
@@ -41,58 +52,65 @@ class _Axis:
     dim: int
     given: int
     size: int
-    #: The scale is their ratio, which is kept apart so that whole coordinates come out whole.
-    above: float
-    below: float
+    scale: float
 
-    def coordinates(self, mode: str, crop: Sequence[float]) -> Array:
-        places, last, gaps = np.arange(self.size, dtype=float), self.given - 1, self.size - 1
-        centred = (places + 0.5) * self.below / self.above - 0.5
+    def coordinates(self, mode: str, crop: Sequence[float], real: Real = np.float64) -> Array:
+        """Where each result lies in the input, by arithmetic in the type `real`."""
+        places, scale = np.arange(self.size, dtype=real), real(self.scale)
+        last, gaps = self.given - 1, self.size - 1
         match mode:
             case "half_pixel":
-                return centred
+                return (places + 0.5) / scale - 0.5
             case "half_pixel_symmetric":
-                return centred + (self.given - self.size * self.below / self.above) / 2
+                offset = self.given / 2 * (1 - self.size / (scale * self.given))
+                return (offset + (places.astype(float) + 0.5) / scale - 0.5).astype(real)
             case "pytorch_half_pixel":
-                return centred if gaps else places
+                return (places + 0.5) / scale - 0.5 if gaps else places
             case "tf_half_pixel_for_nn":
-                return centred + 0.5
+                return (places + 0.5) / scale
             case "asymmetric":
-                return places * self.below / self.above
+                return places / scale
             case "align_corners":
                 return places * last / max(gaps, 1)
             case "tf_crop_and_resize":
-                start, end = crop
-                along = (
-                    places * (end - start) * last / gaps
-                    if gaps
-                    else places + (end - start) * last / 2
-                )
-                return start * last + along
+                start, end = map(real, crop)
+                if not gaps:
+                    return places + (start + end) / 2 * last
+                return start * last + places * (end - start) * last / gaps
         raise Error(f"{mode!r} is not a way to transform coordinates")
+
+
+def _precision(scale: float) -> Real:
+    """A whole scale has no error to round away, and its axis may be too long for a float32."""
+    return np.float64 if scale.is_integer() else np.float32
+
+
+def _scaled(length: int, scale: float) -> float:
+    real = _precision(scale)
+    return float(real(length) * real(scale))
 
 
 def _axes(
     x: Tensor, dims: Sequence[int], scales: Sequence[float], sizes: Sequence[int], policy: str
 ) -> list[_Axis]:
     given = fixed(x.shape[dim] for dim in dims)
+    if not dims:
+        return []
     if bool(scales) == bool(sizes) or len(scales or sizes) != len(set(dims)):
         raise Error(f"either scales or sizes are needed, one for each of the axes {list(dims)}")
+    if not all(0 < scale < math.inf for scale in scales):
+        raise Error(f"the scales must be positive, not {list(scales)}")
+    if any(size < 0 or (size and not n) for size, n in zip(sizes, given, strict=False)):
+        raise Error(f"the sizes {given} cannot be resized to {list(sizes)}")
     if scales:
-        sizes = [math.floor(n * scale) for n, scale in zip(given, scales, strict=True)]
-        if sizes != np.floor(np.multiply(given, scales, dtype=np.float32)).tolist():
-            raise Unsupported(
-                f"the scales {scales} give no agreed size for {given}: give the sizes"
-            )
-        return list(map(_Axis, dims, given, sizes, scales, [1] * len(dims)))
-    if policy == "stretch":
-        return list(map(_Axis, dims, given, sizes, sizes, given))
-    pick = {"not_larger": min, "not_smaller": max}[policy]
-    above, below = pick(zip(sizes, given, strict=True), key=lambda pair: pair[0] / pair[1])
-    return [
-        _Axis(d, n, int(n * above / below + 0.5), above, below)
-        for d, n in zip(dims, given, strict=True)
-    ]
+        sizes = [math.floor(_scaled(n, scale)) for n, scale in zip(given, scales, strict=True)]
+    else:
+        scales = [size / n if n else 1.0 for size, n in zip(sizes, given, strict=True)]
+        if policy != "stretch":
+            scale = {"not_larger": min, "not_smaller": max}[policy](scales)
+            scales, sizes = [scale] * len(dims), [int(_scaled(n, scale) + 0.5) for n in given]
+    check_folded(max(sizes), max(given))  # Each axis gets a table of its coordinates.
+    return list(map(_Axis, dims, given, sizes, scales))
 
 
 def _without_idle_symbols(
@@ -165,17 +183,26 @@ def resize(
         and len(factors) + len(wanted) == len(dims)
     ):
         dims, factors, wanted = _without_idle_symbols(x, dims, factors, wanted)
+    resized = _axes(x, dims, factors, fixed(wanted), keep_aspect_ratio_policy)
+    if not crops and all(axis.size == axis.given for axis in resized):
+        return x  # As in onnxruntime and PyTorch, even if a scale is not 1.
     y, outside = x, {}
-    for number, axis in enumerate(_axes(x, dims, factors, fixed(wanted), keep_aspect_ratio_policy)):
-        at = axis.coordinates(coordinate_transformation_mode, window[number :: len(dims)])
-        if (axis.above == axis.below and not crops) or np.array_equal(at, np.arange(axis.given)):
+    for number, axis in enumerate(resized):
+        if axis.scale == 1 and not crops:
             continue
-        if crops and (beyond := (at < 0) | (at > axis.given - 1)).any():
+        transform = coordinate_transformation_mode, window[number :: len(dims)]
+        at = axis.coordinates(*transform)
+        at = np.where(abs(at - at.round()) < 1e-9, at.round(), at)  # Whole ones stay whole.
+        rounded = axis.coordinates(*transform, np.float32 if crops else _precision(axis.scale))
+        if np.array_equal(at, np.arange(axis.given)):
+            continue
+        if crops and (beyond := (rounded < 0) | (rounded > axis.given - 1)).any():
             outside[axis.dim] = constant(beyond)
         if mode == "nearest":
-            y = _picked(y, axis.dim, _ROUNDINGS[nearest_mode](at).clip(0, axis.given - 1))
+            rounding = nearest_mode or ("ceil" if axis.scale < 1 else "floor")
+            y = _picked(y, axis.dim, _ROUNDINGS[rounding](rounded).clip(0, axis.given - 1))
             continue
-        squeeze = min(axis.above / axis.below, 1) if antialias and axis.size else 1
+        squeeze = min(axis.scale, 1) if antialias and axis.size else 1
         reach = math.ceil({"linear": 1, "cubic": 2}[mode] / squeeze)
         taps = np.floor(at)[:, None] + np.arange(1 - reach, reach + 1)
         distance = np.abs(taps - at[:, None]) * squeeze
@@ -198,15 +225,12 @@ def resize(
 
 @lowers("Resize", "Upsample")
 def resize_by_scales(x: Tensor, scales: Tensor | list[float], *, mode: str = "nearest") -> Tensor:
-    """Before opset 11, coordinates are asymmetric, and an axis that shrinks rounds them up."""
-    factors = np.array(_numbers(scales, "the scales") if isinstance(scales, Tensor) else scales)
-    for rounding, part in ("floor", np.maximum(factors, 1)), ("ceil", np.minimum(factors, 1)):
-        x = resize(
-            x,
-            None,
-            constant(part),
-            mode=mode,
-            nearest_mode=rounding,
-            coordinate_transformation_mode="asymmetric",
-        )
-    return x
+    """Before opset 11, coordinates are asymmetric."""
+    return resize(
+        x,
+        None,
+        scales if isinstance(scales, Tensor) else constant(np.array(scales)),
+        mode=mode,
+        nearest_mode=_BY_DIRECTION,
+        coordinate_transformation_mode="asymmetric",
+    )
