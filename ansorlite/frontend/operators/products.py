@@ -4,18 +4,21 @@ from __future__ import annotations
 
 import math
 import string
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 
 from ansorlite.errors import Error, Unsupported
 from ansorlite.frontend.operators.indexing import look_up
 from ansorlite.frontend.operators.shapes import at_or, concat, moved
 from ansorlite.frontend.registry import lowers
 from ansorlite.frontend.sizes import fixed, is_equal, is_less
+from ansorlite.ir import dtypes
 from ansorlite.ir.define import equal, exp, tanh, where
 from ansorlite.ir.expr import Expr, apply, const, position
 from ansorlite.ir.index import Ix
 from ansorlite.ir.structure import multiply
-from ansorlite.ir.tensor import Tensor, broadcast_shape, compute, elementwise, sum_over
+from ansorlite.ir.tensor import Tensor, broadcast_shape, compute, elementwise, kept, sum_over
+
+_MOST_FACTORS = 32  # In one stage of an einsum.
 
 
 @lowers("Einsum", since=12)
@@ -35,16 +38,33 @@ def einsum(*xs: Tensor, equation: str) -> Tensor:
         for letter, extent in zip(term, x.shape, strict=True):
             (extents[letter],) = broadcast_shape([extents.get(letter, 1)], [extent])
     once = sorted(letter for letter in string.ascii_letters if given.count(letter) == 1)
-    kept = letters(result, len(dots)) if arrow else dots + once
-    summed = [letter for letter in extents if letter not in kept]
+    output = letters(result, len(dots)) if arrow else dots + once
+    factors = list(zip(xs, terms, strict=True))
+    if len(factors) <= _MOST_FACTORS:
+        return _contracted(factors, output, extents)
+    while len(factors) > _MOST_FACTORS:  # Partial products are stored wide, as they may overflow.
+        first, rest = factors[:_MOST_FACTORS], factors[_MOST_FACTORS:]
+        later = set(output).union(*(term for _, term in rest))
+        shared = sorted(later & {letter for _, term in first for letter in term})
+        partial = _contracted(first, shared, extents).astype(dtypes.in_registers(xs[0].dtype))
+        factors = [*rest, (kept(partial), shared)]
+    return _contracted(factors, output, extents).astype(xs[0].dtype)
+
+
+def _contracted(
+    factors: Sequence[tuple[Tensor, list[str]]], output: list[str], extents: Mapping[str, Ix]
+) -> Tensor:
+    """The product of tensors with these letters, summed over those that the output lacks."""
+    read = {letter for _, term in factors for letter in term}
+    summed = [letter for letter in extents if letter in read and letter not in output]
 
     def term_at(*indices: Ix) -> Expr:
-        at = dict(zip(kept + summed, indices, strict=True))
-        parts = [x[[at[letter] for letter in term]] for x, term in zip(xs, terms, strict=True)]
-        return multiply(parts, xs[0].dtype)
+        at = dict(zip(output + summed, indices, strict=True))
+        parts = [x[[at[letter] for letter in term]] for x, term in factors]
+        return multiply(parts, parts[0].dtype)
 
     return compute(
-        [extents[letter] for letter in kept],
+        [extents[letter] for letter in output],
         lambda *i: sum_over([extents[letter] for letter in summed], lambda *k: term_at(*i, *k)),
     )
 

@@ -19,6 +19,8 @@ from ansorlite.ir.tensor import Tensor, compute, kept, placeholder, reduce_over,
 
 Sizes = Sequence[int]
 
+_MOST_TESTED = 32  # Taps of one dimension that an average tests one by one, to count them.
+
 
 @dataclass(frozen=True)
 class Slide:
@@ -318,6 +320,11 @@ def lp_pool(
     return _pooled(x, window, element)
 
 
+def _clamped(count: Ix, most: int) -> Expr:
+    """A count held between 0 and `most`. It is a constant where its bounds decide."""
+    return apply("where", less(0, count), apply("where", less(count, most), count, most), 0)
+
+
 @lowers("AveragePool")
 def average_pool(
     x: Tensor,
@@ -341,6 +348,12 @@ def average_pool(
     def counted(slide: Slide, extent: Ix, place: Ix, taps: int) -> Expr:
         """The taps of one dimension that count. Padding may; an overhang never does."""
         shift, limit = (slide.before, slide.padded) if count_include_pad else (0, extent)
+        if taps > _MOST_TESTED:
+            start = slide.tap(place, 0) + shift
+            below_limit, below_zero = (
+                _clamped(ceil_div(edge - start, slide.dilation), taps) for edge in (limit, 0)
+            )
+            return below_limit - below_zero
         hits = (inside([slide.tap(place, tap) + shift], [limit]) for tap in range(taps))
         return sum((apply("where", hit, 1, 0) for hit in hits), position(0))
 
