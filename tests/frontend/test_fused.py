@@ -2,9 +2,11 @@
 
 import numpy as np
 import pytest
+import torch
 
-from support.graphs import agrees, by_onnxruntime, integers, ints, model_of, normal
+from support.graphs import agrees, by_onnxruntime, integers, ints, model_of, normal, run
 
+LOWEST = float(np.finfo(np.float32).min)
 X, SKIP = normal(2, 5, 16), normal(2, 5, 16, seed=1)
 WEIGHTS = {
     "g": normal(16),
@@ -29,6 +31,8 @@ GIVEN = {
     "cache": normal(2, 2, 3, 8),
     "times": integers(0, 12, 2, 5),
     "start": ints(3),
+    "padding": np.where(np.arange(5) < 2, LOWEST, 0).astype(np.float32)
+    * np.ones((1, 1, 5, 1), "f"),
 }
 
 
@@ -56,7 +60,15 @@ GIVEN = {
         "y = MultiHeadAttention<num_heads=2>(x, cache, cache, wide)",
         """y, k, v = MultiHeadAttention<num_heads=2, unidirectional=1>(
             x, skip, x, wide, "", "", cache, cache)""",
+        """y, k, v = MultiHeadAttention<num_heads=2>(
+            x, cache, cache, "", "", "", cache, cache)""",
+        f"""y = Attention<num_heads=2, unidirectional=1, mask_filter_value={LOWEST}>(
+            x, w, wide, left)""",
+        f"""y = MultiHeadAttention<num_heads=2, unidirectional=1, mask_filter_value={LOWEST}>(
+            x, skip, x, "", left)""",
+        'y = MultiHeadAttention<num_heads=2, unidirectional=1>(x, skip, x, "", "", padding)',
         "y = RotaryEmbedding(x, times, cos, sin)",
+        "y = RotaryEmbedding<num_heads=2, rotary_embedding_dim=4>(x, times, cos, sin)",
         """y = RotaryEmbedding<interleaved=1, num_heads=1, rotary_embedding_dim=8>(
             x, start, cos, sin)""",
     ],
@@ -96,3 +108,27 @@ def test_a_fused_operator_is_what_it_was_fused_from(fused, spelled_out):
     """onnxruntime runs most of these only on a GPU."""
     expected = by_onnxruntime(model_of(spelled_out, GIVEN, "y", WEIGHTS, 23), GIVEN)
     agrees(f"y = {fused}", GIVEN, "y", WEIGHTS, expected=expected)
+
+
+@pytest.mark.parametrize("precision", [None, "fp16"])
+def test_a_padded_row_of_causal_attention_averages_all_values(precision, device):
+    """As it does in PyTorch, under one mask that holds the lowest float."""
+    inputs = {"x": normal(1, 80, 32), "m": np.int32(np.arange(80) >= 3)[None]}
+    how = f"num_heads=1, unidirectional=1, mask_filter_value={LOWEST}"
+    body = f'y = com.microsoft.MultiHeadAttention<{how}>(x, x, x, "", m)'
+    x, seen = torch.tensor(inputs["x"]), torch.tensor(inputs["m"]).expand(80, 80).tril()
+    wanted = torch.softmax(x @ x.mT / 32**0.5 + LOWEST * (1 - seen), -1) @ x
+    got = run(
+        body, inputs, precision=precision, device=device, target="h100" if device == "cpu" else None
+    )["y"]
+    np.testing.assert_allclose(got, wanted, atol=1e-2)
+    np.testing.assert_allclose(got[0, 0], inputs["x"][0].mean(0), atol=1e-2)
+
+
+@pytest.mark.parametrize("new", [normal(2, 4, 16), normal(2, 2, 4, 8)], ids=["rows", "heads"])
+def test_past_keys_count_even_if_no_present_ones_are_asked_for(new):
+    """onnxruntime drops them then, so the answer comes from the node that has all its outputs."""
+    inputs = {"x": X, "new": new, "cache": GIVEN["cache"]}
+    node = 'com.microsoft.MultiHeadAttention<num_heads=2>(x, new, new, "", "", "", cache, cache)'
+    wanted = by_onnxruntime(model_of(f"y, k, v = {node}", inputs, "y, k, v"), inputs)["y"]
+    agrees(f"y = {node}", inputs, expected={"y": wanted}, tolerance=1e-4)

@@ -6,7 +6,7 @@ import torch
 import torchvision
 
 import ansorlite as al
-from support.graphs import agrees, integers, ints, model_of, normal, run
+from support.graphs import agrees, by_onnxruntime, integers, ints, model_of, normal, run
 
 IMAGE = normal(2, 3, 7, 10)
 
@@ -223,7 +223,6 @@ def test_powers_of_64_bit_integers_are_exact():
 @pytest.mark.parametrize(
     ("body", "opset", "message"),
     [
-        ('y = Resize(x, "", s)', 19, "no agreed size"),
         ('y = Resize<mode="linear">(n, "", s)', 19, "no agreed rounding"),
         ("y = Attention(x, x, x, one)", 24, "a mask of one key"),
         ("y = ConvTranspose<output_shape=[7, 10]>(x, w)", 10, "no agreed side"),
@@ -240,3 +239,35 @@ def test_what_has_no_agreed_answer_or_no_sensible_kernel_is_refused(body, opset,
     }
     with pytest.raises(al.Error, match=message):
         run(body, {"x": IMAGE, "n": IMAGE.astype(np.int32)}, body.split(" =")[0], weights, opset)
+
+
+@pytest.mark.parametrize(
+    ("opset", "how", "real"),
+    [
+        (19, "", "float32"),
+        (21, "", "float32"),
+        (23, "", "float16"),
+        (23, "<precision=1>", "float32"),
+    ],
+)
+def test_fp16_is_quantized_by_a_division_in_the_type_that_its_opset_gives(opset, how, real, device):
+    x, weights = normal(2000, dtype=np.float16), {"s": np.float16(0.0371), "z": np.int8(3)}
+    levels = {
+        kind: (np.rint(x.astype(kind) / weights["s"].astype(kind)) + 3).clip(-128, 127)
+        for kind in ("float16", "float32")
+    }
+    assert (levels["float16"] != levels["float32"]).any()
+    got = run(f"y = QuantizeLinear{how}(x, s, z)", {"x": x}, "y", weights, opset, device=device)
+    np.testing.assert_array_equal(got["y"], levels[real])
+
+
+@pytest.mark.parametrize(("operator", "gates", "first"), [("RNN", 1, ""), ("GRU", 3, '"Sigmoid",')])
+def test_a_recurrent_threshold_defaults_to_one_as_the_operators_does(operator, gates, first):
+    """onnxruntime takes 0 against the specification, so it is told the value."""
+    inputs = {"x": normal(4, 3, 5)}
+    weights = {"w": normal(1, gates * 6, 5), "r": normal(1, gates * 6, 6) / 4}
+    body = f'y = {operator}<hidden_size=6, activations=[{first} "ThresholdedRelu"]>(x, w, r)'
+    told = (body.replace("]>", f"], activation_alpha=[{alpha}]>") for alpha in (0.0, 1.0))
+    zero, one = (by_onnxruntime(model_of(text, inputs, "y", weights), inputs) for text in told)
+    assert not np.allclose(zero["y"], one["y"])
+    agrees(body, inputs, weights=weights, expected=one)

@@ -22,12 +22,15 @@ from ansorlite.frontend.operators.windows import conv
 from ansorlite.frontend.passes import stacked
 from ansorlite.frontend.registry import lowers
 from ansorlite.frontend.sizes import fixed
+from ansorlite.ir import dtypes
 from ansorlite.ir.define import equal, where
 from ansorlite.ir.expr import Expr, apply, const, less, position
 from ansorlite.ir.index import Ix
 from ansorlite.ir.tensor import Tensor, compute
 
 Maybe = Tensor | None
+
+_LOWEST = dtypes.limits("float32")[0]
 
 
 def _plus(x: Tensor, *others: Maybe) -> Tensor:
@@ -152,6 +155,15 @@ def embed_layer_norm(
     return layer_norm(total, gain, shift, epsilon=epsilon)[0], lengths, total
 
 
+def _rows_of(table: Tensor, width: int) -> Tensor:
+    """onnxruntime steps through a rotary table by the width that it uses, whatever the table's."""
+    rows, columns = static(table)
+    if columns < width:
+        raise Error(f"the table {table!r} needs {width} columns")
+    flat = table.reshape([rows * columns])
+    return table if columns == width else compute([rows, width], lambda r, c: flat[r * width + c])
+
+
 @lowers("com.microsoft.RotaryEmbedding")
 def rotary_embedding(
     x: Tensor,
@@ -171,6 +183,7 @@ def rotary_embedding(
     heads = split_heads(x, num_heads or fixed(x.shape[-1:])[0] // (2 * half))
     if not rotary_embedding_dim and heads.shape[3] != 2 * half:
         raise Error(f"the tables {cosines!r} do not fit heads of {heads.shape[3]}")
+    cosines, sines = (_rows_of(table, half) for table in (cosines, sines))
 
     def element(b: Ix, h: Ix, s: Ix, d: Ix) -> Expr:
         is_offset = position_ids.rank < 2
@@ -216,14 +229,18 @@ def _masked_attention(
     visible = None if mask is None else _visible(mask, batch, length, keys)
     if bias is not None:
         check_broadcasts(bias, (batch, heads, length, keys))
+    # onnxruntime hides later keys by the lowest float. That differs from -inf, which lets a kernel
+    # skip them, only in a row whose earlier keys all score as low.
+    can_tie = bias is not None or (mask is not None and mask_filter_value <= _LOWEST)
 
     def score(product: Expr, *i: Ix) -> Expr:
-        value = product * (scale or depth**-0.5)
+        value, hidden = product * (scale or depth**-0.5), less(i[2] + keys - length, i[3])
         if bias is not None:
             value += bias.broadcast_at(i)
-        if visible is not None:
-            value += where(visible[i[0], i[2], i[3]], 0.0, mask_filter_value)
-        hidden = less(i[2] + keys - length, i[3])
+        padding = 0 if visible is None else where(visible[i[0], i[2], i[3]], 0.0, mask_filter_value)
+        if unidirectional and can_tie:
+            return value + apply("where", hidden, const(_LOWEST, "float32"), padding)
+        value += padding
         return apply("where", hidden, -math.inf, value) if unidirectional else value
 
     return merged_heads(attend(q, k, v, score, guarded=False)[0]).astype(q.dtype)

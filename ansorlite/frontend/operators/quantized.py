@@ -46,7 +46,7 @@ def _saturated(value: Expr, zero: Expr, dtype: str) -> Expr:
     return cast(where(moved > low, minimum(moved, high), low), dtype)
 
 
-@lowers("QuantizeLinear", since=10)
+@lowers("QuantizeLinear", since=23)
 def quantize(
     x: Tensor,
     scale: Tensor,
@@ -67,6 +67,12 @@ def quantize(
         return _saturated(cast(a / b, real), origin, dtype)
 
     return elementwise(element, x, *(_spread(p, x, axis, block_size) for p in (scale, zero)))
+
+
+@lowers("QuantizeLinear", since=10, passing_to=quantize)
+def early_quantize(x: Tensor, scale: Tensor, zero: Tensor | None = None, **options: Any) -> Tensor:
+    """Before opset 23 nothing gives the division's type, and onnxruntime divides in fp32."""
+    return quantize(x, scale.astype(dtypes.in_registers(scale.dtype)), zero, **options)
 
 
 @lowers("DequantizeLinear", since=10)
