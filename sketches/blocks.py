@@ -58,6 +58,19 @@ class Transfer(Expr):
 
 
 @dataclass(frozen=True, eq=False)
+class Reported(Expr):
+    """The value of `condition`. Flag `number` is set if it is false on a lane that is `live`."""
+
+    condition: Expr
+    live: Expr
+    number: int
+
+    @property
+    def dtype(self) -> str:
+        return "bool"
+
+
+@dataclass(frozen=True, eq=False)
 class Across(Expr):
     """A value reduced along one of its lanes."""
 

@@ -9,6 +9,7 @@ from functools import reduce
 from typing import Any
 
 from ansorlite.ir import dtypes, scalars
+from ansorlite.ir.checks import BoundsCheck
 from ansorlite.ir.expr import (
     TRUE,
     Apply,
@@ -27,7 +28,7 @@ from ansorlite.ir.index import Axis, Ix, flatten, highest, product, unflatten
 from ansorlite.ir.node import Visit, rewriter, substituter
 from ansorlite.ir.tensor import Tensor
 from ansorlite.plan.kernel import Packing
-from ansorlite.sketches.blocks import Half, Lane, Read, Write, lanes_of
+from ansorlite.sketches.blocks import Half, Lane, Read, Reported, Write, lanes_of
 from ansorlite.sketches.nest import Nest, Store, Tile
 from ansorlite.sketches.packing import packed_loads
 from ansorlite.sketches.windows import as_transfer
@@ -52,6 +53,11 @@ class Lowered:
     partials: tuple[Write, ...]
     writes: tuple[Write, ...]
     packings: Mapping[str, Packing | None]
+
+    @property
+    def rounded(self) -> set[str]:
+        """The names of the weights that are rounded to tf32 when they are packed."""
+        return {name for name, packing in self.packings.items() if packing and packing.tf32}
 
 
 @dataclass
@@ -165,6 +171,9 @@ class Lowering:
                 mask, read = visit(condition), visit(load)
                 if set(lanes_of(mask)) <= set(lanes_of(read.offset)):
                     return self._read(load, mask, const(fill.value, load.dtype))
+            case BoundsCheck(condition, domain, number):
+                live = all_of([within(self._fuse(index), extent) for index, extent in domain])
+                return Reported(visit(condition), self._place(live), number)
             case Reduce():
                 return self._total(node)
         return None if isinstance(node, Expr) else self.index(node)
@@ -187,7 +196,12 @@ class Lowering:
 
 
 def _fits(fill: Const, load: Load) -> bool:
-    """Whether the number survives as a bare literal, and then in the tensor's own type."""
+    """Whether the number survives as a bare literal, and then in the tensor's own type.
+
+    -inf does not: ptxas can lose its sign in a load that is always masked.
+    """
+    if fill.value == -math.inf:
+        return False
     if load.dtype in dtypes.FLOATS and (fill.value == 0 or not math.isfinite(fill.value)):
         return dtypes.in_registers(fill.dtype) == dtypes.in_registers(load.dtype)
     return fill.dtype == load.dtype and load.dtype not in (*dtypes.HALVES, "float64")

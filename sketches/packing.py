@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 
-from ansorlite.ir.expr import TRUE, Load, inside
+from ansorlite.ir.expr import TRUE, Expr, Load, inside
 from ansorlite.ir.index import Axis, constant_part, highest, strides, terms
 from ansorlite.ir.structure import loads_in, span
 from ansorlite.ir.tensor import Tensor
@@ -20,17 +20,30 @@ def packed_loads(nest: Nest) -> dict[Load, tuple[Load, Packing | None]]:
     uses: dict[Tensor, list[Load]] = defaultdict(list)
     for load in loads_in(*nest.values):
         uses[load.tensor].append(load)
-    packed = {}
+    packed, rounded = {}, _tf32_operands(nest)
     for weight, (load, *others) in uses.items():
         steps = terms(load.offset)
         axes = [axis for axis in order if axis in steps]
         if weight.constant and not others and len(axes) == len(steps) and _is_regular(load, axes):
             shape = tuple(highest(axis.extent) for axis in axes)
-            packing = Packing(shape, tuple(steps[a] for a in axes), constant_part(load.offset))
-            unchanged = packing.strides == strides(shape) and packing.size == weight.size
+            view = shape, tuple(steps[a] for a in axes), constant_part(load.offset)
+            packing = Packing(*view, tf32=load in rounded)
+            unchanged = packing == Packing(shape, strides(shape), packing.offset)
+            unchanged = unchanged and packing.size == weight.size
             copy = Tensor(weight.name, shape, weight.dtype, constant=True)
             packed[load] = Load(copy, tuple(a.index for a in axes)), None if unchanged else packing
     return packed
+
+
+def _tf32_operands(nest: Nest) -> set[Expr]:
+    """The operands that go to the tensor cores in tf32, and are stored more exactly than that."""
+    return {
+        operand
+        for total, sweep in nest.sweeps.items()
+        if nest.definition.operand_type(total.dtype) == "tf32"
+        for operand, _ in sweep.staged
+        if operand.dtype == "float32"
+    }
 
 
 def _is_regular(load: Load, axes: list[Axis]) -> bool:

@@ -24,6 +24,9 @@ def pack(*inputs):
     tensors = [x.clone(memory_format=torch.contiguous_format) for x in inputs]
     tensors = [x.as_strided(*how).clone(memory_format=torch.contiguous_format) if how else x
                for x, how in zip(tensors, PACKINGS, strict=True)]
+    for x in (tensors[slot] for slot in TF32):  # Rounded here, as tensor cores would truncate.
+        nearest = ((x.view(torch.int32) + 0x1000) & -0x2000).view(torch.float32)
+        x.copy_(torch.where(x.abs() < 3.4e38, nearest, x))
     if any(x.is_cuda for x in tensors):
         torch.cuda.synchronize()  # With OVERLAP, the kernel reads weights without waiting.
     return tensors
@@ -46,6 +49,7 @@ def prepare(*inputs):
         **{name: tensors[slot] for name, slot in SLOTS.items()},
         "partials_ptr": torch.empty(grid[0] * PARTIAL_BYTES // 4, device=device).float(),
         "arrivals_ptr": torch.zeros(grid[0], dtype=torch.int32, device=device),
+        "faults_ptr": torch.zeros(FAULT_FLAGS, dtype=torch.int32, device=device),
     }
     for name in SLOTS:
         if name in BLOCKS:
@@ -56,13 +60,20 @@ def prepare(*inputs):
     arguments = [values[name] for name in PARAMETERS]
     function = triton.jit(kernel.fn, do_not_specialize=list(sizes)) if sizes else kernel
     options = {"num_warps": NUM_WARPS, "num_stages": NUM_STAGES, "launch_pdl": OVERLAP}
-    return lambda: function[grid](*arguments, **options), outputs
+
+    def launch():
+        """Gives the flags that the kernel sets for an index outside its table."""
+        function[grid](*arguments, **options)
+        return values["faults_ptr"]
+
+    return launch, outputs
 
 
 def run(*inputs):
     """The result, or a tuple of several."""
     launch, outputs = prepare(*inputs)
-    launch()
+    if launch().any():
+        raise IndexError("an index is outside its table")
     return outputs[0] if len(outputs) == 1 else tuple(outputs)
 
 
@@ -124,6 +135,7 @@ def exported(launch: Launch) -> str:
         "SLOTS": {a.name: a.slot for a in spec.arguments if a.role == "tensor"},
         "MATRICES": {name: (window.rows, window.columns) for name, window in windows.items()},
         "PACKINGS": [p and (p.shape, p.strides, p.offset) for p in spec.packings],
+        "TF32": [slot for slot, packing in enumerate(spec.packings) if packing and packing.tf32],
         "SIZES": {
             f"size_{symbol.name}": (number, dim)
             for number, x in enumerate(definition.inputs)
@@ -131,6 +143,7 @@ def exported(launch: Launch) -> str:
             if isinstance(symbol := lone_atom(extent), Symbol)
         },
         "RANGES": {f"size_{s.name}": (s.low, s.high) for s in definition.symbols},
+        "FAULT_FLAGS": spec.fault_flags,
         "SPREADS": spreads(definition),
     }
     lines = [

@@ -14,6 +14,7 @@ from ansorlite.errors import Unsupported
 from ansorlite.frontend.limits import check_folded
 from ansorlite.frontend.sizes import fixed, holding, sizes_in
 from ansorlite.ir import dtypes, scalars
+from ansorlite.ir.checks import BoundsCheck
 from ansorlite.ir.expr import Apply, Const, Load, Loaded, NotNegative, Position, Reduce
 from ansorlite.ir.index import Axis, Div, Index, Ix, Mod, Product, highest, on_arrays
 from ansorlite.ir.node import Visit, rewriter
@@ -129,6 +130,8 @@ def _evaluate(stage: Tensor, values: dict[Tensor, Array]) -> Array:
                 return np.array(number).astype(dtypes.in_registers(dtype))
             case Position(index):
                 return visit(index)
+            case BoundsCheck(condition):
+                return visit(condition)
             case NotNegative(index):
                 return visit(index) >= 0
             case Load(tensor) if tensor.size == 0:  # Only ever under a false condition.

@@ -65,9 +65,13 @@ class Definition:
 
     @cached_property
     def as_json(self) -> dict[str, Any]:
+        return self._encode(with_checks=True)
+
+    def _encode(self, *, with_checks: bool) -> dict[str, Any]:
         tensors = self.inputs + self.stages
         outputs = [tensors.index(output) for output in self.outputs]
-        data = {**serial.encode(tensors), "outputs": outputs, "precision": self.precision}
+        table = serial.encode(tensors, with_checks=with_checks)
+        data = {**table, "outputs": outputs, "precision": self.precision}
         return data if self.part is None else data | {"part": list(astuple(self.part))}
 
     @staticmethod
@@ -84,7 +88,8 @@ class Definition:
 
     @cached_property
     def key(self) -> str:
-        return hashlib.sha256(self._text.encode()).hexdigest()[:20]
+        text = json.dumps(self._encode(with_checks=False), sort_keys=True)
+        return hashlib.sha256(text.encode()).hexdigest()[:20]
 
     @cached_property
     def flops(self) -> int:

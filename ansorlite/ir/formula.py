@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from ansorlite.ir.checks import BoundsCheck
 from ansorlite.ir.expr import Apply, Const, Expr, Load, NotNegative, Position, Reduce
 from ansorlite.ir.index import Index, affine
 
@@ -47,6 +48,8 @@ def formula(value: Expr, depth: int = 12) -> str:
             return "({} {} {})".format(*inequality(index))
         case Load(tensor, indices):
             return f"{tensor.name}[{', '.join(map(str, indices))}]"
+        case BoundsCheck(condition):
+            return f"checked({formula(condition, depth - 1)})"
         case Reduce(op, axes, body):
             ranges = ", ".join(f"{axis} < {axis.extent}" for axis in axes)
             return f"{op}({formula(body, depth - 1)} for {ranges})"

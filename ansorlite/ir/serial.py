@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from ansorlite.ir import dtypes, scalars
+from ansorlite.ir.checks import BoundsCheck
 from ansorlite.ir.expr import Apply, Const, Load, Loaded, NotNegative, Position, Reduce
 from ansorlite.ir.index import Axis, Div, Index, Mod, Product, Symbol
 from ansorlite.ir.node import Node
@@ -28,12 +29,13 @@ _KINDS: dict[str, Any] = {
     "Load": Load,
     "Apply": Apply,
     "Reduce": Reduce,
+    "BoundsCheck": BoundsCheck,
 }
 _TAGS = {kind: tag for tag, kind in _KINDS.items()}
 _WORD = re.compile(r"[A-Za-z_]\w*", re.ASCII)
 
 
-def encode(tensors: Sequence[Tensor], *extras: Any) -> dict[str, Any]:
+def encode(tensors: Sequence[Tensor], *extras: Any, with_checks: bool = True) -> dict[str, Any]:
     """A table in which `"#3"` stands for row 3, so that shared parts are written once."""
     rows: list[list[Any]] = []
     numbers: dict[Node | Tensor, str] = {}
@@ -45,6 +47,8 @@ def encode(tensors: Sequence[Tensor], *extras: Any) -> dict[str, Any]:
             return {"float": repr(value)}  # JSON has no infinity.
         if not isinstance(value, Node | Tensor):
             return value
+        if isinstance(value, BoundsCheck) and not with_checks:
+            return write(value.condition)
         if value not in numbers:
             if isinstance(value, Tensor):
                 fields = value.name, value.shape, value.dtype, value.axes, value.body

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 
 from ansorlite.ir import dtypes
+from ansorlite.ir.checks import BoundsCheck
 from ansorlite.ir.definition import Definition
 from ansorlite.ir.expr import Apply, Const, Expr, Load, Loaded, NotNegative, Position, Reduce
 from ansorlite.ir.index import Axis, Div, Index, Mod, Product, Symbol, on_arrays
@@ -153,6 +154,8 @@ class _Stage:
                 return self._grid(torch.tensor(number, dtype=_held(dtype, self.real)))
             case Position(index):
                 return self._grid(visit(index))
+            case BoundsCheck(condition):
+                return visit(condition)
             case NotNegative(index):
                 return self._grid(visit(index) >= 0)
             case Load(tensor, indices):

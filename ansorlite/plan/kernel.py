@@ -15,6 +15,7 @@ from ansorlite.plan.target import Target
 
 #: The name of the function in every kernel's source.
 ENTRY = "kernel"
+_TENSOR_MEMORY_COLUMNS = 512
 
 
 @cache
@@ -30,6 +31,8 @@ class Packing:
     shape: tuple[int, ...]
     strides: tuple[int, ...]
     offset: int
+    #: Whether its elements are rounded to the nearest tf32, which tensor cores would not do.
+    tf32: bool = False
 
     @property
     def size(self) -> int:
@@ -51,7 +54,8 @@ class Argument:
     """A parameter of the kernel.
 
     Its `role` is "tensor" (number `slot` among the definition's inputs and outputs), "size" (a
-    symbol), "partials" (scratch) or "arrivals" (counters that are zero before and after a launch).
+    symbol), "partials" (scratch), "arrivals" (counters that are zero before and after a launch) or
+    "faults" (`slot` flags, each of which is set if an index is outside its table).
     """
 
     name: str
@@ -78,6 +82,10 @@ class KernelSpec:
     #: It goes first, and its result is one more input. Without `arguments`, it writes the output.
     library: LibraryCall | None = None
 
+    @property
+    def fault_flags(self) -> int:
+        return sum(argument.slot for argument in self.arguments if argument.role == "faults")
+
     @cached_property
     def digest(self) -> str:
         """Covers everything that decides what runs. Logs are keyed on it, so its text is frozen."""
@@ -88,9 +96,10 @@ class KernelSpec:
 
 
 #: How a digest spells each record: a tag, and a label for each field in order. These are part of
-#: the log's format, and stay whatever the classes and their fields are called.
+#: the log's format, and stay whatever the classes and their fields are called. A field whose label
+#: ends in "?" is left out unless it is set.
 _SPELLINGS: dict[type, tuple[str, str]] = {
-    Packing: ("Packing", "shape strides offset"),
+    Packing: ("Packing", "shape strides offset tf32?"),
     Window: ("Window", "rows columns block"),
     Argument: ("Argument", "name role dtype slot window"),
     View: ("View", "slot extents strides offset shape"),
@@ -109,7 +118,8 @@ def frozen_text(value: Any) -> str:
         return repr(value)
     tag, labels = _SPELLINGS[type(value)]
     pairs = zip(labels.split(), (getattr(value, x.name) for x in fields(value)), strict=True)
-    return f"{tag}({', '.join(f'{label}={frozen_text(x)}' for label, x in pairs)})"
+    kept = (f"{label}={frozen_text(x)}" for label, x in pairs if x or not label.endswith("?"))
+    return f"{tag}({', '.join(kept)})"
 
 
 @dataclass(frozen=True)
@@ -125,9 +135,15 @@ class Binary:
     spilled_bytes: int
     #: For each window argument: its swizzle mode and the box that one copy moves.
     boxes: tuple[tuple[int, int, int], ...] = ()
+    #: Columns of Blackwell's tensor memory, which holds the accumulators there.
+    tensor_memory: int = 0
 
     def misfit(self, target: Target) -> str | None:
         """Why the GPU cannot launch it, if it cannot."""
         if self.shared_memory > target.shared_memory:
             return f"needs {self.shared_memory} bytes of shared memory, of {target.shared_memory}"
+        if self.tensor_memory > _TENSOR_MEMORY_COLUMNS:  # Triton compiles such a kernel to a trap.
+            return (
+                f"needs {self.tensor_memory} columns of tensor memory, of {_TENSOR_MEMORY_COLUMNS}"
+            )
         return None

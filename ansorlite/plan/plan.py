@@ -39,6 +39,8 @@ class Launch:
     bucket: Bucket = ()
     #: Whether its programs are kept from piling up, should it start before the launch ahead ends.
     spaced: bool = False
+    #: The node behind each of the kernel's bounds checks, as error messages name it.
+    lookups: tuple[str, ...] = ()
 
     def runs_at(self, sizes: Sizes) -> bool:
         return own_sizes(self.bucket, sizes) is not None

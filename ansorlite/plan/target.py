@@ -37,6 +37,10 @@ class Target:
         return self.arch >= 90 and not self.interpreted
 
     @property
+    def has_wgmma(self) -> bool:
+        return self.arch == 90 and not self.interpreted
+
+    @property
     def has_descriptors(self) -> bool:
         return self.arch >= 90 and not self.interpreted
 
@@ -55,6 +59,21 @@ DEFAULT_TARGET = "h100"
 
 #: A step costs the interpreter the same whatever its tile, so it has room for huge ones.
 INTERPRETER = Target("Triton interpreter", 90, 1, 1 << 30, 50 * _MIB, 1, 1)
+
+
+#: Dense fp16 operations with fp32 sums, for each multiprocessor and clock, by architecture.
+_TENSOR_OPERATIONS = {80: 2048, 86: 1024, 87: 2048, 89: 1024, 90: 4096, 100: 8192, 103: 8192}
+
+
+def peaks_of(
+    name: str, arch: int, multiprocessors: int, clock_khz: int, memory_khz: int, bus_bits: int
+) -> tuple[float, float]:
+    """A card's GB/s and TFLOP/s: its datasheet's if it is in the table, or else by its clocks."""
+    if known := next((target for target in TARGETS.values() if target.name == name), None):
+        return known.bandwidth, known.tensor_tflops * multiprocessors / known.multiprocessors
+    # GeForce cards sum in fp32 at half the rate.
+    operations = _TENSOR_OPERATIONS.get(arch, 1024) // (2 if "GeForce" in name else 1)
+    return 2 * memory_khz * bus_bits / 8 / 1e6, operations * multiprocessors * clock_khz / 1e9
 
 
 def named_target(name: str) -> Target:

@@ -19,6 +19,8 @@ from typing import Any
 from ansorlite.errors import Error
 from ansorlite.plan.kernel import ENTRY, Argument, Binary, KernelSpec, toolchain
 from ansorlite.runtime import cache
+from ansorlite.runtime.cores import cores
+from ansorlite.runtime.hazards import may_race, overwrites_operands
 
 #: The interpreter patches Triton's language module, so nothing else may use it meanwhile.
 TRITON_LOCK = threading.RLock()
@@ -34,10 +36,6 @@ class BuildError(Error):
 
 class CompilerKilled(BuildError):
     """A signal ended one of the compiler's programs."""
-
-
-def cores() -> int:
-    return len(os.sched_getaffinity(0))
 
 
 def jit_function(source: str, name: str) -> Any:
@@ -70,6 +68,7 @@ def compile_with_triton(spec: KernelSpec, arch: int) -> Any:
         if kind.startswith("*")
     }
     try:
+        cache.ensure_triton_cache()
         source = ASTSource(jit_function(spec.source, spec.digest), signature, {}, aligned)
         # Triton's overflow checks cost time to build, and it drops them unless it is debugging.
         options = {"num_warps": spec.warps, "num_stages": spec.stages, "sanitize_overflow": False}
@@ -104,18 +103,30 @@ def _machine_error(error: OSError) -> Error:
     return Error(f"this machine cannot compile: {error} (it works in {tempfile.gettempdir()})")
 
 
-def _resources(cubin: bytes) -> tuple[int, int]:
-    """Registers for each thread, and bytes that did not fit in them."""
+def _dump(cubin: bytes, what: str) -> str:
     import triton
 
     try:
         with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
             file.write(cubin)
             file.flush()
-            command = [triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", file.name]
-            report = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+            command = [triton.knobs.nvidia.cuobjdump.path, f"--dump-{what}", file.name]
+            # For SASS it runs nvdisasm, which lies beside it.
+            beside = {"NVDISASM_PATH": os.path.dirname(triton.knobs.nvidia.nvdisasm.path)}
+            options: dict[str, Any] = {"capture_output": True, "text": True, "check": True}
+            return str(subprocess.run(command, env=os.environ | beside, **options).stdout)
     except (OSError, subprocess.CalledProcessError) as error:
         raise _blamed(error) from error
+
+
+def races(cubin: bytes) -> bool:
+    """Whether the machine code overwrites registers that the tensor cores may still be reading."""
+    return overwrites_operands(_dump(cubin, "sass"))
+
+
+def _resources(cubin: bytes) -> tuple[int, int]:
+    """Registers for each thread, and bytes that did not fit in them."""
+    report = _dump(cubin, "resource-usage")
     found = re.search(r"REG:(\d+) STACK:(\d+)", report)
     if found is None:
         raise BuildError(f"cuobjdump gave no resource report: {report!r}")
@@ -146,15 +157,25 @@ def build(spec: KernelSpec, arch: int) -> Binary:
     if binary := cached(spec, arch):
         return binary
     compiled = compile_with_triton(spec, arch)
+    if may_race(compiled.asm["ptx"]) and races(compiled.asm["cubin"]):
+        raise BuildError(
+            "it races: a loop overwrites the registers of a tl.dot's left operand while the tensor "
+            "cores may still read them; use the product's result in the same step"
+        )
+    binary = binary_of(compiled, arch)
+    head = json.dumps([len(binary.cubin), describe(binary)]).encode()
+    cache.store(arch, spec.digest, head + b"\n" + binary.cubin)
+    return binary
+
+
+def binary_of(compiled: Any, arch: int) -> Binary:
+    """What launching needs, out of Triton's own result."""
     facts, cubin = compiled.metadata, compiled.asm["cubin"]
     if facts.global_scratch_size or facts.profile_scratch_size:
         raise BuildError("the kernel needs Triton's scratch memory, which is not provided")
     boxes = tuple((box["swizzle"], *box["block_size"]) for box in facts.tensordesc_meta or ())
-    threads = 32 * facts.num_warps
-    binary = Binary(cubin, arch, toolchain(), threads, facts.shared, *_resources(cubin), boxes)
-    head = json.dumps([len(cubin), describe(binary)]).encode()
-    cache.store(arch, spec.digest, head + b"\n" + cubin)
-    return binary
+    needs = facts.shared, *_resources(cubin), boxes, facts.tmem_size or 0
+    return Binary(cubin, arch, toolchain(), 32 * facts.num_warps, *needs)
 
 
 def build_all(specs: Iterable[KernelSpec], arch: int) -> dict[str, Binary | BuildError]:

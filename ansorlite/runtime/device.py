@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Protocol
@@ -48,6 +49,16 @@ class Scratch:
     def __init__(self, where: torch.device) -> None:
         self.partials = torch.empty(0, dtype=torch.float32, device=where)
         self.arrivals = torch.zeros(0, dtype=torch.int32, device=where)
+        #: Takes the reports of bounds checks that nobody listens to.
+        self.faults = torch.zeros(0, dtype=torch.int32, device=where)
+
+    def reporting_to(self, flags: torch.Tensor | None) -> Scratch:
+        """The same memory, but with these flags, if any, for a kernel's bounds checks."""
+        if flags is None:
+            return self
+        other = copy.copy(self)
+        other.faults = flags
+        return other
 
     def make_room(self, spec: KernelSpec) -> None:
         """Grow if need be. Launches that were bound before keep the memory that they have."""
@@ -56,6 +67,8 @@ class Scratch:
             self.partials = self.partials.new_empty(tiles * spec.partial_bytes // 4)
         if len(self.arrivals) < tiles:
             self.arrivals = self.arrivals.new_zeros(tiles)
+        if len(self.faults) < spec.fault_flags:
+            self.faults = self.faults.new_zeros(spec.fault_flags)
 
 
 class Device(Protocol):

@@ -9,7 +9,6 @@ import threading
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
 from functools import cache, cached_property, partial
 from typing import Any, cast
 
@@ -18,7 +17,7 @@ from cuda.bindings import driver
 
 from ansorlite.plan.kernel import ENTRY, Binary, KernelSpec
 from ansorlite.plan.spacing import crowding_out, padded_bytes
-from ansorlite.plan.target import TARGETS, Target
+from ansorlite.plan.target import Target, peaks_of
 from ansorlite.plan.tracks import Slot
 from ansorlite.runtime.device import (
     Operand,
@@ -120,20 +119,15 @@ def _is_kernel(run: Run) -> bool:
 
 
 def _target(number: int) -> Target:
-    """Peaks cannot be queried; an unknown card borrows those of its nearest relative."""
+    def attribute(name: str) -> int:
+        which = getattr(driver.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
+        return int(call(driver.cuDeviceGetAttribute, which, call(driver.cuDeviceGet, number)))
+
     card = torch.cuda.get_device_properties(number)
-    arch, count = card.major * 10 + card.minor, card.multi_processor_count
-    opt_in = driver.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN
-    relative = min(TARGETS.values(), key=lambda t: (t.name != card.name, abs(t.arch - arch)))
-    return replace(
-        relative,
-        name=card.name,
-        arch=arch,
-        multiprocessors=count,
-        shared_memory=call(driver.cuDeviceGetAttribute, opt_in, call(driver.cuDeviceGet, number)),
-        l2_bytes=card.L2_cache_size,
-        tensor_tflops=relative.tensor_tflops * count / relative.multiprocessors,
-    )
+    identity = card.name, card.major * 10 + card.minor, card.multi_processor_count
+    memories = attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"), card.L2_cache_size
+    rates = map(attribute, ("CLOCK_RATE", "MEMORY_CLOCK_RATE", "GLOBAL_MEMORY_BUS_WIDTH"))
+    return Target(*identity, *memories, *peaks_of(*identity, *rates))
 
 
 class _Function:

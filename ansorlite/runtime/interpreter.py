@@ -185,7 +185,7 @@ def _completed(kernel: Any, memory: _Memory) -> Iterator[None]:
         (interpreter.ReduceOps, "apply_impl", quick_reduce),
         (tl.extra.cuda, "gdc_wait", lambda: None),
         (tl.extra.cuda, "gdc_launch_dependents", lambda: None),
-        (tl, "inline_asm_elementwise", lambda *_: None),  # Only ever a prefetch.
+        (tl, "inline_asm_elementwise", lambda _, __, operands, *___: operands[0]),  # Only hints.
         *((libdevice, name, _via_numpy(function)) for name, function in _LIBDEVICE.items()),
     ]
     interpreter._patch_lang_tensor = indexable

@@ -9,6 +9,7 @@ from typing import Any, TypeGuard
 
 import numpy as np
 import torch
+from numpy.lib.stride_tricks import as_strided
 from torch.utils.dlpack import from_dlpack
 
 from ansorlite.errors import Error
@@ -37,6 +38,8 @@ def type_name(tensor: torch.Tensor) -> str:
 def from_numpy(array: Array) -> torch.Tensor:
     """Shares memory where it can; the result is only ever read."""
     array = np.asarray(array, array.dtype.newbyteorder("="), order="C")
+    if min(array.strides, default=0) < 0:  # NumPy ignores the stride of a dimension of one.
+        array = as_strided(array, strides=[abs(stride) for stride in array.strides])
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "The given NumPy array is not writable")
         if array.dtype.name == "bfloat16":
@@ -101,7 +104,14 @@ def packed(weight: torch.Tensor, packing: Packing | None) -> torch.Tensor:
     if packing is not None:
         start = int(weight.storage_offset()) + packing.offset
         weight = weight.as_strided(packing.shape, packing.strides, start)
-    return weight.clone(memory_format=torch.contiguous_format)
+    copy = weight.clone(memory_format=torch.contiguous_format)
+    return nearest_tf32(copy) if packing and packing.tf32 else copy
+
+
+def nearest_tf32(x: torch.Tensor) -> torch.Tensor:
+    """fp32 values, rounded to ten bits of mantissa. Those that would overflow stay as they are."""
+    nearest = ((x.view(torch.int32) + 0x1000) & -0x2000).view(torch.float32)
+    return torch.where(x.abs() < 3.4e38, nearest, x)
 
 
 def settled(weight: torch.Tensor) -> torch.Tensor:

@@ -32,6 +32,14 @@ HELPERS = {
     p = (((p * a + 0.02825369) * a - 0.14848162) * a - 0.9184164) * a - 1.6279086
     tail = tl.exp2(p * a)
     return tl.where(x < 0, tail, 2.0 - tail)""",
+    # Tensor cores would cut the low bits off, and that bias compounds from layer to layer.
+    "round_to_tf32": """(x):
+    nearest = (x.to(tl.int32, bitcast=True) + 0x1000) & -0x2000
+    return tl.where(tl.abs(x) < 3.4e38, nearest.to(tl.float32, bitcast=True), x)""",
+    # It computes nothing, but Triton waits for a product whose result is used. See `hazards.py`.
+    "wait_for": """(x):
+    # Or the next step could overwrite the registers from which the tensor cores still read.
+    return tl.inline_asm_elementwise("", "=f,0", [x], tl.float32, True, 1)""",
 }
 COMBINERS = {"max": "maximum", "min": "minimum", "prod": "multiply"}
 

@@ -9,6 +9,7 @@ from ansorlite.ir.expr import TRUE, Apply, Const, Expr, NotNegative, Position
 from ansorlite.ir.formula import INFIX, inequality
 from ansorlite.ir.node import Node, walk
 from ansorlite.ir.structure import is_step
+from ansorlite.plan.kernel import Argument
 from ansorlite.sketches.blocks import (
     Across,
     Carried,
@@ -17,6 +18,7 @@ from ansorlite.sketches.blocks import (
     Lane,
     Loop,
     Read,
+    Reported,
     Result,
     Transfer,
     lanes_of,
@@ -91,6 +93,8 @@ class ValuePrinter(AddressPrinter):
                 return Value(text + ".T" * (node.lanes != lanes), lanes, node.dtype)
             case Apply():
                 return self._apply(node, lanes)
+            case Reported():
+                return self._report(node, lanes)
             case Across(op, lane, inner):
                 return self._across(op, lane, inner)
             case Dot():
@@ -141,6 +145,18 @@ class ValuePrinter(AddressPrinter):
         unary = {"neg": f"-{a}", "not": f"{a} == 0", "isnan": f"{a} != {a}"}
         return Value(unary.get(op) or f"{a} {sign} {values[1].tight}", lanes, dtype, loose=True)
 
+    def _report(self, node: Reported, lanes: tuple[Lane, ...]) -> Value:
+        """Nothing is stored unless an index is outside its table."""
+        count = 1 + max(each.number for each in self.nodes if isinstance(each, Reported))
+        self.arguments["faults"] = Argument("faults_ptr", "faults", "int32", count)
+        holds = self.scopes.assign("in_table", self._filling(self.value(node.condition), lanes))
+        mask = f"~{holds.text}"
+        if node.live is not TRUE:
+            mask += f" & ({self._mask(node.live, lanes)})"
+        flag = self._filling(Value(f"faults_ptr + {node.number}"), lanes)
+        self.scopes.lines.append(f"tl.store({flag.text}, 1, mask={mask})")
+        return holds
+
     def _across(self, op: str, lane: Lane, inner: Expr) -> Value:
         lanes, dtype = lanes_of(inner, lane), dtypes.in_registers(inner.dtype)
         block = self._filling(self._held(inner), lanes)
@@ -156,16 +172,32 @@ class ValuePrinter(AddressPrinter):
 
     def _dot(self, node: Dot) -> Value:
         rows, depth, columns = node.lanes
-        dtype = "float32" if node.operand_type == "tf32" else node.operand_type
-        options = [
-            self._filling(self._converted(self.value(operand), dtype), lanes).text
-            for operand, lanes in ((node.left, (rows, depth)), (node.right, (depth, columns)))
-        ]
+        left = self._operand(node.left, (rows, depth), node.operand_type)
+        options = [left.text, self._operand(node.right, (depth, columns), node.operand_type).text]
         if node.plus is not None:
             options.append(self.value(node.plus).text)
-        if dtype == "float32":
+        if left.dtype == "float32":
             options.append(f'input_precision="{"tf32" if node.operand_type == "tf32" else "ieee"}"')
-        return Value(f"tl.dot({', '.join(options)})", (rows, columns), "float32")
+        text = f"tl.dot({', '.join(options)})"
+        is_bare_load = isinstance(node.left, Read | Transfer) and left == self.value(node.left)
+        if isinstance(node.plus, Carried) and not is_bare_load and self._is_asynchronous(node):
+            text = f"wait_for({text})"
+        return Value(text, (rows, columns), "float32")
+
+    def _operand(self, node: Expr, lanes: tuple[Lane, Lane], operand_type: str) -> Value:
+        value = self.value(node)
+        if operand_type != "tf32":
+            return self._filling(self._converted(value, operand_type), lanes)
+        is_weight = isinstance(node, Read | Transfer) and node.tensor.name in self.lowered.rounded
+        wide = self._converted(value, "float32")
+        if value.dtype == "float32" and not is_weight:
+            wide = Value(f"round_to_tf32({wide.text})", wide.lanes, wide.dtype)
+        return self._filling(wide, lanes)
+
+    def _is_asynchronous(self, node: Dot) -> bool:
+        """Whether it becomes Hopper's `wgmma`, which takes 64 rows for each four warps."""
+        is_large = node.lanes[0].extent >= 64 and self.nest.warps >= 4
+        return self.nest.target.has_wgmma and is_large and node.operand_type != "float32"
 
     def _halves(self, whole: Expr, lanes: tuple[Lane, ...]) -> list[Value]:
         rows, columns = (lane.extent for lane in lanes)

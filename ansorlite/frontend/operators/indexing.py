@@ -13,9 +13,10 @@ from ansorlite.frontend.operators.shapes import replaced
 from ansorlite.frontend.registry import lowers
 from ansorlite.frontend.sizes import fixed, is_less
 from ansorlite.ir import dtypes
+from ansorlite.ir.checks import bounds_check
 from ansorlite.ir.define import equal
-from ansorlite.ir.expr import Expr, all_of, apply, cast, const, position
-from ansorlite.ir.index import Ix, highest
+from ansorlite.ir.expr import Expr, Position, all_of, apply, cast, const, position
+from ansorlite.ir.index import Ix, _ceiling, bounds, highest
 from ansorlite.ir.tensor import Tensor, compute
 
 
@@ -27,15 +28,24 @@ def check_known(indices: Tensor, extents: Sequence[Ix]) -> None:
 
 
 def look_up(x: Tensor, indices: Sequence[Ix | Expr]) -> Expr:
-    """Negative indices count from the end. One out of range gives NaN (0 if not a float)."""
-    resolved, conditions = list(indices), []
+    """Negative indices count from the end. One out of range reads nothing, and fails the run."""
+    resolved, conditions, is_safe = list(indices), [], True
     for dim, (index, extent) in enumerate(zip(indices, x.shape, strict=True)):
         if isinstance(index, Expr):
             wide = cast(index, "int64")
             resolved[dim] = apply("where", wide < 0, wide + extent, wide)
             conditions += [wide >= -extent, wide < extent]
+            is_safe = is_safe and _is_inside(wide, extent)
     missing = const(math.nan if x.dtype in dtypes.FLOATS else 0, x.dtype)
-    return apply("where", all_of(conditions), x[resolved], missing)
+    found = all_of(conditions)
+    return apply("where", found if is_safe else bounds_check(found), x[resolved], missing)
+
+
+def _is_inside(index: Expr, extent: Ix) -> bool:
+    """Whether it is made of positions alone, and provably in range at all sizes."""
+    if not isinstance(index, Position) or bounds(index.index)[0] < 0:
+        return False
+    return bounds(extent - _ceiling(index.index))[0] > 0
 
 
 @lowers("Gather")

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
@@ -14,6 +14,7 @@ from ansorlite.frontend.operators.shapes import at_or, moved, replaced, static
 from ansorlite.frontend.passes import count_up_to, doubled, sorting_order
 from ansorlite.frontend.registry import lowers
 from ansorlite.ir import dtypes
+from ansorlite.ir.checks import bounds_check
 from ansorlite.ir.define import equal, where
 from ansorlite.ir.expr import Expr, all_of, apply, cast, const, inside, position
 from ansorlite.ir.index import Ix, strides
@@ -79,15 +80,20 @@ def _mean(total: Expr, count: Expr) -> Expr:
     return apply("idiv", total, count) - cast(apply("rem", total, count) < 0, total.dtype)
 
 
-def _target(indices: Sequence[Expr], extents: Sequence[int]) -> Expr:
-    """The flat place that they name, counting negative ones from the end; if none, the size."""
+def _target(
+    indices: Sequence[Expr], extents: Sequence[int], domain: Iterable[tuple[Ix, Ix]] = ()
+) -> Expr:
+    """The flat place that they name, counting negative ones from the end.
+
+    If they name none, it is the size, and inside `domain` the run fails.
+    """
     place: Expr = const(0, "int64")
     conditions = []
     for index, extent, stride in zip(indices, extents, strides(extents), strict=True):
         wide = cast(index, "int64")
         place += where(wide < 0, wide + extent, wide) * stride
         conditions += [wide >= -extent, wide < extent]
-    return apply("where", all_of(conditions), place, math.prod(extents))
+    return apply("where", bounds_check(all_of(conditions), domain), place, math.prod(extents))
 
 
 @lowers("ScatterND", since=11)
@@ -115,9 +121,12 @@ def scatter_elements(
         raise Error(f"{updates!r} does not fit {indices!r} and {x!r}")
     check_known(indices, [places])
     rows, shape = math.prod(outer), [*outer, count]
-    targets = compute(
-        shape, lambda *i: where(inside(i, picks.shape), _target([picks[i]], [places]), places)
-    )
+
+    def target(*i: Ix) -> Expr:
+        named = _target([picks[i]], [places], zip(i, picks.shape, strict=True))
+        return apply("where", inside(i, picks.shape), named, places)
+
+    targets = compute(shape, target)
     spread = compute(shape, lambda *i: at_or(values, i, const(0, values.dtype))).reshape(
         [rows, count, 1]
     )
@@ -144,9 +153,10 @@ def write_into_cache(
     def element(*i: Ix) -> Expr:
         step = position(i[dim]) - (0 if starts is None else starts[i[0]])
         step = apply("rem", apply("rem", step, room) + room, room) if wraps else step
-        return apply(
-            "where", (step >= 0) & (step < length), update[replaced(i, dim, step)], cache[i]
-        )
+        is_new = (step >= 0) & (step < length)
+        if starts is not None and not wraps:
+            is_new &= bounds_check((starts[i[0]] >= 0) & (starts[i[0]] <= room - length))
+        return apply("where", is_new, update[replaced(i, dim, step)], cache[i])
 
     return compute(cache.shape, element) if update.size else cache
 

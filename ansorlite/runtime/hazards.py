@@ -1,0 +1,84 @@
+"""Finding a race in machine code: registers that are overwritten while a `wgmma` reads them.
+
+Triton 3.6 to 3.8 let a `wgmma` whose left operand is in registers run on into the next step of a
+pipelined loop, which has by then begun to load its own operand into them. Generated kernels wait
+for such a product. This is the net for all others: edits, users' rules and later compilers.
+It reads SASS, since ptxas reuses the registers even where the PTX keeps them apart.
+"""
+
+from __future__ import annotations
+
+import re
+from typing import NamedTuple
+
+#: In PTX: a product that takes a list of registers after its accumulators, a full wait, a branch.
+_PTX_EVENT = re.compile(
+    r"(?P<product>wgmma\.mma_async\S*\s*\{[^}]*\},\s*\{)"
+    r"|(?P<wait>wgmma\.wait_group\S*\s+0;)|(?P<branch>\bbra\b)"
+)
+_INSTRUCTION = re.compile(r"/\*([0-9a-f]{4,})\*/\s+(@!?U?P\w+ )?\s*([A-Z][\w.]*)\s*([^;]*);")
+_REGISTER = re.compile(r"R(\d+)(\.reuse)?")
+_WRITES_NOTHING = "ST", "HGMMA", "RED", "WARPSYNC", "BAR"
+_INSTRUCTION_BYTES, _OPERAND_REGISTERS, _MOST_GROUPS = 16, 4, 9
+
+#: The operand registers of each group of products in flight, oldest first. The last is still open.
+_InFlight = tuple[frozenset[int], ...]
+
+
+class _Instruction(NamedTuple):
+    is_predicated: bool
+    opcode: str
+    operands: list[str]
+
+
+def may_race(ptx: str) -> bool:
+    """Whether a product that reads registers is in flight at a branch. If not, none can race."""
+    is_in_flight = False
+    for event in _PTX_EVENT.finditer(ptx):
+        if event.lastgroup == "branch" and is_in_flight:
+            return True
+        is_in_flight = event.lastgroup == "product"
+    return False
+
+
+def overwrites_operands(sass: str) -> bool:
+    """Whether some path through `cuobjdump`'s listing writes a register that a product reads."""
+    code = {
+        int(found[1], 16): _Instruction(bool(found[2]), found[3], re.findall(r"[^,\s]+", found[4]))
+        for found in _INSTRUCTION.finditer(sass)
+    }
+    waiting: list[tuple[int, _InFlight]] = [(0, (frozenset(),))]
+    seen = set()
+    while waiting:
+        address, groups = state = waiting.pop()
+        if state in seen or address not in code:
+            continue
+        seen.add(state)
+        is_predicated, opcode, operands = code[address]
+        if any(group & _written(opcode, operands) for group in groups if group):
+            return True
+        if opcode.startswith("HGMMA"):
+            groups = (*groups[:-1], groups[-1] | _registers(operands[1], _OPERAND_REGISTERS))
+            if "gsb0" in operands:  # It ends its group.
+                groups = (*groups, frozenset[int]())[-_MOST_GROUPS:]
+        elif opcode.startswith("WARPGROUP.DEPBAR"):
+            groups = groups[-1 - int(operands[1], 16) :]
+        if opcode.startswith("BRA"):
+            waiting.append((int(operands[-1], 16), groups))
+        if is_predicated or len(operands) > 1 or not opcode.startswith(("BRA", "EXIT")):
+            waiting.append((address + _INSTRUCTION_BYTES, groups))
+    return False
+
+
+def _written(opcode: str, operands: list[str]) -> frozenset[int]:
+    if not operands or opcode.startswith(_WRITES_NOTHING):
+        return frozenset()
+    name, *modifiers = opcode.split(".")
+    widths = {"2": 2, "4": 4} if name == "LDSM" else {"64": 2, "WIDE": 2, "128": 4}
+    count = max((widths.get(word, 1) for word in modifiers), default=2 if name == "CS2R" else 1)
+    return _registers(operands[name == "SHFL"], count)  # A shuffle names a predicate first.
+
+
+def _registers(operand: str, count: int) -> frozenset[int]:
+    found = _REGISTER.fullmatch(operand)
+    return frozenset(range(int(found[1]), int(found[1]) + count) if found else ())

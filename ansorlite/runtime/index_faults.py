@@ -1,0 +1,61 @@
+"""Flags through which kernels report an index outside its table.
+
+They lie in the host's pinned memory. A clean run never writes them, and reading them needs no wait.
+"""
+
+from __future__ import annotations
+
+import weakref
+from collections import deque
+from collections.abc import Iterable
+
+import torch
+
+from ansorlite.errors import Error
+from ansorlite.plan.plan import Launch
+
+#: A kernel in flight may still write to the flags of a model that is gone, so they linger.
+_retired: deque[torch.Tensor] = deque(maxlen=256)
+
+
+class IndexFault(Error):
+    """A run met an index outside its table."""
+
+
+class IndexFaults:
+    def __init__(self, launches: Iterable[Launch], where: torch.device) -> None:
+        self._starts: dict[tuple[str, ...], int] = {}
+        self._nodes: list[str] = []
+        for launch in launches:
+            if (nodes := _suspects(launch)) and nodes not in self._starts:
+                self._starts[nodes] = len(self._nodes)
+                self._nodes += [*nodes, *[""] * (-len(nodes) % 4)]  # Pointers are 16-byte aligned.
+        is_pinned = where.type == "cuda" and bool(self._nodes)
+        self._flags = torch.zeros(len(self._nodes), dtype=torch.int32, pin_memory=is_pinned)
+        self._bytes, self._clean = self._flags.numpy().view("u1").data, bytes(self._flags.nbytes)
+        if is_pinned:
+            weakref.finalize(self, _retired.append, self._flags)
+
+    def flags_of(self, launch: Launch) -> torch.Tensor | None:
+        nodes = _suspects(launch)
+        return self._flags[self._starts[nodes] :][: len(nodes)] if nodes else None
+
+    def check(self, *, earlier: bool = False) -> None:
+        """Raise what kernels have reported since the last check."""
+        if self._bytes == self._clean:
+            return
+        flags = zip(self._nodes, self._flags.tolist(), strict=True)
+        nodes = " and ".join(dict.fromkeys(node for node, flag in flags if flag))
+        if self._flags.is_pinned() and not torch.cuda.is_current_stream_capturing():
+            torch.cuda.synchronize()  # Or the rest of that run would report it again.
+        self._flags.zero_()
+        cause = f"{nodes} was given an index outside its table"
+        if earlier:
+            cause = f"in an earlier call, {cause}, so that call's results are not valid"
+        raise IndexFault(cause)
+
+
+def _suspects(launch: Launch) -> tuple[str, ...]:
+    """For each of the kernel's flags, the node that it stands for."""
+    count = launch.spec.fault_flags
+    return launch.lookups[:count] + ("the kernel",) * (count - len(launch.lookups))
