@@ -27,7 +27,8 @@ from ansorlite.ir.expr import Expr, cast, const
 from ansorlite.ir.index import Ix
 from ansorlite.ir.tensor import Tensor, balanced, compute, constant, sum_over
 
-Real: TypeAlias = type[np.float32] | type[np.float64]
+#: NumPy's float32 or float64.
+Real: TypeAlias = Any
 
 _TIE = np.float32(1e-6)  # A coordinate this near to a half lies between two pixels.
 _ROUNDINGS: dict[str, Callable[[Array], Array]] = {
@@ -56,14 +57,15 @@ class _Axis:
 
     def coordinates(self, mode: str, crop: Sequence[float], real: Real = np.float64) -> Array:
         """Where each result lies in the input, by arithmetic in the type `real`."""
-        places, scale = np.arange(self.size, dtype=real), real(self.scale)
+        places: Array = np.arange(self.size, dtype=real)
+        scale: float = real(self.scale)
         last, gaps = self.given - 1, self.size - 1
         match mode:
             case "half_pixel":
                 return (places + 0.5) / scale - 0.5
             case "half_pixel_symmetric":
                 offset = self.given / 2 * (1 - self.size / (scale * self.given))
-                return (offset + (places.astype(float) + 0.5) / scale - 0.5).astype(real)
+                return np.asarray(offset + (places.astype(float) + 0.5) / scale - 0.5, real)
             case "pytorch_half_pixel":
                 return (places + 0.5) / scale - 0.5 if gaps else places
             case "tf_half_pixel_for_nn":
@@ -71,9 +73,10 @@ class _Axis:
             case "asymmetric":
                 return places / scale
             case "align_corners":
-                return places * last / max(gaps, 1)
+                return np.asarray(places * last / max(gaps, 1))
             case "tf_crop_and_resize":
-                start, end = map(real, crop)
+                ends: list[float] = list(map(real, crop))
+                start, end = ends
                 if not gaps:
                     return places + (start + end) / 2 * last
                 return start * last + places * (end - start) * last / gaps
