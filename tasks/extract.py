@@ -22,6 +22,7 @@ from ansorlite.tasks import storage
 from ansorlite.tasks.buckets import buckets_of
 from ansorlite.tasks.fusion import stored_stages
 from ansorlite.tasks.joining import joins
+from ansorlite.tasks.powers import Powers
 from ansorlite.tasks.prologues import optional_fusions
 
 _UNREMARKABLE = {"Constant", "Identity", "Reshape", "Transpose", "Flatten", "Expand", "Cast"}
@@ -71,11 +72,12 @@ class _Extraction:
         self.constants: dict[str, np.ndarray[Any, Any]] = {}
         self.calls: list[Call] = []
         self.outputs = set(graph.outputs.values())
-        roots = stored_stages(graph)
+        self.powers = powers = Powers(graph)
+        roots = stored_stages(graph, powers)
         self.stored = set(roots)
         self.groups = {root: self._group(root) for root in roots}
-        self.precisions = storage.Precisions(graph, self.groups, precision, keep_fp32)
-        self.types = storage.ResultTypes(graph, self._is_stored, self.precisions)
+        self.precisions = storage.Precisions(graph, powers, self.groups, precision, keep_fp32)
+        self.types = storage.ResultTypes(graph, powers, self._is_stored, self.precisions)
         self._known_types: dict[Tensor, str] = {}
         self.places, self.joined = joins(self.groups, self._may_share)
         #: The order of the dimensions of each tensor that is written piece by piece.
@@ -106,10 +108,11 @@ class _Extraction:
             {name: value for name, value in self.constants.items() if name in used},
             tuple(calls),
             {} if is_ranged else optional_fusions(calls, set(outputs.values())),
+            self.precisions.widened(),
         )
 
     def _type(self, root: Tensor) -> str:
-        if root in self.outputs or root.kept:
+        if root in self.outputs or (root.kept and not self.powers[root].is_square):
             return root.dtype
         if root not in self._known_types:  # Each piece of a concatenation asks for the whole's.
             self._known_types[root] = self.types.of(root, inliner(self.groups[root])(root.body))

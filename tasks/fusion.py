@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from dataclasses import dataclass, field, replace
 
+from ansorlite.ir import dtypes
 from ansorlite.ir.definition import inliner
 from ansorlite.ir.expr import Apply, Const, Load, Reduce
 from ansorlite.ir.graph import Graph
@@ -20,6 +21,7 @@ from ansorlite.ir.structure import (
     span,
 )
 from ansorlite.ir.tensor import Tensor
+from ansorlite.tasks.powers import Powers
 
 MAX_STAGES = 48  # In one kernel: bounds the depth of its formula.
 MAX_PRODUCTS = 2  # Matrix products side by side in one kernel; each holds an accumulator.
@@ -49,12 +51,14 @@ class _Read:
     in_product: bool = False
 
 
-def stored_stages(graph: Graph) -> list[Tensor]:
+def stored_stages(graph: Graph, powers: Powers) -> list[Tensor]:
     """The stages whose results go to memory, in the order of their computation."""
     outputs = {*graph.outputs.values(), *(tensor for tensor in graph.tensors if tensor.kept)}
     stages = [tensor for tensor in graph.tensors if tensor.body is not None]
     streamed = {inner for stage in stages for inner in _attention_weights(stage, graph, outputs)}
-    epilogues, cheap = _epilogues(stages, graph, outputs, streamed), _cheap(stages)
+    terms = _terms_of_norms(stages, graph, powers)
+    epilogues = _epilogues([s for s in stages if s not in terms], graph, outputs, streamed)
+    cheap = _cheap(stages)
     reads: dict[Tensor, dict[_Read, None]] = defaultdict(dict)
     stored = []
     for stage in reversed(stages):
@@ -168,6 +172,32 @@ def _only_scales(stage: Tensor) -> bool:
     match stage.body:
         case Apply("mul" | "div", (Load(), Const() as c)) | Apply("mul", (Const() as c, Load())):
             return is_mild(c)
+    return False
+
+
+def _terms_of_norms(stages: list[Tensor], graph: Graph, powers: Powers) -> set[Tensor]:
+    """Squares that only statistics read, and the casts that lead to them.
+
+    They belong in the statistic's kernel. As an epilogue they would have to be stored in fp32.
+    """
+    terms: set[Tensor] = set()
+    for stage in reversed(stages):
+        readers = graph.readers[stage]
+        if stage.reductions or not readers:
+            continue
+        if powers[stage].is_product:
+            is_term = all(reader in terms or _is_statistic(reader) for reader in readers)
+        else:
+            is_term = _only_widens(stage) and not terms.isdisjoint(readers)
+        if is_term:
+            terms.add(stage)
+    return terms
+
+
+def _only_widens(stage: Tensor) -> bool:
+    match stage.body:
+        case Apply("cast", (Load() as load,), "float32"):
+            return load.dtype in dtypes.HALVES
     return False
 
 

@@ -2,21 +2,19 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 
 import numpy as np
 
 from ansorlite.ir import dtypes
-from ansorlite.ir.expr import Const, Expr, Load, Loaded, Reduce
+from ansorlite.ir.expr import Apply, Const, Expr, Load, Loaded, Reduce
 from ansorlite.ir.graph import Graph
 from ansorlite.ir.index import highest
 from ansorlite.ir.node import walk
-from ansorlite.ir.structure import loads_in, stride
+from ansorlite.ir.structure import contraction, loads_in, operands, stride
 from ansorlite.ir.tensor import Tensor, topological
-
-#: Constants below this rank are biases and gains: too few bytes to be worth any rounding.
-_WEIGHT_RANK = 2
+from ansorlite.tasks.magnitudes import is_matrix, out_of_range, overflows
+from ansorlite.tasks.powers import Powers
 
 
 def dimension_order(stage: Tensor, formula: Expr) -> tuple[int, ...]:
@@ -42,31 +40,38 @@ def constant_type(tensor: Tensor, precision: str | None) -> str:
     narrow = stored_type(tensor.dtype, precision)
     if narrow == tensor.dtype or narrow not in dtypes.HALVES:
         return narrow
-    if sum(extent != 1 for extent in tensor.shape) < _WEIGHT_RANK or _overflows(tensor, narrow):
-        return tensor.dtype
-    return narrow
+    assert tensor.value is not None
+    return narrow if is_matrix(tensor) and not overflows(tensor.value, narrow) else tensor.dtype
 
 
 class Precisions:
-    """The network's precision, but fp32 for all that a node which is kept wide reads and gives.
+    """The network's precision, and where it does not apply.
 
+    All that a node in `keep_fp32` reads and gives is in fp32, and so is what the file itself casts
+    to fp32. Operands outside fp16's range are multiplied in tf32, which has as many digits.
     `groups` has each stored stage with all that is fused into it.
     """
 
     def __init__(
         self,
         graph: Graph,
+        powers: Powers,
         groups: Mapping[Tensor, Sequence[Tensor]],
         precision: str | None,
         keep_fp32: Collection[str],
     ) -> None:
+        self._graph, self._powers = graph, powers
         self._precision, self._groups = precision, groups
         wide = {stage for stage, (_, node) in graph.origins.items() if node in keep_fp32}
         self._kept = {root for root, group in groups.items() if not wide.isdisjoint(group)}
         self._read = {x for root in self._kept for stage in groups[root] for x in stage.sources}
+        self._upcast = _upcast(graph, powers) if precision in ("fp16", "bf16") else set()
+        self._extreme = out_of_range(graph) if precision == "fp16" else {}
 
     def stored(self, tensor: Tensor) -> str | None:
-        return "fp32" if tensor in self._kept or tensor in self._read else self._precision
+        if tensor in self._kept or tensor in self._read or tensor in self._extreme:
+            return "fp32"
+        return None if tensor in self._upcast else self._precision
 
     def computed(self, root: Tensor) -> str | None:
         """A product would round a kept result on its way to the tensor cores."""
@@ -74,16 +79,57 @@ class Precisions:
         rounds = any(stage.reductions for stage in group) and any(
             source in self._kept for stage in group for source in stage.sources
         )
-        return "fp32" if root in self._kept or rounds else self._precision
+        if root in self._kept or rounds:
+            return "fp32"
+        products = [stage for stage in group if _products(stage)]
+        precision = self._precision if self._upcast.isdisjoint(products) else None
+        if not any(map(self._operand_fault, products)):
+            return precision
+        return "fp32" if precision is None and _any_fp32(products) else "tf32"
+
+    def widened(self) -> dict[str, str]:
+        """The cause for each node whose product or result leaves fp16 unasked, by its name."""
+        causes: dict[Tensor, str | None] = {}
+        for root, group in self._groups.items():
+            for stage in group:
+                weights = (x for x in stage.sources if x.constant and x in self._extreme)
+                causes[stage] = next(map(self._range_fault, weights), self._operand_fault(stage))
+            if root in self._extreme and not causes[root]:
+                causes[root] = self._range_fault(root, "its result")
+        origins = self._graph.origins
+        return {origins[s][1]: cause for s, cause in causes.items() if cause and s in origins}
+
+    def _range_fault(self, tensor: Tensor, subject: str = "its weights") -> str:
+        return f"{subject} would {'overflow' if self._extreme[tensor] > 1 else 'underflow'} in fp16"
+
+    def _operand_fault(self, stage: Tensor) -> str | None:
+        """Why the stage's products cannot have the fp16 operands that they otherwise would."""
+        precision = None if stage in self._upcast else self._precision
+        for total in _products(stage):
+            if stored_type(total.dtype, precision) != "float16":
+                continue
+            loads = loads_in(total)
+            for load in loads:
+                if load.tensor in self._extreme:
+                    return self._range_fault(load.tensor, "an operand")
+            roles = contraction(total)
+            sides = (roles and operands(total, roles.rows, roles.columns)) or ()
+            if any(self._powers.of(operand).is_square for operand in (*loads, *sides[:2])):
+                return "an operand is a square, which may overflow in fp16"
+        return None
 
 
 class ResultTypes:
-    """The types of intermediate results. Masks and statistics stay wide: they overflow first."""
+    """The types of intermediate results. Squares, masks and statistics stay wide."""
 
     def __init__(
-        self, graph: Graph, is_stored: Callable[[Tensor], bool], precisions: Precisions
+        self,
+        graph: Graph,
+        powers: Powers,
+        is_stored: Callable[[Tensor], bool],
+        precisions: Precisions,
     ) -> None:
-        self._precisions = precisions
+        self._powers, self._precisions = powers, precisions
         weighted = (stage for stage in graph.tensors if stage.reductions and len(stage.sources) > 1)
         self._operands = {x for stage in weighted for x in topological(stage.sources, is_stored)}
         scores = (tensor for tensor in graph.tensors if _is_shifted_by_its_maximum(tensor, graph))
@@ -94,19 +140,52 @@ class ResultTypes:
         narrow = stored_type(stage.dtype, self._precisions.stored(stage))
         if narrow not in dtypes.HALVES:
             return narrow
+        power = self._powers[stage]
+        if power.is_square:
+            return "float32"
         if stage in self._operands and stage not in self._scores:
             return narrow
         nodes, size = walk(formula), highest(stage.size)
-        is_statistic = any(
+        is_statistic = power.is_product or any(
             node.op in ("sum", "prod")
             and len(loads := loads_in(node)) == 1
             and highest(loads[0].tensor.size) > size
             for node in nodes
             if isinstance(node, Reduce)
         )
-        numbers = [node.value for node in nodes if isinstance(node, Const)]
-        is_mask = stage in self._scores or _too_large(numbers, narrow)
+        numbers = np.array([node.value for node in nodes if isinstance(node, Const)], float)
+        is_mask = stage in self._scores or overflows(numbers, narrow)
         return "float32" if is_statistic or is_mask else narrow
+
+
+def _products(stage: Tensor) -> list[Reduce]:
+    """Its sums over several operands: those that tensor cores might compute."""
+    return [total for total in stage.reductions if total.op == "sum" and len(loads_in(total)) > 1]
+
+
+def _any_fp32(stages: Iterable[Tensor]) -> bool:
+    return any(total.dtype == "float32" for stage in stages for total in _products(stage))
+
+
+def _upcast(graph: Graph, powers: Powers) -> set[Tensor]:
+    """What the file computes in fp32 after a cast from 16 bits, and the weights that it reads.
+
+    In a file with 16-bit products, a cast from integers is just as deliberate.
+    """
+    narrow = set(dtypes.HALVES)
+    if any(stage.dtype in narrow and _products(stage) for stage in graph.tensors):
+        narrow.update(dtypes.INTEGERS)
+    found: set[Tensor] = set()
+    for stage in graph.tensors:
+        if stage.dtype == "float32" and stage not in powers.weights:
+            nodes = walk(stage.body, stop=lambda node: isinstance(node, Load))
+            casts = (node for node in nodes if isinstance(node, Apply) and node.op == "cast")
+            if not found.isdisjoint(stage.sources) or any(
+                cast.dtype == "float32" and cast.operands[0].dtype in narrow for cast in casts
+            ):
+                found.add(stage)
+    read = (x for stage in found for x in stage.sources if x in powers.weights)
+    return found.union(x for x in topological(read, lambda _: False) if x.dtype == "float32")
 
 
 def _is_shifted_by_its_maximum(tensor: Tensor, graph: Graph) -> bool:
@@ -114,17 +193,3 @@ def _is_shifted_by_its_maximum(tensor: Tensor, graph: Graph) -> bool:
     readers = graph.readers[tensor]
     peaks = [stage for stage in readers if [total.op for total in stage.reductions] == ["max"]]
     return any(peak in reader.sources for peak in peaks for reader in readers)
-
-
-def _overflows(tensor: Tensor, dtype: str) -> bool:
-    assert tensor.value is not None
-    values = tensor.value
-    extremes = [values.min(initial=0), values.max(initial=0)]
-    if not np.isfinite(extremes).all():
-        extremes = [np.abs(values[np.isfinite(values)]).max(initial=0)]
-    return _too_large(map(float, extremes), dtype)
-
-
-def _too_large(numbers: Iterable[float], dtype: str) -> bool:
-    limit = dtypes.limits(dtype)[1]
-    return any(math.isfinite(number) and abs(number) > limit for number in numbers)

@@ -1,0 +1,139 @@
+"""Weights that fp16 cannot hold, and the results that they make just as small or as large."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from ansorlite.ir import dtypes
+from ansorlite.ir.expr import Apply, Const, Expr, Load, Reduce
+from ansorlite.ir.graph import Graph
+from ansorlite.ir.index import highest
+from ansorlite.ir.node import walk
+from ansorlite.ir.structure import factors
+from ansorlite.ir.tensor import Tensor
+
+Array = np.ndarray[Any, Any]
+
+#: Constants below this rank are biases and gains: too few bytes to be worth any rounding.
+_WEIGHT_RANK = 2
+#: The relative error up to which a weight is narrowed: twice the most that a normal number suffers.
+_ROUNDING_ERROR = 2.0**-10
+_SMALLEST_NORMAL = 2.0**-14
+#: Estimates of a result's size that leave its elements room on both sides, within fp16's range.
+_LOWEST, _HIGHEST = 2.0**-10, 2.0**10
+#: Operations that return about their operand while it is small.
+_LINEAR_NEAR_ZERO = {"tanh", "erf", "sin", "tan", "asin", "atan", "sinh", "expm1", "log1p"}
+
+
+def is_matrix(weight: Tensor) -> bool:
+    """Whether it has enough long dimensions to be stored narrowly."""
+    return sum(extent != 1 for extent in weight.shape) >= _WEIGHT_RANK
+
+
+def overflows(values: Array, dtype: str) -> bool:
+    """Whether a finite value is too large for the type."""
+    extremes = [values.min(initial=0), values.max(initial=0)]
+    if not np.isfinite(extremes).all():
+        extremes = [np.abs(values[np.isfinite(values)]).max(initial=0)]
+    return max(abs(float(extreme)) for extreme in extremes) > dtypes.limits(dtype)[1]
+
+
+def underflows(values: Array) -> bool:
+    """Whether fp16 would cost the weight, or most of its channels, their accuracy.
+
+    Channels are tried along the first and the last long dimension. A few dead ones do no harm.
+    """
+    values = np.atleast_2d(values.squeeze())
+    if not values.size:
+        return False
+    for rows in values.reshape(len(values), -1), values.reshape(-1, values.shape[-1]).T:
+        with np.errstate(all="ignore"):
+            energies = np.einsum("ij,ij->i", rows, rows)
+            low = rows.shape[1] * _SMALLEST_NORMAL**2
+            if np.median(energies) > low:  # As nearly always, which saves the rounding.
+                continue
+            exact = rows.astype(np.float64)
+            norms = np.linalg.norm(exact, axis=1)
+            errors = np.linalg.norm(exact - rows.astype(np.float16), axis=1)
+        is_spoilt = np.isfinite(errors) & (errors > _ROUNDING_ERROR * norms)
+        if 2 * is_spoilt.sum() > np.count_nonzero(norms) or (
+            np.linalg.norm(errors[is_spoilt]) > _ROUNDING_ERROR * np.linalg.norm(norms)
+        ):
+            return True
+    return False
+
+
+def out_of_range(graph: Graph) -> dict[Tensor, float]:
+    """The fp32 weights that do not suit fp16, and the results that follow suit, with their sizes.
+
+    A size is a typical element's, if all other activations are near 1.
+    """
+    multiplied = {
+        factor.tensor
+        for stage in graph.tensors
+        for total in stage.reductions
+        if total.op == "sum" and len(parts := factors(total.body)) > 1
+        for factor in parts
+        if isinstance(factor, Load)
+    }
+    sizes: dict[Tensor, float] = {}
+
+    def size_of(tensor: Tensor) -> float:
+        if tensor in sizes:
+            return sizes[tensor]
+        return 1.0 if tensor.value is None else _root_mean_square(tensor.value)
+
+    for tensor in graph.tensors:
+        if tensor.dtype != "float32":
+            continue
+        if tensor.body is not None:
+            if any(source in sizes for source in tensor.sources):
+                size = _estimate(tensor.body, size_of)
+                if 0 < size < _LOWEST or size > _HIGHEST:
+                    sizes[tensor] = size
+        elif tensor.value is not None and (tensor in multiplied or is_matrix(tensor)):
+            # A huge constant that is only added is a mask, which a softmax takes care of.
+            if tensor in multiplied and overflows(tensor.value, "float16"):
+                sizes[tensor] = _root_mean_square(tensor.value)
+            elif underflows(tensor.value):
+                sizes[tensor] = float(np.median(np.abs(tensor.value[tensor.value != 0])))
+    return sizes
+
+
+def _root_mean_square(values: Array) -> float:
+    finite = values[np.isfinite(values)].astype(np.float64)
+    return float(np.linalg.norm(finite)) / math.sqrt(max(finite.size, 1))
+
+
+def _estimate(formula: Expr, size_of: Callable[[Tensor], float]) -> float:
+    """The size of a formula's typical value."""
+    sizes: dict[Any, float] = {}
+    for node in walk(formula, stop=lambda node: not isinstance(node, Apply | Reduce)):
+        size = 1.0
+        match node:
+            case Const(value):
+                size = abs(value)
+            case Load(tensor):
+                size = size_of(tensor)
+            case Reduce(op, _, body):
+                size = sizes[body] * (math.sqrt(highest(node.extent)) if op == "sum" else 1)
+            case Apply("mul", (a, b)):
+                size = sizes[a] * sizes[b]
+            case Apply("div", (a, b)):
+                size = sizes[a] / (sizes[b] or 1)
+            case Apply("add" | "sub", (a, b)):
+                size = max(sizes[a], sizes[b])
+            case Apply("max" | "min" | "where", (*_, a, b)):  # A number is a limit or a filler.
+                size = max((sizes[x] for x in (a, b) if not isinstance(x, Const)), default=1)
+            case Apply("sqrt", (a,)):
+                size = math.sqrt(sizes[a])
+            case Apply("neg" | "abs" | "cast", (a,)):
+                size = sizes[a]
+            case Apply(op, (a,)) if op in _LINEAR_NEAR_ZERO:
+                size = min(sizes[a], 1)
+        sizes[node] = size
+    return sizes[formula]
