@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from dataclasses import dataclass, field, replace
 
 from ansorlite.ir import dtypes
 from ansorlite.ir.definition import inliner
 from ansorlite.ir.expr import Apply, Const, Load, Reduce
 from ansorlite.ir.graph import Graph
-from ansorlite.ir.index import Shape, highest
+from ansorlite.ir.index import MAX_INDEX_STEPS, Shape, highest, written_steps
 from ansorlite.ir.node import substituter, walk
 from ansorlite.ir.structure import (
     Roles,
@@ -28,6 +28,7 @@ MAX_PRODUCTS = 2  # Matrix products side by side in one kernel; each holds an ac
 MAX_HEAD = 256  # The widest value that attention keeps in one tile.
 MAX_ROW = 1 << 16  # The longest row that one program makes several passes over.
 MAX_COPIED_OPERATIONS = 16  # In a stage that is computed again by each of its readers.
+MAX_COPIES = 16  # Of such a stage in one kernel, each at other indices.
 
 
 @dataclass(eq=False)
@@ -67,6 +68,8 @@ def stored_stages(graph: Graph, powers: Powers) -> list[Tensor]:
             fused = False
         elif stage in streamed:
             fused, own = True, [replace(read, in_product=False) for read in own]
+        elif _tangles_indices(stage, own):
+            fused = False
         elif stage.reductions:
             fused = _join_reduction(stage, own, alone=not streamed.isdisjoint(stage.sources))
         else:
@@ -109,6 +112,16 @@ def _reads_by(stage: Tensor, read: _Read) -> list[tuple[Tensor, _Read]]:
 
     collect(stage.body, read.repeats, read.in_product)
     return found
+
+
+def _tangles_indices(stage: Tensor, reads: list[_Read]) -> bool:
+    """Whether fusing the stage would give its loads overlong indices, as shuffles in a row do."""
+    for indices in {read.indices for read in reads}:
+        if written_steps(indices) and any(
+            written_steps(load) > MAX_INDEX_STEPS for load in loads_in(stage.at(indices))
+        ):
+            return True
+    return False
 
 
 def _only_group(reads: list[_Read]) -> _Group | None:
@@ -162,8 +175,10 @@ def _join_map(stage: Tensor, reads: list[_Read], is_epilogue: bool, is_cheap: bo
     if is_epilogue:
         # Left out of a kernel that cannot host its reduction, it ends that reduction's kernel.
         return group is not None and group.rows is None and _once_each(stage, reads)
-    if is_cheap or group is None:
-        return is_cheap
+    if is_cheap:
+        return max(Counter(read.group for read in reads).values()) <= MAX_COPIES
+    if group is None:
+        return False
     return len(reads) <= 8 and all(r.repeats == 1 or group.rows is not None for r in reads)
 
 

@@ -20,6 +20,9 @@ from ansorlite.ir.node import Node, Visit, rewriter, walk
 
 Bounds = tuple[int, int]
 
+#: The most `written_steps` in the indices of one read. A longer chain is cut by storing a result.
+MAX_INDEX_STEPS = 32
+
 
 class Atom(Node):
     """A term that affine arithmetic does not look into."""
@@ -311,6 +314,21 @@ def on_arrays(node: Node, visit: Visit) -> Any:
 def symbols_in(*roots: Any) -> tuple[Symbol, ...]:
     found = (node for node in walk(*roots) if isinstance(node, Symbol))
     return tuple(sorted(found, key=str))
+
+
+def written_steps(*roots: Any) -> int:
+    """How many divisions and loaded values indices have, if each is written out at every use.
+
+    A shuffle uses its index twice, so a chain of shuffles doubles this with each link.
+    """
+    steps: dict[Node, int] = {}
+    for node in walk(*roots, stop=lambda node: isinstance(node, Axis)):
+        if isinstance(node, Div | Mod):
+            is_step = bool(node.free)  # Arithmetic on sizes alone is no part of a chain.
+        else:
+            is_step = isinstance(node, Atom) and not isinstance(node, Axis | Symbol | Product)
+        steps[node] = is_step + sum(steps.get(part, 0) for part in node.parts)
+    return max(steps.values(), default=0)
 
 
 def affine(coefficients: Mapping[Atom, int], offset: int = 0) -> Ix:

@@ -33,6 +33,7 @@ from ansorlite.ir.expr import (
     reduction,
 )
 from ansorlite.ir.index import (
+    MAX_INDEX_STEPS,
     Axis,
     Index,
     Ix,
@@ -42,6 +43,7 @@ from ansorlite.ir.index import (
     product,
     symbols_in,
     unflatten,
+    written_steps,
 )
 from ansorlite.ir.node import free, substitute, walk
 
@@ -94,8 +96,10 @@ class Tensor(Arithmetic):
 
     @cached_property
     def is_view(self) -> bool:
-        """Whether reading this stage costs no more than index arithmetic."""
-        return self.body is not None and not self.kept and _is_view(self.body)
+        """Whether reading this stage costs no more than a little index arithmetic."""
+        if self.body is None or self.kept or not _is_view(self.body):
+            return False
+        return written_steps(self.body) <= MAX_INDEX_STEPS
 
     def at(self, indices: Sequence[Ix]) -> Expr:
         """The stage's formula for one element."""
