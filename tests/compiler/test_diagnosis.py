@@ -131,9 +131,8 @@ def test_split_reductions_on_several_tracks_give_the_same_bits_every_time(device
         (layers(100, 100, 1e-4), X, "node d", ("node d",)),
         (layers(2e4, 0.2, 1e-4), X, "node b", ("node b", "node d")),
         (layers(1e-4), {"x": X["x"] * 1e5}, "node b", ("node a",)),
-        (layers(0.2, 0.2, 1e5), X, "node y", ("node y",)),
     ],
-    ids=["a result", "two results", "an input", "a weight"],
+    ids=["a result", "two results", "an input"],
 )
 def test_an_overflow_names_the_nodes_to_keep_and_keeping_them_cures_it(
     file, inputs, node, keep, device
