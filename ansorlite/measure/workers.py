@@ -179,7 +179,6 @@ def hired(
     """`gpus` are this machine's. None takes those of the cluster that has been joined."""
     count = None if gpus is None else len(gpus)
     cache.tidy()
-    cache.ensure_triton_cache()
     is_borrowed = is_connected()
     with files.scratch_folder() as folder, ray_session(gpus or ()) as ray:
         workers = Workers(ray, target, count, limits or Limits(), folder)
