@@ -22,6 +22,7 @@ Array = np.ndarray[Any, Any]
 _WEIGHT_RANK = 2
 #: The relative error up to which a weight is narrowed: twice the most that a normal number suffers.
 _ROUNDING_ERROR = 2.0**-10
+_MOST_SPOILT = 0.75  # The share of channels that may suffer more.
 _SMALLEST_NORMAL = 2.0**-14
 #: Estimates of a result's size that leave its elements room on both sides, within fp16's range.
 _LOWEST, _HIGHEST = 2.0**-10, 2.0**10
@@ -43,9 +44,10 @@ def overflows(values: Array, dtype: str) -> bool:
 
 
 def underflows(values: Array) -> bool:
-    """Whether fp16 would cost the weight, or most of its channels, their accuracy.
+    """Whether fp16 would cost the weight, or three quarters of its channels, their accuracy.
 
-    Channels are tried along the first and the last long dimension. A few dead ones do no harm.
+    Channels are tried along the first and the last long dimension. Dead ones do no harm, and some
+    layers of a trained ResNet-50 have 39% of them.
     """
     values = np.atleast_2d(values.squeeze())
     if not values.size:
@@ -54,13 +56,15 @@ def underflows(values: Array) -> bool:
         with np.errstate(all="ignore"):
             energies = np.einsum("ij,ij->i", rows, rows)
             low = rows.shape[1] * _SMALLEST_NORMAL**2
-            if np.median(energies) > low:  # As nearly always, which saves the rounding.
+            if (
+                np.quantile(energies, _MOST_SPOILT) > low
+            ):  # As nearly always, which saves the rounding.
                 continue
             exact = rows.astype(np.float64)
             norms = np.linalg.norm(exact, axis=1)
             errors = np.linalg.norm(exact - rows.astype(np.float16), axis=1)
         is_spoilt = np.isfinite(errors) & (errors > _ROUNDING_ERROR * norms)
-        if 2 * is_spoilt.sum() > np.count_nonzero(norms) or (
+        if is_spoilt.sum() > _MOST_SPOILT * np.count_nonzero(norms) or (
             np.linalg.norm(errors[is_spoilt]) > _ROUNDING_ERROR * np.linalg.norm(norms)
         ):
             return True
@@ -91,17 +95,30 @@ def out_of_range(graph: Graph) -> dict[Tensor, float]:
         if tensor.dtype != "float32":
             continue
         if tensor.body is not None:
-            if any(source in sizes for source in tensor.sources):
+            if any(source in sizes for source in tensor.sources) or _shrinks(tensor.body):
                 size = _estimate(tensor.body, size_of)
                 if 0 < size < _LOWEST or size > _HIGHEST:
                     sizes[tensor] = size
-        elif tensor.value is not None and (tensor in multiplied or is_matrix(tensor)):
+        elif tensor.value is not None:
             # A huge constant that is only added is a mask, which a softmax takes care of.
             if tensor in multiplied and overflows(tensor.value, "float16"):
                 sizes[tensor] = _root_mean_square(tensor.value)
             elif underflows(tensor.value):
                 sizes[tensor] = float(np.median(np.abs(tensor.value[tensor.value != 0])))
     return sizes
+
+
+def _shrinks(formula: Expr) -> bool:
+    """Whether it scales an element by a number that leaves little of it in fp16."""
+    for node in walk(formula, stop=lambda node: isinstance(node, Load)):
+        match node:
+            case Apply("mul", (Const(factor), _) | (_, Const(factor))) if (
+                abs(factor) < _SMALLEST_NORMAL / 4
+            ):
+                return True
+            case Apply("div", (Load(), Const(divisor))) if abs(divisor) > 4 / _SMALLEST_NORMAL:
+                return True
+    return False
 
 
 def _root_mean_square(values: Array) -> float:

@@ -92,7 +92,9 @@ class Precisions:
         causes: dict[Tensor, str | None] = {}
         for root, group in self._groups.items():
             for stage in group:
-                weights = (x for x in stage.sources if x.constant and x in self._extreme)
+                weights = (
+                    x for x in stage.sources if x in self._extreme and x.constant and is_matrix(x)
+                )
                 causes[stage] = next(map(self._range_fault, weights), self._operand_fault(stage))
             if root in self._extreme and not causes[root]:
                 causes[root] = self._range_fault(root, "its result")
