@@ -160,6 +160,31 @@ def distilgpt2(path: Path, published: bool) -> Case:
     return Case([prompt, inputs(1, cache)], {"past": (0, 512), "sequence": (1, 512)})
 
 
+def smollm2(path: Path, published: bool) -> Case:
+    """The first token's published activations pass 20,000, and its RMS norms square them."""
+    sizes = {"hidden_size": 576, "intermediate_size": 1536, "num_hidden_layers": 30}
+    heads = {"num_attention_heads": 9, "num_key_value_heads": 3, "tie_word_embeddings": True}
+    name, kind = "HuggingFaceTB/SmolLM2-135M", transformers.LlamaForCausalLM
+    model = _model(kind, name, published, vocab_size=49152, **sizes, **heads).float()
+    ids = torch.randint(200, 3000, (1, 12))
+    run = {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
+    _export(path, model, run, lambda *x: model(*x, use_cache=False).logits)
+    return Case([run])
+
+
+def t5(path: Path, published: bool) -> Case:
+    """The encoder and the decoder, whose published activations come close to fp16's limit."""
+    model = _model(transformers.T5ForConditionalGeneration, "google-t5/t5-small", published)
+    source, target = torch.randint(200, 3000, (1, 16)), torch.randint(200, 3000, (1, 8))
+    source[:, -1], target[:, 0] = 1, 0  # The end of the text, and the start of the answer.
+
+    def logits(ids: torch.Tensor, answer: torch.Tensor) -> Any:
+        return model(ids, decoder_input_ids=answer, use_cache=False).logits
+
+    _export(path, model, run := {"input_ids": source, "decoder_input_ids": target}, logits)
+    return Case([run])
+
+
 def whisper(path: Path, published: bool) -> Case:
     model = _model(transformers.WhisperModel, "openai/whisper-tiny", published).encoder
     spectrum = nn.functional.interpolate(_picture(80, 1), (80, 3000), mode="bilinear")[0] / 2
@@ -244,6 +269,8 @@ PUBLISHED = {
     "DistilBERT": distilbert,
     "ViT-B16": vit,
     "DistilGPT-2": distilgpt2,
+    "SmolLM2-135M": smollm2,
+    "T5-small": t5,
     "Whisper-tiny": whisper,
     "DETR": detr,
 }
