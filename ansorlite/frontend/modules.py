@@ -16,6 +16,8 @@ from torch import nn
 from torch.utils import _pytree as pytree
 
 from ansorlite.errors import Error, Unsupported
+from ansorlite.frontend.aten.decompose import decompose
+from ansorlite.frontend.aten.rules import aten
 from ansorlite.ir import dtypes
 
 _OPSET = 18
@@ -49,34 +51,59 @@ def to_onnx(module: nn.Module, inputs: Mapping[str, Any], by_position: int) -> o
     try:
         with torch.inference_mode(False), torch.no_grad(), _quiet():
             examples = tuple(_example(name, x, module) for name, x in inputs.items())
-            exported = torch.export.export(flat, examples, strict=False)
+            exported = decompose(torch.export.export(flat, examples, strict=False))
+            _refuse_writes(exported)
             program = torch.onnx.export(
                 exported,
                 input_names=list(inputs),
                 output_names=flat.outputs(),
                 opset_version=_OPSET,
+                custom_translation_table={aten.scalar_tensor.default: _exact_scalar},
                 dynamo=True,
                 optimize=False,
                 verbose=False,
             )
+    except Unsupported as error:
+        raise Unsupported(f"{first_line(error)}{advice}") from error
     except Error:
         raise
     except Exception as error:  # The module's own code runs, and PyTorch raises many kinds.
         cause: BaseException = error
         while cause.__cause__ is not None:
             cause = cause.__cause__
-        line = next(iter(str(cause).strip().splitlines()), type(cause).__name__)
-        raise Unsupported(f"PyTorch cannot export the module: {line}{advice}") from error
-    assert program is not None and program.exported_program is not None
-    for output in program.exported_program.graph_signature.output_specs:
-        if output.kind.name != "USER_OUTPUT":
-            name = str(output.target).removeprefix("module.")
-            raise Unsupported(f"the module changes {name!r} when it runs{advice}")
+        raise Unsupported(
+            f"PyTorch cannot export the module: {first_line(cause)}{advice}"
+        ) from error
+    assert program is not None
     with _quiet():
         optimizer.fold_constants(program.model)  # A split is exported as a sequence until then.
         optimizer.remove_unused_nodes(program.model)
     model: onnx.ModelProto = program.model_proto
     return model
+
+
+def first_line(error: BaseException) -> str:
+    return next(iter(str(error).strip().splitlines()), type(error).__name__)
+
+
+def _refuse_writes(program: torch.export.ExportedProgram) -> None:
+    for output in program.graph_signature.output_specs:
+        if output.kind.name != "USER_OUTPUT":
+            name = str(output.target).removeprefix("module.")
+            raise Unsupported(f"the module changes {name!r} when it runs")
+
+
+def _exact_scalar(
+    number: Any, dtype: int = -1, layout: str = "", device: str = "", pin_memory: bool = False
+) -> Any:
+    """`aten.scalar_tensor` in ONNX. The exporter's own translation rounds the number to fp32."""
+    from onnxscript import ir, opset18
+
+    element_type = ir.DataType.FLOAT if dtype == -1 else ir.DataType(dtype)
+    if not isinstance(number, int | float):  # It is read from a tensor.
+        return opset18.Cast(number, to=element_type)
+    value: Any = ir.tensor(np.array(number).astype(element_type.numpy()))
+    return opset18.Constant(value=value)
 
 
 def results_of(

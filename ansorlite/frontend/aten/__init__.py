@@ -1,0 +1,1 @@
+"""PyTorch's operators, rewritten until the ONNX exporter keeps the meaning of each."""
