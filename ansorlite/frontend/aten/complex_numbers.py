@@ -117,7 +117,7 @@ _FOR_ANY_TYPE = (
     aten.fill.Tensor,
     aten.empty.memory_format,
 )
-for _op in *_FOR_ANY_TYPE, *strides.BY_ADDRESS:
+for _op in *_FOR_ANY_TYPE, *strides.BY_ADDRESS, aten.diagonal_scatter.default:
     ON_PARTS[_op] = DECOMPOSITIONS[_op]
 decomposes(aten._neg_view.default)(torch.neg)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import operator
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -94,7 +95,7 @@ def _locate(addresses: Any, layout: Layout) -> tuple[Any, Any]:
         if strides[dim] and sizes[dim] > 1:
             index = (rest // strides[dim]).clip(0, sizes[dim] - 1)
             rest = rest - index * strides[dim]
-            number = number + index * int(np.prod(sizes[dim + 1 :]))
+            number = number + index * math.prod(sizes[dim + 1 :])
     return number, rest == 0
 
 
@@ -128,3 +129,17 @@ def _as_strided(x: Tensor, *view: Any) -> Tensor:
 @decomposes(aten.as_strided_scatter.default, prims.as_strided_scatter.default)
 def _as_strided_scatter(x: Tensor, source: Tensor, *view: Any) -> Tensor:
     return _write(x, source, _layout(x), _layout(x, *view))
+
+
+@decomposes(aten.diagonal_scatter.default)
+def _write_a_diagonal(
+    x: Tensor, source: Tensor, offset: int = 0, first: int = 0, second: int = 1
+) -> Tensor:
+    """PyTorch's own decomposition writes in place."""
+    steps = [math.prod(x.shape[dim + 1 :]) for dim in range(x.dim())]
+    rest = [
+        step for dim, step in enumerate(steps) if dim not in (first % x.dim(), second % x.dim())
+    ]
+    start = offset * steps[second] if offset >= 0 else -offset * steps[first]
+    diagonal = source.shape, [*rest, steps[first] + steps[second]], start
+    return _write(x, source, (x.shape, steps, 0), diagonal)
