@@ -10,14 +10,14 @@ from ansorlite.errors import Error, Interrupted
 
 if TYPE_CHECKING:
     from ansorlite import tasks
-    from ansorlite.compiler.api import compile, extract_tasks, space_of
-    from ansorlite.compiler.kernel import Kernel
-    from ansorlite.compiler.loading import load
-    from ansorlite.compiler.logged import logged_tasks, logged_trials
-    from ansorlite.compiler.model import Model
+    from ansorlite.api import compile, extract_tasks, space_of
     from ansorlite.ir import define
-    from ansorlite.search.single import auto_schedule
-    from ansorlite.search.whole import tune_network
+    from ansorlite.logged import logged_tasks, logged_trials
+    from ansorlite.model.kernel import Kernel
+    from ansorlite.model.loading import load
+    from ansorlite.model.model import Model
+    from ansorlite.model.session import Session
+    from ansorlite.search.api import auto_schedule, tune_network
     from ansorlite.sketches import extension as rules
     from ansorlite.tasks.task import Task
 
@@ -26,6 +26,7 @@ __all__ = [
     "Interrupted",
     "Kernel",
     "Model",
+    "Session",
     "Task",
     "auto_schedule",
     "compile",
@@ -42,17 +43,18 @@ __all__ = [
 
 _MODULES = {"define": "ir.define", "rules": "sketches.extension", "tasks": "tasks"}
 _HOMES = {
-    "Kernel": "compiler.kernel",
-    "Model": "compiler.model",
+    "Kernel": "model.kernel",
+    "Model": "model.model",
+    "Session": "model.session",
     "Task": "tasks.task",
-    "auto_schedule": "search.single",
-    "compile": "compiler.api",
-    "extract_tasks": "compiler.api",
-    "load": "compiler.loading",
-    "logged_tasks": "compiler.logged",
-    "logged_trials": "compiler.logged",
-    "space_of": "compiler.api",
-    "tune_network": "search.whole",
+    "auto_schedule": "search.api",
+    "compile": "api",
+    "extract_tasks": "api",
+    "load": "model.loading",
+    "logged_tasks": "logged",
+    "logged_trials": "logged",
+    "space_of": "api",
+    "tune_network": "search.api",
 }
 
 

@@ -21,15 +21,11 @@ class WrongAnswer(Error):
 class Interrupted(KeyboardInterrupt):
     """Ctrl-C or SIGTERM ended a tuning run."""
 
-    #: The number of the signal.
-    signal = 2
-
-    def __init__(
-        self, finish: Callable[[], Any] = lambda: None, unfinished: Callable[[], list[Any]] = list
-    ) -> None:
-        """`unfinished` gives what `finish` would build, in a form that can be saved at once."""
+    def __init__(self, finish: Callable[[], Any] = lambda: None, signal: int = 2) -> None:
         super().__init__("tuning was interrupted; `result` has the best so far, if there is any")
-        self._finish, self._unfinished = finish, unfinished
+        self._finish = finish
+        #: The number of the signal.
+        self.signal = signal
 
     @cached_property
     def result(self) -> Any:

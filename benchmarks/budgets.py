@@ -17,9 +17,9 @@ import numpy as np
 import torch
 
 import ansorlite as al
-from ansorlite.compiler.report import Status
-from ansorlite.compiler.verify import TOLERANCES, relative_error
+from ansorlite.inspection.report import Status
 from ansorlite.ir.extents import Sizes
+from ansorlite.measure.tolerances import TOLERANCES, relative_error
 from ansorlite.tasks import networks
 from benchmarks import corpus, harness
 

@@ -8,12 +8,13 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from random import Random
 
-from ansorlite.compiler.machine import machine_for
-from ansorlite.measure.workers import Workers, hired
+from ansorlite.compiler.database import Database
+from ansorlite.measure.workers import Workers, worker_pool
 from ansorlite.plan.log import Log
-from ansorlite.search.options import Options
+from ansorlite.runtime.machine import machine_for
+from ansorlite.search.run import Run
+from ansorlite.search.settings import Settings
 from ansorlite.search.tuner import Tuner
-from ansorlite.sketches.space import Space
 from ansorlite.tasks.task import Task
 from benchmarks import corpus, pooled
 
@@ -28,8 +29,10 @@ def searches(
         if not (batch := [t for t in tasks[first:][:_BATCH] if len(log.trials[t.key]) < trials]):
             continue
         chained = first // _BATCH % 2 == 1
-        spaces = {t.definition: Space(t.definition, workers.target, chained=chained) for t in batch}
-        tuner = Tuner(batch, spaces, workers, log, Options(scheduler="round-robin"), cold=chained)
+        run = Run(
+            Settings(task_scheduler="round-robin"), Database(workers.target, log), chained=chained
+        )
+        tuner = Tuner(batch, workers, run, cold=chained)
         for key, search in tuner.searches.items():
             random = Random(key)
             search.suggest(search.space.sample(random).schedule for _ in range(trials // 4))
@@ -50,7 +53,7 @@ def main(arguments: list[str] | None = None) -> None:
         raise SystemExit("collecting needs a CUDA GPU")
     log.check_writable()
     deadline, tasks = time.monotonic() + given.seconds, corpus.training_tasks(given.tasks)
-    with hired(machine.target, machine.gpus(given.device)) as workers:
+    with worker_pool(machine.target, machine.gpus(given.device)) as workers:
         pooled.search_all(workers, searches(tasks, given.trials, workers, log), deadline)
 
 

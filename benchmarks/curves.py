@@ -14,7 +14,7 @@ import ansorlite as al
 from ansorlite.cost_model.examples import Array
 from ansorlite.plan.log import Log
 from ansorlite.plan.records import Record
-from ansorlite.search.options import ROUND
+from ansorlite.search.settings import ROUND
 from ansorlite.tasks.scheduler import STRATEGIES, TaskScheduler
 from benchmarks import networks, search
 from benchmarks.cost_model import MEASUREMENTS

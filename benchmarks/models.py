@@ -16,8 +16,8 @@ import numpy as np
 import torch
 
 import ansorlite as al
-from ansorlite.compiler.verify import TOLERANCES, relative_error
 from ansorlite.ir.dtypes import PRECISIONS
+from ansorlite.measure.tolerances import TOLERANCES, relative_error
 from benchmarks import zoo
 
 ROOT = Path(__file__).parent.parent

@@ -10,7 +10,6 @@ import statistics
 import time
 from collections.abc import Callable, Mapping
 from concurrent.futures import ProcessPoolExecutor
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -18,18 +17,17 @@ import torch
 
 import ansorlite as al
 from ansorlite.cli.display import show_report
-from ansorlite.compiler import verify
-from ansorlite.compiler.assembly import assemble
-from ansorlite.compiler.building import planned
-from ansorlite.compiler.machine import machine_for
+from ansorlite.compiler.importing import import_whole
 from ansorlite.compiler.network import open_network
+from ansorlite.compiler.pipeline import pipeline_for
 from ansorlite.ir import dtypes
 from ansorlite.ir.expr import Loaded
 from ansorlite.ir.graph import Program
 from ansorlite.ir.index import highest
 from ansorlite.ir.node import walk
 from ansorlite.ir.structure import loads_in
-from ansorlite.plan.log import Log
+from ansorlite.measure.onnx_oracles import by_onnxruntime
+from ansorlite.measure.tolerances import relative_error, tolerance_of
 from ansorlite.plan.target import Target
 from ansorlite.search.progress import live_progress
 from ansorlite.tasks import networks
@@ -140,17 +138,18 @@ def prepare(
         rivals["max-autotune"] = peers.max_autotune(eager, turn)
     row: harness.Row = {"peer_compile_s": round(time.monotonic() - began)}
 
-    network = open_network(file, example.inputs, precision="fp16")
-    expected, machine = verify.reference_outputs(network), machine_for("cuda", None)
-    versions = {"fp16": (network, Log(options.log, must_exist=True)), "untuned": (network, Log())}
-    versions |= {p: (replace(network, precision=p), Log()) for p in OTHER_PRECISIONS}
+    fused = import_whole(open_network(file, example.inputs, precision="fp16"))
+    expected = by_onnxruntime(fused.network.model, list(fused.program.outputs), fused.samples)
+    versions = {"fp16": (fused, options.log), "untuned": (fused, None)}
+    versions |= {p: (fused.with_options(precision=p), None) for p in options.precisions}
     models, limits = {}, {}
     for name, (version, log) in versions.items():
-        limits[name] = verify.tolerance(version)
-        plan = planned(version.program, machine.target, log)
+        pipeline = pipeline_for("cuda", None, log)
+        program = pipeline.with_precision(version).program
+        limits[name], choice = tolerance_of(program.weights), pipeline.choose(program)
         with turn():
-            models[name] = al.Model(assemble(plan, machine, log), machine)
-    row["roofline"] = roofline(network.program, machine.target)
+            models[name] = al.Model(pipeline.build(program, choice))
+    row["roofline"] = roofline(fused.program, pipeline.machine.target)
 
     def measure() -> harness.Row:
         tuned, own_mib = with_peak_mib(partial(on_gpu, models["fp16"], example.inputs))
@@ -159,12 +158,12 @@ def prepare(
         providers = peers.onnxruntime_peers(example, eager())
         usable = {name: run for name, run in providers.items() if callable(run)}
         errors = {
-            name: verify.relative_error({"output": run().float().cpu().numpy()}, expected)
+            name: relative_error({"output": run().float().cpu().numpy()}, expected)
             for name, run in (runs | usable).items()
         }
         if wrong := {name: errors[name] for name in limits if not errors[name] <= limits[name]}:
             raise SystemExit(f"{workload} is beyond its tolerances: {wrong}")
-        slow = {name: graphs.pop(name) for name in OTHER_PRECISIONS}
+        slow = {name: graphs.pop(name) for name in options.precisions}
         times = harness.side_by_side(graphs | usable, 10) | harness.side_by_side(slow, 1)
         return row | {
             "times": times,
@@ -185,6 +184,7 @@ def main() -> None:
     parser = harness.parser(__doc__, WORKLOADS)
     parser.add_argument("--seconds", type=float, default=120, help="of tuning; 0 applies the log")
     parser.add_argument("--jobs", type=int, default=4, help="rows that are prepared at once")
+    parser.add_argument("--precisions", nargs="*", default=OTHER_PRECISIONS, help="beside fp16")
     switch: dict[str, Any] = {"action": argparse.BooleanOptionalAction, "default": True}
     parser.add_argument("--compile", **switch, help="time torch.compile, which takes minutes")
     parser.add_argument("--time", **switch, help="time the rows, and do not only tune them")

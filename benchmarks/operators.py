@@ -11,13 +11,9 @@ import torch.nn.functional as F  # noqa: N812
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import ansorlite as al
-from ansorlite.compiler.machine import machine_for
 from ansorlite.frontend.operators import windows
-from ansorlite.plan.log import Log
-from ansorlite.search.options import Options
-from ansorlite.search.progress import live_progress
-from ansorlite.search.single import schedule_all
-from ansorlite.search.site import Site
+from ansorlite.search.driver import tune
+from ansorlite.search.settings import Settings
 from benchmarks import harness
 
 Vendor = Callable[..., torch.Tensor]
@@ -117,11 +113,12 @@ def main() -> None:
     results = harness.Results(options, OPERATORS, default=OPERATORS)
     if not (tasks := [replace(OPERATORS[n][0](), name=n) for n in results.lacking("times")]):
         return
-    machine, log = machine_for("cuda", None), Log(options.log)
-    with live_progress() as progress:
-        budget = options.trials * len(tasks), options.seconds
-        settings = Options(*budget, scheduler="round-robin", progress=progress)
-        kernels = schedule_all(tasks, Site(machine, machine.gpus("cuda")), log, settings)
+    budget = {"trials": options.trials * len(tasks), "seconds": options.seconds, "log": options.log}
+    settings = Settings(**budget, task_scheduler="round-robin", device="cuda", progress=True)
+    outcome = tune(lambda: tasks, settings)
+    if outcome.signal is not None:
+        raise SystemExit("stopped; the same command resumes")
+    kernels, log = outcome.results(), outcome.run.database.log
     for task, kernel in zip(tasks, kernels, strict=True):
         row = measure(task, kernel, OPERATORS[task.name][1])
         results.add(task.name, {"trials_in_log": len(log.trials[task.key])} | row)

@@ -18,17 +18,18 @@ from pathlib import Path
 from random import Random
 from typing import Any
 
-from ansorlite.compiler.machine import machine_for
+from ansorlite.compiler.database import Database
 from ansorlite.compiler.untuned import first_choice, unless_it_spills
 from ansorlite.cost_model.model import CostModel
 from ansorlite.ir.definition import Definition
 from ansorlite.measure.bench import Measurement
-from ansorlite.measure.workers import Workers, hired
+from ansorlite.measure.workers import Workers, worker_pool
 from ansorlite.plan.kernel import KernelSpec, toolchain
 from ansorlite.plan.log import Log
 from ansorlite.plan.records import Record
-from ansorlite.plan.target import Target
-from ansorlite.search.options import Options
+from ansorlite.runtime.machine import machine_for
+from ansorlite.search.run import Run
+from ansorlite.search.settings import Settings
 from ansorlite.search.tuner import Tuner
 from ansorlite.sketches.space import Candidate, Space
 from ansorlite.tasks.task import Task
@@ -53,9 +54,9 @@ ARMS = {
 }
 
 
-class _Cold(Options):
-    def model_for(self, target: Target) -> CostModel:
-        return CostModel(self.seed)
+class _Cold(Run):
+    def new_cost_model(self) -> CostModel:
+        return CostModel(self.settings.seed)
 
 
 def logs_in(folder: Path) -> dict[str, Log]:
@@ -119,9 +120,11 @@ def searches(
             log.fastest.clear()
             if (lacking := arm.trials - len(log.trials[task.key])) <= 0:
                 continue
-            kind = Options if name in ("reference", "trained") else _Cold
-            options = kind({"cold": SHORT, "random": None}.get(name, arm.trials), seed=seed)
-            tuner = Tuner([task], {task.definition: space}, workers, log, options)
+            kind = Run if name in ("reference", "trained") else _Cold
+            settings = Settings(
+                trials={"cold": SHORT, "random": None}.get(name, arm.trials), seed=seed
+            )
+            tuner = Tuner([task], workers, kind(settings, Database(workers.target, log)))
             if name == "random":
                 tuner.searches[task.key].suggest(
                     c.schedule for c in draws(space, seed, 3 * arm.trials)
@@ -139,7 +142,7 @@ def timed_afresh(task: Task, workers: Workers, logs: Mapping[str, Log]) -> dict[
     space = Space(task.definition, workers.target)
     everything = [record for log in logs.values() for record in log.trials[task.key]]
     short = [log.trials[task.key] for name, log in logs.items() if name.startswith("trained")]
-    guess = first_choice(CostModel.on(workers.target), Log(), space)
+    guess = first_choice(CostModel.on(workers.target), Database(workers.target), space)
     groups = {
         "best": [space.candidate(r.schedule) for r in _fastest(everything)[:_FINALISTS]],
         "short": [space.candidate(_fastest(run[:SHORT])[0].schedule) for run in short if run],
@@ -188,7 +191,7 @@ def main(arguments: list[str] | None = None) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     path, deadline = folder / "results.json", time.monotonic() + given.seconds
     results = json.loads(path.read_text()) if path.exists() else {"rates": [], "tasks": {}}
-    with hired(machine.target, machine.gpus(given.device)) as workers:
+    with worker_pool(machine.target, machine.gpus(given.device)) as workers:
         remembering = Remembering(workers, logs_in(folder))
         for name in given.arms or ARMS:
             busy, count, began = _busy_seconds(workers), remembering.measured, time.monotonic()

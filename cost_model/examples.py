@@ -14,7 +14,7 @@ import xgboost
 from ansorlite.cost_model.features import NAMES, features
 from ansorlite.cost_model.prior import estimate_us
 from ansorlite.errors import Error
-from ansorlite.plan.records import NetworkRecord, Record
+from ansorlite.plan.records import AnyRecord, Record
 from ansorlite.plan.target import TARGETS
 from ansorlite.sketches.nest import Nest
 from ansorlite.sketches.space import Space, is_own
@@ -45,7 +45,7 @@ class Example:
     latency_us: float | None
 
 
-def examples_of(records: Iterable[Record | NetworkRecord]) -> tuple[list[Example], set[int]]:
+def examples_of(records: Iterable[AnyRecord]) -> tuple[list[Example], set[int]]:
     """The trials on GPUs whose description is known, and those GPUs' architectures.
 
     Features come from today's generator, so a log outlives changes to it.

@@ -26,12 +26,14 @@ def packed_loads(nest: Nest) -> dict[Load, tuple[Load, Packing | None]]:
         axes = [axis for axis in order if axis in steps]
         if weight.constant and not others and len(axes) == len(steps) and _is_regular(load, axes):
             shape = tuple(highest(axis.extent) for axis in axes)
-            view = shape, tuple(steps[a] for a in axes), constant_part(load.offset)
-            packing = Packing(*view, tf32=load in rounded)
-            unchanged = packing == Packing(shape, strides(shape), packing.offset)
-            unchanged = unchanged and packing.size == weight.size
+            start, is_tf32 = constant_part(load.offset), load in rounded
+            packing = Packing(shape, tuple(steps[a] for a in axes), start, is_tf32)
+            is_whole = packing.strides == strides(shape) and packing.size == weight.size
             copy = Tensor(weight.name, shape, weight.dtype, constant=True)
-            packed[load] = Load(copy, tuple(a.index for a in axes)), None if unchanged else packing
+            packed[load] = (
+                Load(copy, tuple(a.index for a in axes)),
+                packing if is_tf32 or not is_whole else None,
+            )
     return packed
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from ansorlite.ir import dtypes
+from ansorlite.ir.checks import BoundsCheck
 from ansorlite.ir.definition import Definition, Part, canonical, inliner
 from ansorlite.ir.expr import Load
 from ansorlite.ir.graph import Buffer, Call, Graph, Program
@@ -45,18 +46,27 @@ class _Kernel:
     inputs: tuple[Tensor, ...]
     order: tuple[int, ...]
     label: str
+    lookups: tuple[str, ...]
 
 
-def extract(graph: Graph, precision: str | None = None, keep_fp32: Collection[str] = ()) -> Program:
-    """Fuse the graph's stages, choose each stored tensor's layout and type, and list the calls."""
-    return _Extraction(graph, dtypes.checked_precision(precision), keep_fp32).program()
+def extract(
+    graph: Graph,
+    precision: str | None = None,
+    keep_fp32: Collection[str] = (),
+    unfit: Mapping[str, str] = {},
+) -> Program:
+    """Fuse the graph's stages, choose each stored tensor's layout and type, and list the calls.
+
+    `unfit` has the nodes whose values left fp16's range on samples, each with the cause.
+    """
+    return _Extraction(graph, dtypes.checked_precision(precision), keep_fp32, unfit).program()
 
 
 def extract_with_views(
-    graph: Graph, precision: str | None, keep_fp32: Collection[str]
+    graph: Graph, precision: str | None, keep_fp32: Collection[str], unfit: Mapping[str, str]
 ) -> tuple[Program, dict[Tensor, Tensor]]:
     """The program, and each stored stage as a view of a placeholder named after its buffer."""
-    extraction = _Extraction(graph, precision, keep_fp32)
+    extraction = _Extraction(graph, precision, keep_fp32, unfit)
     program, homes = extraction.program(), extraction.homes
     return program, {
         root: compute(root.shape, lambda *i, h=homes[root]: Load(h.buffer, tuple(h.locate(i))))
@@ -65,7 +75,13 @@ def extract_with_views(
 
 
 class _Extraction:
-    def __init__(self, graph: Graph, precision: str | None, keep_fp32: Collection[str]) -> None:
+    def __init__(
+        self,
+        graph: Graph,
+        precision: str | None,
+        keep_fp32: Collection[str],
+        unfit: Mapping[str, str],
+    ) -> None:
         self.graph = graph
         self.homes: dict[Tensor, _Home] = {}
         self.buffers: dict[str, Buffer] = {}
@@ -76,7 +92,9 @@ class _Extraction:
         roots = stored_stages(graph, powers)
         self.stored = set(roots)
         self.groups = {root: self._group(root) for root in roots}
-        self.precisions = storage.Precisions(graph, powers, self.groups, precision, keep_fp32)
+        self.precisions = storage.Precisions(
+            graph, powers, self.groups, precision, keep_fp32, unfit
+        )
         self.types = storage.ResultTypes(graph, powers, self._is_stored, self.precisions)
         self._known_types: dict[Tensor, str] = {}
         self.places, self.joined = joins(self.groups, self._may_share)
@@ -140,7 +158,8 @@ class _Extraction:
                 self.homes[whole] = _Home(buffer, lambda at: [at[dim] for dim in kernel.order])
             inputs, output = (x.name for x in kernel.inputs), self.homes[whole].buffer.name
             names = kernel.label, self._nodes([kernel])
-            self.calls.append(Call(kernel.definition, tuple(inputs), (output,), *names))
+            call = Call(kernel.definition, tuple(inputs), (output,), *names, lookups=kernel.lookups)
+            self.calls.append(call)
         home = self.homes[whole]
         self.homes[root] = _Home(
             home.buffer,
@@ -178,8 +197,13 @@ class _Extraction:
     def _kernel(self, root: Tensor) -> _Kernel:
         copies: dict[Tensor, Tensor] = {}
         inputs: dict[Tensor, None] = {}
+        lookups: dict[str, int] = {}
 
         def on_buffers(node: Any, visit: Visit) -> Any:
+            if isinstance(node, BoundsCheck):
+                operator, name = self.graph.origins.get(stage, ("", ""))
+                number = lookups.setdefault(f"{operator} node {name!r}", len(lookups))
+                return BoundsCheck(node.condition, node.domain, number).rebuild(visit)
             if not isinstance(node, Load):
                 return None
             indices = tuple(map(visit, node.indices))
@@ -203,7 +227,8 @@ class _Extraction:
         shape, axes = (tuple(each[dim] for dim in order) for each in (root.shape, root.axes))
         output = Tensor("y", shape, self._type(whole), axes, result.body)  # type: ignore[arg-type]
         definition = canonical(list(inputs), [output], self.precisions.computed(root), part)
-        return _Kernel(root, definition, tuple(inputs), order, self._label(root, definition))
+        label = self._label(root, definition)
+        return _Kernel(root, definition, tuple(inputs), order, label, tuple(lookups))
 
     def _label(self, root: Tensor, definition: Definition) -> str:
         origins = (self.graph.origins.get(stage, ("Copy",))[0] for stage in self.groups[root])
@@ -253,7 +278,8 @@ class _Extraction:
         (output,) = definition.outputs
         result = self._buffer("result", output.shape, output.dtype)
         read = tuple(x.name for x in inputs)
-        self.calls.append(Call(definition, read, (result.name,), label, self._nodes(kernels)))
+        names = label, self._nodes(kernels)
+        self.calls.append(Call(definition, read, (result.name,), *names, lookups=first.lookups))
         for number, kernel in enumerate(kernels):
 
             def locate(at: Sequence[Ix], number: int = number, kernel: _Kernel = kernel) -> Any:

@@ -10,7 +10,7 @@ from ansorlite.ir.definition import inliner
 from ansorlite.ir.expr import Apply, Const, Load, Reduce
 from ansorlite.ir.graph import Graph
 from ansorlite.ir.index import MAX_INDEX_STEPS, Shape, highest, written_steps
-from ansorlite.ir.node import substituter, walk
+from ansorlite.ir.node import Node, substituter, walk
 from ansorlite.ir.structure import (
     Roles,
     contraction,
@@ -23,7 +23,8 @@ from ansorlite.ir.structure import (
 from ansorlite.ir.tensor import Tensor
 from ansorlite.tasks.powers import Powers
 
-MAX_STAGES = 48  # In one kernel: bounds the depth of its formula.
+MAX_STAGES = 48  # In one kernel.
+MAX_DEPTH = 64  # Operations inside one another in one kernel; printing it recurses through them.
 MAX_PRODUCTS = 2  # Matrix products side by side in one kernel; each holds an accumulator.
 MAX_HEAD = 256  # The widest value that attention keeps in one tile.
 MAX_ROW = 1 << 16  # The longest row that one program makes several passes over.
@@ -61,14 +62,15 @@ def stored_stages(graph: Graph, powers: Powers) -> list[Tensor]:
     epilogues = _epilogues([s for s in stages if s not in terms], graph, outputs, streamed)
     cheap = _cheap(stages)
     reads: dict[Tensor, dict[_Read, None]] = defaultdict(dict)
+    above: dict[Tensor, int] = defaultdict(int)  # How deep in a kernel's formula it is read.
     stored = []
     for stage in reversed(stages):
-        own = list(reads.pop(stage, ()))
+        own, depth = list(reads.pop(stage, ())), _depth(stage)
         if stage in outputs:
             fused = False
         elif stage in streamed:
             fused, own = True, [replace(read, in_product=False) for read in own]
-        elif _tangles_indices(stage, own):
+        elif _tangles_indices(stage, own) or above[stage] + depth > MAX_DEPTH:
             fused = False
         elif stage.reductions:
             fused = _join_reduction(stage, own, alone=not streamed.isdisjoint(stage.sources))
@@ -84,7 +86,18 @@ def stored_stages(graph: Graph, powers: Powers) -> list[Tensor]:
             read.group.stages += fused * (1 + len(stage.sources) // 8)
             for source, onward in _reads_by(stage, read):
                 reads[source][onward] = None
+        for source in stage.sources:
+            above[source] = max(above[source], fused * above[stage] + depth)
     return stored[::-1]
+
+
+def _depth(stage: Tensor) -> int:
+    """The most operations inside one another in the stage's own formula."""
+    depths: dict[Node, int] = {}
+    for node in walk(stage.body):
+        below = max((depths[part] for part in node.parts), default=0)
+        depths[node] = below + isinstance(node, Apply | Reduce)
+    return max(depths.values())
 
 
 def _is_statistic(stage: Tensor) -> bool:

@@ -26,12 +26,15 @@ def optional_fusions(calls: Sequence[Call], outputs: Collection[str]) -> dict[in
             if name not in writers or name in outputs or readers[name] > 1:
                 continue
             producer = calls[writers[name]]
+            if producer.lookups and consumer.lookups:  # Their checks have the same numbers.
+                continue
             if (key := (producer.definition, consumer.definition, slot)) not in fused:
                 fused[key] = _fused(*key)
             if (definition := fused[key]) is not None:
                 inputs = producer.inputs + consumer.inputs[:slot] + consumer.inputs[slot + 1 :]
                 label = f"{producer.label} into {consumer.label}"
-                call = Call(definition, inputs, consumer.outputs, label)
+                lookups = producer.lookups + consumer.lookups
+                call = Call(definition, inputs, consumer.outputs, label, lookups=lookups)
                 fusions[number] = Fusion(writers[name], call)
     return fusions
 

@@ -59,7 +59,9 @@ class Precisions:
         groups: Mapping[Tensor, Sequence[Tensor]],
         precision: str | None,
         keep_fp32: Collection[str],
+        unfit: Mapping[str, str],
     ) -> None:
+        """`unfit` has the nodes whose result or operands left fp16's range on samples, and how."""
         self._graph, self._powers = graph, powers
         self._precision, self._groups = precision, groups
         wide = {stage for stage, (_, node) in graph.origins.items() if node in keep_fp32}
@@ -67,9 +69,13 @@ class Precisions:
         self._read = {x for root in self._kept for stage in groups[root] for x in stage.sources}
         self._upcast = _upcast(graph, powers) if precision in ("fp16", "bf16") else set()
         self._extreme = out_of_range(graph) if precision == "fp16" else {}
+        self._causes = unfit
+        seen = {stage for stage, (_, node) in graph.origins.items() if node in unfit}
+        self._unfit = {root for root, group in groups.items() if not seen.isdisjoint(group)}
+        self._in_unfit = {stage for root in self._unfit for stage in groups[root]}
 
     def stored(self, tensor: Tensor) -> str | None:
-        if tensor in self._kept or tensor in self._read or tensor in self._extreme:
+        if any(tensor in each for each in (self._kept, self._read, self._extreme, self._unfit)):
             return "fp32"
         return None if tensor in self._upcast else self._precision
 
@@ -99,7 +105,18 @@ class Precisions:
             if root in self._extreme and not causes[root]:
                 causes[root] = self._range_fault(root, "its result")
         origins = self._graph.origins
-        return {origins[s][1]: cause for s, cause in causes.items() if cause and s in origins}
+        found = {origins[s][1]: cause for s, cause in causes.items() if cause and s in origins}
+        return {**found, **self._causes}
+
+    def _reads_unfit(self, stage: Tensor, operands: Sequence[Tensor]) -> bool:
+        """An operand that keeps the file's type is suspect only if the product was found unfit."""
+        for x in topological(operands, stop=self._groups.__contains__):
+            is_own_type = (
+                x.kept or x in self._graph.inputs.values() or x in self._graph.outputs.values()
+            )
+            if x in self._unfit or (stage in self._in_unfit and is_own_type):
+                return True
+        return False
 
     def _range_fault(self, tensor: Tensor, subject: str = "its weights") -> str:
         return f"{subject} would {'overflow' if self._extreme[tensor] > 1 else 'underflow'} in fp16"
@@ -114,6 +131,8 @@ class Precisions:
             for load in loads:
                 if load.tensor in self._extreme:
                     return self._range_fault(load.tensor, "an operand")
+            if self._unfit and self._reads_unfit(stage, [load.tensor for load in loads]):
+                return "an operand leaves fp16's range on the samples"
             roles = contraction(total)
             sides = (roles and operands(total, roles.rows, roles.columns)) or ()
             if any(self._powers.of(operand).is_square for operand in (*loads, *sides[:2])):

@@ -13,19 +13,19 @@ import pytest
 import torch
 
 import ansorlite as al
-from ansorlite.compiler.network import open_network
 from ansorlite.plan.target import TARGETS
 from ansorlite.tasks import networks
 from benchmarks import budgets, corpus, curves, harness, peers, search, together
 from benchmarks.networks import roofline
 from support import stand_ins
+from support.building import program_of
 from support.graphs import ints, model_of, normal
 
 
 def test_the_roofline_counts_each_weight_once_and_no_table():
     weights = {"table": normal(1000, 64), "w": normal(64, 32)}
     file = model_of("e = Gather(table, i); y = MatMul(e, w)", {"i": ints(1, 2, 3)}, weights=weights)
-    found = roofline(open_network(file, precision="fp16").program, TARGETS["h100"])
+    found = roofline(program_of(file, precision="fp16"), TARGETS["h100"])
     assert found["flops"] == 2 * 3 * 64 * 32
     assert found["bytes"] == 3 * 8 + 64 * 32 * 2 + 3 * 32 * 4
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 import sys
-from collections import Counter
 from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, redirect_stdout
 from typing import TYPE_CHECKING, Any
@@ -13,11 +12,11 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from ansorlite.compiler.text import printable
-from ansorlite.errors import counted
+from ansorlite.inspection.report import before_and_after, tally, time_text
+from ansorlite.inspection.text import printable
 
 if TYPE_CHECKING:
-    from ansorlite.compiler.report import Report, TaskReport, Trial
+    from ansorlite.inspection.report import Report, TaskReport, Trial
     from ansorlite.runtime.foreign import Part
     from ansorlite.tasks.task import Task
 
@@ -63,17 +62,6 @@ def results_only() -> Iterator[None]:
         yield
 
 
-def _time(value: float | None, spread: float | None = None) -> str:
-    if value is None:
-        return "-"
-    return f"{value:.2f}" + ("" if spread is None else f" +-{spread:.2f}")
-
-
-def before_and_after(report: Report | TaskReport) -> tuple[str, str]:
-    before = _time(report.before_us, report.before_spread_us)
-    return before, _time(report.after_us, report.after_spread_us)
-
-
 def show_tasks(tasks: Sequence[Task]) -> None:
     rows = ((task.name, task.weight, f"{task.flops / 1e6:.2f}", task.key) for task in tasks)
     show_table(["task", "calls", "MFLOP", "key"], rows)
@@ -86,23 +74,17 @@ def show_coverage(parts: Sequence[Part]) -> None:
 
 def show_log(rows: Sequence[Mapping[str, Any]]) -> None:
     fields = "name", "gpu", "toolchain", "timed", "records", "failed"
-    cells = ((*(row[name] for name in fields), _time(row["best_us"])) for row in rows)
+    cells = ((*(row[name] for name in fields), time_text(row["best_us"])) for row in rows)
     show_table(["task or network", "GPU", *fields[2:], "best, us"], cells, words=range(4))
-
-
-def tally(history: Sequence[Trial], seconds: float) -> str:
-    outcomes = Counter(trial.outcome for trial in history)
-    counts = ", ".join(f"{count} {outcome}" for outcome, count in outcomes.most_common())
-    return f"{counted(len(history), 'trial')} in {seconds:.0f} s" + f" ({counts})" * bool(counts)
 
 
 def show_kernel(result: Mapping[str, Any], history: Sequence[Trial]) -> None:
     lines = [f"{result['task']}: {result['schedule']}", tally(history, result["seconds"])]
     if result["latency_us"] is not None:
-        time = _time(result["latency_us"], result["spread_us"])
+        time = time_text(result["latency_us"], result["spread_us"])
         lines.append(f"Measured on {result['target']}: {time} us")
     elif result["predicted_us"] is not None:
-        lines.append(f"Predicted for {result['target']}: {_time(result['predicted_us'])} us")
+        lines.append(f"Predicted for {result['target']}: {time_text(result['predicted_us'])} us")
         lines.append("No GPU was used: nothing was measured, and nothing was written to a log.")
     else:
         lines.append("It was not timed.")
@@ -111,7 +93,7 @@ def show_kernel(result: Mapping[str, Any], history: Sequence[Trial]) -> None:
 
 def _show_rivals(report: Report) -> None:
     rows = (
-        (task.name, name, _time(time), _verdict(task, name, time))
+        (task.name, name, time_text(time), _verdict(task, name, time))
         for task, _ in report.shares
         for name, time in task.rivals
     )
@@ -148,8 +130,10 @@ def show_report(report: Report) -> None:
             "of each one's tiles was checked in Triton's interpreter.",
         ]
     if report.error is None:
-        lines.append(f"Not compared with onnxruntime: {report.error_note}")
+        lines.append(f"Not compared with {report.reference}: {report.error_note}")
     else:
         where = "" if report.measured else ", in the interpreter"
-        lines.append(f"Error against onnxruntime: {report.error:.1e} (relative L2{where})")
+        lines.append(f"Error against {report.reference}: {report.error:.1e} (relative L2{where})")
+        lines += [f"Note: {report.error_note}"] * bool(report.error_note)
+    lines += [f"Kept in fp32: {node!r}, since {why}" for node, why in report.kept_fp32.items()]
     say(*lines)

@@ -25,7 +25,7 @@ from ansorlite.cli.arguments import (
 )
 
 if TYPE_CHECKING:
-    from ansorlite.compiler.diagnosis import Verdict
+    from ansorlite.inspection.verify import Verdict
 
 app = typer.Typer()
 
@@ -51,19 +51,19 @@ def verify(
     For example: ansorlite verify net.onnx --precision fp16 --log net.jsonl
     """
     from ansorlite.cli.networks import NamedNetwork
-    from ansorlite.compiler.diagnosis import examine
-    from ansorlite.compiler.machine import machine_for
     from ansorlite.compiler.network import open_network
+    from ansorlite.compiler.pipeline import pipeline_for
+    from ansorlite.inspection.verify import examine
 
     if seed is not None and inputs is not None:
         raise al.Error("--seed is for generated inputs, so it cannot go with --inputs")
-    machine = machine_for(device, target, untuned=log is None)
+    pipeline = pipeline_for(device, target, log)
     named = NamedNetwork(network)
     given, sizes = named.read_inputs(inputs), named.read_shapes(shapes)
     opened = open_network(named.source, given, sizes, precision, keep_fp32=keep_fp32)
     if seed is not None:
-        opened = replace(opened, given=None, seed=seed)
-    verdict = examine(opened, machine, log, tolerance)
+        opened = replace(opened, given=None, expected=None, seed=seed)
+    verdict = examine(opened, pipeline, tolerance)
     if as_json:
         display.show_json(_finite(asdict(verdict)))
     else:
@@ -91,7 +91,8 @@ def profile(
 
     For example: ansorlite profile net.ansor --trace trace.json
     """
-    from ansorlite.compiler.machine import machine_for
+    from ansorlite.plan.target import DEFAULT_TARGET
+    from ansorlite.runtime.machine import machine_for
 
     machine = machine_for(device, target)
     if trace is not None and not machine.has_gpu:
@@ -107,16 +108,13 @@ def profile(
         given: Any = arguments.read_inputs(inputs, lambda: model.inputs)
     else:
         from ansorlite.cli.networks import NamedNetwork
-        from ansorlite.compiler.building import compiled
-        from ansorlite.compiler.network import open_network
-        from ansorlite.plan import log as logs
 
         named = NamedNetwork(network)
         outputs.Claims([*named.paths, log], inputs).add_outputs(csv, trace)
         given, sizes = named.read_inputs(inputs), named.read_shapes(shapes)
-        opened = open_network(named.source, given, sizes, precision, keep_fp32=keep_fp32)
-        records = logs.Log(log, must_exist=True, tasks=opened.program.task_keys)
-        model, given = compiled(opened, machine, records), opened.samples
+        target = target or (None if machine.has_gpu else DEFAULT_TARGET)
+        options = {"precision": precision, "keep_fp32": keep_fp32, "log": log, "target": target}
+        model = al.compile(named.source, inputs=given, shapes=sizes, device=device, **options)  # type: ignore[arg-type]
     found = model.profile(given)
     for path, text in (csv, found.to_csv), (trace, found.to_trace):
         if path is not None:
@@ -169,4 +167,5 @@ def _show_verdict(verdict: "Verdict") -> None:
         display.say(f"Cause: {first.cause}; {first.detail}.")
         if first.keep_fp32:
             flags = (shlex.quote(f"--keep-fp32={name}") for name in first.keep_fp32)
+            display.say("With these --inputs, compile and tune keep such nodes in fp32 unasked.")
             display.say(f"Try --precision bf16, or: {' '.join(flags)}")

@@ -92,7 +92,7 @@ def prune(
 
     For example: ansorlite log prune all.jsonl -o best.jsonl.gz
     """
-    from ansorlite.compiler.choosing import is_current
+    from ansorlite.compiler.database import is_current
     from ansorlite.plan.pruning import pruned
 
     _check_new(output)

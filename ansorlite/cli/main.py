@@ -30,8 +30,8 @@ from ansorlite.cli.arguments import (
     Target,
     Vendor,
 )
-from ansorlite.compiler.text import printable
 from ansorlite.errors import WrongAnswer
+from ansorlite.inspection.text import printable
 from ansorlite.search.progress import live_progress
 from ansorlite.search.signals import stoppable
 
@@ -158,45 +158,25 @@ def tune(
     """
     if not (names := [*(networks or ()), *(named or ())]):
         raise typer.BadParameter("name an ONNX file, a built-in network or an operator")
-    with _stoppable(), live_progress() as progress, display.results_only():
+    with _stoppable(), live_progress() as shown, display.results_only():
         from ansorlite.cli import tuning
-        from ansorlite.measure.limits import Limits
         from ansorlite.runtime.foreign import providers_for
-        from ansorlite.search.options import Options, opened_model
+        from ansorlite.search.settings import Settings
 
-        limits = Limits(build_timeout, run_timeout, compiler_mb, workspace_mb)
-        patience = None if early_stopping == -1 else early_stopping  # As TVM says "never".
-        options = Options(
-            trials,
-            seconds,
-            seed,
-            scheduler=task_scheduler,
-            early_stopping=patience,
-            cost_model=opened_model(cost_model),
-            limits=limits,
-            trials_per_round=trials_per_round,
-            progress=progress,
-        )
-        sizes = [*(shapes or ()), *([] if batch_size is None else [f"batch={batch_size}"])]
+        curve = tuning.Curve(shown)
+        early_stopping = None if early_stopping == -1 else early_stopping  # As TVM says "never".
+        settings = Settings.among(locals() | {"address": ray_address, "progress": curve})
         request = tuning.Request(
             names,
             inputs=inputs,
-            shapes=sizes,
+            shapes=[*(shapes or ()), *([] if batch_size is None else [f"batch={batch_size}"])],
             precision=precision,
-            log=log,
-            load_log=load_log,
-            cost_model=cost_model,
-            flush_cache=flush_cache,
             output=output,
-            device=device,
-            target=target,
-            address=ray_address,
             keep_fp32=keep_fp32,
             report=report,
             providers=providers_for("onnxruntime" if fallback else None, providers),
-            vendor=vendor,
         )
-        show, stop = tuning.tune(request, options)
+        show, stop = tuning.tune(request, settings, curve)
     show(as_json)
     if stop is not None:
         raise typer.Exit(Exit.SIGNALLED + stop)

@@ -17,7 +17,7 @@ from ansorlite.runtime import files
 
 if TYPE_CHECKING:
     from ansorlite.cli.networks import NamedNetwork
-    from ansorlite.compiler.model import Model
+    from ansorlite.model.model import Model
 
 
 class Claims:
@@ -87,7 +87,10 @@ class Destination:
         """The name is settled only now, since another command may have taken one meanwhile."""
         from ansorlite.runtime import archive
 
-        stored, origin = model._stored(), archive.Origin(self._network, self._tunes or from_log)
+        stored, origin = (
+            model.executable.stored(),
+            archive.Origin(self._network, self._tunes or from_log),
+        )
         if self._named is not None:
             archive.save(stored, self._named, origin)
             return self._named

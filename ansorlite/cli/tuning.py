@@ -8,31 +8,27 @@ import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 from ansorlite.cli import arguments, display, outputs
 from ansorlite.cli.networks import NamedNetwork
-from ansorlite.compiler.division import Division, divide
-from ansorlite.compiler.kernel import Kernel
-from ansorlite.compiler.machine import Machine
-from ansorlite.compiler.model import Model
+from ansorlite.compiler.importing import Fused
 from ansorlite.compiler.network import Network, open_network
-from ansorlite.compiler.profile import Profile
-from ansorlite.compiler.report import Report, Status, TaskReport
-from ansorlite.errors import Error, Interrupted
+from ansorlite.compiler.partitioning import Parts
+from ansorlite.errors import Error
+from ansorlite.inspection.profile import Profile
+from ansorlite.inspection.report import Report, Status, TaskReport
 from ansorlite.ir import dtypes
-from ansorlite.plan.log import Log
-from ansorlite.search import signals
-from ansorlite.search.options import Options
-from ansorlite.search.single import schedule_all
-from ansorlite.search.site import site_for
-from ansorlite.search.whole import CHECKING, log_for, tune_together
+from ansorlite.model.kernel import Kernel
+from ansorlite.model.model import Model
+from ansorlite.search import driver
+from ansorlite.search.settings import Settings
 from ansorlite.tasks.networks import NETWORKS
 from ansorlite.tasks.task import Task
 from ansorlite.tasks.workloads import WORKLOADS, workload
 
 if TYPE_CHECKING:  # Importing matplotlib is slow, and wants a cache in the home folder.
-    from ansorlite.cli.page import Tuned
+    from ansorlite.inspection.page import Tuned
 
 #: Prints the results, as JSON or not; and the signal that cut the run short, if one did.
 Outcome = tuple[Callable[[bool], None], int | None]
@@ -44,46 +40,38 @@ class Request:
     inputs: list[str] | None
     shapes: list[str]
     precision: str | None
-    log: Path | None
-    load_log: Path | None
-    cost_model: Path | None
-    flush_cache: bool
     output: str | None
-    device: str | None
-    target: str | None
-    address: str | None
     keep_fp32: list[str] | None
     report: Path | None
     providers: tuple[str, ...] | None
-    vendor: bool
 
 
-class _Curve(list[tuple[float, float]]):
+class Curve(list[tuple[float, float]]):
     """Listens to a run's progress, and keeps each moment at which its measured latency changed."""
 
     def __init__(self, progress: Callable[[Status], None] | None) -> None:
         self._progress = progress
 
     def __call__(self, status: Status) -> None:
-        is_sum = status.measured and status.stage != CHECKING
+        is_sum = status.measured and status.stage != driver.CHECKING
         if is_sum and status.latency_us and (not self or self[-1][1] != status.latency_us):
             self.append((status.seconds, status.latency_us))
         if self._progress is not None:
             self._progress(status)
 
 
-def tune(request: Request, options: Options) -> Outcome:
-    options = replace(options, progress=(curve := _Curve(options.progress)))
+def tune(request: Request, settings: Settings, curve: Curve) -> Outcome:
+    """`curve` listens to the progress of the run."""
     if not any(name in WORKLOADS and not os.path.isfile(name) for name in request.names):
         request = replace(request, names=list(map(_known_as, request.names)))
-        return _networks(request, options, curve)
+        return _networks(request, settings, curve)
     if len(request.names) > 1 or request.inputs or request.keep_fp32:
         raise Error("an operator is tuned on its own, with --shape but no --inputs or --keep-fp32")
-    return _operator(request, options, curve)
+    return _operator(request, settings, curve)
 
 
-def _write_report(path: Path, tuned: Sequence[Tuned], curve: _Curve) -> None:
-    from ansorlite.cli.page import page
+def _write_report(path: Path, tuned: Sequence[Tuned], curve: Curve) -> None:
+    from ansorlite.inspection.page import page
 
     text = page(tuned, curve)
     with outputs.writing(path) as file:
@@ -110,39 +98,28 @@ def _task(request: Request) -> Task:
     return task
 
 
-def _operator(request: Request, options: Options, curve: _Curve) -> Outcome:
-    task, path, stop = _task(request), Path(request.output) if request.output else None, None
+def _operator(request: Request, settings: Settings, curve: Curve) -> Outcome:
+    task, path = _task(request), Path(request.output) if request.output else None
     if request.output and request.output.endswith(os.sep):
         raise Error(f"an operator is saved as one file; name one, not the folder {request.output}")
-    _claims(request, ()).add_outputs(path)
-    log = Log(
-        request.log,
-        flushed=request.flush_cache,
-        vendor=request.vendor,
-        tasks={task.key},
-        earlier=request.load_log,
-    )
-    with site_for(request.device, request.target, request.address) as site:
-        try:
-            (kernel,) = schedule_all([task], site, log, options)
-        except Interrupted as interrupted:
-            if (kernel := interrupted.result) is None:
-                raise
-            stop = signals.received()
-    if path is not None and kernel._launch.schedule.is_library:
-        warnings.warn(f"{kernel.schedule} won, so there is no kernel to save", stacklevel=1)
-        path = None
-    if path is not None:
-        kernel.export(path)
-    if request.report is not None:
-        _write_report(request.report, [_as_tuned(task, kernel, site.measures, options)], curve)
+    _claims(request, settings, ()).add_outputs(path)
+    outcome = driver.tune(lambda: [task], settings)
+    with outcome.run.database.log.rescuing():
+        (kernel,), stop = cast(list[Kernel], outcome.drafts()), outcome.signal
+        if path is not None and kernel.package.plan.calls_libraries:
+            warnings.warn(f"{kernel.schedule} won, so there is no kernel to save", stacklevel=1)
+            path = None
+        if path is not None:
+            kernel.export(path)
+        if request.report is not None:
+            _write_report(request.report, [_as_tuned(task, kernel, outcome)], curve)
     figures = "schedule", "latency_us", "spread_us", "predicted_us"
     result = {
         "task": task.name,
-        "target": site.machine.target.name,
-        "measured": site.measures,
+        "target": outcome.machine.target.name,
+        "measured": outcome.measured,
         **{name: getattr(kernel, name) for name in figures},
-        "seconds": options.elapsed,
+        "seconds": outcome.run.elapsed,
         "interrupted": stop is not None,
         "saved": path and str(path),
         "history": list(map(asdict, kernel.history)),
@@ -158,11 +135,11 @@ def _operator(request: Request, options: Options, curve: _Curve) -> Outcome:
     return show, stop
 
 
-def _as_tuned(task: Task, kernel: Kernel, measured: bool, options: Options) -> Tuned:
+def _as_tuned(task: Task, kernel: Kernel, outcome: driver.Outcome) -> Tuned:
     """An operator, as a network of one task."""
-    from ansorlite.cli.page import Tuned
+    from ansorlite.inspection.page import Tuned
 
-    plan, history = kernel._package.plan, tuple(kernel.history)
+    plan, history = kernel.package.plan, tuple(kernel.history)
     after, spread = kernel.latency_us or kernel.predicted_us, kernel.spread_us
     row = TaskReport(
         task.name,
@@ -176,10 +153,10 @@ def _as_tuned(task: Task, kernel: Kernel, measured: bool, options: Options) -> T
     )
     report = Report(
         plan.target.name,
-        measured,
+        outcome.measured,
         (row,),
         history,
-        options.elapsed,
+        outcome.run.elapsed,
         after_us=after,
         after_spread_us=spread,
         error_note="an operator is checked against its definition",
@@ -187,33 +164,31 @@ def _as_tuned(task: Task, kernel: Kernel, measured: bool, options: Options) -> T
     return Tuned(task.name, report, plan.target, plan.launches)
 
 
-def _networks(request: Request, options: Options, curve: _Curve) -> Outcome:
-    named, stop = list(map(NamedNetwork, request.names)), None
-    destinations = _destinations(request, named)
-    with site_for(request.device, request.target, request.address) as site:
-        options.tell("reading the network")
-        opened = [_opened(network, request, site.machine) for network in named]
-        log = log_for(opened, request.log, request.load_log, request.flush_cache, request.vendor)
-        try:
-            models = tune_together(opened, site, log, options)
-        except Interrupted as interrupted:
-            if not (models := interrupted._unfinished()):
-                raise
-            stop = signals.received()
+def _networks(request: Request, settings: Settings, curve: Curve) -> Outcome:
+    named, subjects = list(map(NamedNetwork, request.names)), list[Fused | Parts]()
+    destinations = _destinations(request, settings, named)
+
+    def read() -> list[Fused | Parts]:
+        subjects.extend(_subject(network, request) for network in named)
+        return subjects
+
+    outcome = driver.tune(read, settings)
+    with outcome.run.database.log.rescuing():
+        models, stop = cast(list[Model], outcome.drafts()), outcome.signal
         paths = [place.save(model) for place, model in zip(destinations, models, strict=True)]
     if request.report is not None:
-        from ansorlite.cli.page import Tuned
+        from ansorlite.inspection.page import Tuned
 
-        traces, target = site.machine.has_gpu and stop is None, site.machine.target
+        traces, target = outcome.machine.has_gpu and stop is None, outcome.machine.target
         tuned = [
             Tuned(
                 name,
                 model.report,
                 target,
-                [x for package in model._packages for x in package.plan.at().launches],
+                [x for package in model.executable.packages for x in package.plan.at().launches],
                 _profile(model, whole.network) if traces else None,
             )
-            for name, model, whole in zip(request.names, models, opened, strict=True)
+            for name, model, whole in zip(request.names, models, subjects, strict=True)
             if model.report
         ]
         if tuned:
@@ -234,7 +209,7 @@ def _networks(request: Request, options: Options, curve: _Curve) -> Outcome:
                 display.say(f"\n{name}")
             if model.report:
                 display.show_report(model.report)
-            if request.providers or request.vendor:
+            if request.providers or settings.vendor:
                 display.show_coverage(model.coverage)
             display.say(f"Saved {path}")
 
@@ -256,7 +231,7 @@ def _as_json(name: str, model: Model, path: Path) -> dict[str, Any]:
     return {"network": name, "saved": str(path), **figures, "coverage": coverage}
 
 
-def _opened(named: NamedNetwork, request: Request, machine: Machine) -> Division:
+def _subject(named: NamedNetwork, request: Request) -> Fused | Parts:
     try:
         opened = open_network(
             named.source,
@@ -266,27 +241,27 @@ def _opened(named: NamedNetwork, request: Request, machine: Machine) -> Division
             keep_fp32=request.keep_fp32,
             providers=request.providers,
         )
-        network = divide(opened, machine)
-        _ = [part.program for part in network.tunable]
+        return driver.subject_of(opened)
     except Error as error:
         if len(request.names) == 1:
             raise
         raise type(error)(f"{named.name}: {error}") from error
-    return network
 
 
-def _destinations(request: Request, named: Sequence[NamedNetwork]) -> list[outputs.Destination]:
-    claims, output = _claims(request, named), request.output
+def _destinations(
+    request: Request, settings: Settings, named: Sequence[NamedNetwork]
+) -> list[outputs.Destination]:
+    claims, output = _claims(request, settings, named), request.output
     if output and len(named) > 1:
         output += os.sep
     return [outputs.Destination(network, output, claims, tunes=True) for network in named]
 
 
-def _claims(request: Request, named: Sequence[NamedNetwork]) -> outputs.Claims:
+def _claims(request: Request, settings: Settings, named: Sequence[NamedNetwork]) -> outputs.Claims:
     """All that the run reads, its log and its report. --load-log may name the log itself."""
     read = [path for network in named for path in network.paths]
-    claims = outputs.Claims([*read, request.cost_model], request.inputs)
-    claims.add_log(request.log)
-    claims.add(request.load_log)
+    claims = outputs.Claims([*read, cast(Path | None, settings.cost_model)], request.inputs)
+    claims.add_log(cast(Path | None, settings.log))
+    claims.add(cast(Path | None, settings.load_log))
     claims.add_outputs(request.report)
     return claims

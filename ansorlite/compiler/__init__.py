@@ -1,1 +1,1 @@
-"""From a program and its schedules to a plan, and the `Model` and `Kernel` that users hold."""
+"""From a network to an executable: import, fuse, choose, build, and compare."""

@@ -1,142 +1,114 @@
-"""From schedules to a package whose kernels all compile, fit and, on a GPU, answer right."""
+"""From schedules to a plan, and on to a package whose kernels all compile, fit and answer right."""
 
 from __future__ import annotations
 
 import itertools
 import warnings
-from collections.abc import Callable, Container, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping
 from dataclasses import replace
-from random import Random
 
-import torch
-
-from ansorlite.compiler.choosing import fused_calls, preferences, verdicts
-from ansorlite.compiler.machine import Machine
-from ansorlite.errors import Error, WrongAnswer
+from ansorlite.compiler.database import Choice, Database, fused_calls
+from ansorlite.compiler.substitutes import first_working
+from ansorlite.errors import WrongAnswer
 from ansorlite.ir.definition import Definition
 from ansorlite.ir.graph import Call, Program
-from ansorlite.measure.bench import Bench
+from ansorlite.measure.checking import check_kernel
+from ansorlite.measure.isolation import warm_up
+from ansorlite.measure.repeats import MOST_SECONDS
 from ansorlite.plan.kernel import Binary, KernelSpec
-from ansorlite.plan.log import Log
-from ansorlite.plan.plan import If, Launch, Plan, Step
+from ansorlite.plan.launching import LaunchFlags
+from ansorlite.plan.plan import Launch, Plan
 from ansorlite.plan.target import Target
 from ansorlite.runtime.archive import Package
 from ansorlite.runtime.build import BuildError, build_all
+from ansorlite.runtime.machine import Machine
 from ansorlite.sketches.space import Candidate, Space
 
-_SUBSTITUTES = 12
+_RUNNERS_UP = 6
 
 
-class NoRoomToCheck(Error):
-    """The GPU's memory cannot hold a kernel's right answers."""
-
-
-def spaces_of(program: Program, target: Target) -> dict[Definition, Space]:
-    return {definition: Space(definition, target, chained=True) for definition in program.weights}
-
-
-def plan_of(
-    program: Program,
-    target: Target,
-    chosen: Sequence[Candidate],
-    tracks: int = 1,
-    spaced: Container[int] = (),
-) -> Plan:
+def plan_of(program: Program, target: Target, choice: Choice) -> Plan:
     calls = dict(enumerate(program.calls))
-    for number in fused_calls(program, chosen):
+    for number in fused_calls(program, choice.candidates):
         fusion = program.fusions[number]
         nodes = dict.fromkeys(calls.pop(fusion.producer).nodes + calls[number].nodes)
         calls[number] = replace(fusion.call, nodes=tuple(nodes))
-    steps = tuple(_launch(call, chosen[n], n in spaced) for n, call in calls.items())
+    launches = (_launch(call, choice.candidates[n], choice.flags[n]) for n, call in calls.items())
     ends = program.inputs, program.outputs
-    return Plan(target, *ends, program.buffers, program.constants, steps, tracks)
+    return Plan(target, *ends, program.buffers, program.constants, tuple(launches), choice.tracks)
 
 
-def _launch(call: Call, candidate: Candidate, spaced: bool) -> Launch:
+def _launch(call: Call, candidate: Candidate, flags: LaunchFlags) -> Launch:
     kernel = call.definition, candidate.schedule, candidate.spec
-    return Launch(*kernel, call.inputs, call.outputs, call.label, call.nodes, call.bucket, spaced)
+    buffers, names = (call.inputs, call.outputs), (call.label, call.nodes)
+    return Launch(*kernel, *buffers, *names, call.bucket, flags, call.lookups)
 
 
 def with_kernels(plan: Plan, change: Callable[[Launch], Candidate | None]) -> Plan:
-    def changed(step: Step) -> Step:
-        if isinstance(step, If):
-            then, otherwise = (tuple(map(changed, arm)) for arm in (step.then, step.otherwise))
-            return If(step.condition, then, otherwise)
-        other = change(step)
-        return step if other is None else replace(step, schedule=other.schedule, spec=other.spec)
+    def changed(launch: Launch) -> Launch:
+        other = change(launch)
+        return replace(launch, schedule=other.schedule, spec=other.spec) if other else launch
 
-    return replace(plan, steps=tuple(map(changed, plan.steps)))
+    return replace(plan, launches=tuple(map(changed, plan.launches)))
 
 
-def retargeted(plan: Plan, target: Target) -> Plan:
-    """The plan printed again for another GPU, with the nearest schedules that are legal there."""
-    candidates = {
-        (definition, schedule): Space(definition, target, chained=True).candidate(
-            None if plan.target.interpreted else schedule
-        )
-        for definition, schedule in {(x.definition, x.schedule) for x in plan.launches}
-    }
-    printed = with_kernels(plan, lambda launch: candidates[launch.definition, launch.schedule])
-    return replace(printed, target=target)
-
-
-def assemble(
+def build_package(
     plan: Plan,
     machine: Machine,
-    log: Log | None = None,
+    database: Database | None = None,
     binaries: Mapping[str, Binary] | None = None,
     *,
+    checked: Container[str] = (),
     chained: bool = True,
+    seconds: float = float("inf"),
 ) -> Package:
-    """Build what `binaries` lacks. On a GPU, check all but those of them that the log vouches for.
+    """Build what `binaries` lacks and, on a GPU, check every kernel but those that are `checked`.
 
-    A kernel that fails is replaced, with a warning.
+    One of `binaries` that the log vouches for is only run again and again, which for all kernels
+    together takes about `seconds` at most. A kernel that fails is replaced, with a warning.
     """
     if plan.target.interpreted:
         return Package(plan, {})
-    known, given = log or Log(), dict(binaries or {})
-    missing = (x.spec for x in plan.launches if x.spec.digest not in given)
+    database, given = database or Database(plan.target), dict(binaries or {})
+    distinct = {launch.spec.digest: launch for launch in plan.launches}
+    if any(digest not in checked for digest in distinct):
+        warm_up(machine.device)
+    missing = (launch.spec for digest, launch in distinct.items() if digest not in given)
     built = given | build_all(missing, plan.target.arch)
-    substitutes: dict[str, Candidate] = {}
+    each = min(seconds / max(len(distinct), 1), MOST_SECONDS)
 
     def complaint(definition: Definition, spec: KernelSpec) -> str | None:
         if spec.digest not in built:
             built.update(build_all([spec], plan.target.arch))
-        binary = built[spec.digest]
-        if isinstance(binary, BuildError):
+        if isinstance(binary := built[spec.digest], BuildError):
             return str(binary)
-        verdict = verdicts(known, definition, plan.target).get(spec.digest)
-        if verdict in ("wrong", "crash"):
+        if (verdict := database.verdicts(definition).get(spec.digest)) in ("wrong", "crash"):
             return f"the log has it as {verdict!r}"
-        is_vouched = verdict == "ok" and spec.digest in given
-        if (misfit := binary.misfit(plan.target)) or is_vouched or not machine.has_gpu:
+        if (misfit := binary.misfit(plan.target)) or spec.digest in checked or not machine.has_gpu:
             return misfit
-        try:
-            return Bench(definition, machine.device).check(spec, binary)
-        except torch.OutOfMemoryError as error:
-            shapes = ", ".join(str(list(y.shape)) for y in definition.outputs)
-            raise NoRoomToCheck(
-                f"the GPU has too little free memory to check the kernel that computes {shapes}; "
-                "that takes about three times the size that its tensors would have in fp32"
-            ) from error
+        is_right = verdict == "ok" and spec.digest in given
+        return check_kernel(
+            machine.device, definition, spec, binary, is_right=is_right, seconds=each
+        )
 
-    for launch in {launch.spec.digest: launch for launch in plan.launches}.values():
+    substitutes: dict[str, Candidate] = {}
+    for digest, launch in distinct.items():
         if cause := complaint(launch.definition, launch.spec):
             problem = f"the kernel for {launch.label or 'the task'} cannot be used: {cause}"
-            others = _others(known, Space(launch.definition, plan.target, chained=chained))
-            working = (c for c in others if not complaint(launch.definition, c.spec))
-            if (substitute := next(working, None)) is None:
-                raise WrongAnswer(f"{problem}; nor can {_SUBSTITUTES} other schedules")
+            space = Space(launch.definition, plan.target, chained=chained)
+            substitute = first_working(
+                space,
+                itertools.islice(database.preferences(space), _RUNNERS_UP),
+                lambda c, failed=digest: (
+                    c.spec.digest != failed  # type: ignore[misc]
+                    and not complaint(c.nest.definition, c.spec)
+                ),
+            )
+            if substitute is None:
+                raise WrongAnswer(f"{problem}; nor can any other schedule that was tried")
             warnings.warn(f"{problem}; another schedule takes its place", stacklevel=2)
-            substitutes[launch.spec.digest] = substitute
+            substitutes[digest] = substitute
     plan = with_kernels(plan, lambda launch: substitutes.get(launch.spec.digest))
     used = {launch.spec.digest for launch in plan.launches}
     kept = {d: b for d, b in built.items() if d in used and isinstance(b, Binary)}
     return Package(plan, kept, plan.target.name if machine.has_gpu else None)
-
-
-def _others(log: Log, space: Space) -> Iterator[Candidate]:
-    random = Random(0)
-    drawn = (space.sample(random) for _ in itertools.count())
-    preferred = itertools.islice(preferences(log, space), _SUBSTITUTES // 2)
-    return itertools.islice(itertools.chain(preferred, drawn), _SUBSTITUTES)

@@ -10,12 +10,12 @@ import onnx
 import torch
 from onnx.backend import base
 
-from ansorlite.compiler import api, calling
-from ansorlite.compiler.model import Model
+import ansorlite as al
+from ansorlite.runtime import calling
 
 
 class Prepared(base.BackendRep):
-    def __init__(self, model: Model) -> None:
+    def __init__(self, model: al.Model) -> None:
         self.model = model
 
     def run(self, inputs: Any, **_: Any) -> tuple[Any, ...]:
@@ -33,7 +33,7 @@ class Backend(base.Backend):
     def prepare(cls, model: onnx.ModelProto, device: str = "CPU", **options: Any) -> Prepared:
         for tolerance in "rtol", "atol":  # The test runner passes on what was meant for itself.
             options.pop(tolerance, None)
-        return Prepared(api.compile(model, device=device.lower(), **options))
+        return Prepared(al.compile(model, device=device.lower(), **options))
 
     @classmethod
     def run_model(

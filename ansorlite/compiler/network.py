@@ -1,4 +1,4 @@
-"""A user's network with its options: the program that it becomes, and inputs to try it on."""
+"""A user's network with its options: its file, its sizes, and inputs to try it on."""
 
 from __future__ import annotations
 
@@ -6,29 +6,21 @@ import difflib
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
 from typing import Any
 
 import onnx
 import torch
 
-from ansorlite.compiler import calling
-from ansorlite.errors import Error, Unsupported, expect
+from ansorlite.errors import Error, expect
 from ansorlite.frontend import files, modules, source
 from ansorlite.frontend.functions import Operators
-from ansorlite.frontend.importer import import_graph, refusals_of
+from ansorlite.frontend.importer import refusals_of
 from ansorlite.frontend.nodes import needed
 from ansorlite.ir import dtypes
 from ansorlite.ir.extents import modest_size
-from ansorlite.ir.graph import Graph, Program
-from ansorlite.measure.samples import network_inputs
-from ansorlite.runtime.tensors import Array, concrete, symbol_sizes, to_numpy
+from ansorlite.runtime import calling
+from ansorlite.runtime.tensors import Array, concrete, to_numpy
 from ansorlite.tasks import networks
-from ansorlite.tasks.extract import extract
-
-
-class Unranged(Unsupported):
-    """The network compiles for one size at a time, but not for its ranges."""
 
 
 @dataclass(frozen=True)
@@ -49,6 +41,12 @@ class Network:
     providers: tuple[str, ...] | None = None
     #: The shapes of real inputs, if any have been seen.
     seen: Mapping[str, Sequence[int]] | None = None
+    #: Whether `given` is from the user, and not a built-in network's example.
+    has_own_samples: bool = False
+    #: What the module that it was exported from gives for `given`.
+    expected: Mapping[str, Array] | None = None
+    #: The nodes whose values fp16 could not hold on some samples, each with the cause.
+    widened: Mapping[str, str] = field(default_factory=dict)
 
     @property
     def types(self) -> dict[str, str]:
@@ -69,14 +67,16 @@ class Network:
         ranges = {name: (size, size) for name, size in sizes.items() if "+" not in name}
         ranges |= self.ranges
         fixed = {name: size for name, size in sizes.items() if not source.varies(name, ranges)}
-        return replace(self, ports=source.with_sizes(self.ports, fixed), ranges=ranges, seen=shapes)
+        ports = source.with_sizes(self.ports, fixed)
+        return replace(self._given_if(shapes), ports=ports, ranges=ranges, seen=shapes)
 
     def fixed(self, shapes: Mapping[str, Sequence[int]] | None = None) -> Network:
         """With these inputs' sizes, or else the samples', for every dimension."""
         if shapes is None and not self.has_ranges:
             return self
         sizes = source.sizes_from(self.ports, shapes or self.sample_shapes, self.ranges)
-        return replace(self, ports=source.with_sizes(self.ports, sizes), seen=shapes or self.seen)
+        ports = source.with_sizes(self.ports, sizes)
+        return replace(self._given_if(shapes or {}), ports=ports, seen=shapes or self.seen)
 
     @property
     def sample_shapes(self) -> dict[str, tuple[int, ...]]:
@@ -86,32 +86,15 @@ class Network:
         shapes = source.symbolic_shapes(self.ports, modest)
         return {name: concrete(shape, {}) for name, shape in shapes.items()}
 
-    @cached_property
-    def program(self) -> Program:
-        try:
-            graph = import_graph(self.model, self.ports, self.outputs, self.ranges, self.operators)
-            return self.extracted(graph)
-        except Error as error:
-            if not self.has_ranges:
-                raise
-            _ = self.fixed().program  # If that fails too, the ranges are not to blame.
-            raise Unranged(f"one set of kernels cannot serve the ranges: {error}") from error
-
-    def extracted(self, graph: Graph) -> Program:
-        return extract(graph, self.precision, self.keep_fp32)
-
-    @cached_property
-    def samples(self) -> Mapping[str, Array]:
-        """The user's inputs, or else valid ones: indices within their tables, masks of ones."""
-        if self.given is not None:
-            return self.given
-        declared = {name: self.program.buffers[b].shape for name, b in self.program.inputs.items()}
-        sizes = symbol_sizes(declared, self.sample_shapes)
-        return network_inputs(self.program.at(sizes), self.seed)
+    def _given_if(self, shapes: Mapping[str, Sequence[int]]) -> Network:
+        """Without its samples, unless they have these shapes."""
+        if self.seen is None or all(tuple(self.seen[x]) == tuple(shapes[x]) for x in shapes):
+            return self
+        return replace(self, given=None, has_own_samples=False, expected=None)
 
 
 def open_network(
-    network: files.Source | torch.nn.Module,
+    network: Any,
     inputs: Any = None,
     shapes: Mapping[str, Any] | None = None,
     precision: str | None = None,
@@ -122,9 +105,11 @@ def open_network(
 ) -> Network:
     """A string that is no file's path may be the name of a built-in network."""
     dtypes.checked_precision(precision)
-    if isinstance(network, torch.nn.Module):
-        inputs, by_position = modules.named_inputs(network, inputs)
-        network = modules.to_onnx(network, inputs, by_position)
+    has_own_samples, expected = inputs is not None, None
+    if isinstance(module := network, torch.nn.Module):
+        inputs, by_position = modules.named_inputs(module, inputs)
+        network = modules.to_onnx(module, inputs, by_position)
+        expected = modules.results_of(module, inputs, by_position)
     expect("inputs", inputs, Mapping | None, "a dict of arrays by name")
     expect("shapes", shapes, Mapping | None, "a dict by the names of dimensions or inputs")
     expect("outputs", outputs, list | tuple | None, "a list of names")
@@ -135,7 +120,7 @@ def open_network(
             names = ", ".join(networks.NETWORKS)
             raise Error(f"{network!r} is neither a file nor a built-in network ({names})")
     model = files.read(network)
-    path = os.fspath(network) if isinstance(network, str | os.PathLike) else None
+    path = files.binary_path(network)
     expect("operators", operators, Mapping | None, "a dict of functions by the operators' names")
     for name, function in (operators := dict(operators or {})).items():
         if not callable(function):
@@ -152,7 +137,8 @@ def open_network(
     calling.check_names(source.input_names(model), inputs)
     tensors = calling.tensors_for(opened.types, {name: inputs[name] for name in opened.types})
     given = {**inputs, **{name: to_numpy(x) for name, x in tensors.items()}}
-    return replace(opened.sized({name: x.shape for name, x in tensors.items()}), given=given)
+    opened = opened.sized({name: x.shape for name, x in tensors.items()})
+    return replace(opened, given=given, has_own_samples=has_own_samples, expected=expected)
 
 
 def _kept_nodes(model: onnx.ModelProto, names: Sequence[str]) -> frozenset[str]:

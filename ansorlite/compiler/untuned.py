@@ -7,11 +7,10 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from random import Random
 
-from ansorlite.compiler.relatives import borrowed
+from ansorlite.compiler.database import Database
 from ansorlite.cost_model.climbing import climbed
 from ansorlite.cost_model.model import CostModel
 from ansorlite.plan.kernel import Binary, KernelSpec
-from ansorlite.plan.log import Log
 from ansorlite.plan.schedule import Answer
 from ansorlite.runtime.build import build_all
 from ansorlite.sketches.space import Candidate, Space
@@ -26,11 +25,11 @@ _RULES_KNOW_BEST = {
 }
 
 
-def first_choice(model: CostModel, log: Log, space: Space) -> Candidate:
+def first_choice(model: CostModel, database: Database, space: Space) -> Candidate:
     """The analytical estimate alone is too rough to overrule the rules' defaults."""
     if not model.is_trained:
         return space.candidate()
-    starts = map(space.candidate, borrowed(log, space))
+    starts = map(space.candidate, database.transfers(space))
     return climbed(space, model, Random(space.definition.key), starts, _settled(space))[0].candidate
 
 

@@ -68,6 +68,8 @@ class Call:
     nodes: tuple[str, ...] = ()
     #: If it has one, it runs only at the sizes in it. Other calls do its work at the others.
     bucket: Bucket = ()
+    #: The node behind each of its bounds checks, as error messages name it.
+    lookups: tuple[str, ...] = ()
 
     def runs_at(self, sizes: Sizes) -> bool:
         return own_sizes(self.bucket, sizes) is not None

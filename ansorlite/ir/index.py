@@ -444,7 +444,7 @@ def _divide_by_symbols(index: Index, divisor: Index) -> tuple[Ix, Ix]:
             part = product(factor.index for factor in others) * (coefficient // weight)
             if len(terms(less := rest - part * divisor)) < len(terms(rest)):
                 whole, rest = whole + part, less
-    if rest == 0 or (bounds(rest)[0] >= 0 and bounds(divisor - _ceiling(rest))[0] > 0):
+    if rest == 0 or (bounds(rest)[0] >= 0 and bounds(divisor - ceiling(rest))[0] > 0):
         return whole, rest
     if (scale := math.gcd(divisor.offset, *(c for _, c in divisor.terms))) > 1:
         upper, smaller = index // scale, divisor // scale
@@ -455,7 +455,7 @@ def _divide_by_symbols(index: Index, divisor: Index) -> tuple[Ix, Ix]:
     return whole - shift + Div(operand, divisor).index, Mod(operand, divisor).index
 
 
-def _ceiling(index: Ix) -> Ix:
+def ceiling(index: Ix) -> Ix:
     """An expression of symbols that the index never exceeds."""
 
     def most(atom: Atom) -> Ix:

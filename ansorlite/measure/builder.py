@@ -25,7 +25,7 @@ class Builder:
     def __init__(self, wanted: str, scratch_folder: str | None, settings: dict[str, str]) -> None:
         """Triton's own cache goes to folders that are thrown away: ours keeps what matters."""
         self._wanted, self._scratch_folder = wanted, scratch_folder
-        os.environ |= {"TRITON_STORE_BINARY_ONLY": "1", "TRITON_DISABLE_LINE_INFO": "1", **settings}
+        os.environ |= {"TRITON_DISABLE_LINE_INFO": "1", **settings}
         self._busy_seconds = 0.0
         os.nice(15)  # The search and the measuring actor come first.
 

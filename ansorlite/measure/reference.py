@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from functools import reduce
+from functools import partial, reduce
 from typing import Any
 
 import torch
@@ -18,10 +18,15 @@ from ansorlite.ir.definition import Definition
 from ansorlite.ir.expr import Apply, Const, Expr, Load, Loaded, NotNegative, Position, Reduce
 from ansorlite.ir.index import Axis, Div, Index, Mod, Product, Symbol, on_arrays
 from ansorlite.ir.node import Visit, rewriter, walk
+from ansorlite.ir.structure import is_step
 from ansorlite.ir.tensor import Tensor
+from ansorlite.runtime.library import ieee_products
 from ansorlite.runtime.tensors import concrete, torch_type
 
 _CHUNK = 1 << 25  # Elements in the largest temporary.
+
+#: Computes a step, such as a rounding: it gets the node, a function for it, and the operands.
+StepHook = Callable[..., torch.Tensor]
 
 _RENAMED = {
     "idiv": lambda a, b: torch.div(a, torch.where(b == 0, 1, b), rounding_mode="trunc"),
@@ -47,13 +52,14 @@ def evaluate(
     sizes: Mapping[str, int],
     where: torch.device,
     real: torch.dtype = torch.float64,
+    at_step: StepHook | None = None,
 ) -> list[torch.Tensor]:
     """The outputs, with floats in the type `real` and integers in 64 bits."""
     values = {
         x: _indexable(given.to(where)) for x, given in zip(definition.inputs, inputs, strict=True)
     }
     for stage in definition.stages:
-        values[stage] = _Stage(stage, values, sizes, where, real).whole()
+        values[stage] = _Stage(stage, values, sizes, where, real, at_step).whole()
     return [values[output] for output in definition.outputs]
 
 
@@ -92,9 +98,10 @@ class _Stage:
         sizes: Mapping[str, int],
         where: torch.device,
         real: torch.dtype,
+        at_step: StepHook | None,
     ) -> None:
         self.stage, self.values, self.sizes = stage, values, sizes
-        self.where, self.real = where, real
+        self.where, self.real, self.at_step = where, real, at_step
         summed = (axis for total in stage.reductions for axis in total.axes)
         self.axes = list(dict.fromkeys([*stage.axes, *summed]))
         self.ranges: dict[Axis, range] = {}
@@ -161,22 +168,27 @@ class _Stage:
             case Load(tensor, indices):
                 read = self._load(self.values[tensor], [self._grid(visit(i)) for i in indices])
                 return read.to(_held(tensor.dtype, self.real))
-            case Apply("cast", (operand,), dtype):
-                value = visit(operand)
-                rounded = value.to(torch_type(dtype)) if dtype in dtypes.FLOATS else value
-                return _wrapped(rounded.to(_held(dtype, self.real)), dtype)
-            case Apply("bits", (operand,), dtype):
-                exact = visit(operand).to(torch_type(dtypes.in_registers(operand.dtype)))
-                return exact.view(torch_type(dtype)).to(_held(dtype, self.real))
-            case Apply("bitwise_right_shift", (number, places), "uint64"):
-                sign = torch.full_like(visit(places), -2) << (63 - visit(places))
-                return (visit(number) >> visit(places)) & ~sign
-            case Apply(op, operands, dtype):
-                function: Any = _RENAMED.get(op) or getattr(torch, op)
-                return _wrapped(function(*map(visit, operands)), dtype)
+            case Apply(_, operands) if self.at_step is not None and is_step(node):
+                return self.at_step(node, partial(self._apply, node), *map(visit, operands))
+            case Apply(_, operands):
+                return self._apply(node, *map(visit, operands))
             case Reduce():
                 return _wrapped(self._reduce(node, visit), node.dtype)
         raise AssertionError(node)
+
+    def _apply(self, node: Apply, *values: torch.Tensor) -> torch.Tensor:
+        dtype, x = node.dtype, values[0]
+        if node.op == "cast":
+            rounded = x.to(torch_type(dtype)) if dtype in dtypes.FLOATS else x
+            return _wrapped(rounded.to(_held(dtype, self.real)), dtype)
+        if node.op == "bits":
+            exact = x.to(torch_type(dtypes.in_registers(node.operands[0].dtype)))
+            return exact.view(torch_type(dtype)).to(_held(dtype, self.real))
+        if (node.op, dtype) == ("bitwise_right_shift", "uint64"):
+            sign = torch.full_like(values[1], -2) << (63 - values[1])
+            return (x >> values[1]) & ~sign
+        function: Any = _RENAMED.get(node.op) or getattr(torch, node.op)
+        return _wrapped(function(*values), dtype)
 
     def _load(self, data: torch.Tensor, indices: list[torch.Tensor]) -> torch.Tensor:
         """Indices outside the tensor are clamped: a condition discards what they give."""
@@ -197,7 +209,8 @@ class _Stage:
                 operands.append((part.to(dtype).reshape([part.shape[dim] for dim in long]), long))
             shape = list(torch.broadcast_shapes(*(part.shape for part in parts)))
             kept = [dim for dim, size in enumerate(shape) if size != 1 and dim not in dims]
-            result = _einsum(operands, kept)
+            with ieee_products():
+                result = _einsum(operands, kept)
             return result.reshape([1 if dim in dims else size for dim, size in enumerate(shape)])
         value: torch.Tensor = torch.broadcast_tensors(
             visit(total.body), *map(self._along, total.axes)

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import itertools
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import cache
 
 import torch
 
@@ -14,15 +16,18 @@ from ansorlite.plan.kernel import Binary, KernelSpec
 from ansorlite.runtime.device import Device, Run, Scratch
 from ansorlite.runtime.tensors import concrete, packed, settled, torch_type
 
-RUNS = 400
+RUNS = 256
 #: Work so long that its runs would take more than this gets fewer of them.
-_MOST_SECONDS = 1.0
+MOST_SECONDS = 1.0
 _BATCH = 8  # Runs between two looks at the clock.
 _BY_WIDTH = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 def count_varying(
-    run: Run, outputs: Sequence[torch.Tensor], runs: int = RUNS, seconds: float = _MOST_SECONDS
+    run: Callable[[], object],
+    outputs: Sequence[torch.Tensor],
+    runs: int = RUNS,
+    seconds: float = MOST_SECONDS,
 ) -> int:
     """How many further runs leave other bits in the outputs than a first one does."""
     run()
@@ -55,10 +60,35 @@ def bind_to_samples(
 
 
 def find_race(
-    definition: Definition, spec: KernelSpec, binary: Binary | None, device: Device
+    definition: Definition,
+    spec: KernelSpec,
+    binary: Binary | None,
+    device: Device,
+    seconds: float = MOST_SECONDS,
 ) -> str | None:
     """A complaint if the kernel's results vary. The interpreter cannot show a race."""
     if device.where.type != "cuda":
         return None
-    count = count_varying(*bind_to_samples(definition, spec, binary, device))
+    run, outputs = bind_to_samples(definition, spec, binary, device)
+    count = count_varying(under_contention(run, device), outputs, seconds=seconds)
     return f"it races: {count} runs on the same inputs gave other bits" if count else None
+
+
+def under_contention(run: Run, device: Device) -> Run:
+    """Every other run has a product beside it. Busy tensor cores bring rare races out."""
+    stream, matrix = _rival(device.where)
+    turns = itertools.cycle((False, True))
+
+    def contended() -> None:
+        if next(turns):
+            with torch.cuda.stream(stream):
+                torch.mm(matrix, matrix)
+        run()
+
+    return contended
+
+
+@cache
+def _rival(where: torch.device) -> tuple[torch.cuda.Stream, torch.Tensor]:
+    matrix = torch.ones(2048, 2048, dtype=torch.float16, device=where)
+    return torch.cuda.Stream(where), matrix

@@ -16,9 +16,11 @@ from ansorlite.measure.timing import paced_us, time_us
 from ansorlite.plan.kernel import Binary, KernelSpec
 from ansorlite.plan.plan import Plan
 from ansorlite.plan.target import Target
-from ansorlite.runtime.device import Run, open_device, resolved
-from ansorlite.runtime.memory import Memory
+from ansorlite.runtime.device import Run, resolved
+from ansorlite.runtime.machine import open_device
+from ansorlite.runtime.memory import Memory, Workspace
 from ansorlite.runtime.tensors import Array, concrete, from_numpy, ready, to_numpy, torch_type
+from ansorlite.runtime.weights import Weights
 
 if TYPE_CHECKING:
     from ansorlite.runtime.gpu import Gpu
@@ -71,7 +73,7 @@ class Runner:
 
     def load_network(self, plan: Plan, inputs: Mapping[str, Array]) -> None:
         where = self._device.where
-        self._memory = Memory(plan.constants, self._device)
+        self._memory = Memory(Weights(plan.constants, where), Workspace(self._device))
         self._bound: dict[object, Run] = {}
         for name, buffer in plan.inputs.items():
             self._memory.ports[buffer].attach(ready(from_numpy(inputs[name]), where))
@@ -85,15 +87,15 @@ class Runner:
         runs, memory = [], self._memory
         for launch, slot in zip(plan.launches, plan.slots, strict=True):
             digest, names = launch.spec.digest, launch.inputs + launch.outputs
-            places = memory.arena.data_ptr(), *map(plan.offsets.get, names)
-            if (key := (digest, names, places, slot.track, launch.spaced)) not in self._bound:
+            places = memory.workspace.arena.data_ptr(), *map(plan.offsets.get, names)
+            if (key := (digest, names, places, slot.track, launch.flags)) not in self._bound:
                 self._bound[key] = memory.bind(plan, launch, binaries[digest], {}, slot.track)
             runs.append(self._bound[key])
         return self._device.record(runs, plan.slots)
 
     def run_network(self, plan: Plan, binaries: Mapping[str, Binary]) -> dict[str, Array]:
         """The outputs of a version of the loaded network."""
-        self._memory.make_room(plan)
+        self._memory.workspace.make_room(plan)
         self._graph(plan, binaries)()
         return {name: to_numpy(resolved(self._memory.ports[b])) for name, b in plan.outputs.items()}
 
@@ -102,7 +104,7 @@ class Runner:
     ) -> list[list[float]]:
         """Time versions of the loaded network by turns. They need not carry its weights."""
         for plan in versions:
-            self._memory.make_room(plan)
+            self._memory.workspace.make_room(plan)
         graphs = [self._graph(plan, binaries) for plan in versions]
         warm_up = min(times[-1] for times in time_us(graphs, rounds=2))
         repeats = max(round(_ROUND_US / warm_up), 1)

@@ -173,7 +173,7 @@ def cards_of(ray: Any) -> Counter[Target]:
 
 
 @contextmanager
-def hired(
+def worker_pool(
     target: Target, gpus: Sequence[int] | None, limits: Limits | None = None
 ) -> Iterator[Workers]:
     """`gpus` are this machine's. None takes those of the cluster that has been joined."""

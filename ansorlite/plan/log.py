@@ -11,17 +11,18 @@ import lzma
 import operator
 import os
 import re
+import tempfile
 import warnings
 import zlib
 from collections import defaultdict
-from collections.abc import Container, Iterable, Iterator
-from contextlib import suppress
+from collections.abc import Collection, Container, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, TypeAlias
 
 from ansorlite.errors import Error, expect
 from ansorlite.ir.definition import Definition
-from ansorlite.plan.records import NetworkRecord, Record, from_json
+from ansorlite.plan.records import AnyRecord, NetworkRecord, PrecisionRecord, Record, from_json
 
 FORMAT = 1
 _MARK = "ansorlite"
@@ -45,7 +46,7 @@ COMPRESSIONS: dict[str, tuple[bytes, Any]] = {
 PathLike: TypeAlias = "str | os.PathLike[str]"
 
 
-def line_of(record: Record | NetworkRecord) -> str:
+def line_of(record: AnyRecord) -> str:
     return json.dumps({_MARK: FORMAT, **record.to_json()}, separators=(",", ":")) + "\n"
 
 
@@ -54,7 +55,7 @@ def _compression(file: io.BufferedReader) -> Any:
     return next((module for magic, module in COMPRESSIONS.values() if head.startswith(magic)), None)
 
 
-def read(path: Path, tasks: Container[str] | None = None) -> Iterator[Record | NetworkRecord]:
+def read(path: Path, tasks: Container[str] | None = None) -> Iterator[AnyRecord]:
     """A file's records in order. Given the keys of some tasks, most others' trials are left out."""
     try:
         with path.open("rb") as file:  # Only once, for it may be a pipe.
@@ -75,42 +76,76 @@ class Log:
         path: PathLike | None = None,
         *,
         must_exist: bool = False,
-        flushed: bool = False,
-        vendor: bool = False,
-        tasks: Container[str] | None = None,
+        tasks: Collection[str] | None = None,
         earlier: PathLike | None = None,
     ) -> None:
-        """Times that were not taken as `flushed` says are only hints.
+        """It reads the trials of `tasks` now, or of all tasks; with none, it reads nothing yet.
 
-        Without `vendor`, what cuBLAS or cuDNN won is left aside. `earlier` is another log, which
-        is only read.
+        `earlier` is another log, which is only read.
         """
         expect("load_log", earlier, str | os.PathLike | None, "a path")
-        expect("vendor", vendor, bool, "True or False")
-        self.flushed, self.vendor = flushed, vendor
         expect("log", path, str | os.PathLike | None, "a path")
         self.path = None if path is None else Path(path)
         self.trials: dict[str, list[Record]] = defaultdict(list)
         self.networks: dict[str, list[NetworkRecord]] = defaultdict(list)
+        #: The latest for each network.
+        self.precisions: dict[str, PrecisionRecord] = {}
         #: By task, on whatever GPU. It also has some that were not asked for.
         self.fastest: dict[str, Record] = {}
-        sources = [self.path] if self.path and (must_exist or self.path.exists()) else []
+        self._sources = [self.path] if self.path and (must_exist or self.path.exists()) else []
         if earlier is not None and not (
             self.path and self.path.resolve() == Path(earlier).resolve()
         ):
-            sources.insert(0, Path(earlier))
-        for source in sources:
-            for record in read(source, tasks):
-                if isinstance(record, Record) and not (
-                    tasks is None or record.definition.key in tasks
-                ):
-                    self._compare(record)
-                else:
-                    self._keep(record)
+            self._sources.insert(0, Path(earlier))
+        #: The tasks whose trials have been read; None before the first reading.
+        self._asked: set[str] | None = None
+        self._unwritten: list[AnyRecord] = []
+        if tasks is None or tasks:
+            self.read(tasks)
 
-    def append(self, record: Record | NetworkRecord) -> None:
+    def read(self, tasks: Collection[str] | None) -> None:
+        """Read the trials of these tasks too, or of all. A pipe can answer only the first call."""
+        is_first, known = self._asked is None, self._asked or set()
+        if not is_first and tasks is not None and known.issuperset(tasks):
+            return
+        for source in self._sources:
+            for record in read(source, tasks):
+                if not isinstance(record, Record):
+                    if is_first:
+                        self._keep(record)
+                elif (key := record.definition.key) not in known:
+                    (self._keep if tasks is None or key in tasks else self._compare)(record)
+        self._asked = known.union(tasks or ())
+        self._sources = [path for path in self._sources if tasks is not None and path.is_file()]
+
+    def append(self, record: AnyRecord) -> None:
         self._write(line_of(record))
         self._keep(record)
+        if self.path is None:
+            self._unwritten.append(record)
+
+    @contextmanager
+    def rescuing(self) -> Iterator[None]:
+        """If an error comes out, measurements that no file holds go to a new one."""
+        try:
+            yield
+        except Exception:
+            if any(isinstance(record, Record) for record in self._unwritten):
+                self._rescue()
+            raise
+
+    def _rescue(self) -> None:
+        for folder in os.curdir, None:
+            with suppress(OSError):
+                handle, name = tempfile.mkstemp(".jsonl", "measurements-", folder)
+                with open(handle, "w", encoding="utf-8") as file:
+                    file.writelines(map(line_of, self._unwritten))
+                self._unwritten.clear()
+                warnings.warn(
+                    f"this run's measurements are kept in {name}; give that as the log to resume",
+                    stacklevel=4,
+                )
+                return
 
     def create(self) -> None:
         """For a run that writes no record: the commands that follow it will name the file."""
@@ -146,12 +181,14 @@ class Log:
         except OSError as error:
             raise Error(f"cannot write to the log {self.path}: {error.strerror}") from error
 
-    def _keep(self, record: Record | NetworkRecord) -> None:
+    def _keep(self, record: AnyRecord) -> None:
         if isinstance(record, Record):
             self.trials[record.definition.key].append(record)
             self._compare(record)
-        elif self.vendor or not any(schedule.is_library for schedule in record.schedules):
+        elif isinstance(record, NetworkRecord):
             self.networks[record.network].append(record)
+        else:
+            self.precisions[record.network] = record
 
     def _compare(self, record: Record) -> None:
         key, time = record.definition.key, record.latency_us
@@ -191,9 +228,7 @@ def _is_log(head: list[str]) -> bool:
     return is_torn or any(map(_OURS.match, head))
 
 
-def _parse(
-    lines: Iterable[str], path: Path, tasks: Container[str] | None
-) -> Iterator[Record | NetworkRecord]:
+def _parse(lines: Iterable[str], path: Path, tasks: Container[str] | None) -> Iterator[AnyRecord]:
     definitions: dict[str, Definition] = {}
     stripped = ((number, raw.strip(_BLANK)) for number, raw in _sifted(lines, tasks))
     filled = (pair for pair in stripped if pair[1])

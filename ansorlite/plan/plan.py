@@ -1,11 +1,11 @@
-"""A plan: a tree of steps on named buffers, and where each buffer lives."""
+"""A plan: launches on named buffers, and where each buffer lives."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 
@@ -16,6 +16,7 @@ from ansorlite.ir.graph import Buffer, symbols_of
 from ansorlite.ir.index import Symbol, highest, product
 from ansorlite.plan.arena import Block, placed
 from ansorlite.plan.kernel import KernelSpec
+from ansorlite.plan.launching import PLAIN, LaunchFlags
 from ansorlite.plan.schedule import Schedule
 from ansorlite.plan.target import Target
 from ansorlite.plan.tracks import Slot, assign
@@ -37,8 +38,7 @@ class Launch:
     nodes: tuple[str, ...] = ()
     #: If it has one, it runs only at the sizes in it. Other launches do its work at the others.
     bucket: Bucket = ()
-    #: Whether its programs are kept from piling up, should it start before the launch ahead ends.
-    spaced: bool = False
+    flags: LaunchFlags = PLAIN
     #: The node behind each of the kernel's bounds checks, as error messages name it.
     lookups: tuple[str, ...] = ()
 
@@ -49,26 +49,6 @@ class Launch:
     def settled(self) -> Definition:
         """What it computes in a plan at one set of sizes, without symbols."""
         return settled(self.definition, self.bucket)
-
-
-@dataclass(frozen=True)
-class If:
-    """Run one of two branches, by a buffer that holds one bool. Both write the same results."""
-
-    condition: str
-    then: tuple[Step, ...]
-    otherwise: tuple[Step, ...]
-
-
-Step: TypeAlias = "Launch | If"
-
-
-def in_order(steps: Sequence[Step]) -> Iterator[Step]:
-    """Every step of the tree, each branch after its condition."""
-    for step in steps:
-        yield step
-        if isinstance(step, If):
-            yield from in_order(step.then + step.otherwise)
 
 
 def capacity(buffer: Buffer) -> int:
@@ -85,13 +65,9 @@ class Plan:
     outputs: Mapping[str, str]
     buffers: Mapping[str, Buffer]
     constants: Mapping[str, np.ndarray[Any, Any]]
-    steps: tuple[Step, ...]
-    #: How many launches may run side by side, in a plan without branches, symbols or libraries.
+    launches: tuple[Launch, ...]
+    #: How many launches may run side by side, in a plan without symbols or libraries.
     tracks: int = 1
-
-    @cached_property
-    def launches(self) -> list[Launch]:
-        return [step for step in in_order(self.steps) if isinstance(step, Launch)]
 
     @property
     def calls_libraries(self) -> bool:
@@ -107,19 +83,17 @@ class Plan:
         if not self.symbols:
             return self
         sizes = sizes or highest_sizes(self.symbols)
-        assert len(self.launches) == len(self.steps), "a plan with symbols does not branch"
         running = (launch for launch in self.launches if launch.runs_at(sizes))
         return replace(
             self,
             buffers={name: buffer.at(sizes) for name, buffer in self.buffers.items()},
-            steps=tuple(replace(x, bucket=bucket_at(x.bucket, sizes)) for x in running),
+            launches=tuple(replace(x, bucket=bucket_at(x.bucket, sizes)) for x in running),
         )
 
     @cached_property
     def slots(self) -> list[Slot]:
         """One for each launch."""
-        is_one_graph = not self.calls_libraries and If not in map(type, self.steps)
-        if self.tracks == 1 or self.symbols or not is_one_graph:
+        if self.tracks == 1 or self.symbols or self.calls_libraries:
             return [Slot(0, (), number) for number in range(len(self.launches))]
         return assign(((x.inputs, x.outputs) for x in self.launches), self.tracks)
 
@@ -132,15 +106,10 @@ class Plan:
         """
         first: dict[str, int] = {}
         last: dict[str, int] = {}
-        time = 0
-        for step in in_order(self.steps):
-            if isinstance(step, If):
-                last[step.condition] = time
-                continue
-            for name in step.outputs:
-                first[name] = min(first.get(name, time), self.slots[time].ended)
-            last |= dict.fromkeys(step.inputs + step.outputs, time)
-            time += 1
+        for time, (launch, slot) in enumerate(zip(self.launches, self.slots, strict=True)):
+            for name in launch.outputs:
+                first[name] = min(first.get(name, time), slot.ended)
+            last |= dict.fromkeys(launch.inputs + launch.outputs, time)
         for name in self.outputs.values():
             first.pop(name, None)
         return placed({n: Block(capacity(self.buffers[n]), first[n], last[n]) for n in first})

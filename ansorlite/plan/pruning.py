@@ -8,12 +8,10 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 
-from ansorlite.plan.records import NetworkRecord, Record
-
-AnyRecord = Record | NetworkRecord
+from ansorlite.plan.records import AnyRecord, NetworkRecord, PrecisionRecord, Record
 
 
-def _group(record: AnyRecord) -> tuple[str, str, str, str]:
+def _group(record: Record | NetworkRecord) -> tuple[str, str, str, str]:
     """Times can be compared within a group."""
     key = record.definition.key if isinstance(record, Record) else record.network
     return key, record.gpu, record.toolchain, record.timed
@@ -35,6 +33,8 @@ def summaries(records: Iterable[AnyRecord]) -> dict[tuple[str, str, str, str], S
     """By task or network, GPU, toolchain and how the times were taken."""
     found: dict[tuple[str, str, str, str], Summary] = defaultdict(Summary)
     for record in records:
+        if isinstance(record, PrecisionRecord):
+            continue
         summary, times = found[_group(record)], record.times_us
         summary.count += 1
         summary.failed += not times
@@ -55,7 +55,7 @@ def _kernel(record: Record) -> tuple[str, str, str]:
 def pruned(
     records: Sequence[AnyRecord], keep: int, is_current: Callable[[Record], bool]
 ) -> list[AnyRecord]:
-    """Each network's last choice and its kernels, each task's fastest, and all that ever failed.
+    """Each network's last precision, choice and kernels, each task's fastest, and every failure.
 
     Kernels for networks, lone ones and libraries do not compete, and stale ones push out no
     current one.
@@ -65,6 +65,7 @@ def pruned(
     failed = {_kernel(record) for record in trials if record.outcome != "ok"}
     chosen = {(r.gpu, r.toolchain, kernel) for r in networks.values() for kernel in r.kernels}
     kept: set[AnyRecord] = {*networks.values(), *(r for r in trials if _kernel(r) in failed)}
+    kept.update({r.network: r for r in records if isinstance(r, PrecisionRecord)}.values())
     rivals: dict[object, list[Record]] = defaultdict(list)
     for record in {(_kernel(r), r.timed): r for r in trials if _kernel(r) not in failed}.values():
         kind = "overlap" in record.schedule.knobs, record.schedule.is_library

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from ansorlite.ir.definition import Definition
+from ansorlite.plan.launching import LaunchFlags
 from ansorlite.plan.schedule import Schedule
 from ansorlite.plan.tracks import checked_tracks
 
@@ -89,11 +90,10 @@ class NetworkRecord:
     schedules: tuple[Schedule, ...]
     kernels: tuple[str, ...]
     times_us: tuple[float, ...]
+    flags: tuple[LaunchFlags, ...]
     #: The calls whose kernels also do the work of the call that feeds them.
     fused: tuple[int, ...] = ()
     tracks: int = 1
-    #: The calls whose launches are spaced.
-    spaced: tuple[int, ...] = ()
     timed: ClassVar[str] = "in network"
 
     def to_json(self) -> dict[str, Any]:
@@ -108,12 +108,34 @@ class NetworkRecord:
             "calls": [{**schedule.to_json(), "kernel": kernel} for schedule, kernel in calls],
             "fused": self.fused,
             "tracks": self.tracks,
-            "spaced": self.spaced,
+            **{
+                name: [number for number, flags in enumerate(self.flags) if getattr(flags, name)]
+                for name in LaunchFlags._fields
+            },
         }
 
 
-def from_json(data: dict[str, Any], definitions: dict[str, Definition]) -> Record | NetworkRecord:
+@dataclass(frozen=True)
+class PrecisionRecord:
+    """The nodes of a network that were kept in fp32, since fp16 could not hold their samples."""
+
+    #: The digest of the network before they were.
+    network: str
+    #: Each node's name, and the cause.
+    widened: tuple[tuple[str, str], ...]
+
+    def to_json(self) -> dict[str, Any]:
+        return {"kind": "precision", "network": self.network, "fp32": dict(self.widened)}
+
+
+AnyRecord = Record | NetworkRecord | PrecisionRecord
+
+
+def from_json(data: dict[str, Any], definitions: dict[str, Definition]) -> AnyRecord:
     """`definitions` keeps those that have been decoded, by their keys."""
+    if data["kind"] == "precision":
+        nodes = tuple((node, str(cause)) for node, cause in data["fp32"].items())
+        return PrecisionRecord(_text(data["network"]), nodes)
     if not all(type(time) in (int, float) for time in data["times_us"]):
         raise ValueError("its times are not numbers")
     times = tuple(float(time) for time in data["times_us"])
@@ -125,10 +147,12 @@ def from_json(data: dict[str, Any], definitions: dict[str, Definition]) -> Recor
     if data["kind"] == "network":
         schedules = tuple(Schedule.from_json(call) for call in data["calls"])
         kernels = tuple(_text(call["kernel"]) for call in data["calls"])
-        fused, spaced = (tuple(map(int, data.get(name, ()))) for name in ("fused", "spaced"))
+        fused = tuple(map(int, data.get("fused", ())))
+        flagged = [set(map(int, data.get(name, ()))) for name in LaunchFlags._fields]
+        flags = tuple(LaunchFlags(*(n in calls for calls in flagged)) for n in range(len(kernels)))
         tracks = checked_tracks(data.get("tracks", 1))
         where = _text(data["network"]), gpu, toolchain
-        return NetworkRecord(*where, schedules, kernels, times, fused, tracks, spaced)
+        return NetworkRecord(*where, schedules, kernels, times, flags, fused, tracks)
     if data["kind"] != "trial" or data.get("timed", "alone") not in ("alone", _FLUSHED):
         raise ValueError("it is no known kind of record")
     if data["outcome"] not in OUTCOMES:

@@ -1,1 +1,1 @@
-"""Building and launching kernels, on a GPU or in Triton's interpreter; saving and loading."""
+"""Running plans on a GPU or in Triton's interpreter; building, saving and loading them."""

@@ -17,8 +17,9 @@ from ansorlite.ir import dtypes, serial
 from ansorlite.ir.definition import Definition
 from ansorlite.ir.graph import Buffer
 from ansorlite.plan.kernel import Argument, Binary, KernelSpec, Packing, Window
-from ansorlite.plan.library import LibraryCall, View
-from ansorlite.plan.plan import If, Launch, Plan, Step
+from ansorlite.plan.launching import LaunchFlags
+from ansorlite.plan.library import LibraryCall, View, library_version
+from ansorlite.plan.plan import Launch, Plan
 from ansorlite.plan.schedule import Schedule
 from ansorlite.plan.target import Target
 from ansorlite.plan.tracks import checked_tracks
@@ -28,6 +29,8 @@ from ansorlite.runtime.foreign import Foreign, Part
 from ansorlite.runtime.tensors import concrete
 
 FORMAT = 1
+#: Rises when earlier kernels turn out to be unsafe. On a GPU, older ones are then printed anew.
+KERNEL_REVISION = 1
 _MANIFEST, _WEIGHTS = "manifest.json", "weights.safetensors"
 _FOREIGN, _FOREIGN_FIELDS = "part.onnx", ("providers", "inputs", "outputs", "nodes")
 
@@ -39,17 +42,25 @@ class Package:
     binaries: Mapping[str, Binary]
     #: The name of the GPU on which every one of these binaries gave right answers.
     checked_on: str | None = None
+    #: The `KERNEL_REVISION` of the generator that printed its kernels.
+    revision: int = KERNEL_REVISION
+
+    def is_checked_for(self, target: Target) -> bool:
+        """Whether it can run on that GPU as it is."""
+        calls = filter(None, (launch.spec.library for launch in self.plan.launches))
+        is_current = all(call.version == library_version() for call in calls)
+        return is_current and self.checked_on == target.name and self.revision >= KERNEL_REVISION
 
 
 @dataclass(frozen=True)
-class Shared:
+class Partitioning:
     """A network in parts, some of which onnxruntime runs."""
 
     #: The type of each; None if only onnxruntime can read it.
     inputs: Mapping[str, str | None]
     outputs: tuple[str, ...]
     coverage: tuple[Part, ...]
-    parts: tuple[Package | Shared | Foreign, ...] = ()
+    parts: tuple[Package | Partitioning | Foreign, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -77,7 +88,7 @@ def origin_of(path: Path) -> Origin | None:
     return None
 
 
-def save(stored: Package | Shared, path: Path, origin: Origin | None = None) -> None:
+def save(stored: Package | Partitioning, path: Path, origin: Origin | None = None) -> None:
     try:
         with replacing(path) as file, zipfile.ZipFile(file, "w") as archive:
             manifest = {"ansorlite": FORMAT, **_write(stored, archive, "")}
@@ -90,10 +101,10 @@ def save(stored: Package | Shared, path: Path, origin: Origin | None = None) -> 
 
 
 def _write(
-    stored: Package | Shared | Foreign, archive: zipfile.ZipFile, folder: str
+    stored: Package | Partitioning | Foreign, archive: zipfile.ZipFile, folder: str
 ) -> dict[str, Any]:
     """Writes its files, and gives its manifest."""
-    if isinstance(stored, Shared):
+    if isinstance(stored, Partitioning):
         parts = [_write(part, archive, f"{folder}{n}/") for n, part in enumerate(stored.parts)]
         return asdict(replace(stored, parts=())) | {"parts": parts}
     if isinstance(stored, Foreign):
@@ -112,6 +123,7 @@ def _manifest(package: Package) -> dict[str, Any]:
     return {
         "target": asdict(plan.target),
         "checked_on": package.checked_on,
+        "kernel_revision": package.revision,
         "inputs": dict(plan.inputs),
         "outputs": dict(plan.outputs),
         "buffers": {name: buffer.dtype for name, buffer in plan.buffers.items()},
@@ -119,12 +131,12 @@ def _manifest(package: Package) -> dict[str, Any]:
         "definitions": {x.definition.key: x.definition.as_json for x in plan.launches},
         "kernels": {x.spec.digest: _spec_to_json(x.spec) for x in plan.launches},
         "binaries": {digest: describe(binary) for digest, binary in package.binaries.items()},
-        "steps": [_step_to_json(step) for step in plan.steps],
+        "steps": [_step_to_json(step) for step in plan.launches],
         "tracks": plan.tracks,
     }
 
 
-def load(path: Path) -> Package | Shared:
+def load(path: Path) -> Package | Partitioning:
     try:
         with zipfile.ZipFile(path) as archive:
             manifest = json.loads(archive.read(_MANIFEST))
@@ -143,18 +155,20 @@ def load(path: Path) -> Package | Shared:
     )
 
 
-def _read(manifest: dict[str, Any], archive: zipfile.ZipFile, folder: str) -> Package | Shared:
+def _read(
+    manifest: dict[str, Any], archive: zipfile.ZipFile, folder: str
+) -> Package | Partitioning:
     if "parts" not in manifest:
         return _package(manifest, archive, folder)
 
-    def part(data: dict[str, Any], home: str) -> Package | Shared | Foreign:
+    def part(data: dict[str, Any], home: str) -> Package | Partitioning | Foreign:
         if "providers" not in data:
             return _read(data, archive, home)
         return Foreign(archive.read(home + _FOREIGN), *(tuple(data[n]) for n in _FOREIGN_FIELDS))
 
     parts = tuple(part(data, f"{folder}{n}/") for n, data in enumerate(manifest["parts"]))
     coverage = tuple(_frozen(Part, fields) for fields in manifest["coverage"])
-    return Shared(dict(manifest["inputs"]), tuple(manifest["outputs"]), coverage, parts)
+    return Partitioning(dict(manifest["inputs"]), tuple(manifest["outputs"]), coverage, parts)
 
 
 def _frozen(kind: Any, fields: dict[str, Any] | None) -> Any:
@@ -173,9 +187,7 @@ def _package(manifest: dict[str, Any], archive: zipfile.ZipFile, folder: str) ->
     definitions = {key: Definition.from_json(d) for key, d in manifest["definitions"].items()}
     specs = {digest: _spec_from_json(spec) for digest, spec in manifest["kernels"].items()}
 
-    def step(data: dict[str, Any]) -> Step:
-        if "if" in data:
-            return If(data["if"], tuple(map(step, data["then"])), tuple(map(step, data["else"])))
+    def step(data: dict[str, Any]) -> Launch:
         return Launch(
             definitions[data["definition"]],
             Schedule.from_json(data),
@@ -185,7 +197,8 @@ def _package(manifest: dict[str, Any], archive: zipfile.ZipFile, folder: str) ->
             str(data["label"]),
             tuple(map(str, data.get("nodes", ()))),
             tuple(serial.decode(data["bucket"])) if "bucket" in data else (),
-            bool(data.get("spaced")),
+            LaunchFlags(*(bool(data.get(name)) for name in LaunchFlags._fields)),
+            tuple(map(str, data.get("lookups", ()))),
         )
 
     steps = tuple(map(step, manifest["steps"]))
@@ -198,13 +211,10 @@ def _package(manifest: dict[str, Any], archive: zipfile.ZipFile, folder: str) ->
         specs[digest].digest: restore(archive.read(f"{folder}{digest}.cubin"), description)
         for digest, description in manifest["binaries"].items()
     }
-    return Package(plan, binaries, manifest["checked_on"])
+    return Package(plan, binaries, manifest["checked_on"], int(manifest.get("kernel_revision", 0)))
 
 
-def _step_to_json(step: Step) -> dict[str, Any]:
-    if isinstance(step, If):
-        then, otherwise = (list(map(_step_to_json, arm)) for arm in (step.then, step.otherwise))
-        return {"if": step.condition, "then": then, "else": otherwise}
+def _step_to_json(step: Launch) -> dict[str, Any]:
     return {
         "definition": step.definition.key,
         **step.schedule.to_json(),
@@ -213,7 +223,8 @@ def _step_to_json(step: Step) -> dict[str, Any]:
         "outputs": step.outputs,
         "label": step.label,
         "nodes": step.nodes,
-        "spaced": step.spaced,
+        **step.flags._asdict(),
+        "lookups": step.lookups,
         **({"bucket": serial.encode([], *step.bucket)} if step.bucket else {}),
     }
 

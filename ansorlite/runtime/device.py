@@ -3,15 +3,14 @@
 from __future__ import annotations
 
 import copy
-import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Protocol
 
 import torch
 
-from ansorlite.errors import Error
 from ansorlite.ir.index import evaluate, highest
 from ansorlite.plan.kernel import Binary, KernelSpec
+from ansorlite.plan.launching import PLAIN, LaunchFlags
 from ansorlite.plan.tracks import Slot
 
 Run = Callable[[], None]
@@ -90,7 +89,7 @@ class Device(Protocol):
         tensors: Sequence[Operand],
         sizes: Mapping[str, int],
         scratch: Scratch,
-        spaced: bool = False,
+        flags: LaunchFlags = PLAIN,
     ) -> Run:
         """`tensors` are the definition's inputs, already packed, and then its outputs."""
 
@@ -114,22 +113,3 @@ def arguments_of(
 def grid_of(spec: KernelSpec, sizes: Mapping[str, int]) -> tuple[int, int]:
     tiles, parts = spec.grid
     return evaluate(tiles, sizes), parts
-
-
-def open_device(name: str | None) -> Device:
-    """The default is the current GPU if there is one, and else the interpreter."""
-    name = ("cuda" if torch.cuda.is_available() else "cpu") if name is None else str(name)
-    if name == "cpu":
-        from ansorlite.runtime.interpreter import Interpreter
-
-        return Interpreter()
-    if not (found := re.fullmatch(r"cuda(?::(\d+))?", name)):
-        raise Error(f"unknown device {name!r}; use 'cuda', 'cuda:N' or 'cpu'")
-    if not torch.cuda.is_available():
-        raise Error("PyTorch finds no CUDA GPU; check the driver, or use the device 'cpu'")
-    number = int(found[1]) if found[1] else torch.cuda.current_device()
-    if number >= torch.cuda.device_count():
-        raise Error(f"there is no {name}: {torch.cuda.device_count()} GPUs are visible")
-    from ansorlite.runtime.gpu import gpu
-
-    return gpu(number)

@@ -9,6 +9,7 @@ from functools import cached_property
 from typing import Any
 
 from ansorlite.errors import Error, expect
+from ansorlite.runtime.cores import cores
 
 OURS = "ansorlite"
 _SUFFIX = "ExecutionProvider"
@@ -71,7 +72,7 @@ class Foreign:
     def session(self) -> Any:
         """No provider takes part that was not named, though onnxruntime would add its CPU."""
         providers, options = installed(self.providers), onnxruntime().SessionOptions()
-        options.log_severity_level = 4
+        options.log_severity_level, options.intra_op_num_threads = 4, cores()
         if f"CPU{_SUFFIX}" not in providers:
             options.add_session_config_entry("session.disable_cpu_ep_fallback", "1")
         try:

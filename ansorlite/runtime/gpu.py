@@ -16,6 +16,7 @@ import torch
 from cuda.bindings import driver
 
 from ansorlite.plan.kernel import ENTRY, Binary, KernelSpec
+from ansorlite.plan.launching import PLAIN, LaunchFlags
 from ansorlite.plan.spacing import crowding_out, padded_bytes
 from ansorlite.plan.target import Target, peaks_of
 from ansorlite.plan.tracks import Slot
@@ -88,13 +89,13 @@ class Gpu:
         tensors: Sequence[Operand],
         sizes: Mapping[str, int],
         scratch: Scratch,
-        spaced: bool = False,
+        flags: LaunchFlags = PLAIN,
     ) -> Run:
         if spec.library:
             return bind_library(self, spec, binary, tensors, sizes, scratch)
         assert binary is not None
         values = arguments_of(spec, tensors, sizes, scratch)
-        return _Launch(self, spec, binary, values, grid_of(spec, sizes), spaced)
+        return _Launch(self, spec, binary, values, grid_of(spec, sizes), flags)
 
     def record(self, runs: Sequence[Run], slots: Sequence[Slot] = ()) -> Run:
         if not all(map(_is_kernel, runs)):  # Libraries are called between graphs.
@@ -152,7 +153,7 @@ class _Launch:
         binary: Binary,
         values: list[Any],
         grid: tuple[int, int],
-        spaced: bool,
+        flags: LaunchFlags,
     ) -> None:
         self._gpu, self._values, self._function = gpu, values, gpu.function(binary)
         self._parameters: list[Any] = []
@@ -179,7 +180,7 @@ class _Launch:
         self._addresses = (ctypes.c_void_p * len(addresses))(*addresses)
         self._grid, self._binary, self._overlapped = grid, binary, spec.overlapped
         self.is_empty, self._shared_bytes = not grid[0], binary.shared_memory
-        if spaced and spec.overlapped:
+        if flags.spaced and spec.overlapped:
             padded = padded_bytes(math.prod(grid), self._function.occupancy, gpu.target)
             self._shared_bytes = max(binary.shared_memory, padded)
 

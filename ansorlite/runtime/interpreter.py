@@ -23,6 +23,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 from ansorlite.errors import WrongAnswer
 from ansorlite.ir import dtypes, scalars
 from ansorlite.plan.kernel import Binary, KernelSpec
+from ansorlite.plan.launching import PLAIN, LaunchFlags
 from ansorlite.plan.tracks import Slot
 from ansorlite.runtime.build import TRITON_LOCK, jit_function
 from ansorlite.runtime.device import Operand, Run, Scratch, arguments_of, grid_of, in_turn, resolved
@@ -53,7 +54,7 @@ class Interpreter:
         tensors: Sequence[Operand],
         sizes: Mapping[str, int],
         scratch: Scratch,
-        spaced: bool = False,
+        flags: LaunchFlags = PLAIN,
     ) -> Run:
         if spec.library:
             return bind_library(self, spec, binary, tensors, sizes, scratch)

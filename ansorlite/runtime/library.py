@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
 
 import torch
@@ -106,6 +106,11 @@ def _convolve(call: LibraryCall, out: torch.Tensor, *operands: torch.Tensor) -> 
     # Timing its algorithms would let cuDNN give other bits in another process.
     choice = {"benchmark": False, "deterministic": True, "allow_tf32": call.operand_type == "tf32"}
     torch.ops.aten.cudnn_convolution.out(x, w, *how, **choice, out=out)
+
+
+def ieee_products() -> AbstractContextManager[None]:
+    """Inside it, torch multiplies fp32 matrices in fp32, whatever the program has asked for."""
+    return _settings(_MATMUL_SETTINGS["float32"])
 
 
 @contextmanager

@@ -63,13 +63,13 @@ def is_plain(value: Any, dtype: torch.dtype) -> TypeGuard[torch.Tensor]:
     )
 
 
-def as_tensor(value: Any, name: str, dtype: str) -> torch.Tensor:
-    """A caller's array as a tensor. It is never converted to another type."""
-    if is_plain(value, torch_type(dtype)):
+def as_tensor(value: Any, name: str, dtype: str | None = None) -> torch.Tensor:
+    """A caller's array as a tensor, of this type if one is given. It is never converted."""
+    if is_plain(value, torch_type(dtype) if dtype else getattr(value, "dtype", torch.bool)):
         return value
     if isinstance(value, np.ndarray | np.generic):
         given = value.dtype.name
-        tensor = from_numpy(np.asarray(value)) if given == dtype else None
+        tensor = from_numpy(np.asarray(value)) if given in dtypes.ALL else None
     elif hasattr(value, "__dlpack__"):
         tensor = value.detach() if isinstance(value, torch.Tensor) else from_dlpack(value)
         given = type_name(tensor)
@@ -77,8 +77,8 @@ def as_tensor(value: Any, name: str, dtype: str) -> torch.Tensor:
             raise Error(f"{name!r} must be a dense tensor")
     else:
         raise Error(f"{name!r} must be a NumPy array or a tensor, not {type(value).__name__}")
-    if tensor is None or given != dtype:
-        raise Error(f"{name!r} must have the type {dtype}, not {given}")
+    if tensor is None or given != (dtype or given):
+        raise Error(f"{name!r} must have the type {dtype or 'of the output'}, not {given}")
     return tensor
 
 

@@ -14,7 +14,7 @@ from dataclasses import replace
 from typing import Any
 
 from ansorlite.compiler.assembly import plan_of
-from ansorlite.compiler.choosing import Choice, fused_calls, verdicts
+from ansorlite.compiler.database import Choice, fused_calls
 from ansorlite.cost_model.examples import describe
 from ansorlite.errors import Error
 from ansorlite.ir.graph import Program
@@ -67,7 +67,7 @@ class NetworkTuner:
         tasks.sort(key=rank)
         challengers = {task.key: tuner.finalists(task, _FINALISTS) for task in tasks}
         for number in range(_MOST_PASSES):
-            if number < 2 and tuner.options.elapsed <= until:
+            if number < 2 and tuner.run.elapsed <= until:
                 self._contest_whole()
             for task in tasks:
                 if not self._is_ready(task, until):
@@ -82,14 +82,12 @@ class NetworkTuner:
 
     def _is_ready(self, task: Task, until: float) -> bool:
         """Wait for the task's trials to end, unless time runs out first."""
-        options = self._tuner.options
-        self._tuner.wait(lambda: not self._waiting[task.key] or options.elapsed > until)
-        return options.elapsed <= until
+        run = self._tuner.run
+        self._tuner.wait(lambda: not self._waiting[task.key] or run.elapsed > until)
+        return run.elapsed <= until
 
     def _plan(self, version: Choice) -> Plan:
-        running = [version.candidates[number] for number in self._running]
-        spaced = {place for place, number in enumerate(self._running) if number in version.spaced}
-        return plan_of(self._at_sizes, self._tuner.workers.target, running, version.tracks, spaced)
+        return plan_of(self._at_sizes, self._tuner.workers.target, version.of_calls(self._running))
 
     def times(self, versions: Sequence[Choice], rounds: int) -> list[list[float]] | None:
         """Each version's times, or None if one of them cannot run."""
@@ -102,7 +100,7 @@ class NetworkTuner:
         tuner, program = self._tuner, self._program
         defaults = {d: tuner.searches[d.key].space.candidate() for d in program.weights}
         can_run = all(
-            verdicts(tuner.log, d, tuner.workers.target).get(c.spec.digest) in (None, "ok", "wrong")
+            tuner.database.verdicts(d).get(c.spec.digest) in (None, "ok", "wrong")
             for d, c in defaults.items()
         )
         untuned = Choice.of(program, defaults)
@@ -150,7 +148,7 @@ class NetworkTuner:
         return [n for n in self._calls(task) if held[n].nest.definition == task.definition]
 
     def _contest(self, versions: Sequence[Choice]) -> None:
-        """A quick heat for all, and then a long one for the best few against the holder."""
+        """A quick heat for all, and then a long one for the best few against the incumbent."""
         if len(versions) > 3:
             heat = map(statistics.median, self.times(versions, rounds=3) or ())
             versions = [
@@ -170,16 +168,18 @@ class NetworkTuner:
         versions = [self.chosen._replace(tracks=tracks) for tracks in counts]
         distinct = {tuple(self._plan(version).slots): version for version in versions}
         distinct[tuple(self._plan(self.chosen).slots)] = self.chosen
-        running, spaced = frozenset(self._running), self.chosen.spaced
-        spacings = {spaced, spaced | running, spaced - running} if self._overlaps else {spaced}
-        versions = [v._replace(spaced=each) for v in distinct.values() for each in spacings]
-        self._contest([version for version in versions if version != self.chosen])
+        versions = list(distinct.values())
+        if self._overlaps:
+            versions += [
+                v.flagged(self._running, spaced=on) for v in versions for on in (True, False)
+            ]
+        self._contest([version for version in dict.fromkeys(versions) if version != self.chosen])
 
     def _with_kernels(
         self, task: Task, calls: Collection[int], challengers: Sequence[Candidate]
     ) -> list[Choice]:
         """What is chosen, with each challenger that may serve those calls."""
-        known = verdicts(self._tuner.log, task.definition, self._tuner.workers.target)
+        known = self._tuner.database.verdicts(task.definition)
         held = list(enumerate(self.chosen.candidates))
         return [
             self.chosen._replace(candidates=tuple(new if n in calls else old for n, old in held))
@@ -191,8 +191,8 @@ class NetworkTuner:
         """Calls of one task that have different neighbours may overlap them in different ways."""
         sites, space = self._sites(task), self._tuner.searches[task.key].space
         for site in sites if len(sites) > 1 else ():
-            holder = self.chosen.candidates[site[0]]
-            variants = list(map(space.candidate, holder.neighbours(_NEIGHBOURLY)))
+            incumbent = self.chosen.candidates[site[0]]
+            variants = list(map(space.candidate, incumbent.neighbours(_NEIGHBOURLY)))
             self._contest(self._with_kernels(task, site, variants))
 
     def _contest_spacing(self, task: Task) -> None:
@@ -200,14 +200,14 @@ class NetworkTuner:
         following = dict(itertools.pairwise(self._launched()))
         finalists = self._tuner.finalists(task, _FINALISTS)
         for site in self._sites(task):
-            own, spaced = frozenset(site), self.chosen.spaced
+            own = frozenset(site)
             pairs = own | {following[n] for n in site if n in following}
-            if not own <= spaced:
-                versions = [self.chosen._replace(spaced=spaced | each) for each in {own, pairs}]
+            if not all(self.chosen.flags[n].spaced for n in site):
+                versions = [self.chosen.flagged(each, spaced=True) for each in {own, pairs}]
             else:
-                versions = [self.chosen._replace(spaced=spaced - each) for each in {own, pairs}]
+                versions = [self.chosen.flagged(each, spaced=False) for each in {own, pairs}]
                 others = self._with_kernels(task, site, finalists)
-                versions += [version._replace(spaced=spaced - pairs) for version in others]
+                versions += [version.flagged(pairs, spaced=False) for version in others]
             self._contest(versions)
 
     def _sites(self, task: Task) -> list[list[int]]:
@@ -220,12 +220,12 @@ class NetworkTuner:
         return list(sites.values())
 
     def _neighbours(self, task: Task, trials: float) -> list[Candidate]:
-        """Schedules one knob away from the holder. Those never tried get their trial now."""
+        """Schedules one knob away from the incumbent. Those never tried get their trial now."""
         tuner = self._tuner
         if task.key in tuner.unprepared or not (held := self._held(task)):
             return []
-        search, holder = tuner.searches[task.key], self.chosen.candidates[held[0]]
-        near, first = holder.neighbours(), holder.neighbours(_NEIGHBOURLY)
+        search, incumbent = tuner.searches[task.key], self.chosen.candidates[held[0]]
+        near, first = incumbent.neighbours(), incumbent.neighbours(_NEIGHBOURLY)
         if not (candidates := list(map(search.space.candidate, near))):
             return []
         costs = tuner.model.costs([describe(candidate.nest) for candidate in candidates])

@@ -13,7 +13,7 @@ from rich.text import Text
 from ansorlite.errors import counted
 
 if TYPE_CHECKING:
-    from ansorlite.compiler.report import Status
+    from ansorlite.inspection.report import Status
 
 Listener = Callable[["Status"], None]
 
@@ -21,7 +21,9 @@ _SECONDS_BETWEEN_LINES, _SECONDS_BETWEEN_UPDATES = 10, 0.5
 
 
 def listening(progress: Listener | bool | None) -> AbstractContextManager[Listener | None]:
-    return live_progress() if progress is True else nullcontext(progress or None)
+    if isinstance(progress, bool):
+        return live_progress() if progress else nullcontext()
+    return nullcontext(progress)
 
 
 @contextmanager

@@ -9,22 +9,19 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
-from random import Random
 
-from ansorlite.compiler.choosing import by_speed, counts, is_local, measured, rivals
-from ansorlite.compiler.relatives import borrowed
-from ansorlite.compiler.report import Trial
+from ansorlite.compiler.substitutes import first_working
 from ansorlite.compiler.untuned import first_choice, unless_it_spills
 from ansorlite.errors import Error, WrongAnswer
-from ansorlite.ir.definition import Definition
+from ansorlite.inspection.report import Trial
 from ansorlite.measure.bench import Measurement
 from ansorlite.measure.limits import Limits
 from ansorlite.measure.pool import UNPREPARED
 from ansorlite.measure.workers import Workers
 from ansorlite.plan.kernel import Binary, KernelSpec, toolchain
-from ansorlite.plan.log import Log
 from ansorlite.plan.records import Record
-from ansorlite.search.options import ROUND, Options
+from ansorlite.search.run import Run
+from ansorlite.search.settings import ROUND
 from ansorlite.sketches.space import Candidate, Space, is_own
 from ansorlite.tasks.scheduler import TaskScheduler
 from ansorlite.tasks.task import Task
@@ -33,30 +30,26 @@ _FIRST_QUEUE, _QUEUE = 320, 96
 _HINTS = 4
 _LESSONS = 128  # Of a log's trials for a task, the model sees the fastest and as many others.
 _DEFAULT_PATIENCE = 4.0  # Every task needs one kernel, however slow the machine is to build it.
-_RESCUES = 12
 
 
 class Tuner:
     def __init__(
         self,
         tasks: Sequence[Task],
-        spaces: Mapping[Definition, Space],
         workers: Workers,
-        log: Log,
-        options: Options,
+        run: Run,
         *,
         cold: bool = False,
         fusions: Mapping[str, tuple[str, str]] | None = None,
         mixes: Sequence[Mapping[str, int]] = (),
     ) -> None:
         """`cold` says that kernels will find their weights in memory and not in the cache."""
-        self.tasks, self.workers, self.log, self.options = tasks, workers, log, options
-        self.model = options.model_for(workers.target)
-        self.cold = "inputs" if log.flushed else "weights" if cold else "nothing"
-        self.searches = {t.key: options.search_in(spaces[t.definition], self.model) for t in tasks}
-        strategy = options.scheduler, options.early_stopping
+        self.tasks, self.workers, self.run, self.database = tasks, workers, run, run.database
+        self.model, settings = run.new_cost_model(), run.settings
+        self.cold = "inputs" if run.database.flushed else "weights" if cold else "nothing"
+        self.searches = {task.key: run.new_search(task.definition, self.model) for task in tasks}
+        strategy = settings.task_scheduler, settings.early_stopping
         self.scheduler = TaskScheduler(tasks, *strategy, fusions, mixes)
-        self.history: list[Trial] = []
         #: The keys of the tasks whose right answers could not be computed.
         self.unprepared: set[str] = set()
         self.started = 0
@@ -71,21 +64,20 @@ class Tuner:
     def _resume(self, task: Task) -> None:
         """Records of this generator, GPU and toolchain are results; any others are only hints."""
         search = self.searches[task.key]
-        target = self.workers.target
         records = [
             record
-            for record in self.log.trials.get(task.key, ())
-            if counts(record, self.log, target) and not search.space.lacks_rule(record.schedule)
+            for record in self.database.trials(task.definition)
+            if self.database.counts(record) and not search.space.lacks_rule(record.schedule)
             if not (record.schedule.is_library or self.workers.limits.have_risen(record.message))
         ]
-        fastest = by_speed(self.log, search.space)
+        fastest = self.database.by_speed(search.space)
         sample = fastest[:_HINTS] + records[-_HINTS:]
         spread = records[:: len(records) // _LESSONS + 1]
         lessons = {record.kernel for record in fastest[:_LESSONS] + spread}
         current = all(
             search.space.candidate(record.schedule).spec.digest == record.kernel
             for record in sample
-            if counts(record, self.log, target)
+            if self.database.counts(record)
         )
         for record in records:
             is_known = current and not is_own(record.schedule)
@@ -98,7 +90,7 @@ class Tuner:
 
     def search(self, trials: float, until: float) -> None:
         """Go on until that many trials have ended, or the run is `until` seconds old."""
-        while self.options.elapsed < until:
+        while self.run.elapsed < until:
             has_offered = self.is_hungry and self.offer(trials)
             if not has_offered and not self.workers.unfinished:
                 return
@@ -115,18 +107,20 @@ class Tuner:
 
     def offer(self, trials: float) -> bool:
         """Start a round, if a task wants one. A small budget is not spent before results come."""
-        few, sweep = self.options.trial_limit / 8, ROUND * len(self.tasks)
-        if self.started >= trials or self.started - len(self.history) >= max(few, sweep / 2):
+        few, sweep = self.run.settings.trial_limit / 8, ROUND * len(self.tasks)
+        if self.started >= trials or self.started - len(self.run.history) >= max(few, sweep / 2):
             return False
         if (task := self.scheduler.pick()) is None:
             return False
         if few <= ROUND and self._training is not None:
             self._training.result()
         search = self.searches[task.key]
-        near = borrowed(self.log, search.space)
+        near = self.database.transfers(search.space)
         search.suggest(near[:1])
         search.adopt(near)
-        candidates = search.propose(int(min(self.options.trials_per_round, trials - self.started)))
+        candidates = search.propose(
+            int(min(self.run.settings.trials_per_round, trials - self.started))
+        )
         self.scheduler.grant(task.key, len(candidates))
         for candidate in candidates:
             self.attempt(task, candidate)
@@ -154,8 +148,8 @@ class Tuner:
             record = self.record(task, candidate, result)
             self.searches[task.key].observe(candidate, record.latency_us)
             self.scheduler.observe(task.key, record.latency_us)
-            facts = result.outcome, record.latency_us, self.options.elapsed, result.message
-            self.options.note(Trial(task.name, str(candidate.schedule), *facts), self.history)
+            facts = result.outcome, record.latency_us, self.run.elapsed, result.message
+            self.run.add_trial(Trial(task.name, str(candidate.schedule), *facts))
             then()
 
         patience = _DEFAULT_PATIENCE if is_first else 1.0
@@ -180,7 +174,7 @@ class Tuner:
         self.wait(lambda: not self._running[task.key] or not self._failures(task))
         if not (failures := self._failures(task)):
             return
-        space, random = self.searches[task.key].space, Random(0)
+        space = self.searches[task.key].space
         limits, last = self.workers.limits.relaxed(), [*failures.values()][-1]
         causes = Counter(record.outcome for record in failures.values()).most_common()
         problem = (
@@ -188,28 +182,32 @@ class Tuner:
             f"({', '.join(f'{count} {outcome}' for outcome, count in causes)}; "
             f"the last: {last.message})"
         )
-        for number in range(_RESCUES):
-            drawn = space.sample(random) if number else space.candidate()
-            candidate = self.options.within_limits(space, drawn)
+
+        def works(drawn: Candidate) -> bool:
+            """Also true once nothing can be tried any more."""
+            candidate = self.run.within_limits(drawn)
             known = self._failures(task).get(candidate.spec.digest)
             if known is None or limits.have_risen(known.message):
                 self.searches[task.key].exclude(candidate.schedule, candidate.spec.digest)
                 self.attempt(task, candidate, limits=limits)
                 self.wait(lambda: not self._running[task.key])
-                if task.key in self.unprepared:
-                    return
-                if not self._failures(task):
-                    is_default = not number and candidate is drawn
-                    kept = "its default schedule" if is_default else str(candidate.schedule)
-                    warnings.warn(f"{problem}; it keeps {kept}, which was checked", stacklevel=2)
-                    return
+            return not self._failures(task)
+
+        if found := first_working(space, (), works):
+            if task.key not in self.unprepared:
+                schedule = self.run.within_limits(found).schedule
+                kept = (
+                    "its default schedule" if schedule == space.candidate().schedule else schedule
+                )
+                warnings.warn(f"{problem}; it keeps {kept}, which was checked", stacklevel=2)
+            return
         kind = WrongAnswer if causes[0][0] == "wrong" else Error
         raise kind(f"{problem}, and so did its default schedule and others with looser limits")
 
     def _failures(self, task: Task) -> dict[str, Record]:
         """The latest record of each kernel, unless one of those works."""
-        records = (r for r in self.log.trials.get(task.key, ()) if not r.schedule.is_library)
-        latest = {r.kernel: r for r in records if is_local(r, self.workers.target)}
+        records = (r for r in self.database.trials(task.definition) if not r.schedule.is_library)
+        latest = {r.kernel: r for r in records if self.database.is_local(r)}
         works = any(record.outcome == "ok" for record in latest.values())
         return {} if works or task.key in self.unprepared else latest
 
@@ -223,10 +221,10 @@ class Tuner:
             result.outcome,
             result.times_us,
             result.message,
-            self.log.flushed,
+            self.database.flushed,
             task.workload,
         )
-        self.log.append(record)
+        self.database.log.append(record)
         return record
 
     def advance(self, seconds: float = 0.05) -> None:
@@ -234,7 +232,7 @@ class Tuner:
         self.learn()
         total = self.scheduler.latency
         latency = total if math.isfinite(total) else None
-        self.options.tell(self.stage, len(self.history), latency, measured=True)
+        self.run.tell(self.stage, latency, measured=True)
 
     def learn(self) -> None:
         if self._training is not None and self._training.done():
@@ -259,13 +257,13 @@ class Tuner:
 
     def guess(self, space: Space) -> Candidate:
         build = partial(self.binaries_of, patience=_DEFAULT_PATIENCE)
-        return unless_it_spills(first_choice(self.model, self.log, space), space, build)
+        return unless_it_spills(first_choice(self.model, self.database, space), space, build)
 
     def finalists(self, task: Task, count: int) -> list[Candidate]:
         """The fastest generated kernels, and the libraries that work."""
         space = self.searches[task.key].space
-        fastest = filter(self.allows, (c for c, _ in measured(self.log, space)))
-        libraries = (c for c, record in rivals(self.log, space) if record.outcome == "ok")
+        fastest = filter(self.allows, (c for c, _ in self.database.measured(space)))
+        libraries = (c for c, record in self.database.baselines(space) if record.outcome == "ok")
         return [*itertools.islice(fastest, count), *filter(self.allows, libraries)]
 
     def allows(self, candidate: Candidate) -> bool:

@@ -8,7 +8,7 @@ from typer.testing import CliRunner
 
 import ansorlite as al
 from ansorlite.cli.main import app
-from ansorlite.compiler.choosing import measured, verdicts
+from ansorlite.compiler.database import Database
 from ansorlite.cost_model.trained import Trained
 from ansorlite.plan.kernel import toolchain
 from ansorlite.plan.log import Log, line_of, read
@@ -79,11 +79,14 @@ def test_a_rewritten_log_gives_the_same_first_choice(log, tmp_path, command):
         log(f"{command} in -o {number}")
         before, after = Log("in"), Log(str(number))
         failures = {
-            k: v for k, v in verdicts(before, DEFINITION, space.target).items() if v != "ok"
+            k: v
+            for k, v in Database(space.target, before).verdicts(DEFINITION).items()
+            if v != "ok"
         }
-        assert failures.items() <= verdicts(after, DEFINITION, space.target).items()
+        assert failures.items() <= Database(space.target, after).verdicts(DEFINITION).items()
         picks = [
-            next((c.spec.digest for c, _ in measured(x, space)), None) for x in (before, after)
+            next((c.spec.digest for c, _ in Database(space.target, x).measured(space)), None)
+            for x in (before, after)
         ]
         assert picks[0] == picks[1]
 

@@ -12,7 +12,8 @@ import pytest
 from typer.testing import CliRunner
 
 import ansorlite as al
-from ansorlite.cli import main, tuning
+from ansorlite.cli import main
+from ansorlite.search import driver
 from support import stand_ins
 from support.graphs import model_of, normal
 
@@ -182,12 +183,12 @@ def test_namesakes_share_a_folder_and_each_finds_its_own_model_again(ansorlite):
 
 
 def test_a_name_that_is_taken_during_tuning_is_left_alone(ansorlite, monkeypatch):
-    def tune_together(*arguments, real=tuning.tune_together):
+    def tune(*arguments, real=driver.tune):
         Path("m.ansor").write_text("another run's")
         return real(*arguments)
 
     save("m.onnx")
-    monkeypatch.setattr(tuning, "tune_together", tune_together)
+    monkeypatch.setattr(driver, "tune", tune)
     assert ansorlite("tune m.onnx") == "m-2.ansor"
     assert Path("m.ansor").read_text() == "another run's"
 

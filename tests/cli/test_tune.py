@@ -85,7 +85,7 @@ def test_an_operator_is_tuned_by_name_with_tvms_flags(ansorlite, tmp_path):
 
 
 def test_inputs_come_from_npy_files_by_name(ansorlite, monkeypatch):
-    monkeypatch.setattr("ansorlite.compiler.machine.Machine.has_gpu", False)
+    monkeypatch.setattr("ansorlite.runtime.machine.Machine.has_gpu", False)
     np.save("q.npy", X * 3)
     given = "--inputs p=sample.npy --inputs q.npy"
     assert {task["weight"] for task in ansorlite(f"tasks two.onnx {given}")} == {1}

@@ -167,7 +167,7 @@ def test_it_saves_and_loads(tmp_path):
 
 def test_our_parts_are_tuned_and_the_log_gives_them_back(monkeypatch, tmp_path):
     pretend_everything(monkeypatch, measure=lambda *_: Measurement("ok", (1.0,) * 3))
-    monkeypatch.setattr("ansorlite.compiler.assembly.Bench.check", lambda *_: None)
+    monkeypatch.setattr("ansorlite.measure.checking.Bench.check", lambda *_: None)
     options = {"fallback": "onnxruntime", "log": tmp_path / "log.jsonl", "device": "cpu"}
     model = al.tune_network(SANDWICH, trials=24, **options)
     assert where(model) == PARTS

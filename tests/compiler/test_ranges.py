@@ -8,7 +8,6 @@ import numpy as np
 import pytest
 
 import ansorlite as al
-from ansorlite.compiler.network import open_network
 from ansorlite.ir.expr import TRUE, less, within
 from ansorlite.ir.extents import own_sizes
 from ansorlite.ir.index import Axis, Symbol
@@ -16,11 +15,12 @@ from ansorlite.measure.bench import Bench
 from ansorlite.plan.schedule import Schedule
 from ansorlite.plan.target import TARGETS
 from ansorlite.runtime.interpreter import Interpreter
-from ansorlite.search.stops import stops_of
+from ansorlite.search.probe_shapes import probe_shapes
 from ansorlite.sketches.lowering import lower
 from ansorlite.sketches.printer import print_kernel
 from ansorlite.sketches.space import Space
 from ansorlite.tasks import networks
+from support.building import program_of
 from support.graphs import by_onnxruntime, ints, launches_of, model_of, normal, relative_error
 from support.stand_ins import pretend_everything
 
@@ -40,7 +40,11 @@ def assert_right(model, file, inputs, tolerance=2e-5):
 
 
 def forbid_compiling(monkeypatch):
-    for name in "compiler.building.choose", "runtime.build.build", "sketches.space.Space.candidate":
+    for name in (
+        "compiler.pipeline.Pipeline.choose",
+        "runtime.build.build",
+        "sketches.space.Space.candidate",
+    ):
         monkeypatch.setattr(f"ansorlite.{name}", None)
 
 
@@ -54,7 +58,7 @@ def test_a_saved_model_serves_every_size_without_compiling(device, tmp_path, mon
 
 @pytest.mark.parametrize("ranges", [RANGES, {"batch": (0, 70), "sequence": (3, 300)}])
 def test_at_any_size_exactly_one_call_writes_each_result(ranges):
-    program = open_network(LAYER, shapes=ranges).program
+    program = program_of(LAYER, shapes=ranges)
     results = sorted({call.outputs for call in program.calls})
     assert len(program.calls) > len(results)
     for pair in itertools.product(*(range(a, b + 1, b // 40 + 1) for a, b in ranges.values())):
@@ -101,7 +105,7 @@ def test_a_dimension_may_be_the_sum_of_two():
         for old in 0, 1, 5:
             inputs = {"past": normal(old, 2), "x": normal(2, 2), "mask": normal(old + 2, 1)}
             assert_right(model, file, inputs)
-        assert len(model._packages) == 1
+        assert len(model.executable.packages) == 1
 
 
 def test_sample_inputs_fix_only_what_has_no_range():
@@ -177,14 +181,16 @@ def test_tuning_reaches_every_bucket_and_its_log_gives_the_same_model(monkeypatc
         assert all(own_sizes(launch.bucket, {}) for launch in plan.launches)
 
     pretend_everything(monkeypatch, load_network=load_network)
-    monkeypatch.setattr("ansorlite.compiler.assembly.Bench.check", lambda *_: None)
+    monkeypatch.setattr("ansorlite.measure.checking.Bench.check", lambda *_: None)
     options = {"shapes": {"batch": (1, 8)}, "log": tmp_path / "log.jsonl", "device": "cpu"}
     model = al.tune_network("tiny", trials=200, **options)
     report = model.report
     assert timed == sorted(set(timed)) and (timed[0], timed[-1]) == (1, 8)
     assert report.sizes == {"batch": 8} and report.error < 1e-5
     assert all(task.trials for task in report.tasks)
-    assert sum(task.weight for task in report.tasks) == len(model._package.plan.at().launches)
+    assert sum(task.weight for task in report.tasks) == len(
+        model.executable.package.plan.at().launches
+    )
     assert al.compile("tiny", **options).sources == model.sources
     example = networks.example("tiny", 5)
     got = model(example.inputs["input"].numpy())
@@ -193,8 +199,8 @@ def test_tuning_reaches_every_bucket_and_its_log_gives_the_same_model(monkeypatc
 
 def test_each_bucket_that_matters_is_chosen_for_at_one_size_that_it_serves():
     file = model_of("y = MatMul(x, w)", {"x": ["a", "b", 256]}, weights={"w": normal(256, 4096)})
-    program = open_network(file, shapes={"a": (1, 64), "b": (1, 500)}).program
-    stops = stops_of(program, dict.fromkeys(program.task_keys, 1.0))
+    program = program_of(file, shapes={"a": (1, 64), "b": (1, 500)})
+    stops = probe_shapes(program, dict.fromkeys(program.task_keys, 1.0))
     assert len(program.task_keys) > 8 and stops[-1].sizes == {"a": 64, "b": 500}
     assert sorted(key for stop in stops for key in stop.keys) == sorted(program.task_keys)
     assert all(keys <= program.at(sizes).task_keys for sizes, keys in stops)

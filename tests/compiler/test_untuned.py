@@ -7,9 +7,8 @@ import numpy as np
 import pytest
 
 import ansorlite as al
-from ansorlite.compiler.building import planned
-from ansorlite.compiler.network import open_network
-from ansorlite.compiler.relatives import borrowed
+from ansorlite.compiler.database import Database
+from ansorlite.compiler.pipeline import pipeline_for
 from ansorlite.compiler.untuned import first_choice
 from ansorlite.cost_model.examples import describe
 from ansorlite.cost_model.model import CostModel
@@ -20,6 +19,7 @@ from ansorlite.plan.target import TARGETS
 from ansorlite.runtime.build import build
 from ansorlite.sketches.space import Space
 from support import stand_ins
+from support.building import program_of
 from support.graphs import by_onnxruntime, model_of, normal, relative_error
 
 H100 = TARGETS["h100"]
@@ -29,8 +29,8 @@ def test_the_first_choice_is_predicted_to_beat_a_thousand_draws_or_nearly():
     model, random = CostModel.on(H100), Random(1)
     for task in al.tasks.matmul(640, 1280, 320), al.tasks.softmax(999, 640):
         space = Space(task.definition, H100)
-        chosen = first_choice(model, Log(), space)
-        assert chosen.schedule == first_choice(model, Log(), space).schedule
+        chosen = first_choice(model, Database(space.target), space)
+        assert chosen.schedule == first_choice(model, Database(space.target), space).schedule
         rivals = [chosen, space.candidate(), *(space.sample(random) for _ in range(1000))]
         own, default, *drawn = model.costs([describe(rival.nest) for rival in rivals])
         assert own <= min(default, 1.03 * np.min(drawn))
@@ -43,7 +43,7 @@ def test_compile_takes_it_where_the_model_was_trained_and_else_the_default():
     for name, is_default in ("h100", False), ("a100", True):
         space = Space(task.definition, TARGETS[name], chained=True)
         model = al.compile(file, precision="fp16", device="cpu", target=name)
-        choice = first_choice(CostModel.on(TARGETS[name]), Log(), space)
+        choice = first_choice(CostModel.on(TARGETS[name]), Database(space.target), space)
         assert model.sources == [choice.spec.source]
         assert (choice.schedule == space.candidate().schedule) == is_default
         assert relative_error(model.run(x)["y"], by_onnxruntime(file, x)["y"]) < 2e-3
@@ -52,14 +52,15 @@ def test_compile_takes_it_where_the_model_was_trained_and_else_the_default():
 @pytest.mark.parametrize(("block_k", "spills"), [(64, True), (16, False)])
 def test_a_guess_gives_way_to_the_default_only_if_it_spills(monkeypatch, block_k, spills):
     x, w = {"x": (32, 128, 28, 28)}, {"w": normal(128, 128, 3, 3)}
-    program = open_network(model_of("y = Conv<pads=[1,1,1,1]>(x, w)", x, weights=w)).program
+    program = program_of(model_of("y = Conv<pads=[1,1,1,1]>(x, w)", x, weights=w))
     space = Space(program.calls[0].definition, H100, chained=True)
     knobs = {"block_m": 32, "block_n": 64, "block_k": block_k, "warps": 2}
     guess = space.candidate(space.candidate().schedule.changed(**knobs))
-    monkeypatch.setattr("ansorlite.compiler.building.first_choice", lambda *_: guess)
-    (launch,) = planned(program, H100, Log()).launches
+    monkeypatch.setattr("ansorlite.compiler.pipeline.first_choice", lambda *_: guess)
+    monkeypatch.setattr("ansorlite.runtime.machine.Machine.has_gpu", True)
+    (chosen,) = pipeline_for("cpu", "h100", None).choose(program).candidates
     assert (build(guess.spec, 90).spilled_bytes > 100) == spills
-    assert launch.schedule == (space.candidate() if spills else guess).schedule
+    assert chosen.schedule == (space.candidate() if spills else guess).schedule
 
 
 @pytest.mark.parametrize("precision", ["tf32", "fp32"])
@@ -69,7 +70,9 @@ def test_a_guess_for_wide_operands_neither_transposes_its_weights_nor_spills(pre
     text = [f"{y}0 = Conv<pads=[1,1,1,1]>({x}, w, b)\n{y} = Relu({y}0)" for x, y in layers]
     file = model_of("\n".join(text), x, weights=w)
     for task in al.extract_tasks(file, precision=precision):
-        guess = first_choice(CostModel.on(H100), Log(), Space(task.definition, H100, chained=True))
+        guess = first_choice(
+            CostModel.on(H100), Database(H100), Space(task.definition, H100, chained=True)
+        )
         # Hopper's tensor cores read tf32 only along k, and plain threads read along the columns.
         assert guess.schedule.knobs.get("weights_along_k") is not (precision == "fp32")
         assert build(guess.spec, 90).spilled_bytes <= 64
@@ -92,7 +95,7 @@ def test_relatives_are_near_in_shape_and_of_one_kind_and_survive_a_filtered_read
     nearest = logged(log, al.tasks.matmul(320, 256, 256), [9.0, 4.0, 10.0])
     logged(log, task, [1.0])
     for each in log, Log(log.path), Log(log.path, tasks={task.key}):
-        assert borrowed(each, Space(task.definition, H100)) == [nearest, further]
+        assert Database(H100, each).transfers(Space(task.definition, H100)) == [nearest, further]
 
 
 def test_a_search_tries_its_nearest_relatives_best_right_after_the_default(
@@ -110,7 +113,7 @@ def test_a_search_tries_its_nearest_relatives_best_right_after_the_default(
 def test_a_run_has_its_workers_judge_the_guess_for_a_task_without_trials(monkeypatch, fate):
     task, real = al.tasks.softmax(999, 640), stand_ins.PretendBuilder.build
     space = Space(task.definition, H100)
-    guess = first_choice(CostModel.on(H100), Log(), space)
+    guess = first_choice(CostModel.on(H100), Database(space.target), space)
     assert guess.schedule != space.candidate().schedule
 
     def built(self, spec, *rest):

@@ -19,7 +19,6 @@ from ansorlite.plan.log import Log, read
 from ansorlite.plan.records import Record
 from ansorlite.plan.target import TARGETS
 from ansorlite.search.evolution import Evolution
-from ansorlite.search.options import Options
 from ansorlite.sketches.space import Space
 from benchmarks import collect, corpus
 from benchmarks.cost_model import MEASUREMENTS, scores
@@ -115,7 +114,7 @@ def test_an_architecture_that_the_shipped_model_never_saw_gets_the_estimate():
         row = describe(
             Space(al.tasks.matmul(512, 512, 512).definition, TARGETS[name]).candidate().nest
         )
-        (predicted,) = Options().model_for(TARGETS[name]).predict_us([row])
+        (predicted,) = CostModel.on(TARGETS[name]).predict_us([row])
         assert math.isclose(predicted, math.exp(row[0]), rel_tol=1e-5) != is_known
 
 

@@ -12,10 +12,10 @@ import numpy as np
 import pytest
 
 import ansorlite as al
-from ansorlite.compiler.network import open_network
 from ansorlite.plan.schedule import Schedule
 from ansorlite.plan.target import TARGETS
 from ansorlite.sketches.space import Space
+from support.building import program_of
 from support.graphs import model_of, normal
 
 PINS = Path(__file__).with_name("digests.json")
@@ -32,16 +32,16 @@ CATALOGUE = {
 _JOINED = "a = MatMul(x, w); b = Tanh(x); c = Concat<axis=1>(a, b); y = MatMul(c, v)"
 _WEIGHTS = {"w": normal(64, 32), "v": normal(96, 16)}
 NETWORKS = {
-    "tiny": lambda: open_network("tiny", precision="fp16"),
-    "joined": lambda: open_network(
+    "tiny": lambda: program_of("tiny", precision="fp16"),
+    "joined": lambda: program_of(
         model_of(_JOINED, {"x": (128, 64)}, "y", _WEIGHTS), precision="tf32"
     ),
-    "ranged": lambda: open_network(
+    "ranged": lambda: program_of(
         model_of("a = MatMul(x, w); y = Softmax(a)", {"x": ("n", 64)}, "y", _WEIGHTS),
         shapes={"n": (1, 1024)},
         precision="bf16",
     ),
-    "embedding": lambda: open_network(
+    "embedding": lambda: program_of(
         model_of("y = Gather(w, ids)", {"ids": np.zeros(40, np.int64)}, "y", _WEIGHTS)
     ),
 }
@@ -50,7 +50,7 @@ NETWORKS = {
 def keys_and_definitions(name):
     if name in CATALOGUE:
         return None, [CATALOGUE[name]().definition]
-    program = NETWORKS[name]().program
+    program = NETWORKS[name]()
     return program.key, list(program.weights)
 
 

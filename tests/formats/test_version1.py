@@ -3,10 +3,14 @@
 from pathlib import Path
 
 import numpy as np
+import pytest
 import torch
 
 import ansorlite as al
+from ansorlite.compiler.rebuilding import renew_kernels
 from ansorlite.plan.log import Log
+from ansorlite.runtime import archive
+from ansorlite.runtime.build import build, races
 from support.graphs import normal
 
 HERE = Path(__file__).parent
@@ -44,3 +48,28 @@ def test_a_saved_model_that_is_shared_with_onnxruntime(device):
 def test_a_cost_model_still_predicts_the_task_that_it_was_trained_on():
     trials = al.logged_trials(HERE / "version1.jsonl", cost_model=HERE / "version1.ubj")
     assert 0.7 < trials["predicted_us"][0] / trials["measured_us"][0] < 1.4
+
+
+def test_a_saved_model_with_a_racing_kernel_gets_a_safe_one():
+    package = archive.load(HERE / "version1-racing.ansor")
+    (binary,), (old,) = package.binaries.values(), package.plan.launches
+    assert races(binary.cubin) and not package.is_checked_for(package.plan.target)
+    with pytest.warns(UserWarning, match="1 outdated kernel"):
+        renewed = renew_kernels(package, "it")
+    (new,) = renewed.plan.launches
+    assert new.schedule == old.schedule and not renewed.binaries
+    assert not races(build(new.spec, 90).cubin)
+
+
+@pytest.mark.gpu
+def test_that_model_gives_the_right_bits_every_time():
+    with pytest.warns(UserWarning, match="outdated kernel|rebuilding"):
+        model = al.load(HERE / "version1-racing.ansor")
+    x = torch.randint(-4, 5, (16384, 512), device="cuda").float()
+    wanted = x.double() @ ((torch.arange(512 * 128).view(512, 128) % 7 - 3) / 16).to(x).double()
+    assert all(torch.equal(model(x), wanted.float()) for _ in range(500))
+
+
+def test_a_log_with_nodes_that_were_kept_in_fp32():
+    (record,) = Log(HERE / "version1-precision.jsonl").precisions.values()
+    assert [node for node, _ in record.widened] == ["r"]

@@ -5,11 +5,9 @@ from random import Random
 import numpy as np
 import pytest
 
-import ansorlite as al
-from ansorlite.compiler.assembly import plan_of, spaces_of
-from ansorlite.compiler.machine import machine_for
-from ansorlite.compiler.network import open_network
 from ansorlite.runtime.archive import Package
+from ansorlite.runtime.machine import machine_for
+from support.building import model_from, plan_of, program_of, spaces_of
 from support.graphs import by_onnxruntime, ints, model_of, normal
 
 #: Later seeds also draw operators of several passes.
@@ -113,7 +111,7 @@ class Grower:
 def test_a_random_graph_matches_onnxruntime(seed):
     grower = Grower(seed)
     file = grower.grown(9)
-    program = open_network(file).program
+    program = program_of(file)
     machine = machine_for("cpu", "h100" if seed % 2 else None, untuned=True)
     spaces = spaces_of(program, machine.target)
 
@@ -124,7 +122,7 @@ def test_a_random_graph_matches_onnxruntime(seed):
     plan = plan_of(
         program, machine.target, [quick(spaces[call.definition]) for call in program.calls]
     )
-    got = al.Model(Package(plan, {}), machine).run(grower.inputs)
+    got = model_from(Package(plan, {}), machine).run(grower.inputs)
     for name, expected in by_onnxruntime(file, grower.inputs).items():
         scale = np.abs(expected).max() + 1
         np.testing.assert_allclose(

@@ -5,13 +5,13 @@ import numpy as np
 import pytest
 
 import ansorlite as al
-from ansorlite.compiler.assembly import plan_of
-from ansorlite.compiler.machine import machine_for
 from ansorlite.ir.definition import Definition
 from ansorlite.ir.graph import Program
 from ansorlite.runtime.archive import Package
+from ansorlite.runtime.machine import machine_for
 from ansorlite.sketches.space import Space
 from support import zoo
+from support.building import model_from, plan_of
 
 d = al.define
 
@@ -96,6 +96,6 @@ def test_conditions_count_as_numbers_and_integers_stay_exact():
     plan = plan_of(
         Program.of(definition), machine.target, [Space(definition, machine.target).candidate()]
     )
-    got = al.Model(Package(plan, {}), machine)(np.float32([-2, 1, 3, 4]), np.full(4, 2**26 + 1))
+    got = model_from(Package(plan, {}), machine)(np.float32([-2, 1, 3, 4]), np.full(4, 2**26 + 1))
     expected = [3, 0.75, [3 * (2**26 + 1) ** 2] * 4, [0, 0.5, 3, 4], [True] * 4]
     assert [each.tolist() for each in got] == expected

@@ -3,11 +3,11 @@
 import pytest
 
 import ansorlite as al
-from ansorlite.compiler.machine import machine_for
 from ansorlite.ir import dtypes
 from ansorlite.ir.expr import position
 from ansorlite.measure.bench import Bench
 from ansorlite.runtime.build import build
+from ansorlite.runtime.machine import machine_for
 from ansorlite.sketches.space import Space
 
 d = al.define

@@ -92,7 +92,7 @@ def test_the_cluster_says_which_gpu_is_tuned_for_and_must_keep_one(nodes, monkey
         if status.trials and node.any_processes_alive():
             nodes.kill(node)
 
-    monkeypatch.setattr("ansorlite.search.single.Limits", lambda *_: Limits(unstaffed_seconds=2))
+    monkeypatch.setattr("ansorlite.search.settings.Settings.limits", Limits(unstaffed_seconds=2))
     with pytest.raises(al.Error, match="has had no NVIDIA A100"), pytest.warns(UserWarning):
         al.auto_schedule(task, progress=progress, **options)
 

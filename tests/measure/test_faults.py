@@ -11,13 +11,13 @@ import torch
 import ansorlite as al
 from ansorlite.measure.bench import STRAY, Bench
 from ansorlite.measure.limits import Limits
-from ansorlite.measure.workers import hired
+from ansorlite.measure.workers import worker_pool
 from ansorlite.plan.kernel import Binary
 from ansorlite.plan.schedule import Schedule
 from ansorlite.plan.target import TARGETS
 from ansorlite.runtime import build
-from ansorlite.runtime.device import open_device
 from ansorlite.runtime.interpreter import Interpreter
+from ansorlite.runtime.machine import open_device
 from ansorlite.sketches.space import Space
 from support.processes import is_running
 
@@ -55,7 +55,7 @@ def test_a_compiler_that_segfaults_hangs_eats_memory_or_is_killed(ray, tmp_path)
             workers.advance()
         return [len((tmp_path / name).read_text()) for name in names]
 
-    with hired(H100, [], Limits(build_timeout=1, compiler_mb=1000)) as workers:
+    with worker_pool(H100, [], Limits(build_timeout=1, compiler_mb=1000)) as workers:
         assert [tries(workers, name) for name in faults] == [[2]] * 5 + [[1]]
         # Queued behind another's fault, a job may begin once more on the worker that is replaced.
         assert min(tries(workers, "segfaults", "killed", "sound")[:-1]) >= 2
@@ -141,7 +141,7 @@ def test_wrong_straying_faulting_hung_and_greedy_kernels_cost_only_themselves(ra
     ]
     greedy = replace(good, partial_bytes=4 * torch.cuda.mem_get_info()[1])
     results = []
-    with hired(target, [0], Limits(run_timeout=8, workspace_mb=1e9)) as workers:
+    with worker_pool(target, [0], Limits(run_timeout=8, workspace_mb=1e9)) as workers:
         for spec in *(replace(good, source=source) for source in sources), greedy, good:
             workers.trial(SOFTMAX, spec, results.append)
             while workers.unfinished:

@@ -12,7 +12,7 @@ from ansorlite.measure.bench import Bench
 from ansorlite.measure.oracle import Oracle
 from ansorlite.measure.samples import sample_inputs
 from ansorlite.plan.target import TARGETS
-from ansorlite.runtime.device import open_device
+from ansorlite.runtime.machine import open_device
 from ansorlite.sketches.space import Space
 from support import zoo
 

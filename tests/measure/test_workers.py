@@ -11,7 +11,7 @@ import ansorlite as al
 from ansorlite.measure.builder import Builder
 from ansorlite.measure.limits import Limits
 from ansorlite.measure.pool import Failure, Job, Pool, SetUp, advance
-from ansorlite.measure.workers import hired
+from ansorlite.measure.workers import worker_pool
 from ansorlite.plan.kernel import toolchain
 from ansorlite.plan.target import TARGETS
 from ansorlite.runtime import build
@@ -53,7 +53,7 @@ def test_builds_are_cached_and_failures_say_why(ray, monkeypatch):
     target = TARGETS["h100"]
     good = Space(al.tasks.matmul(64, 64, 256).definition, target).candidate().spec
     bad, results = replace(good, source=good.source.replace("tl.dot", "tl.no_such_thing")), []
-    with hired(replace(target, shared_memory=64), []) as workers:
+    with worker_pool(replace(target, shared_memory=64), []) as workers:
         for spec in good, bad:
             workers.build(spec, results.append, patience=5)
             while workers.unfinished:

@@ -16,6 +16,7 @@ from random import Random
 import pytest
 
 import ansorlite as al
+from ansorlite.plan.launching import PLAIN
 from ansorlite.plan.log import Log, line_of, read
 from ansorlite.plan.records import NetworkRecord, Record
 from ansorlite.plan.schedule import Schedule
@@ -29,7 +30,7 @@ TRIAL = Record(
 RECORDS = [
     TRIAL,
     replace(TRIAL, kernel="l", outcome="wrong", times_us=(), message='{"ansorlite":1}'),
-    NetworkRecord("net", "card", "triton-3", (SCHEDULE,), ("k",), (9.5,)),
+    NetworkRecord("net", "card", "triton-3", (SCHEDULE,), ("k",), (9.5,), (PLAIN,)),
 ]
 LINES = [line_of(record).encode() for record in RECORDS]
 TEXT = b"".join(LINES)

@@ -5,6 +5,7 @@ from dataclasses import replace
 import pytest
 
 import ansorlite as al
+from ansorlite.plan.launching import PLAIN
 from ansorlite.plan.log import Log
 from ansorlite.plan.records import NetworkRecord, Record
 from ansorlite.plan.schedule import Schedule
@@ -26,7 +27,7 @@ def path(tmp_path):
 
 
 def test_records_come_back_as_they_were_written(path):
-    network = NetworkRecord("digest", "a card", "triton-3", (SCHEDULE,), ("k1",), (9.5,))
+    network = NetworkRecord("digest", "a card", "triton-3", (SCHEDULE,), ("k1",), (9.5,), (PLAIN,))
     before = path.read_text()
     Log(path).append(network)
     assert path.read_text().startswith(before)

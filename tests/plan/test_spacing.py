@@ -30,7 +30,7 @@ def test_an_untuned_network_is_spaced_and_stays_so_when_saved(device, tmp_path):
     target = "h100" if device == "cpu" else None
     al.compile(NETWORK, precision="fp16", device=device, target=target).save(tmp_path / "m.ansor")
     model = al.load(tmp_path / "m.ansor", device=device)
-    assert {launch.spaced for launch in model._package.plan.launches} == {True}
+    assert {launch.flags.spaced for launch in model.executable.package.plan.launches} == {True}
     assert relative_error(model.run(X)["y"], by_onnxruntime(NETWORK, X)["y"]) < 5e-3
 
 
@@ -43,7 +43,7 @@ def test_the_driver_agrees_on_how_many_programs_fit():
 
     card = gpu(torch.cuda.current_device())
     model = al.compile(model_of("y = Neg(x)", {"x": normal(4096)}))
-    (binary,) = model._package.binaries.values()
+    (binary,) = model.executable.package.binaries.values()
     function, fitting = card.function(binary), driver.cuOccupancyMaxActiveBlocksPerMultiprocessor
     assert function.occupancy > 2
     for share in range(1, function.occupancy):

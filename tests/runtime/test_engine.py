@@ -2,20 +2,19 @@
 
 import weakref
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
 
 import numpy as np
 import pytest
 import torch
 
 import ansorlite as al
-from ansorlite.compiler.assembly import assemble, plan_of
-from ansorlite.compiler.machine import machine_for
-from ansorlite.compiler.network import open_network
-from ansorlite.ir.graph import Buffer, Program
-from ansorlite.plan.plan import If, capacity
+from ansorlite.compiler.assembly import build_package
+from ansorlite.ir.graph import Program
+from ansorlite.plan.plan import capacity
+from ansorlite.runtime.machine import machine_for
 from ansorlite.sketches.space import Space
 from support import zoo
+from support.building import model_from, plan_of, program_of
 from support.graphs import model_of, normal
 
 d = al.define
@@ -27,7 +26,7 @@ def plan_for(task, machine):
 
 
 def saved_and_loaded(plan, machine, device, folder):
-    al.Model(assemble(plan, machine), machine).save(folder / "model.ansor")
+    model_from(build_package(plan, machine), machine).save(folder / "model.ansor")
     return al.load(folder / "model.ansor", device=device)
 
 
@@ -54,27 +53,8 @@ def test_one_kernel_writes_two_outputs(device, tmp_path):
     np.testing.assert_allclose(centred, x - x.mean(1, keepdims=True), atol=1e-6)
 
 
-def test_a_plan_branches_on_what_a_kernel_computed(device, tmp_path):
-    machine, x = machine_for(device, None), d.placeholder((20,))
-
-    def launch(result, source, target):
-        (step,) = plan_for(al.tasks.define([x], result), machine).steps
-        return replace(step, inputs=(source,), outputs=(target,))
-
-    steps = (
-        launch(x.sum() > 0, "x", "positive"),
-        If("positive", (launch(x * 2, "x", "z"),), (launch(-x, "x", "t"), launch(x + 5, "t", "z"))),
-        launch(x * x, "z", "y"),
-    )
-    buffers = dict.fromkeys("xtzy", Buffer((20,), "float32")) | {"positive": Buffer((), "bool")}
-    plan = replace(plan_for(al.tasks.define([x], -x), machine), buffers=buffers, steps=steps)
-    model, values = saved_and_loaded(plan, machine, device, tmp_path), abs(normal(20))
-    np.testing.assert_allclose(model(values), (2 * values) ** 2, rtol=1e-6)
-    np.testing.assert_allclose(model(-values), (values + 5) ** 2, rtol=1e-6)
-
-
 def test_buffers_share_memory_but_never_while_both_are_live():
-    program, machine = open_network("resnet18").program, machine_for("cpu", "h100")
+    program, machine = program_of("resnet18"), machine_for("cpu", "h100")
     default = Space(program.calls[-1].definition, machine.target).candidate()
     plan = plan_of(program, machine.target, [default] * len(program.calls))
     sizes = {name: capacity(plan.buffers[name]) for name in plan.offsets}
@@ -96,7 +76,7 @@ def test_kernels_follow_the_callers_tensors_wherever_they_lie(descriptors, devic
     space = Space(task.definition, machine.target, chained=True)
     chosen = space.candidate(space.candidate().schedule.changed(descriptors=descriptors))
     plan = plan_of(Program.of(task.definition), machine.target, [chosen])
-    model = al.Model(assemble(plan, machine), machine)
+    model = model_from(build_package(plan, machine), machine)
     store = torch.randint(-3, 4, (12 * 4096 + 8,), device=device).half()
     starts = [*range(0, 12 * 4096, 4096), 1, 8]
     matrices = [store[start : start + 4096].view(64, 64) for start in starts]

@@ -9,7 +9,7 @@ import torch
 from triton.runtime.interpreter import interpreter_builder
 
 import ansorlite as al
-from ansorlite.compiler.assembly import retargeted
+from ansorlite.compiler.rebuilding import print_for
 from ansorlite.measure.bench import Bench, Measurement
 from ansorlite.plan.kernel import toolchain
 from ansorlite.plan.log import Log
@@ -17,7 +17,7 @@ from ansorlite.plan.records import Record
 from ansorlite.plan.schedule import Schedule
 from ansorlite.plan.target import TARGETS
 from ansorlite.runtime.build import build
-from ansorlite.runtime.device import open_device
+from ansorlite.runtime.machine import open_device
 from ansorlite.sketches.space import Space
 from ansorlite.tasks.workloads import WORKLOADS
 from support import stand_ins
@@ -127,7 +127,7 @@ def test_a_network_takes_a_rule_and_what_lacks_the_rule_says_so(pretending, tmp_
     model.save(tmp_path / "net.ansor")
     assert al.load(tmp_path / "net.ansor", device="cpu").sources == model.sources
     with pytest.warns(UserWarning, match="the rule 'reversing' made some"):
-        (moved,) = retargeted(model._package.plan, TARGETS["a100"]).launches
+        (moved,) = print_for(model.executable.package.plan, TARGETS["a100"]).launches
     assert Bench(task.definition, open_device("cpu")).check(moved.spec, None) is None
 
 

@@ -94,7 +94,7 @@ def test_libraries_need_a_gpu_to_compete_and_a_log_to_be_compiled_in(monkeypatch
     with pytest.raises(al.Error, match="give the log"):
         al.compile(FILE, vendor=True, device="cpu")
     stand_ins.pretend_everything(monkeypatch)
-    monkeypatch.setattr("ansorlite.compiler.machine.Machine.has_gpu", False)
+    monkeypatch.setattr("ansorlite.runtime.machine.Machine.has_gpu", False)
     with pytest.warns(UserWarning, match="cannot compete without a GPU"):
         kernel = al.auto_schedule(al.tasks.matmul(32, 32, 32), 1, vendor=True, device="cpu")
     assert "@triton.jit" in kernel.source

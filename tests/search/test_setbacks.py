@@ -55,10 +55,10 @@ def test_without_memory_for_any_check_only_a_network_goes_on(pretending, monkeyp
     options, devices = pretending(prepare=prepare), []
     monkeypatch.setattr("ansorlite.measure.oracle.Oracle.__init__", prepare)
     is_first = property(lambda self: devices.append(self.device) or self.device is devices[0])
-    monkeypatch.setattr("ansorlite.compiler.machine.Machine.has_gpu", is_first)
+    monkeypatch.setattr("ansorlite.runtime.machine.Machine.has_gpu", is_first)
     with pytest.warns(UserWarning, match="cannot be tuned|too little free memory"):
         model = al.tune_network(FILE, trials=2, precision="fp16", **options)
-    assert (model._package.checked_on, model.report.error < 5e-3) == (None, True)
+    assert (model.executable.package.checked_on, model.report.error < 5e-3) == (None, True)
     devices.clear()
     with pytest.raises(al.Error, match="too little free memory"), pytest.warns(UserWarning):
         al.auto_schedule(al.tasks.softmax(4, 8), 1, **options)
@@ -129,7 +129,7 @@ def test_ctrl_c_inside_the_network_keeps_what_was_chosen_there(pretending):
 
 def test_without_a_gpu_a_stopped_run_has_a_result_too(pretending, monkeypatch):
     pretending()
-    monkeypatch.setattr("ansorlite.compiler.machine.Machine.has_gpu", False)
+    monkeypatch.setattr("ansorlite.runtime.machine.Machine.has_gpu", False)
 
     def stop(trial):
         raise KeyboardInterrupt

@@ -21,12 +21,12 @@ FILE = model_of("a = MatMul(x, w); y = Relu(a)", X, weights={"w": normal(64, 64)
 SCRIPT = """
 import sys, pytest
 from ansorlite.cli import main
-from ansorlite.search.options import Options
+from ansorlite.search.run import Run
 from support import stand_ins
 
 stand_ins.pretend_to_have_a_gpu(pytest.MonkeyPatch())
-note = Options.note
-Options.note = lambda self, *given: (note(self, *given), print("trial", file=sys.stderr))
+note = Run.add_trial
+Run.add_trial = lambda self, *given: (note(self, *given), print("trial", file=sys.stderr))
 main.main()
 """
 
@@ -84,5 +84,5 @@ def test_a_killed_run_resumes_and_a_stopped_one_saves_its_best(tmp_path):
     assert network["tasks"][0]["after_us"] == best.latency_us
     assert (network["after_us"], network["error"]) == (None, None)
     model = al.load(tmp_path / "net.ansor", device="cpu")
-    assert set(model._package.binaries) == {best.kernel}
+    assert set(model.executable.package.binaries) == {best.kernel}
     assert relative_error(model.run(X)["y"], by_onnxruntime(FILE, X)["y"]) < 5e-3

@@ -104,7 +104,7 @@ def test_fusions_and_tracks_are_taken_where_they_measure_faster(quickly, tmp_pat
 
 
 def spacing(plan):
-    return "".join(str(int(launch.spaced)) for launch in plan.launches)
+    return "".join(str(int(launch.flags.spaced)) for launch in plan.launches)
 
 
 @pytest.mark.parametrize("fastest", ["111", "000", "101", "001"])
@@ -116,10 +116,12 @@ def test_launches_are_spaced_where_that_measures_faster(fastest, monkeypatch, tm
     stand_ins.pretend_everything(monkeypatch, time_networks=time_networks)
     log = tmp_path / "log.jsonl"
     options = {"precision": "fp16", "log": log, "device": "cpu"}
-    assert spacing(al.tune_network(NETWORK, trials=40, **options)._package.plan) == fastest
-    assert spacing(al.compile(NETWORK, **options)._package.plan) == fastest
+    assert (
+        spacing(al.tune_network(NETWORK, trials=40, **options).executable.package.plan) == fastest
+    )
+    assert spacing(al.compile(NETWORK, **options).executable.package.plan) == fastest
     log.write_text(log.read_text().replace('"spaced":', '"unknown":'))  # A record may lack it.
-    assert spacing(al.compile(NETWORK, **options)._package.plan) == "000"
+    assert spacing(al.compile(NETWORK, **options).executable.package.plan) == "000"
 
 
 def test_a_launch_is_unspaced_together_with_the_fused_one_that_follows_it(monkeypatch):
@@ -134,7 +136,7 @@ def test_a_launch_is_unspaced_together_with_the_fused_one_that_follows_it(monkey
     weights = {"u": normal(64, 64) / 8, "w": normal(64, 16)}
     file = model_of(text, {"x": (32, 64)}, "y, z", weights)
     options = {"task_scheduler": "round-robin", "precision": "fp16", "device": "cpu"}
-    assert spacing(al.tune_network(file, trials=90, **options)._package.plan) == "001"
+    assert spacing(al.tune_network(file, trials=90, **options).executable.package.plan) == "001"
 
 
 def test_a_time_counts_only_for_the_source_that_it_was_taken_on(monkeypatch, tmp_path):
@@ -182,11 +184,12 @@ def test_a_model_tuned_without_the_gpu_loads_on_it(ray, tmp_path):
     assert relative_error(got["y"], by_onnxruntime(NETWORK, X)["y"]) < 5e-3
 
 
-def test_a_network_that_overflows_its_precision_is_refused(ray):
+def test_a_network_that_overflows_its_precision_keeps_that_result_wide(ray):
     weights = {"w": normal(64, 64) * 1e4, "v": normal(64, 64)}
-    model = model_of("a = MatMul(x, w); y = MatMul(a, v)", X, weights=weights)
-    with pytest.raises(al.Error, match="differs from onnxruntime"):
-        al.tune_network(model, trials=0, precision="fp16", device="cpu")
+    file = model_of("a = MatMul(x, w); y = MatMul(a, v)", X, weights=weights)
+    model = al.tune_network(file, trials=0, precision="fp16", device="cpu")
+    assert "a" in model.report.kept_fp32
+    assert relative_error(model.run(X)["y"], by_onnxruntime(file, X)["y"]) < 5e-3
 
 
 @pytest.mark.parametrize(

@@ -9,17 +9,17 @@ import pytest
 import torch
 
 import ansorlite as al
-from ansorlite.compiler.assembly import assemble, plan_of
-from ansorlite.compiler.machine import machine_for
+from ansorlite.compiler.assembly import build_package
 from ansorlite.frontend.operators.products import attention, matmul
 from ansorlite.ir.graph import Program
 from ansorlite.measure.bench import Bench
 from ansorlite.plan.schedule import Schedule
 from ansorlite.plan.target import TARGETS
 from ansorlite.runtime.build import build, compile_with_triton
-from ansorlite.runtime.device import open_device
+from ansorlite.runtime.machine import machine_for, open_device
 from ansorlite.sketches.space import Space
 from support import zoo
+from support.building import plan_of
 
 H100 = TARGETS["h100"]
 
@@ -35,7 +35,7 @@ def untuned(task, device):
     machine = machine_for(device, None)
     default = Space(task.definition, machine.target).candidate()
     plan = plan_of(Program.of(task.definition), machine.target, [default])
-    return al.Kernel(assemble(plan, machine, chained=False), machine)
+    return al.Kernel(build_package(plan, machine, chained=False), machine)
 
 
 def body(spec):

@@ -8,7 +8,7 @@ from ansorlite.measure.bench import Bench
 from ansorlite.plan.schedule import Schedule
 from ansorlite.plan.target import INTERPRETER, TARGETS
 from ansorlite.runtime.build import build
-from ansorlite.runtime.device import open_device
+from ansorlite.runtime.machine import open_device
 from ansorlite.sketches.space import Space
 from support import zoo
 

@@ -5,12 +5,10 @@ import pytest
 import torch
 
 import ansorlite as al
-from ansorlite.compiler.assembly import assemble, plan_of, spaces_of
-from ansorlite.compiler.machine import machine_for
-from ansorlite.compiler.network import open_network
 from ansorlite.plan.target import TARGETS
-from ansorlite.runtime.archive import Package
+from ansorlite.runtime.machine import machine_for
 from ansorlite.sketches.space import Space
+from support.building import plan_of, program_of, runnable, spaces_of
 from support.graphs import by_onnxruntime, model_of, normal, relative_error
 
 QKV = "q = MatMul(x, w); k = MatMul(x, u); a = Transpose<perm=[0,2,1]>(k); y = MatMul(q, a)"
@@ -47,12 +45,12 @@ LIMITS = {"fp32": 1e-5, "tf32": 3e-3, "fp16": 3e-3, "bf16": 3e-2}
 
 def with_libraries(file, precision, device):
     """The model in which a library does all that one can."""
-    program, machine = open_network(file, precision=precision).program, machine_for(device, None)
+    program, machine = program_of(file, precision=precision), machine_for(device, None)
     spaces = spaces_of(program, machine.target)
     own = (spaces[call.definition] for call in program.calls)
     chosen = [next(iter(space.libraries.values()), space.candidate()) for space in own]
     plan = plan_of(program, machine.target, chosen)
-    return al.Model(assemble(plan, machine) if machine.has_gpu else Package(plan, {}), machine)
+    return runnable(plan, machine)
 
 
 def file_and_inputs(body, shapes):

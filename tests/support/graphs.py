@@ -45,7 +45,7 @@ def run(body, inputs, outputs="y", weights=None, opset=17, **options):
 
 def launches_of(model):
     """Of a model that depends on values, those that its runs have needed."""
-    return [launch for package in model._packages for launch in package.plan.launches]
+    return [launch for package in model.executable.packages for launch in package.plan.launches]
 
 
 def agrees(body, inputs, outputs="y", weights=None, opset=17, expected=None, tolerance=2e-5):

@@ -6,13 +6,13 @@ from contextlib import nullcontext
 from dataclasses import replace
 from types import SimpleNamespace
 
-import ansorlite as al
-from ansorlite.compiler.machine import machine_for
 from ansorlite.measure.bench import Measurement
 from ansorlite.measure.pool import Failure
 from ansorlite.plan.kernel import Binary, toolchain
 from ansorlite.plan.target import TARGETS
 from ansorlite.runtime.archive import Package
+from ansorlite.runtime.machine import machine_for
+from support.building import model_from
 
 
 def made_up_us(spec):
@@ -48,7 +48,7 @@ class PretendRunner:
 
     def run_network(self, plan, binaries):
         package = Package(replace(plan, constants=self.constants), {})
-        return al.Model(package, machine_for("cpu", None)).run(self.inputs)
+        return model_from(package, machine_for("cpu", None)).run(self.inputs)
 
     def time_networks(self, versions, binaries, rounds):
         """Inside the network, kernels that prefetch gain what they never do alone."""
@@ -71,8 +71,8 @@ def in_network_us(spec):
 
 def pretend_to_have_a_gpu(monkeypatch):
     monkeypatch.setattr("ansorlite.measure.workers.Runner", PretendRunner)
-    monkeypatch.setattr("ansorlite.compiler.machine.Machine.has_gpu", True)
-    monkeypatch.setattr("ansorlite.compiler.machine.Machine.gpus", lambda *_: [0])
+    monkeypatch.setattr("ansorlite.runtime.machine.Machine.has_gpu", True)
+    monkeypatch.setattr("ansorlite.runtime.machine.Machine.gpus", lambda *_: [0])
 
 
 class _Raised(Exception):

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import ansorlite as al
-from ansorlite.compiler.network import open_network
+from support.building import program_of
 from support.graphs import by_onnxruntime, integers, ints, launches_of, model_of, normal
 
 X = {"x0": normal(1, 20, 2, 6)}
@@ -49,7 +49,7 @@ def test_a_chain_is_right_and_its_kernels_are_short(name, device):
 @pytest.mark.parametrize("name", LINKS)
 def test_formulas_grow_in_step_with_a_chain(name):
     def length(count):
-        calls = open_network(chain_of(LINKS[name], count)).program.calls
+        calls = program_of(chain_of(LINKS[name], count)).calls
         return sum(len(str(call.definition)) for call in calls)
 
     assert length(96) < 4 * length(32)

@@ -8,13 +8,12 @@ import pytest
 import torch
 
 import ansorlite as al
-from ansorlite.compiler.assembly import assemble, plan_of, spaces_of
-from ansorlite.compiler.machine import machine_for
-from ansorlite.compiler.network import open_network
+from ansorlite.compiler.assembly import build_package
 from ansorlite.measure.bench import Bench
 from ansorlite.runtime.build import build
-from ansorlite.runtime.device import open_device
+from ansorlite.runtime.machine import machine_for, open_device
 from ansorlite.sketches.space import Space
+from support.building import model_from, plan_of, program_of, spaces_of
 from support.graphs import by_onnxruntime, model_of, normal, relative_error
 
 IMAGE = {"x": normal(2, 16, 6, 6)}
@@ -60,31 +59,33 @@ FUSIONS = {
 }
 
 
-def program_of(body):
+def program_and_answer(body):
     file = model_of(body, IMAGE, weights=WEIGHTS)
-    return open_network(file, precision="fp16").program, by_onnxruntime(file, IMAGE)["y"]
+    return program_of(file, precision="fp16"), by_onnxruntime(file, IMAGE)["y"]
 
 
-def model_from(program, device, tracks=1, fused=False):
+def model_with(program, device, tracks=1, fused=False):
     machine = machine_for(device, None)
     spaces = spaces_of(program, machine.target)
     chosen = [spaces[call.definition].candidate() for call in program.calls]
     for number, fusion in program.fusions.items() if fused else ():
         chosen[number] = Space(fusion.call.definition, machine.target, chained=True).candidate()
-    return al.Model(assemble(plan_of(program, machine.target, chosen, tracks), machine), machine)
+    return model_from(
+        build_package(plan_of(program, machine.target, chosen, tracks), machine), machine
+    )
 
 
 @pytest.mark.parametrize("name", JOINS)
 def test_a_concatenation_of_results_has_no_kernel_of_its_own(name, device):
     body, kernels = JOINS[name]
-    program, expected = program_of(PIECES + body)
-    model = model_from(program, device)
+    program, expected = program_and_answer(PIECES + body)
+    model = model_with(program, device)
     assert len(model.sources) == kernels
     assert relative_error(model(IMAGE["x"]), expected) < 3e-3
 
 
 def test_a_piece_that_writes_over_its_neighbour_is_wrong():
-    program, _ = program_of(PIECES + JOINS["inception"][0])
+    program, _ = program_and_answer(PIECES + JOINS["inception"][0])
     definition, machine = program.calls[0].definition, machine_for("cpu", "h100")
     spec = Space(definition, machine.target).candidate().spec
     bench = Bench(definition, machine.device)
@@ -94,11 +95,11 @@ def test_a_piece_that_writes_over_its_neighbour_is_wrong():
 
 
 def test_branches_side_by_side_give_the_same_bits_after_saving(device, tmp_path):
-    program, _ = program_of(PIECES + JOINS["inception"][0])
-    serial = model_from(program, device)
-    model_from(program, device, tracks=4).save(tmp_path / "net.ansor")
+    program, _ = program_and_answer(PIECES + JOINS["inception"][0])
+    serial = model_with(program, device)
+    model_with(program, device, tracks=4).save(tmp_path / "net.ansor")
     parallel = al.load(tmp_path / "net.ansor", device=device)
-    assert [slot.track for slot in parallel._package.plan.slots] == [0, 1, 2, 0]
+    assert [slot.track for slot in parallel.executable.package.plan.slots] == [0, 1, 2, 0]
     images = torch.randn(2 if device == "cpu" else 300, 2, 16, 6, 6, device=device)
     expected = [serial(image) for image in images]
     assert torch.equal(torch.stack([parallel(image) for image in images]), torch.stack(expected))
@@ -113,15 +114,15 @@ def test_branches_side_by_side_give_the_same_bits_after_saving(device, tmp_path)
 
 @pytest.mark.parametrize("name", FUSIONS)
 def test_a_product_can_take_over_the_kernel_that_feeds_it(name, device):
-    program, expected = program_of(FUSIONS[name])
-    model = model_from(program, device, fused=True)
+    program, expected = program_and_answer(FUSIONS[name])
+    model = model_with(program, device, fused=True)
     assert len(model.sources) == len(program.calls) - 1
     assert relative_error(model(IMAGE["x"]), expected) < 3e-3
 
 
 @pytest.mark.parametrize("name", FUSIONS)
 def test_random_schedules_of_a_fusion_are_right(name):
-    (fusion,) = program_of(FUSIONS[name])[0].fusions.values()
+    (fusion,) = program_and_answer(FUSIONS[name])[0].fusions.values()
     space = Space(fusion.call.definition, machine_for("cpu", "h100").target, chained=True)
     bench, random = Bench(space.definition, open_device("cpu")), Random(0)
     for spec in (space.sample(random).spec for _ in range(8)):
@@ -132,7 +133,7 @@ def test_a_fusion_can_split_its_reduction(device):
     weights = {"taps": normal(96, 1, 3, 3) / 3, "u": normal(24, 96, 1, 1)}
     body = FUSIONS["depthwise"].replace("16", "96")
     file = model_of(body, {"x": np.zeros((1, 96, 5, 5), np.float32)}, weights=weights)
-    (fusion,) = open_network(file, precision="fp16").program.fusions.values()
+    (fusion,) = program_of(file, precision="fp16").fusions.values()
     machine = machine_for(device, None)
     space = Space(fusion.call.definition, machine.target)
     spec = space.candidate(space.candidate().schedule.changed(block_k=16, split=3)).spec
@@ -150,4 +151,4 @@ def test_a_fusion_can_split_its_reduction(device):
     ],
 )
 def test_no_fusion_is_offered_that_repeats_work_or_loses_a_result(body):
-    assert not program_of(body)[0].fusions
+    assert not program_and_answer(body)[0].fusions

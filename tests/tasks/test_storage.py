@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import ansorlite as al
-from ansorlite.compiler.network import open_network
+from support.building import program_of
 from support.graphs import by_onnxruntime, ints, model_of, normal
 
 X = normal(1, 8, 32)
@@ -67,8 +67,8 @@ def error_of(got, expected):
     return np.linalg.norm(got.astype(float) - expected) / np.linalg.norm(expected.astype(float))
 
 
-def program_of(body, x=X, weights=WEIGHTS, precision="fp16"):
-    return open_network(model_of(body, {"x": x}, weights=weights), precision=precision).program
+def program_for(body, x=X, weights=WEIGHTS, precision="fp16"):
+    return program_of(model_of(body, {"x": x}, weights=weights), precision=precision)
 
 
 def stored_types(program):
@@ -100,7 +100,7 @@ def test_the_squares_of_a_norm_are_computed_in_its_kernel(precision):
         f"p = MatMul(x, w); h = Add(p, x); f = Cast<to=1>(h); s = Mul(f, f); m = {MEAN}(s);"
         "r = Sqrt(m); q = Div(f, r); n = Cast<to=10>(q); d = MatMul(n, v); y = Add(d, h)"
     )
-    program = program_of(body, X.astype(np.float16), halved(WEIGHTS), precision)
+    program = program_for(body, X.astype(np.float16), halved(WEIGHTS), precision)
     assert len(program.calls) == 3
     assert stored_types(program) == {"float16"}
 
@@ -120,7 +120,7 @@ def test_the_squares_of_a_norm_are_computed_in_its_kernel(precision):
     ids=["swiglu", "split gate", "hardswish", "snake", "masks", "gelu", "lrn", "grn"],
 )
 def test_gates_and_normalised_values_go_to_the_tensor_cores_in_fp16(body):
-    program = program_of(f"{PRODUCTS} {body}; y = MatMul(n, w)")
+    program = program_for(f"{PRODUCTS} {body}; y = MatMul(n, w)")
     assert {call.definition.precision for call in program.calls} == {"fp16"}
     assert not program.widened
 
@@ -135,7 +135,7 @@ def test_a_files_own_cast_to_fp32_is_respected(device):
     file = model_of(body, inputs, weights=weights)
     got = al.compile(file, precision="fp16", device=device).run(inputs)["y"]
     assert error_of(got, by_onnxruntime(file, inputs)["y"]) < 5e-3
-    calls = open_network(file, precision="fp16").program.calls
+    calls = program_of(file, precision="fp16").calls
     assert [call.definition.precision for call in calls] == ["fp16", None, None, "fp16"]
 
 
@@ -172,15 +172,15 @@ def test_weights_stay_wide_only_if_rounding_would_spoil_them(first, second, wide
     file = model_of(LAYERS, {"x": X}, weights=weights)
     got = al.compile(file, precision="fp16", device=device).run({"x": X})["y"]
     assert error_of(got, by_onnxruntime(file, {"x": X})["y"]) < 5e-3
-    program = program_of(LAYERS, weights=weights)
+    program = program_for(LAYERS, weights=weights)
     assert set(program.widened) == widened
     assert widened or stored_types(program) == {"float16"}
-    assert not program_of(LAYERS, weights=weights, precision="bf16").widened
+    assert not program_for(LAYERS, weights=weights, precision="bf16").widened
 
 
 def test_an_ordinary_term_ends_what_tiny_weights_widen():
     body = "h = MatMul(x, a); r = Add(h, x); k = MatMul(r, v); y = MatMul(k, w)"
-    program = program_of(body, weights=WEIGHTS | {"a": normal(32, 32) * np.float32(1e-8)})
+    program = program_for(body, weights=WEIGHTS | {"a": normal(32, 32) * np.float32(1e-8)})
     assert program.widened == {"h": "its weights would underflow in fp16"}
     assert [call.definition.precision for call in program.calls] == ["tf32", "fp16", "fp16"]
 

@@ -16,7 +16,7 @@ from ansorlite.ir import dtypes
 from ansorlite.ir.checks import bounds_check
 from ansorlite.ir.define import equal
 from ansorlite.ir.expr import Expr, Position, all_of, apply, cast, const, position
-from ansorlite.ir.index import Ix, _ceiling, bounds, highest
+from ansorlite.ir.index import Ix, bounds, ceiling, highest
 from ansorlite.ir.tensor import Tensor, compute
 
 
@@ -45,7 +45,7 @@ def _is_inside(index: Expr, extent: Ix) -> bool:
     """Whether it is made of positions alone, and provably in range at all sizes."""
     if not isinstance(index, Position) or bounds(index.index)[0] < 0:
         return False
-    return bounds(extent - _ceiling(index.index))[0] > 0
+    return bounds(extent - ceiling(index.index))[0] > 0
 
 
 @lowers("Gather")

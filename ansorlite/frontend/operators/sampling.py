@@ -19,6 +19,7 @@ from ansorlite.frontend.operators.windows import Sizes, slides, taps_at
 from ansorlite.frontend.registry import lowers
 from ansorlite.frontend.sizes import fixed
 from ansorlite.ir import dtypes, scalars
+from ansorlite.ir.checks import bounds_check
 from ansorlite.ir.define import maximum, minimum, where
 from ansorlite.ir.expr import Expr, all_of, apply, cast, const, position
 from ansorlite.ir.index import Ix, unflatten
@@ -185,7 +186,7 @@ def _pooled_regions(x: Tensor, images: Tensor, sides: Sequence[_Side], op: str) 
 
         total, count = reduce_over(op, most, sample), counts[0] * counts[1]
         total = where(count > 0, total / count if op == "sum" else total, 0)
-        known = (images[r] >= 0) & (images[r] < x.shape[0])
+        known = bounds_check((images[r] >= 0) & (images[r] < x.shape[0]))
         return cast(where(known, total, math.nan), x.dtype)
 
     return compute([images.shape[0], x.shape[1], *(side.bins for side in sides)], element)

@@ -1,0 +1,158 @@
+"""Comparing a whole network with its reference: its module, or else onnxruntime on its file."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+
+from ansorlite.compiler import discrepancies
+from ansorlite.compiler.importing import Imported, simulate_samples
+from ansorlite.cost_model.features import features
+from ansorlite.errors import Error, WrongAnswer
+from ansorlite.frontend.importer import wanted_outputs
+from ansorlite.ir import dtypes
+from ansorlite.ir.definition import Definition
+from ansorlite.ir.graph import Program
+from ansorlite.measure.onnx_oracles import by_onnxruntime
+from ansorlite.measure.repeats import MOST_SECONDS, count_varying
+from ansorlite.measure.tolerances import TOLERANCES, relative_error, tolerance_of
+from ansorlite.runtime import calling
+from ansorlite.runtime.executables import Engines, Executable, Planned
+from ansorlite.runtime.index_faults import IndexFault
+from ansorlite.runtime.tensors import Array, ready, sizes_for
+from ansorlite.sketches.space import Candidate
+
+#: Beyond these, the interpreter would take minutes for a network.
+_MOST_INTERPRETED_STEPS, _MOST_INTERPRETED_FLOPS = 5000, 2e9
+
+ONNXRUNTIME = "onnxruntime"
+_MAGNIFIED = "rounding steps or ill-conditioning magnify the error; each node agrees on its own"
+
+
+@dataclass(frozen=True)
+class Agreement:
+    #: The largest relative L2 error of an output, or None if the kernels were not run.
+    error: float | None
+    reference: str
+    note: str = ""
+
+
+@dataclass(frozen=True)
+class _Reference:
+    outputs: Mapping[str, Array]
+    name: str
+    note: str = ""
+
+
+class Comparison:
+    """Each check raises `WrongAnswer`. The reference is computed on a thread meanwhile."""
+
+    def __init__(self, imported: Imported, where: torch.device) -> None:
+        self._imported, self._where, self._samples = imported, where, imported.samples
+        thread = ThreadPoolExecutor(1, "reference")
+        self._reference = thread.submit(self._compute_reference)
+        thread.shutdown(wait=False)
+
+    def _compute_reference(self) -> _Reference:
+        network = self._imported.network
+        names = wanted_outputs(network.model, network.outputs)
+        if network.expected is not None:
+            return _Reference({name: network.expected[name] for name in names}, "the module")
+        try:
+            outputs = by_onnxruntime(network.path or network.model, names, self._samples)
+            return _Reference(outputs, ONNXRUNTIME)
+        except Error as error:
+            cpu = torch.device("cpu")
+            outputs = discrepancies.node_by_node(network, self._samples, cpu, checks=False)
+            return _Reference(outputs, "the node-by-node reference", str(error))
+
+    def check_formulas(self) -> Agreement:
+        """Before any kernel exists: the import and the precision, by a simulation."""
+        simulation = simulate_samples(self._imported, self._where)
+        found = self.check_outputs(simulation.outputs, simulation.definitions)
+        note = (
+            "the whole network is too large to run in the interpreter; its formulas, rounded as "
+            f"its kernels round, differ by {found.error:.1e}"
+        )
+        return Agreement(None, found.reference, note)
+
+    def check_model(self, executable: Executable, seconds: float = MOST_SECONDS) -> Agreement:
+        """Run it on the samples. On a GPU it must also give the same bits, for up to `seconds`."""
+        try:
+            got = executable.run_once(self._samples)
+        except IndexFault as fault:
+            if self._imported.network.given is not None:
+                raise
+            return Agreement(None, ONNXRUNTIME, f"on generated inputs, {fault}; give sample inputs")
+        if isinstance(executable, Planned) and self._where.type == "cuda":
+            _check_repeats(executable, self._samples, seconds)
+        plans = (package.plan for package in executable.packages)
+        found = self.check_outputs(got, [x.definition for plan in plans for x in plan.launches])
+        if found.note == _MAGNIFIED and isinstance(executable, Planned):
+            discrepancies.check_launches(executable, self._samples, got)
+        return found
+
+    def check_outputs(
+        self, got: Mapping[str, Array], definitions: Iterable[Definition]
+    ) -> Agreement:
+        """`got` is what these tasks gave on the samples."""
+        reference, limit = self._reference.result(), tolerance_of(definitions)
+        if (error := relative_error(got, reference.outputs)) <= limit:
+            return Agreement(error, reference.name, reference.note)
+        differs = (
+            f"the network differs from {reference.name} by {error:.2g} "
+            f"(relative L2; the limit is {limit:g})"
+        )
+        try:
+            self._check_meaning(reference)
+        except WrongAnswer as cause:
+            raise WrongAnswer(f"{differs}: {cause}") from None
+        is_narrow = limit > TOLERANCES["float32"]
+        if is_narrow and discrepancies.precision_error(self._imported, self._where) > limit:
+            raise WrongAnswer(f"{differs}, as rounding builds up; {self._advice()}")
+        return Agreement(error, reference.name, _MAGNIFIED)
+
+    def _check_meaning(self, reference: _Reference) -> None:
+        network = self._imported.network
+        if network.expected is None:
+            discrepancies.node_by_node(network, self._samples, self._where, checks=True)
+            return
+        is_narrow = any(y.dtype.name in dtypes.HALVES for y in reference.outputs.values())
+        wide = self._imported.with_options(precision=None if is_narrow else "fp32")
+        simulator = partial(simulate_samples, wide, self._where)
+        if not discrepancies.agrees_up_to_rounding(reference.outputs, simulator):
+            raise WrongAnswer("PyTorch's exporter has changed the meaning of one of its operators")
+
+    def _advice(self) -> str:
+        network = self._imported.network
+        wider = {"bf16": "fp16", "fp16": "fp32", "tf32": "fp32"}.get(str(network.precision), "fp32")
+        advice = f"use the precision {wider}, or `ansorlite verify` to find nodes to keep in fp32"
+        return advice + ", or give sample inputs like its real ones" * (network.given is None)
+
+
+def _check_repeats(planned: Planned, samples: Mapping[str, Array], seconds: float) -> None:
+    device, engines = planned.machine.device, Engines(planned.machine.device)
+    given = calling.tensors_for(planned.inputs, samples)
+    inputs = {name: ready(x, device.where) for name, x in given.items()}
+    out = planned.run(engines, inputs, {})
+    run = partial(planned.run, engines, inputs, out)
+    if count := count_varying(run, list(out.values()), seconds=seconds):
+        raise WrongAnswer(
+            f"{count} runs of the network on the same inputs gave other bits, although no kernel "
+            "did so alone; please report it"
+        )
+
+
+def suits_interpreter(
+    program: Program, candidates: Iterable[Candidate], samples: Mapping[str, Array]
+) -> bool:
+    """Whether the interpreter would run the network on the samples within seconds."""
+    sizes = sizes_for(program, samples)
+    running = [c for call, c in zip(program.calls, candidates, strict=True) if call.runs_at(sizes)]
+    steps = sum(x.programs * (x.steps + 1) for x in (features(c.nest) for c in running))
+    flops = sum(candidate.nest.definition.flops for candidate in running)
+    return steps <= _MOST_INTERPRETED_STEPS and flops <= _MOST_INTERPRETED_FLOPS

@@ -1,0 +1,248 @@
+"""What a tuning log says for one GPU: which times count, and which schedule each call gets."""
+
+from __future__ import annotations
+
+import heapq
+import itertools
+import math
+import statistics
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import lru_cache
+from typing import NamedTuple
+
+from ansorlite.errors import expect
+from ansorlite.ir import dtypes
+from ansorlite.ir.definition import Definition
+from ansorlite.ir.graph import Program
+from ansorlite.ir.index import highest
+from ansorlite.plan.kernel import toolchain
+from ansorlite.plan.launching import UNTUNED, LaunchFlags
+from ansorlite.plan.log import Log
+from ansorlite.plan.records import NetworkRecord, PrecisionRecord, Record
+from ansorlite.plan.schedule import Schedule
+from ansorlite.plan.target import TARGETS, Target
+from ansorlite.sketches.space import Candidate, Space, is_own, warn_of_missing_rule
+
+#: If this many of a task's best records describe kernels that are no longer generated, all do.
+_STALE_LIMIT = 16
+_HINTS, _TRANSFERS = 4, 3
+_FURTHEST_TRANSFER = 6.0  # In doublings, summed over a task's `_measures`.
+
+Guess = Callable[[Space], Candidate]
+
+
+class Choice(NamedTuple):
+    #: One for each call. A candidate for the call's fusion takes over its producer as well.
+    candidates: tuple[Candidate, ...]
+    flags: tuple[LaunchFlags, ...]
+    #: How many graph branches may run side by side.
+    tracks: int = 1
+
+    @staticmethod
+    def of(program: Program, best: Mapping[Definition, Candidate]) -> Choice:
+        """What does best where nothing has been timed inside the network."""
+        candidates = tuple(best[call.definition] for call in program.calls)
+        return Choice(candidates, (UNTUNED,) * len(candidates))
+
+    def flagged(self, calls: Container[int], **flags: bool) -> Choice:
+        """With these flags for those calls."""
+        changed = (x._replace(**flags) if n in calls else x for n, x in enumerate(self.flags))
+        return self._replace(flags=tuple(changed))
+
+    def of_calls(self, calls: Sequence[int]) -> Choice:
+        """For a program of those calls alone."""
+        candidates = tuple(self.candidates[n] for n in calls)
+        return Choice(candidates, tuple(self.flags[n] for n in calls), self.tracks)
+
+
+def fused_calls(program: Program, candidates: Sequence[Candidate]) -> tuple[int, ...]:
+    return tuple(
+        number
+        for number, fusion in program.fusions.items()
+        if candidates[number].nest.definition == fusion.call.definition
+    )
+
+
+@dataclass(frozen=True)
+class Database:
+    target: Target
+    log: Log = field(default_factory=Log)
+    #: Whether times are taken with the cache flushed. Those of the other kind are only hints.
+    flushed: bool = False
+    #: Whether cuBLAS and cuDNN may be chosen. If not, what they won is left aside.
+    vendor: bool = False
+
+    def __post_init__(self) -> None:
+        expect("vendor", self.vendor, bool, "True or False")
+
+    def trials(self, definition: Definition) -> Sequence[Record]:
+        return self.log.trials.get(definition.key, ())
+
+    def is_local(self, record: Record | NetworkRecord) -> bool:
+        """Whether it is from this model of GPU and this toolchain."""
+        return (record.gpu, record.toolchain) == (self.target.name, toolchain())
+
+    def counts(self, record: Record) -> bool:
+        """Whether it is a result for this GPU, toolchain and state of the cache, and not a hint."""
+        return self.is_local(record) and (record.flushed == self.flushed or record.outcome != "ok")
+
+    def verdicts(self, definition: Definition) -> dict[str, str]:
+        """The latest outcome of each kernel that was tried on this GPU and toolchain."""
+        return {r.kernel: r.outcome for r in self.trials(definition) if self.is_local(r)}
+
+    def by_speed(self, space: Space) -> list[Record]:
+        """Generated kernels that worked, those whose times count first; a later verdict rules."""
+        latest = {
+            (r.gpu, r.toolchain, r.kernel, self.counts(r)): r
+            for r in self.trials(space.definition)
+            if not r.schedule.is_library
+        }
+        working = [(not key[-1], r) for key, r in latest.items() if r.outcome == "ok"]
+        ordered = [r for _, r in sorted(working, key=lambda pair: (pair[0], pair[1].latency_us))]
+        if ordered and space.lacks_rule(ordered[0].schedule):
+            warn_of_missing_rule(ordered[0].schedule)
+        return [record for record in ordered if not space.lacks_rule(record.schedule)]
+
+    def measured(self, space: Space) -> Iterator[tuple[Candidate, Record]]:
+        """From the fastest down, the records whose times count: same source, GPU and toolchain."""
+        stale = 0
+        for record in self.by_speed(space):
+            if not self.counts(record) or stale == _STALE_LIMIT:
+                return
+            candidate = space.candidate(record.schedule)
+            if candidate.spec.digest == record.kernel:
+                yield candidate, record
+            elif candidate.schedule == record.schedule:  # Else it may be from a wider space.
+                stale += not is_own(record.schedule)
+
+    def baselines(self, space: Space) -> list[tuple[Candidate, Record]]:
+        """The vendor libraries that may compete and have been tried, with the latest record."""
+        records = self.trials(space.definition) if self.vendor else ()
+        latest = {r.kernel: r for r in records if r.schedule.is_library and self.counts(r)}
+        offered = space.libraries.values() if latest else ()
+        return [(c, latest[c.spec.digest]) for c in offered if c.spec.digest in latest]
+
+    def transfers(self, space: Space) -> list[Schedule]:
+        """For transfer tuning: the fastest schedule of each of the nearest tasks, on any GPU."""
+        own, near = _measures(space.definition), []
+        for record in self.log.fastest.values():
+            if record.schedule.sketch in space.sketches and record.definition != space.definition:
+                pairs = zip(own, _measures(record.definition), strict=True)
+                if (distance := sum(abs(a - b) for a, b in pairs)) <= _FURTHEST_TRANSFER:
+                    near.append((distance, record.schedule))
+        return [schedule for _, schedule in heapq.nsmallest(_TRANSFERS, near, key=lambda p: p[0])]
+
+    def preferences(self, space: Space, guess: Guess | None = None) -> Iterator[Candidate]:
+        """Measured kernels from the fastest down, other records' hints, a guess, the default."""
+        known = self.verdicts(space.definition)
+        hints = (space.candidate(record.schedule) for record in self.by_speed(space)[:_HINTS])
+        fastest = (candidate for candidate, _ in self.measured(space))
+        for candidate in itertools.chain(fastest, hints, map(guess, [space]) if guess else ()):
+            if known.get(candidate.spec.digest, "ok") == "ok":
+                yield candidate
+        yield space.candidate()
+
+    def network_choice(self, program: Program, spaces: Mapping[Definition, Space]) -> Choice | None:
+        """What was chosen inside this network: the latest choice here, or else another GPU's.
+
+        A kernel that the generator now prints otherwise keeps its schedule, unless its task has
+        been measured since that choice.
+        """
+        records = [
+            record
+            for record in self.log.networks.get(program.key, ())
+            if len(record.kernels) == len(program.calls)
+            if self.vendor or not any(schedule.is_library for schedule in record.schedules)
+        ]
+        if local := list(filter(self.is_local, records)):
+            record = local[-1]
+        elif records and not any(next(self.measured(space), None) for space in spaces.values()):
+            name = self.target.name
+            record = min(records, key=lambda r: (r.gpu != name, statistics.median(r.times_us)))
+        else:
+            return None
+        definitions = [
+            (
+                program.fusions[n].call if n in record.fused and n in program.fusions else call
+            ).definition
+            for n, call in enumerate(program.calls)
+        ]
+        rules = next((space.rules for space in spaces.values()), ())
+        fused = {*definitions} - {*spaces}
+        every = {**spaces, **{d: Space(d, self.target, chained=True, rules=rules) for d in fused}}
+        calls = list(zip(definitions, record.schedules, record.kernels, strict=True))
+        chosen = {call: self._successor(every[call[0]], *call[1:]) for call in set(calls)}
+        return Choice(tuple(chosen[call] for call in calls), record.flags, record.tracks)
+
+    def _successor(self, space: Space, schedule: Schedule, kernel: str) -> Candidate:
+        """The kernel that a network chose, or the best for its place if that is printed no more."""
+        candidate = space.candidate(schedule)
+        if candidate.spec.digest == kernel:
+            return candidate
+        times = (r.latency_us for r in self.trials(space.definition) if r.kernel == kernel)
+        bar = min(filter(None, times), default=math.inf)
+        best, record = next(self.measured(space), (candidate, None))
+        is_tried = candidate.spec.digest in self.verdicts(space.definition)
+        return best if record and (is_tried or (record.latency_us or 0) < bar) else candidate
+
+    def choose(self, program: Program, spaces: Mapping[Definition, Space], guess: Guess) -> Choice:
+        if (chosen := self.network_choice(program, spaces)) is not None:
+            return chosen
+        best = {d: next(self.preferences(spaces[d], guess)) for d in program.weights}
+        return Choice.of(program, best)
+
+    def add_choice(self, program: Program, choice: Choice, times_us: Sequence[float]) -> None:
+        record = NetworkRecord(
+            program.key,
+            self.target.name,
+            toolchain(),
+            tuple(candidate.schedule for candidate in choice.candidates),
+            tuple(candidate.spec.digest for candidate in choice.candidates),
+            tuple(round(time, 2) for time in times_us),
+            choice.flags,
+            fused_calls(program, choice.candidates),
+            choice.tracks,
+        )
+        self.log.append(record)
+
+    def widened(self, program: Program) -> dict[str, str]:
+        """The nodes that earlier runs kept in fp32 for their samples, each with the cause."""
+        record = self.log.precisions.get(program.key)
+        nodes = {node for call in program.calls for node in call.nodes}
+        return {node: why for node, why in record.widened if node in nodes} if record else {}
+
+    def add_widened(self, program: Program, nodes: Mapping[str, str]) -> None:
+        """`program` is the network as it was before they were widened."""
+        if nodes.keys() != self.widened(program).keys():
+            self.log.append(PrecisionRecord(program.key, tuple(nodes.items())))
+
+
+@lru_cache(maxsize=4096)
+def _measures(definition: Definition) -> list[float]:
+    """Where a task lies among others, in doublings of its sizes and of its work."""
+    y = definition.outputs[0]
+    inputs = sorted((highest(x.size) for x in definition.inputs if not x.constant), reverse=True)
+    reductions = sum(len(stage.reductions) for stage in definition.stages)
+    sizes = (
+        highest(y.size),
+        highest(y.shape[-1]) if y.shape else 1,
+        max(definition.flops / max(highest(y.size), 1), 16),
+        *(inputs[:1] or [1]),
+    )
+    kind = dtypes.ITEMSIZE[y.dtype], 3 * min(reductions, 3)
+    return [*(math.log2(max(size, 1)) for size in sizes), *kind]
+
+
+_space = lru_cache(maxsize=64)(Space)
+
+
+def is_current(record: Record) -> bool:
+    """Whether today's generator is known to print that very kernel from its schedule."""
+    return not is_own(record.schedule) and any(
+        _space(record.definition, target, chained=chained).candidate(record.schedule).spec.digest
+        == record.kernel
+        for target in TARGETS.values()
+        if target.name == record.gpu
+        for chained in (True, False)
+    )

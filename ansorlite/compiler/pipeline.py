@@ -1,0 +1,173 @@
+"""Compiling without tuning: import, fuse, choose, build, and compare with the reference."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from functools import cache, partial
+from weakref import WeakValueDictionary
+
+import torch
+
+from ansorlite.compiler.assembly import build_package, plan_of
+from ansorlite.compiler.comparison import Comparison, suits_interpreter
+from ansorlite.compiler.database import Choice, Database
+from ansorlite.compiler.importing import Fused, Segments, Unranged, import_network
+from ansorlite.compiler.network import Network
+from ansorlite.compiler.untuned import first_choice, unless_it_spills
+from ansorlite.compiler.widening import widen, widen_for_samples
+from ansorlite.cost_model.model import CostModel
+from ansorlite.frontend.importer import wanted_outputs
+from ansorlite.frontend.stretches import MOST_QUESTIONS, QUESTION
+from ansorlite.ir.graph import Program
+from ansorlite.ir.index import highest, product
+from ansorlite.measure.isolation import warm_up
+from ansorlite.plan.log import Log, PathLike
+from ansorlite.runtime.archive import Package
+from ansorlite.runtime.build import build_all
+from ansorlite.runtime.executables import Executable, Planned, Segmented, Shapes, Specializing
+from ansorlite.runtime.machine import Machine, machine_for
+from ansorlite.runtime.tensors import Array
+from ansorlite.runtime.weights import WeightPool
+from ansorlite.sketches.space import Space
+
+_SEGMENTS_KEPT = MOST_QUESTIONS + 28
+#: Elements of one tensor. With a larger one, the reference would not fit in most hosts' memory.
+_MOST_GENERATED = 1 << 29
+
+
+@dataclass(frozen=True)
+class Pipeline:
+    machine: Machine
+    database: Database
+    #: False leaves the comparison with the reference to the caller.
+    compares: bool = True
+    _weights: WeightPool = field(default_factory=WeightPool)
+
+    def compile(self, network: Network, *, is_one_of_many: bool = False) -> Executable:
+        """With one plan, if that can serve every input. Otherwise it compiles as it runs."""
+        if network.is_open:
+            return self.specializing(network, network.sized)
+        warm_up(self.machine.device)
+        try:
+            imported = import_network(network)
+        except Unranged as cause:
+            warnings.warn(
+                f"each new size will be compiled when it is run, since {cause}", stacklevel=4
+            )
+            return self.specializing(network, network.fixed)
+        if isinstance(imported, Segments):
+            return self._segmented(imported)
+        fused = self.with_precision(imported)
+        is_compared = self.compares and self._has_samples(fused)
+        comparison = Comparison(fused, self._where) if is_compared else None
+        choice = self.choose(fused.program)
+        planned = self.build(fused.program, choice, shares_weights=is_one_of_many)
+        if comparison is None:
+            return planned
+        if self.machine.has_gpu or suits_interpreter(
+            fused.program, choice.candidates, fused.samples
+        ):
+            comparison.check_model(planned)
+        else:
+            comparison.check_formulas()
+        return planned
+
+    @property
+    def _where(self) -> torch.device:
+        return self.machine.device.where
+
+    def _has_samples(self, fused: Fused) -> bool:
+        """Without a GPU, evaluating a network is slow, and is done only for the user's samples."""
+        return fused.network.has_own_samples or (self.machine.has_gpu and _is_modest(fused.program))
+
+    def with_precision(self, fused: Fused, *, on_samples: bool = False) -> Fused:
+        """With fp32 for the nodes that the log names, and for those that its samples need.
+
+        It also reads the log for the resulting tasks. `on_samples` makes some up if need be.
+        """
+        self.database.log.read(fused.program.task_keys)
+        fused = widen(fused, self.database.widened(fused.program))
+        if on_samples or self._has_samples(fused):
+            fused = widen_for_samples(fused, self._where)
+        self.database.log.read(fused.program.task_keys)
+        return fused
+
+    def choose(self, program: Program) -> Choice:
+        """The log's best for each call, or else the cost model's first choice."""
+        database, target = self.database, self.machine.target
+        if database.log.path and not any(map(database.trials, program.weights)):
+            warnings.warn(
+                f"{database.log.path} has no record of this network at these shapes and this "
+                "precision; it gets untuned schedules",
+                stacklevel=5,
+            )
+        spaces = {d: Space(d, target, chained=True) for d in program.weights}
+        guess = cache(partial(first_choice, CostModel.on(target), database))
+        choice = database.choose(program, spaces, guess)
+        if not self.machine.has_gpu:
+            return choice
+        build_all((candidate.spec for candidate in choice.candidates), target.arch)
+        return database.choose(program, spaces, lambda s: unless_it_spills(guess(s), s))
+
+    def build(self, program: Program, choice: Choice, *, shares_weights: bool = False) -> Planned:
+        """The interpreter runs source, so without a GPU machine code is made only on demand."""
+        if shares_weights:
+            program = replace(program, constants=self._weights.intern(program.constants))
+        plan = plan_of(program, self.machine.target, choice)
+        package = partial(build_package, plan, self.machine, self.database)
+        if self.machine.has_gpu:
+            return Planned(package(), self.machine)
+        return Planned(Package(plan, {}), self.machine, package)
+
+    def specializing(
+        self,
+        network: Network,
+        narrow: Callable[[Shapes], Network],
+        first: tuple[Shapes, Executable] | None = None,
+    ) -> Specializing:
+        """`narrow` gives the network for some shapes of its inputs."""
+        self.database.log.read(None)
+        made: WeakValueDictionary[object, Executable] = WeakValueDictionary()
+
+        def specialize(shapes: Shapes) -> Executable:
+            narrowed = narrow(shapes)  # Many shapes give the same one, if it keeps some ranges.
+            known = made.get(key := tuple(narrowed.ports))
+            return made.setdefault(key, known or self.compile(narrowed, is_one_of_many=True))
+
+        names = wanted_outputs(network.model, network.outputs)
+        executable = Specializing(network.types, names, self.machine, specialize, first)
+        if network.has_own_samples:
+            executable.at(network.sample_shapes)
+        return executable
+
+    def _segmented(self, segments: Segments) -> Segmented:
+        self.database.log.read(None)
+        network = segments.network
+        if network.given is not None:
+            segments = widen_for_samples(segments, self._where)
+
+        def segment_after(answers: tuple[Array, ...]) -> Planned:
+            program = segments.program_after(answers)
+            return self.build(program, self.choose(program), shares_weights=True)
+
+        ends = network.types, wanted_outputs(network.model, network.outputs)
+        executable = Segmented(*ends, self.machine, segment_after, QUESTION, _SEGMENTS_KEPT)
+        if network.given is not None and self.compares:
+            Comparison(segments, self._where).check_model(executable)
+        return executable
+
+
+def pipeline_for(
+    device: str | None, target: str | None, log: PathLike | None, vendor: bool = False
+) -> Pipeline:
+    machine = machine_for(device, target, untuned=log is None)
+    records = Log(log, must_exist=True, tasks=())
+    return Pipeline(machine, Database(machine.target, records, vendor=vendor))
+
+
+def _is_modest(program: Program) -> bool:
+    """Whether inputs can be made up for it. With ranges, they are of modest sizes anyway."""
+    shapes = (b.shape for name, b in program.buffers.items() if name not in program.constants)
+    return bool(program.symbols) or all(highest(product(s)) <= _MOST_GENERATED for s in shapes)

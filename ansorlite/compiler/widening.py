@@ -1,0 +1,37 @@
+"""Keeping in fp32 the results that fp16 cannot hold on a network's samples."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import TypeVar
+
+import torch
+
+from ansorlite.compiler.importing import Fused, Segments, simulate_samples
+from ansorlite.ir.graph import Program
+
+Either = TypeVar("Either", Fused, Segments)
+
+
+def widen(imported: Either, nodes: Mapping[str, str]) -> Either:
+    """With these nodes in fp32 too. `nodes` has the cause for each."""
+    known = imported.network.widened
+    if nodes.keys() <= known.keys():
+        return imported
+    return imported.with_options(widened={**nodes, **known})
+
+
+def widen_for_samples(imported: Either, where: torch.device) -> Either:
+    """Widen until all fits. That changes fusion, and so may store other results than before."""
+    if isinstance(imported, Fused) and not _has_fp16(imported.program):
+        return imported
+    while True:
+        wider = widen(imported, simulate_samples(imported, where).unfit)
+        if wider is imported:
+            return imported
+        imported = wider
+
+
+def _has_fp16(program: Program) -> bool:
+    is_stored = any(buffer.dtype == "float16" for buffer in program.buffers.values())
+    return is_stored or any(definition.precision == "fp16" for definition in program.weights)

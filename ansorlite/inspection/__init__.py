@@ -1,0 +1,1 @@
+"""Looking into a network: verifying, profiling, exporting and editing kernels, and reports."""

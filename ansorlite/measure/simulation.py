@@ -1,0 +1,129 @@
+"""A whole program, evaluated call by call with the kernels' reference and with no kernel.
+
+It rounds where the kernels would, so it shows what a precision does before anything is compiled.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+import torch
+
+from ansorlite.ir import dtypes
+from ansorlite.ir.definition import Definition
+from ansorlite.ir.expr import Reduce
+from ansorlite.ir.extents import settled
+from ansorlite.ir.graph import Program
+from ansorlite.ir.node import walk
+from ansorlite.ir.structure import contraction, factors, loads_in, outermost_reductions
+from ansorlite.ir.tensor import Tensor
+from ansorlite.measure.reference import StepHook, evaluate
+from ansorlite.measure.samples import MASK_VALUES
+from ansorlite.runtime.tensors import (
+    Array,
+    computed_part,
+    concrete,
+    from_numpy,
+    nearest_tf32,
+    sizes_for,
+    to_numpy,
+    torch_type,
+)
+
+_HIGHEST_FP16 = dtypes.limits("float16")[1]
+#: A relative L2 error of four roundings. Only values below fp16's normal range lose so much.
+_MOST_LOST = 2**-9
+
+
+@dataclass
+class Simulation:
+    outputs: dict[str, Array] = field(default_factory=dict)
+    #: By their names, the nodes whose values fp16 could not hold, and why. Those were not rounded.
+    unfit: dict[str, str] = field(default_factory=dict)
+    definitions: set[Definition] = field(default_factory=set)
+
+
+def simulate(
+    program: Program,
+    inputs: Mapping[str, Array],
+    where: torch.device,
+    real: torch.dtype = torch.float32,
+    at_step: StepHook | None = None,
+) -> Simulation:
+    """Arithmetic is in the type `real`. With float64, nothing is rounded but what a cast rounds."""
+    program = program.at(sizes_for(program, inputs))
+    found, rounds = Simulation(), real == torch.float32
+    buffers = {
+        buffer: from_numpy(inputs[name]).to(where) for name, buffer in program.inputs.items()
+    }
+    reads = Counter([*program.outputs.values(), *(x for c in program.calls for x in c.inputs)])
+
+    def narrowed(
+        value: torch.Tensor, dtype: str, what: str, nodes: tuple[str, ...]
+    ) -> torch.Tensor:
+        if not rounds or value.dtype != torch.float32 or dtype not in (*dtypes.HALVES, "tf32"):
+            return value
+        if dtype == "float16" and nodes and (cause := _misfit(value)):
+            found.unfit.setdefault(nodes[-1], f"{what} {cause}")
+            return value
+        return nearest_tf32(value) if dtype == "tf32" else value.to(torch_type(dtype))
+
+    for call in program.calls:
+        found.definitions.add(definition := settled(call.definition, call.bucket))
+        operands, given = product_operands(definition), []
+        for x, name in zip(definition.inputs, call.inputs, strict=True):
+            value = buffers[name] if name in buffers else from_numpy(program.constants[name])
+            value = value.to(where).reshape(concrete(x.shape, {}))
+            # A buffer of that very type was rounded when it was stored, unless it was unfit then.
+            kind = operands.get(x, "") if operands.get(x) != x.dtype else ""
+            given.append(narrowed(value, kind, "an operand", call.nodes))
+        results = evaluate(definition, given, {}, where, real, at_step)
+        for y, name, result in zip(definition.stored, call.outputs, results, strict=True):
+            if name not in program.outputs.values():
+                result = narrowed(result, y.dtype, "its result", call.nodes)
+            if definition.part is not None:
+                held = real if y.dtype in dtypes.HALVES else result.dtype
+                shape = concrete(y.shape, {})
+                whole = buffers.get(name, result.new_zeros(shape, dtype=held)).view(shape)
+                computed_part(definition, whole).copy_(result)
+                result = whole
+            buffers[name] = result
+        reads.subtract(call.inputs)
+        buffers = {name: value for name, value in buffers.items() if reads[name]}
+    for name, buffer in program.outputs.items():
+        declared = program.buffers[buffer]
+        value = buffers[buffer].reshape(concrete(declared.shape, {}))
+        found.outputs[name] = to_numpy(value.to(torch_type(declared.dtype)))
+    return found
+
+
+def product_operands(definition: Definition) -> dict[Tensor, str]:
+    """The inputs that go to the tensor cores, each with the type in which it does.
+
+    A softmax's mask is not among them.
+    """
+    found: dict[Tensor, str] = {}
+    for total in walk(*definition.formulas):
+        if isinstance(total, Reduce) and contraction(total):
+            plain = (part for part in factors(total.body) if not outermost_reductions(part))
+            kind = definition.operand_type(total.dtype)
+            found |= {load.tensor: kind for load in loads_in(*plain)}
+    return found
+
+
+def _misfit(value: torch.Tensor) -> str | None:
+    """Why fp16 cannot hold these values, if it cannot. What is not finite stays as it is."""
+    finite = value.nan_to_num(0.0, 0.0, 0.0)
+    if not finite.numel() or not (largest := float(finite.abs().max())):
+        return None
+    if largest > 0.99 * _HIGHEST_FP16:  # The kernels' own rounding may add a little.
+        reach = "holds a mask's lowest value" if largest > MASK_VALUES else f"reaches {largest:.3g}"
+        return f"{reach} on the samples, and fp16 ends at {_HIGHEST_FP16:.0f}"
+    lost = ((finite.half() - finite) / largest).norm() / (finite / largest).norm()
+    return (
+        f"is at most {largest:.3g} on the samples, too small for fp16"
+        if lost > _MOST_LOST
+        else None
+    )

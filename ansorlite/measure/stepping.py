@@ -1,0 +1,47 @@
+"""Running a plan one launch at a time, to read back all that its kernels store."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+import torch
+
+from ansorlite.ir.extents import own_sizes
+from ansorlite.runtime.archive import Package
+from ansorlite.runtime.device import Device, Scratch
+from ansorlite.runtime.tensors import (
+    Array,
+    concrete,
+    from_numpy,
+    packed,
+    ready,
+    settled,
+    torch_type,
+)
+
+
+def run_one_by_one(
+    package: Package, device: Device, inputs: Mapping[str, Array]
+) -> dict[str, torch.Tensor]:
+    """Every buffer after a run in which none is reused and nothing overlaps, on the CPU.
+
+    The plan is for one set of sizes.
+    """
+    plan, where = package.plan, device.where
+    given = {plan.inputs[name]: x for name, x in inputs.items()} | dict(plan.constants)
+    buffers = {name: from_numpy(x) for name, x in given.items()}
+    for launch in plan.launches:
+        for name in set(launch.outputs).difference(buffers):
+            shape, dtype = concrete(plan.buffers[name].shape, {}), plan.buffers[name].dtype
+            buffers[name] = torch.zeros(shape, dtype=torch_type(dtype))
+        operands = [
+            settled(packed(ready(buffers[name], where), packing))
+            for name, packing in zip(launch.inputs, launch.spec.packings, strict=True)
+        ]
+        results = [settled(ready(buffers[name], where)) for name in launch.outputs]
+        binary = package.binaries.get(launch.spec.digest)
+        sizes = own_sizes(launch.bucket, {}) or {}
+        run = device.bind(launch.spec, binary, operands + results, sizes, Scratch(where))
+        run()
+        buffers.update(zip(launch.outputs, (y.cpu() for y in results), strict=True))
+    return buffers

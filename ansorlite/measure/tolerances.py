@@ -1,0 +1,56 @@
+"""How far a network's outputs are from its reference's, and how far they may be."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Mapping
+
+import numpy as np
+
+from ansorlite.ir import dtypes
+from ansorlite.ir.definition import Definition
+from ansorlite.measure.samples import MASK_VALUES
+from ansorlite.runtime.tensors import Array
+
+#: The relative L2 error beyond which a network's answer counts as wrong, by its narrowest type.
+TOLERANCES = {"float32": 1e-4, "tf32": 1e-2, "float16": 1e-2, "bfloat16": 8e-2}
+
+
+def tolerance_of(definitions: Iterable[Definition]) -> float:
+    """The file's own 16-bit types count too, since onnxruntime rounds to them."""
+    kinds = {"float32"}
+    for definition in definitions:
+        kinds.add(definition.operand_type("float32"))
+        kinds |= {tensor.dtype for tensor in definition.inputs + definition.stages}
+    return max(TOLERANCES.get(kind, 0.0) for kind in kinds)
+
+
+def relative_error(got: Mapping[str, Array], expected: Mapping[str, Array]) -> float:
+    """The largest relative L2 error of any output."""
+    return max((errors(got[name], wanted)[0] for name, wanted in expected.items()), default=0.0)
+
+
+def errors(got: Array, wanted: Array) -> tuple[float, float]:
+    """The relative L2 error, and the worst element's against its own size plus the typical one.
+
+    NaN and infinities must match exactly. For integers and bools both are the share that differs.
+    """
+    if got.shape != wanted.shape:
+        return math.inf, math.inf
+    if wanted.dtype.name not in dtypes.FLOATS:
+        share = float(np.count_nonzero(got != wanted)) / max(wanted.size, 1)
+        return share, share
+    a, b = got.astype(np.float64), wanted.astype(np.float64)
+    finite = np.isfinite(b)
+    if not np.array_equal(a[~finite], b[~finite], equal_nan=True):
+        return math.inf, math.inf
+    with np.errstate(all="ignore"):
+        off, size = np.abs(a[finite] - b[finite]), np.abs(b[finite])
+        plain = size < MASK_VALUES  # A mask's would drown all others in a norm.
+        norm = float(np.linalg.norm(size[plain]))
+        typical = norm / math.sqrt(np.count_nonzero(plain)) if norm else 1.0
+        each = off / (size + typical)
+        whole = np.max([np.linalg.norm(off[plain]) / (norm or 1.0), each[~plain].max(initial=0.0)])
+    if not np.isfinite(whole):
+        return math.inf, math.inf
+    return float(whole), float(each.max(initial=0.0))

@@ -1,0 +1,1 @@
+"""What a user holds: a `Model`, its sessions, a `Kernel`, and `load`."""

@@ -1,0 +1,116 @@
+"""A compiled network.
+
+Its tools for looking inside are imported when they are used, so that `load` and `run` stay light.
+"""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from ansorlite.errors import Error, expect
+from ansorlite.model.kernel import Kernel
+from ansorlite.model.session import Session
+from ansorlite.runtime import archive
+from ansorlite.runtime.executables import Executable, Planned
+from ansorlite.runtime.foreign import Part
+from ansorlite.runtime.shortage import memory_for
+
+if TYPE_CHECKING:
+    from ansorlite.inspection.profile import Profile
+    from ansorlite.inspection.report import Report
+
+
+class Model:
+    """Made by `compile`, `tune_network` and `load`."""
+
+    def __init__(self, executable: Executable, report: Report | None = None) -> None:
+        self.executable = executable
+        #: What tuning did and found; None for a model that was only compiled or loaded.
+        self.report = report
+        self._default = self.session()
+
+    @property
+    def inputs(self) -> list[str]:
+        return list(self.executable.inputs)
+
+    @property
+    def outputs(self) -> list[str]:
+        return list(self.executable.outputs)
+
+    @property
+    def sources(self) -> list[str]:
+        """The Triton source of each launch, in order."""
+        packages = self.executable.packages
+        return [launch.spec.source for package in packages for launch in package.plan.launches]
+
+    @property
+    def coverage(self) -> tuple[Part, ...]:
+        """Which engine runs which nodes, in the order in which they run."""
+        return self.executable.coverage
+
+    def session(self) -> Session:
+        """A way to run the model beside its other sessions. It shares their weights."""
+        return Session(self.executable)
+
+    def run(
+        self, inputs: Mapping[str, Any], out: Mapping[str, Any] | None = None
+    ) -> dict[str, Any]:
+        """The outputs by name, from the model's default session. See `Session.run`."""
+        return self._default.run(inputs, out)
+
+    def __call__(self, *inputs: Any) -> Any:
+        """Inputs by position. One output comes back as it is, several as a tuple."""
+        return self._default(*inputs)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        expect("path", path, str | os.PathLike, "a path")
+        with memory_for("save the model"):
+            archive.save(self.executable.stored(), Path(path))
+
+    @cached_property
+    def kernels(self) -> tuple[Kernel, ...]:
+        """One for each launch, in order."""
+        planned = self._planned("Model.kernels")
+        package = planned.package
+        plans = (replace(package.plan, launches=(launch,)) for launch in package.plan.launches)
+        return tuple(Kernel(replace(package, plan=plan), planned.machine) for plan in plans)
+
+    def profile(self, inputs: Mapping[str, Any] | None = None) -> Profile:
+        """Each launch's work and, on a GPU, its time inside the network."""
+        from ansorlite.inspection.profile import profile
+
+        planned = self._planned("a profile")
+        with memory_for("profile the model"):
+            return profile(planned.stored(), planned.machine, inputs)
+
+    def with_kernel(self, launch: int, path: str | os.PathLike[str]) -> Model:
+        """A new model, with an exported file's kernel for that launch. The file's code is run.
+
+        The kernel is refused unless it agrees with the reference. On a GPU it is timed too.
+        """
+        from ansorlite.inspection.editing import with_kernel
+
+        expect("path", path, str | os.PathLike, "a path")
+        edited, latency_us = with_kernel(self._planned("replacing a kernel"), launch, Path(path))
+        model = Model(edited)
+        model.kernels[launch].latency_us = latency_us
+        return model
+
+    def _planned(self, feature: str) -> Planned:
+        if not isinstance(self.executable, Planned):
+            raise Error(f"{feature} needs one set of kernels, but this model is {self.executable}")
+        return self.executable
+
+    def _repr_html_(self) -> str:
+        from ansorlite.inspection.notebook import model_html
+
+        plan = self.executable.package.plan if isinstance(self.executable, Planned) else None
+        return model_html(repr(self), plan, self.report)
+
+    def __repr__(self) -> str:
+        return f"Model({self.inputs} -> {self.outputs}, {self.executable})"

@@ -1,0 +1,275 @@
+"""What a model runs: one plan, or a way from each call to the plans that serve it.
+
+Executables hold code and weights, which sessions share. All that a run changes is in `Engines`.
+"""
+
+from __future__ import annotations
+
+import itertools
+import threading
+from abc import ABC, abstractmethod
+from collections import OrderedDict
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import torch
+
+from ansorlite.errors import Error
+from ansorlite.runtime import calling
+from ansorlite.runtime.archive import Package, Partitioning
+from ansorlite.runtime.device import Device
+from ansorlite.runtime.engine import Engine
+from ansorlite.runtime.foreign import OURS, Foreign, Part
+from ansorlite.runtime.machine import Machine
+from ansorlite.runtime.memory import Workspace
+from ansorlite.runtime.tensors import Array, ready, to_numpy
+from ansorlite.runtime.weights import Weights
+
+Shapes = Mapping[str, tuple[int, ...]]
+Targets = Mapping[str, torch.Tensor]
+
+_SIZES_KEPT = 64
+
+
+class Engines:
+    """A session's state: one workspace, and an engine for each plan that it has run."""
+
+    def __init__(self, device: Device) -> None:
+        self._workspace, self._lock = Workspace(device), threading.Lock()
+        self._engines: WeakKeyDictionary[Planned, Engine] = WeakKeyDictionary()
+
+    def of(self, planned: Planned) -> Engine:
+        with self._lock:
+            if planned not in self._engines:
+                self._engines[planned] = Engine(planned.package, planned.weights, self._workspace)
+            return self._engines[planned]
+
+    def raise_faults(self, *, earlier: bool = False) -> None:
+        """Raise an error if a kernel has reported an index outside its table."""
+        with self._lock:
+            for engine in self._engines.values():
+                engine.faults.check(earlier=earlier)
+
+
+class Executable(ABC):
+    machine: Machine
+    #: The type of each; None if only onnxruntime can read it.
+    inputs: Mapping[str, str | None]
+    outputs: Sequence[str]
+
+    @abstractmethod
+    def run(self, engines: Engines, inputs: Mapping[str, Any], out: Targets) -> dict[str, Any]:
+        """Numeric inputs and results are tensors. Those named in `out` are written there."""
+
+    @property
+    @abstractmethod
+    def packages(self) -> list[Package]:
+        """All that has been compiled for it and is still held."""
+
+    @abstractmethod
+    def stored(self) -> Package | Partitioning:
+        """What a saved model holds."""
+
+    @abstractmethod
+    def __str__(self) -> str: ...
+
+    @property
+    def coverage(self) -> tuple[Part, ...]:
+        """Which engine runs which nodes, in the order in which they run."""
+        launches = (x for package in self.packages for x in package.plan.launches)
+        turns = itertools.groupby(
+            launches, lambda x: x.spec.library.name if x.spec.library else OURS
+        )
+        parts = (
+            Part(who, tuple(dict.fromkeys(n for x in own for n in x.nodes))) for who, own in turns
+        )
+        return tuple(parts) or (Part(OURS, ()),)
+
+    def run_once(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
+        """A run on NumPy arrays, in a session of its own."""
+        engines = Engines(self.machine.device)
+        results = self.run(engines, calling.tensors_for(self.inputs, inputs), {})
+        arrays = calling.results_on(None, results)
+        engines.raise_faults()
+        return arrays
+
+
+class Planned(Executable):
+    """One plan, which serves every input."""
+
+    def __init__(
+        self, package: Package, machine: Machine, build: Callable[[], Package] | None = None
+    ) -> None:
+        """`build` compiles a plan that so far only the interpreter runs, when that is needed."""
+        self.package, self.machine, self._build = package, machine, build
+        plan = package.plan
+        self.inputs = {name: plan.buffers[buffer].dtype for name, buffer in plan.inputs.items()}
+        self.outputs = list(plan.outputs)
+        self.weights = Weights(plan.constants, machine.device.where)
+
+    def run(self, engines: Engines, inputs: Mapping[str, Any], out: Targets) -> dict[str, Any]:
+        where = self.machine.device.where
+        return engines.of(self).run({name: ready(inputs[name], where) for name in self.inputs}, out)
+
+    @property
+    def packages(self) -> list[Package]:
+        return [self.package]
+
+    def stored(self) -> Package:
+        return self._build() if self._build else self.package
+
+    def __str__(self) -> str:
+        plan, where = self.package.plan, self.machine.device.where
+        return f"{len(plan.launches)} kernels for {plan.target.name}, on {where}"
+
+
+class _Recent:
+    """The executables that were used last, each compiled when it is first asked for."""
+
+    def __init__(self, limit: int) -> None:
+        self._limit, self._lock = limit, threading.Lock()
+        self._kept: OrderedDict[Hashable, Executable] = OrderedDict()
+
+    def get(self, key: Hashable, make: Callable[[], Executable]) -> Executable:
+        with self._lock:
+            if key not in self._kept:
+                self._kept[key] = make()
+            self._kept.move_to_end(key)
+            if len(self._kept) > self._limit:
+                self._kept.popitem(last=False)
+            return self._kept[key]
+
+    @property
+    def packages(self) -> list[Package]:
+        with self._lock:
+            return [x for each in dict.fromkeys(self._kept.values()) for x in each.packages]
+
+
+class Specializing(Executable):
+    """A network with open dimensions, which is compiled for each set of sizes that it is given."""
+
+    def __init__(
+        self,
+        inputs: Mapping[str, str],
+        outputs: Sequence[str],
+        machine: Machine,
+        specialize: Callable[[Shapes], Executable],
+        first: tuple[Shapes, Executable] | None = None,
+    ) -> None:
+        """`first` is for some shapes of the inputs. It is always kept, and is what is saved."""
+        self.inputs, self.outputs, self.machine = inputs, outputs, machine
+        self._specialize, self._first, self._recent = specialize, first, _Recent(_SIZES_KEPT)
+
+    def at(self, shapes: Shapes) -> Executable:
+        if self._first and self._first[0] == shapes:
+            return self._first[1]
+        key = tuple(shapes[name] for name in self.inputs)
+        return self._recent.get(key, lambda: self._specialize(shapes))
+
+    def run(self, engines: Engines, inputs: Mapping[str, Any], out: Targets) -> dict[str, Any]:
+        shapes = {name: tuple(inputs[name].shape) for name in self.inputs}
+        return self.at(shapes).run(engines, inputs, out)
+
+    @property
+    def packages(self) -> list[Package]:
+        return (self._first[1].packages if self._first else []) + self._recent.packages
+
+    def stored(self) -> Package | Partitioning:
+        if self._first is None:
+            raise Error("a model with open dimensions cannot be saved; give each a size or a range")
+        return self._first[1].stored()
+
+    def __str__(self) -> str:
+        return "compiled for each size of its open dimensions"
+
+
+class Segmented(Executable):
+    """Runs segment by segment, each compiled for the values that those before it gave."""
+
+    def __init__(
+        self,
+        inputs: Mapping[str, str],
+        outputs: Sequence[str],
+        machine: Machine,
+        segment_after: Callable[[tuple[Array, ...]], Executable],
+        question: str,
+        limit: int,
+    ) -> None:
+        """The next segment depends on the output `question`, which the last one lacks.
+
+        `limit` segments are kept.
+        """
+        self.inputs, self.outputs, self.machine = inputs, outputs, machine
+        self._segment_after, self._question, self._recent = segment_after, question, _Recent(limit)
+
+    def run(self, engines: Engines, inputs: Mapping[str, Any], out: Targets) -> dict[str, Any]:
+        known = {name: ready(inputs[name], self.machine.device.where) for name in self.inputs}
+        answers: tuple[Array, ...] = ()
+        while self._question in (segment := self._segment(answers)).outputs:
+            known |= segment.run(engines, known, {})
+            answers += (to_numpy(known[self._question]),)
+            engines.raise_faults()
+        return segment.run(engines, known, out)
+
+    def _segment(self, answers: tuple[Array, ...]) -> Executable:
+        key = tuple(answer.tobytes() for answer in answers)
+        return self._recent.get(key, lambda: self._segment_after(answers))
+
+    @property
+    def packages(self) -> list[Package]:
+        return self._recent.packages
+
+    def stored(self) -> Package:
+        raise Error("a model whose shapes or branches depend on its inputs' values cannot be saved")
+
+    def __str__(self) -> str:
+        return "compiled for the values that it is given"
+
+
+class Partitioned(Executable):
+    """Runs part by part, some with its own kernels and some with onnxruntime."""
+
+    def __init__(
+        self, layout: Partitioning, parts: Sequence[Executable | Foreign], machine: Machine
+    ) -> None:
+        self.inputs, self.outputs, self.machine = layout.inputs, layout.outputs, machine
+        self._layout, self._parts = layout, parts
+
+    def run(self, engines: Engines, inputs: Mapping[str, Any], out: Targets) -> dict[str, Any]:
+        known = dict(inputs)
+        for part in self._parts:
+            values = {name: known[name] for name in part.inputs}
+            if isinstance(part, Foreign):
+                arrays = calling.results_on(None, values)
+                engines.raise_faults()
+                known |= {name: calling.adopted(y) for name, y in part.run(arrays).items()}
+            else:
+                known |= part.run(engines, calling.tensors_for(part.inputs, values), {})
+        results = {n: calling.copied(known[n]) if n in inputs else known[n] for n in self.outputs}
+        for name, target in out.items():
+            if not torch.is_tensor(y := results[name]):
+                raise Error(f"out has {name!r}, which is not a tensor of numbers")
+            calling.check_target(name, target, y.shape, y.dtype)
+            results[name] = target.copy_(y)
+        return results
+
+    @property
+    def coverage(self) -> tuple[Part, ...]:
+        found: list[Part] = []
+        for covered, part in zip(self._layout.coverage, self._parts, strict=True):
+            own = part.coverage if isinstance(part, Executable) else ()
+            found += own if any(each.engine != covered.engine for each in own) else [covered]
+        return tuple(found)
+
+    @property
+    def packages(self) -> list[Package]:
+        return [x for part in self._parts if isinstance(part, Executable) for x in part.packages]
+
+    def stored(self) -> Partitioning:
+        parts = [part if isinstance(part, Foreign) else part.stored() for part in self._parts]
+        return replace(self._layout, parts=tuple(parts))
+
+    def __str__(self) -> str:
+        return f"run by {' and '.join(dict.fromkeys(part.engine for part in self.coverage))}"

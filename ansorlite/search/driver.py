@@ -1,0 +1,185 @@
+"""The one driver of tuning: for a task, a network, or several that share workers and a budget."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from ansorlite.compiler.comparison import Agreement, Comparison
+from ansorlite.compiler.database import Database
+from ansorlite.compiler.importing import Fused, import_whole
+from ansorlite.compiler.network import Network
+from ansorlite.compiler.partitioning import Parts, partition_network
+from ansorlite.compiler.pipeline import Pipeline
+from ansorlite.errors import Interrupted
+from ansorlite.inspection.report import Report, joined
+from ansorlite.measure.isolation import warm_up
+from ansorlite.measure.workers import worker_pool
+from ansorlite.model.kernel import Kernel
+from ansorlite.model.model import Model
+from ansorlite.plan.log import Log
+from ansorlite.runtime.executables import Planned
+from ansorlite.runtime.machine import Machine
+from ansorlite.runtime.shortage import memory_for
+from ansorlite.search import signals
+from ansorlite.search.environment import Environment, environment_for
+from ansorlite.search.jobs import NetworkJob, TaskJob
+from ansorlite.search.progress import listening
+from ansorlite.search.run import Run
+from ansorlite.search.runner import Runner
+from ansorlite.search.settings import Settings
+from ansorlite.tasks.task import Task
+
+CHECKING = "checking the network"
+#: Of the budget, at most, for running what was chosen again and again.
+_REPEATS_SHARE = 0.1
+
+#: A task, a network, or a network that is partitioned with onnxruntime.
+Subject = Task | Fused | Parts
+
+
+def subject_of(network: Network) -> Fused | Parts:
+    return partition_network(network) or import_whole(network)
+
+
+@dataclass(frozen=True)
+class Outcome:
+    run: Run
+    machine: Machine
+    measured: bool
+    #: A kernel for each task and a model for each network. After a signal, they are built now.
+    results: Callable[[], list[Kernel | Model]]
+    #: The same for saving at once: after a signal, a model's kernels are checked when it is loaded.
+    drafts: Callable[[], list[Kernel | Model]]
+    #: The signal that cut the run short, if one did.
+    signal: int | None = None
+
+
+def tune(read_subjects: Callable[[], Sequence[Subject]], settings: Settings) -> Outcome:
+    """Reading counts against the budget. A signal before the first trial raises `Interrupted`."""
+    began, log = time.monotonic(), Log(settings.log, tasks=(), earlier=settings.load_log)
+    with (
+        signals.stoppable(),
+        memory_for("tune"),
+        log.rescuing(),
+        environment_for(settings) as environment,
+        listening(settings.progress) as listener,
+    ):
+        machine = environment.machine
+        database = Database(machine.target, log, bool(settings.flush_cache), settings.vendor)
+        pipeline, run = (
+            Pipeline(machine, database),
+            Run(settings, database, listener=listener, began=began),
+        )
+
+        run.tell("reading the network")
+        subjects = read_subjects()
+        tunable = [each for subject in subjects for each in _tunable_in(subject)]
+        run.chained = not any(isinstance(each, Task) for each in tunable)
+        log.read({key for each in tunable for key in _task_keys(each)})
+        environment.prepare(log)
+        jobs = [TaskJob(x) if isinstance(x, Task) else _network_job(x, pipeline) for x in tunable]
+
+        runner = environment.runner(run, jobs)
+        closing = _Closing(subjects, jobs, runner, pipeline)
+        try:
+            if jobs:
+                _search(runner, environment)
+            results = closing.results(compares=True)
+            return Outcome(run, machine, runner.measures, lambda: results, lambda: results)
+        except KeyboardInterrupt:
+            if not run.history:
+                raise Interrupted() from None
+            runner.stop_early()
+            return Outcome(
+                run, machine, runner.measures, closing.results, closing.drafts, signals.received()
+            )
+
+
+def _tunable_in(subject: Subject) -> list[Task | Fused]:
+    if isinstance(subject, Parts):
+        return [part.sampled for part in subject.ours if isinstance(part.sampled, Fused)]
+    return [subject]
+
+
+def _task_keys(tunable: Task | Fused) -> set[str]:
+    return {tunable.key} if isinstance(tunable, Task) else tunable.program.task_keys
+
+
+def _network_job(fused: Fused, pipeline: Pipeline) -> NetworkJob:
+    """With the precision that its samples need. Its reference is computed meanwhile."""
+    wide = pipeline.with_precision(fused, on_samples=True)
+    pipeline.database.add_widened(fused.program, wide.network.widened)
+    return NetworkJob(wide, Comparison(wide, pipeline.machine.device.where))
+
+
+def _search(runner: Runner, environment: Environment) -> None:
+    """A network that is wrong by its formulas is refused before any trial is spent on it."""
+    run, machine = runner.run, environment.machine
+    for job in runner.networks:
+        job.agreement = job.comparison.check_formulas()
+    run.tell("starting workers")
+    with worker_pool(machine.target, environment.gpus, run.settings.limits) as workers:
+        run.binaries = workers.binaries
+        warm_up(machine.device)
+        runner.search(workers)
+
+
+@dataclass(frozen=True)
+class _Closing:
+    """Turns the jobs' choices into what the user gets."""
+
+    subjects: Sequence[Subject]
+    jobs: Sequence[TaskJob | NetworkJob]
+    runner: Runner
+    pipeline: Pipeline
+
+    def results(self, *, compares: bool = False) -> list[Kernel | Model]:
+        run, machine = self.runner.run, self.pipeline.machine
+
+        def model(job: NetworkJob) -> Model:
+            if not compares:
+                return self._model(job, job.build(run, machine, self._seconds / 2))
+            run.tell(CHECKING, self._report(job).after_us, measured=self.runner.measures)
+            planned = job.build(run, machine, self._seconds * 0.8)
+            return self._model(job, planned, job.compare(planned, min(self._seconds * 0.2, 1.0)))
+
+        return self._for_each_subject(model)
+
+    def drafts(self) -> list[Kernel | Model]:
+        run, machine = self.runner.run, self.pipeline.machine
+        return self._for_each_subject(lambda job: self._model(job, job.draft(run, machine)))
+
+    @property
+    def _seconds(self) -> float:
+        return self.runner.run.settings.time_limit * _REPEATS_SHARE / len(self.jobs)
+
+    def _report(self, job: NetworkJob) -> Report:
+        runner = self.runner
+        return job.report(runner.run, runner.tasks, runner.describe, runner.measures)
+
+    def _model(
+        self, job: NetworkJob, planned: Planned, agreement: Agreement | None = None
+    ) -> Model:
+        found = agreement or Agreement(None, Report.reference, "the run was interrupted")
+        facts = {"error": found.error, "error_note": found.note, "reference": found.reference}
+        return Model(planned, replace(self._report(job), **facts))  # type: ignore[arg-type]
+
+    def _for_each_subject(self, model: Callable[[NetworkJob], Model]) -> list[Kernel | Model]:
+        run, machine = self.runner.run, self.pipeline.machine
+        made = (
+            model(j) if isinstance(j, NetworkJob) else j.kernel(run, machine, self._seconds)
+            for j in self.jobs
+        )
+        return [
+            self._joined(x, made) if isinstance(x, Parts) else next(made) for x in self.subjects
+        ]
+
+    def _joined(self, parts: Parts, made: Iterator[Any]) -> Model:
+        numbers = (n for n, part in enumerate(parts.ours) if isinstance(part.sampled, Fused))
+        tuned: dict[int, Model] = {number: next(made) for number in numbers}
+        whole = parts.join(self.pipeline, {n: model.executable for n, model in tuned.items()})
+        reports = [model.report for model in tuned.values() if model.report]
+        return Model(whole, joined(reports) if reports else None)

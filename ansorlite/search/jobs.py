@@ -1,0 +1,181 @@
+"""What a run tunes: single tasks, or networks. A runner fills in what it has found for each."""
+
+from __future__ import annotations
+
+import statistics
+import warnings
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from ansorlite.compiler.assembly import build_package, plan_of
+from ansorlite.compiler.comparison import Agreement, Comparison, suits_interpreter
+from ansorlite.compiler.database import Choice
+from ansorlite.compiler.importing import Fused
+from ansorlite.inspection.report import Report, TaskReport
+from ansorlite.ir.extents import highest_sizes
+from ansorlite.ir.graph import Program
+from ansorlite.measure.checking import NoRoomToCheck
+from ansorlite.model.kernel import Kernel
+from ansorlite.plan.launching import PLAIN
+from ansorlite.plan.plan import Launch, Plan
+from ansorlite.plan.records import spread_of
+from ansorlite.runtime.archive import Package
+from ansorlite.runtime.build import cached
+from ansorlite.runtime.executables import Planned
+from ansorlite.runtime.machine import Machine, open_device
+from ansorlite.runtime.tensors import Array
+from ansorlite.search.run import Run
+from ansorlite.sketches.space import Candidate
+from ansorlite.tasks.task import Task, tasks_of
+
+#: A task's row in a report, given the launch that runs it.
+Describer = Callable[[Task, Launch], TaskReport]
+
+
+@dataclass
+class TaskJob:
+    """A task whose kernel is called on its own."""
+
+    task: Task
+    best: Candidate | None = None
+    times_us: Sequence[float] = ()
+    predicted_us: float | None = None
+
+    @property
+    def tasks(self) -> list[Task]:
+        return [self.task]
+
+    def kernel(self, run: Run, machine: Machine, seconds: float) -> Kernel:
+        """The best so far, built and checked. Its repeated runs take at most `seconds`."""
+        best = self.best
+        assert best is not None
+        program = Program.of(self.task.definition)
+        plan = plan_of(program, machine.target, Choice((best,), (PLAIN,)))
+        package = build_package(
+            plan, machine, run.database, run.binaries, chained=False, seconds=seconds
+        )
+        # The last check may have put another kernel in its place.
+        is_same = package.plan.launches[0].spec.digest == best.spec.digest
+        times, predicted = (self.times_us, self.predicted_us) if is_same else ((), None)
+        own = [trial for trial in run.history if trial.task == self.task.name]
+        return Kernel(package, machine, own, _median(times), predicted, spread_of(times))
+
+    def take_logged(
+        self, run: Run, guess: Callable[..., Candidate] | None = None, *, with_times: bool = True
+    ) -> None:
+        """Take the best that the log knows, without timing anything."""
+        space = run.space(self.task.definition)
+        for candidate, record in run.database.measured(space):
+            if not run.settings.limits.excess(candidate.spec):
+                self.best, self.times_us = candidate, record.times_us if with_times else ()
+                return
+        self.best = run.within_limits(next(run.database.preferences(space, guess)))
+
+
+@dataclass
+class NetworkJob:
+    """A network of one program, or one part of a partitioned one."""
+
+    fused: Fused
+    comparison: Comparison
+    #: What the comparison of its formulas found, before tuning.
+    agreement: Agreement | None = None
+    chosen: Choice | None = None
+    #: Its timings with default schedules, and with the chosen ones.
+    before_us: Sequence[float] = ()
+    after_us: Sequence[float] = ()
+    #: What it gave on a cluster's GPU, if there is none here to run it.
+    outputs: Mapping[str, Array] | None = None
+
+    @property
+    def program(self) -> Program:
+        return self.fused.program
+
+    @property
+    def tasks(self) -> list[Task]:
+        """Weighted by their calls at the highest sizes, which a run's figures are for."""
+        calls = self.program.at(highest_sizes(self.program.symbols)).weights
+        return [replace(task, weight=calls[task.definition]) for task in tasks_of(self.program)]
+
+    def choose(self, run: Run, choice: Choice) -> None:
+        """A log may hold kernels from a run that was allowed more workspace."""
+        fitted = {candidate: run.within_limits(candidate) for candidate in set(choice.candidates)}
+        self.chosen = choice._replace(candidates=tuple(fitted[c] for c in choice.candidates))
+
+    def plan(self, run: Run) -> Plan:
+        assert self.chosen is not None
+        return plan_of(self.program, run.database.target, self.chosen)
+
+    def build(self, run: Run, machine: Machine, seconds: float) -> Planned:
+        """With every kernel compiled and, on a GPU, checked."""
+        plan, known = self.plan(run), (run.database, run.binaries)
+        try:
+            return Planned(build_package(plan, machine, *known, seconds=seconds), machine)
+        except NoRoomToCheck as error:  # The network is still compared as a whole.
+            warnings.warn(str(error), stacklevel=2)
+        elsewhere = replace(machine, device=open_device("cpu"))
+        return Planned(build_package(plan, elsewhere, *known), machine)
+
+    def draft(self, run: Run, machine: Machine) -> Planned:
+        """For saving at once. Its kernels are checked, and any that are not built yet are built,
+        when it is loaded."""
+        plan = self.plan(run)
+        found = {
+            x.spec.digest: run.binaries.get(x.spec.digest) or cached(x.spec, plan.target.arch)
+            for x in plan.launches
+        }
+        return Planned(Package(plan, {digest: b for digest, b in found.items() if b}), machine)
+
+    def compare(self, planned: Planned, seconds: float) -> Agreement:
+        """With the reference: on a GPU if there is one, or in the interpreter if it is small."""
+        assert self.chosen is not None and self.agreement is not None
+        if self.outputs is not None:
+            return self.comparison.check_outputs(self.outputs, self.program.weights)
+        candidates, samples = self.chosen.candidates, self.fused.samples
+        if planned.machine.has_gpu or suits_interpreter(self.program, candidates, samples):
+            return self.comparison.check_model(planned, seconds)
+        return self.agreement
+
+    def report(
+        self, run: Run, tasks: Sequence[Task], describe: Describer, measured: bool
+    ) -> Report:
+        """All but the comparison with the reference. `tasks` are those of the whole run."""
+        plan = self.plan(run)
+        used = {launch.definition: launch for launch in plan.launches}
+        weights = Counter(launch.definition for launch in plan.at().launches)
+        rows = tuple(
+            describe(replace(task, weight=weights[task.definition]), used[task.definition])
+            for task in tasks
+            if task.definition in used
+        )
+        before, after = _median(self.before_us), _median(self.after_us)
+        if not measured and all(row.after_us for row in rows):
+            before = sum(row.weight * (row.before_us or 0.0) for row in rows)
+            after = sum(row.weight * (row.after_us or 0.0) for row in rows)
+        return Report(
+            plan.target.name,
+            measured,
+            rows,
+            tuple(run.history),
+            run.elapsed,
+            before_us=before,
+            after_us=after,
+            before_spread_us=spread_of(self.before_us),
+            after_spread_us=spread_of(self.after_us),
+            sizes=highest_sizes(plan.symbols),
+            kept_fp32=dict(self.program.widened),
+        )
+
+
+def merge_tasks(tasks: Sequence[Task]) -> list[Task]:
+    """Each definition once, with the calls of all networks."""
+    merged: dict[str, Task] = {}
+    for task in tasks:
+        known = merged.get(task.key)
+        merged[task.key] = replace(known, weight=known.weight + task.weight) if known else task
+    return list(merged.values())
+
+
+def _median(times: Sequence[float]) -> float | None:
+    return statistics.median(times) if times else None

@@ -1,0 +1,34 @@
+"""Programs, plans and models from schedules that a test chooses itself."""
+
+import ansorlite as al
+from ansorlite.compiler import assembly
+from ansorlite.compiler.database import Choice
+from ansorlite.compiler.importing import import_whole
+from ansorlite.compiler.network import open_network
+from ansorlite.plan.launching import PLAIN
+from ansorlite.runtime.archive import Package
+from ansorlite.runtime.executables import Planned
+from ansorlite.sketches.space import Space
+
+
+def program_of(*arguments, **options):
+    return import_whole(open_network(*arguments, **options)).program
+
+
+def spaces_of(program, target):
+    return {definition: Space(definition, target, chained=True) for definition in program.weights}
+
+
+def plan_of(program, target, candidates, tracks=1):
+    choice = Choice(tuple(candidates), (PLAIN,) * len(program.calls), tracks)
+    return assembly.plan_of(program, target, choice)
+
+
+def model_from(package, machine):
+    return al.Model(Planned(package, machine))
+
+
+def runnable(plan, machine):
+    """A model, with machine code only if a GPU needs it."""
+    package = assembly.build_package(plan, machine) if machine.has_gpu else Package(plan, {})
+    return model_from(package, machine)
