@@ -19,9 +19,10 @@ import torch
 
 from ansorlite.ir import define
 from ansorlite.ir.definition import Definition, canonical
-from ansorlite.measure.repeats import bind_to_samples, count_varying, find_race
+from ansorlite.measure.repeats import bind_to_samples, count_varying, find_race, under_contention
 from ansorlite.measure.timing import time_us
 from ansorlite.plan.kernel import Binary, KernelSpec
+from ansorlite.plan.schedule import Schedule
 from ansorlite.runtime.build import binary_of, compile_with_triton, races
 from ansorlite.runtime.cores import cores
 from ansorlite.runtime.gpu import gpu
@@ -30,9 +31,17 @@ from benchmarks.harness import Row
 
 #: Rows, depth, columns and precision of a product of fp32 inputs.
 TASKS = {
-    "fp16-large": (16384, 2304, 256, "fp16"),
-    "fp16-small": (3000, 768, 768, "fp16"),
-    "tf32": (8192, 1024, 512, "tf32"),
+    "large": (16384, 2304, 256, "fp16"),
+    "small": (3000, 768, 768, "fp16"),
+}
+#: The region in which searches end. Most other kernels wait for memory, and so hide the race.
+_FAST_KNOBS = {
+    "descriptors": ("none", "loads", "all"),
+    "block_m": (64, 128, 128),
+    "block_n": (64, 128),
+    "block_k": (32, 64),
+    "stages": (2, 3, 4),
+    "warps": (4, 8),
 }
 _LONG_RUNS = 2000
 
@@ -61,8 +70,9 @@ def measure(definition: Definition, count: int, pool: ProcessPoolExecutor) -> Ro
     device, random, drawn = gpu(0), Random(0), {}
     space = Space(definition, device.target, chained=True)
     while len(drawn) < count:
-        if "wait_for" in (candidate := space.sample(random)).source:
-            drawn[candidate.spec] = candidate.schedule.knobs["descriptors"]
+        knobs = {knob: random.choice(values) for knob, values in _FAST_KNOBS.items()}
+        candidate = space.candidate(Schedule.of("contract", knobs))
+        drawn[candidate.spec] = candidate.schedule.knobs["descriptors"]
     versions = {"fenced": list(drawn), "unfenced": list(map(without_fence, drawn))}
     builds = {s: pool.submit(_build, s, device.target.arch) for v in versions.values() for s in v}
     built, row = {spec: build.result() for spec, build in builds.items()}, {}
@@ -76,7 +86,9 @@ def measure(definition: Definition, count: int, pool: ProcessPoolExecutor) -> Ro
             is_caught = find_race(definition, spec, binary, device) is not None
             seconds = time.monotonic() - began
             run, outputs = bind_to_samples(definition, spec, binary, device)
-            varies = is_caught or count_varying(run, outputs, _LONG_RUNS, seconds=5) > 0
+            varies = (
+                is_caught or count_varying(under_contention(run, device), outputs, _LONG_RUNS) > 0
+            )
             us = statistics.median(time_us([device.record([run] * 5)], 5)[0]) / 5
             kernels.append((varies, is_caught, is_flagged, descriptors, seconds, us))
         racing = [kernel for kernel in kernels if kernel[0]]
@@ -84,7 +96,7 @@ def measure(definition: Definition, count: int, pool: ProcessPoolExecutor) -> Ro
             "kernels": len(kernels),
             "flagged_by_scan": sum(kernel[2] for kernel in kernels),
             "racing": len(racing),
-            "racing_with_pointer_loads": sum(k[3] in ("none", "weights") for k in racing),
+            "racing_with_pointer_loads": sum(k[3] == "none" for k in racing),
             "caught_by_repeats": sum(kernel[1] for kernel in racing),
             "caught_by_scan": sum(kernel[2] for kernel in racing),
             "seconds_of_repeats": round(statistics.median(k[4] for k in kernels), 3),
@@ -95,7 +107,7 @@ def measure(definition: Definition, count: int, pool: ProcessPoolExecutor) -> Ro
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--kernels", type=int, default=50, help="drawn for each task")
+    parser.add_argument("--kernels", type=int, default=40, help="drawn for each task")
     parser.add_argument("--results", type=Path, required=True)
     options, rows = parser.parse_args(), {}
     with ProcessPoolExecutor(cores(), multiprocessing.get_context("spawn")) as pool:
