@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import tempfile
+import threading
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, cast
@@ -16,6 +17,8 @@ from ansorlite.errors import Error, expect
 
 _COMPILING = "log", "precision", "device", "target", "vendor"
 _TUNING = "trials", "seconds", "seed", "early_stopping", "cost_model", "address", "progress"
+#: Tracing and exporting both change tables of the whole process while they run.
+TRACING = threading.RLock()
 
 
 def is_weight(x: Any) -> bool:

@@ -6,7 +6,6 @@ the views and makes the writes, so results share memory exactly as they do in ea
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -16,7 +15,7 @@ from torch import Tensor, fx, nn
 from torch.utils._python_dispatch import _disable_current_modes
 
 from ansorlite.dynamo.aliases import real_view, span
-from ansorlite.dynamo.building import Build, is_weight
+from ansorlite.dynamo.building import TRACING, Build, is_weight
 from ansorlite.errors import Unsupported
 from ansorlite.frontend.aten import strides
 from ansorlite.frontend.aten.rules import is_empty
@@ -54,11 +53,10 @@ class SplitGraph:
         given = [*self._inputs, *self._bases]
         self._finish = _subgraph(graph, given, [x for x in nodes if x in after]).forward
         self._compute: _Run | None = None
-        self._lock = threading.Lock()
 
     def __call__(self, inputs: Sequence[Tensor]) -> Any:
         if self._compute is None:
-            with self._lock, _disable_current_modes():  # AOTAutograd watches a first call by one.
+            with TRACING, _disable_current_modes():  # AOTAutograd watches a first call by one.
                 self._compute = self._compute or self._compile(inputs)
         return self._finish(*inputs, *self._compute(inputs))
 

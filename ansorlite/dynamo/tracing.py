@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from types import SimpleNamespace
@@ -16,7 +15,7 @@ from torch.export.exported_program import _override_composite_implicit_decomp
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 from ansorlite.dynamo.aliases import Overlap, span
-from ansorlite.dynamo.building import Build
+from ansorlite.dynamo.building import TRACING, Build
 from ansorlite.dynamo.splitting import SplitGraph
 from ansorlite.errors import Error, Unsupported
 from ansorlite.frontend import modules
@@ -31,7 +30,6 @@ _KEPT_WHOLE = [
     if op.has_kernel_for_dispatch_key(torch.DispatchKey.CompositeImplicitAutograd)
     and op not in (aten.einsum.default, aten.instance_norm.default)
 ]
-_TRACING = threading.Lock()  # Keeping operators whole changes a table of the whole process.
 
 
 class Trace:
@@ -143,7 +141,7 @@ def _tracing() -> Iterator[None]:
     kept = dict.fromkeys(_KEPT_WHOLE, lambda *_, **__: NotImplemented)
     gradients = torch.is_grad_enabled()
     with (
-        _TRACING,
+        TRACING,
         _override_composite_implicit_decomp(kept),
         torch.inference_mode(False),
         torch.set_grad_enabled(gradients),

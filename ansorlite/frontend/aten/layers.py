@@ -60,14 +60,26 @@ def _adaptive_max_pool(x: Tensor, size: Sequence[int]) -> Any:
 
 def _nearest(x: Tensor, size: Sequence[int], *scales: float | None, shift: float) -> Tensor:
     """Which pixel is nearest follows PyTorch's own arithmetic, which is in fp32."""
+    is_small = len(size) == 2 and sum(size) <= 128  # On the CPU, another kernel takes those.
+    ignores_scales = tuple(size) == x.shape[2:] and len(size) > 1 if x.is_cuda else is_small
     for dim, new in enumerate(size, 2):
         old, scale = x.shape[dim], scales[dim - 2] if scales[dim - 2 :] else None
         step = float(np.float32(1 / scale) if scale else np.float32(old) / np.float32(new))
-        if not shift and len(size) == 2 and not x.is_cuda and new in (old, 2 * old):
+        if not shift and ignores_scales and new in (old, 2 * old):
             step = old / new
         places = torch.arange(new, dtype=torch.float32, device=x.device)
         x = x.index_select(dim, as_type((places + shift) * step, torch.int64).clamp(max=old - 1))
     return x
+
+
+@decomposes(
+    aten.upsample_linear1d.default,
+    aten.upsample_bilinear2d.default,
+    aten.upsample_trilinear3d.default,
+)
+def _resize_to_the_same_size(x: Tensor, size: Sequence[int], *_: Any) -> Any:
+    """PyTorch copies, whatever the scale."""
+    return x.clone() if tuple(size) == x.shape[2:] else NotImplemented
 
 
 for _rank in 2, 3:
