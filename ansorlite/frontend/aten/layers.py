@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from ansorlite.errors import Unsupported
+from ansorlite.frontend.aten import trusted
 from ansorlite.frontend.aten.rules import DECOMPOSITIONS, as_type, aten, decomposes, is_ordinary
 
 
@@ -72,16 +73,29 @@ def _nearest(x: Tensor, size: Sequence[int], *scales: float | None, shift: float
     return x
 
 
-@decomposes(
-    aten.upsample_linear1d.default,
-    aten.upsample_bilinear2d.default,
-    aten.upsample_trilinear3d.default,
-)
-def _resize_to_the_same_size(x: Tensor, size: Sequence[int], *_: Any) -> Any:
-    """PyTorch copies, whatever the scale."""
-    return x.clone() if tuple(size) == x.shape[2:] else NotImplemented
+def _nearest_by_factors(op: Any, shift: float, x: Tensor, size: Any, factors: Any) -> Any:
+    if op in trusted.CONDITIONS and trusted.CONDITIONS[op](x, size, factors):
+        return NotImplemented
+    return _nearest(x, size or _scaled_sizes(x, factors), *factors or (), shift=shift)
 
 
+def _scaled_sizes(x: Tensor, factors: Sequence[float]) -> list[int]:
+    return [int(old * factor) for old, factor in zip(x.shape[2:], factors, strict=True)]
+
+
+def _linear_by_factors(op: Any, x: Tensor, size: Any, corners: bool, factors: Any) -> Any:
+    """PyTorch copies a dimension whose size a factor leaves alone; on a GPU, only if all are so."""
+    if not factors:
+        return NotImplemented
+    same = [new == old for new, old in zip(_scaled_sizes(x, factors), x.shape[2:], strict=True)]
+    used = [1.0 if is_same else factor for is_same, factor in zip(same, factors, strict=True)]
+    if used == list(factors) or (x.is_cuda and not all(same)):
+        return NotImplemented
+    return op(x, size, corners, used)
+
+
+for _op in aten.upsample_linear1d.vec, aten.upsample_bilinear2d.vec, aten.upsample_trilinear3d.vec:
+    DECOMPOSITIONS[_op] = partial(_linear_by_factors, _op)
 for _rank in 2, 3:
     _op = getattr(aten, f"avg_pool{_rank}d").default
     DECOMPOSITIONS[_op] = partial(_average_pool, _op, _rank)
@@ -89,7 +103,9 @@ for _rank in 2, 3:
     DECOMPOSITIONS[_op] = partial(_with_full_lists, _op, _rank)
 for _rank in 1, 2, 3:
     for _name, _shift in ("upsample_nearest", 0.0), ("_upsample_nearest_exact", 0.5):
-        DECOMPOSITIONS[getattr(aten, f"{_name}{_rank}d").default] = partial(_nearest, shift=_shift)
+        _packet = getattr(aten, f"{_name}{_rank}d")
+        DECOMPOSITIONS[_packet.default] = partial(_nearest, shift=_shift)
+        DECOMPOSITIONS[_packet.vec] = partial(_nearest_by_factors, _packet.vec, _shift)
 
 
 @decomposes(aten.native_batch_norm.default, aten._native_batch_norm_legit.default)

@@ -78,6 +78,8 @@ decomposes(aten.__rshift__.Tensor, aten.__rshift__.Scalar)(torch.bitwise_right_s
 
 
 def _scaled_sum(op: Any, a: Any, b: Any, alpha: Any = 1) -> Any:
+    if common_type(a, b) == torch.bool:  # The exporter would count to two.
+        return as_type(a, torch.bool, device_of(a, b)) | (b & bool(alpha))
     if isinstance(alpha, int | float) and alpha == 1:
         return _binary(op, True, a, b)
     dtype, where = common_type(a, b), device_of(a, b)
