@@ -56,8 +56,9 @@ class Lowered:
 
     @property
     def rounded(self) -> set[str]:
-        """The names of the weights that are rounded to tf32 when they are packed."""
-        return {name for name, packing in self.packings.items() if packing and packing.tf32}
+        """The names of the operands that have been rounded to tf32 before the kernel reads them."""
+        packed = (name for name, packing in self.packings.items() if packing and packing.tf32)
+        return {*packed, *self.nest.rounding.operands}
 
 
 @dataclass

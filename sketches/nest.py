@@ -16,6 +16,7 @@ from ansorlite.ir.expr import Expr, Load, Reduce
 from ansorlite.ir.index import Axis, Ix, Shape, ceil_div, highest, product
 from ansorlite.ir.structure import loads_in, outermost_reductions, stride
 from ansorlite.plan.target import Target
+from ansorlite.sketches.rounding import Rounding
 
 if TYPE_CHECKING:
     from ansorlite.sketches.lowering import Lowering
@@ -131,6 +132,7 @@ class Nest:
     prefetch: bool = False
     warps: int = 4
     stages: int = 1
+    rounding: Rounding = field(default_factory=Rounding)
 
     def but(self, **changes: Any) -> Self:
         return replace(self, **changes)

@@ -12,6 +12,7 @@ from ansorlite.ir.structure import factors, multiply, softmax_average
 from ansorlite.ir.tensor import Tensor
 from ansorlite.plan.target import Target
 from ansorlite.sketches.nest import Nest, Store
+from ansorlite.sketches.rounding import usual_rounding
 
 
 def initial_nest(definition: Definition, target: Target, chained: bool) -> Nest:
@@ -34,7 +35,8 @@ def initial_nest(definition: Definition, target: Target, chained: bool) -> Nest:
         axes = _replaced(axes, axis, halves)
     parts = list(map(rewriter(_factored), parts))
     stores = tuple(Store(*parts[first : first + 3]) for first in range(0, len(parts), 3))
-    return Nest(definition, target, chained, axes, stores)
+    nest = Nest(definition, target, chained, axes, stores)
+    return nest.but(rounding=usual_rounding(definition)) if chained else nest
 
 
 def _fits(output: Tensor, main: Tensor) -> bool:

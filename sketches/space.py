@@ -20,6 +20,7 @@ from ansorlite.sketches.lowering import lower
 from ansorlite.sketches.nest import Nest
 from ansorlite.sketches.normalise import initial_nest
 from ansorlite.sketches.printer import print_kernel
+from ansorlite.sketches.rounding import Rounding
 from ansorlite.sketches.rules.contract import choose_transfers, contract, main_product
 from ansorlite.sketches.rules.launch import launch
 from ansorlite.sketches.rules.map import map_elements
@@ -104,6 +105,19 @@ class Candidate:
     @property
     def source(self) -> str:
         return self.spec.source
+
+    def with_rounding(self, rounding: Rounding) -> Candidate:
+        """The same schedule, for a call whose neighbours round to tf32 in other places."""
+        if rounding == self.nest.rounding or self.schedule.is_library:
+            return self
+        if rounding not in self._variants:
+            nest = self.nest.but(rounding=rounding)
+            self._variants[rounding] = Candidate(self.schedule, self.options, nest)
+        return self._variants[rounding]
+
+    @cached_property
+    def _variants(self) -> dict[Rounding, Candidate]:
+        return {}
 
     def alternatives(self, knob: str) -> list[Answer]:
         """A knob's other values: the two beside it if they are ordered, or else all."""

@@ -18,6 +18,7 @@ from ansorlite.sketches.choices import Choices
 from ansorlite.sketches.lowering import lower
 from ansorlite.sketches.nest import Nest, memory_order
 from ansorlite.sketches.printer import print_kernel
+from ansorlite.sketches.rounding import Rounding
 from ansorlite.sketches.rules.launch import launch
 from ansorlite.sketches.rules.map import map_elements
 
@@ -204,6 +205,7 @@ def _rest(nest: Nest, call: LibraryCall, place: Sequence[Ix]) -> KernelSpec:
     product = Tensor("product", call.shape, call.dtype)
     given = rewriter(lambda node, _: Load(product, tuple(place)) if type(node) is Reduce else None)
     rest = nest.but(
+        rounding=Rounding(),
         definition=replace(nest.definition, inputs=(*nest.definition.inputs, product)),
         stores=tuple(replace(store, value=given(store.value)) for store in nest.stores),
         chained=False,
@@ -218,7 +220,7 @@ def _kernel(nest: Nest, call: LibraryCall, place: Sequence[Ix]) -> KernelSpec | 
     if alone := _alone(nest, call, place):
         lines = [
             f"{call.name} ({call.version}) computes all of this.",
-            *str(nest.definition).split("\n"),
+            *nest.definition.header,
         ]
         comment = "".join(f"# {line}\n" for line in lines)
         call, spec = alone, KernelSpec(comment, (), (0, 1), 1, 1, (None,) * len(inputs))

@@ -22,6 +22,7 @@ from ansorlite.plan.target import Target
 from ansorlite.runtime.archive import Package
 from ansorlite.runtime.build import BuildError, build_all
 from ansorlite.runtime.machine import Machine
+from ansorlite.sketches.rounding import Rounding, roundings_of
 from ansorlite.sketches.space import Candidate, Space
 
 _RUNNERS_UP = 6
@@ -33,7 +34,12 @@ def plan_of(program: Program, target: Target, choice: Choice) -> Plan:
         fusion = program.fusions[number]
         nodes = dict.fromkeys(calls.pop(fusion.producer).nodes + calls[number].nodes)
         calls[number] = replace(fusion.call, nodes=tuple(nodes))
-    launches = (_launch(call, choice.candidates[n], choice.flags[n]) for n, call in calls.items())
+    libraries = {place for place, n in enumerate(calls) if choice.candidates[n].schedule.is_library}
+    roundings = roundings_of(list(calls.values()), set(program.outputs.values()), libraries)
+    launches = (
+        _launch(call, choice.candidates[n].with_rounding(rounding), choice.flags[n])
+        for (n, call), rounding in zip(calls.items(), roundings, strict=True)
+    )
     ends = program.inputs, program.outputs
     return Plan(target, *ends, program.buffers, program.constants, tuple(launches), choice.tracks)
 
@@ -44,12 +50,18 @@ def _launch(call: Call, candidate: Candidate, flags: LaunchFlags) -> Launch:
     return Launch(*kernel, *buffers, *names, call.bucket, flags, call.lookups)
 
 
-def with_kernels(plan: Plan, change: Callable[[Launch], Candidate | None]) -> Plan:
-    def changed(launch: Launch) -> Launch:
-        other = change(launch)
-        return replace(launch, schedule=other.schedule, spec=other.spec) if other else launch
+def _roundings(plan: Plan) -> list[Rounding]:
+    foreign = {n for n, x in enumerate(plan.launches) if x.spec.library}
+    return roundings_of(plan.launches, set(plan.outputs.values()), foreign)
 
-    return replace(plan, launches=tuple(map(changed, plan.launches)))
+
+def with_kernels(plan: Plan, change: Callable[[Launch], Candidate | None]) -> Plan:
+    def changed(launch: Launch, rounding: Rounding) -> Launch:
+        if (other := change(launch)) is None:
+            return launch
+        return replace(launch, schedule=other.schedule, spec=other.with_rounding(rounding).spec)
+
+    return replace(plan, launches=tuple(map(changed, plan.launches, _roundings(plan))))
 
 
 def build_package(
@@ -91,23 +103,27 @@ def build_package(
             machine.device, definition, spec, binary, is_right=is_right, seconds=each
         )
 
-    substitutes: dict[str, Candidate] = {}
-    for digest, launch in distinct.items():
-        if cause := complaint(launch.definition, launch.spec):
-            problem = f"the kernel for {launch.label or 'the task'} cannot be used: {cause}"
-            space = Space(launch.definition, plan.target, chained=chained)
-            substitute = first_working(
-                space,
-                itertools.islice(database.preferences(space), _RUNNERS_UP),
-                lambda c, failed=digest: (
-                    c.spec.digest != failed  # type: ignore[misc]
-                    and not complaint(c.nest.definition, c.spec)
-                ),
-            )
-            if substitute is None:
-                raise WrongAnswer(f"{problem}; nor can any other schedule that was tried")
-            warnings.warn(f"{problem}; another schedule takes its place", stacklevel=2)
-            substitutes[digest] = substitute
+    def substitute(launch: Launch, rounding: Rounding, cause: str) -> Candidate:
+        def works(candidate: Candidate) -> bool:
+            spec = candidate.with_rounding(rounding).spec
+            return spec != launch.spec and not complaint(launch.definition, spec)
+
+        problem = f"the kernel for {launch.label or 'the task'} cannot be used: {cause}"
+        space = Space(launch.definition, plan.target, chained=chained)
+        found = first_working(
+            space, itertools.islice(database.preferences(space), _RUNNERS_UP), works
+        )
+        if found is None:
+            raise WrongAnswer(f"{problem}; nor can any other schedule that was tried")
+        warnings.warn(f"{problem}; another schedule takes its place", stacklevel=3)
+        return found
+
+    roundings = {x.spec.digest: r for x, r in zip(plan.launches, _roundings(plan), strict=True)}
+    substitutes = {
+        digest: substitute(launch, roundings[digest], cause)
+        for digest, launch in distinct.items()
+        if (cause := complaint(launch.definition, launch.spec))
+    }
     plan = with_kernels(plan, lambda launch: substitutes.get(launch.spec.digest))
     used = {launch.spec.digest for launch in plan.launches}
     kept = {d: b for d, b in built.items() if d in used and isinstance(b, Binary)}

@@ -26,7 +26,6 @@ from ansorlite.ir.tensor import Tensor
 from ansorlite.measure.onnx_oracles import by_onnxruntime
 from ansorlite.measure.oracle import Oracle
 from ansorlite.measure.reference import evaluate
-from ansorlite.measure.simulation import product_operands
 from ansorlite.measure.stepping import run_one_by_one
 from ansorlite.measure.tolerances import errors, tolerance_of
 from ansorlite.plan.plan import Launch
@@ -247,7 +246,7 @@ def _overflows(
         definition = launch.definition
         if definition.operand_type("float32") != "float16":
             continue
-        operands = product_operands(definition)
+        operands = definition.operands
         for operand, name in zip(definition.inputs, launch.inputs, strict=True):
             if operand in operands and operand.dtype == "float32":
                 size = _largest(true.get(name, to_numpy(buffers[name])))

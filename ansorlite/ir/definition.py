@@ -16,6 +16,7 @@ from ansorlite.ir.expr import Apply, Expr, Load, Reduce
 from ansorlite.ir.formula import formula
 from ansorlite.ir.index import Axis, Symbol, highest, symbols_in
 from ansorlite.ir.node import Visit, rewriter, walk
+from ansorlite.ir.structure import contraction, factors, loads_in, outermost_reductions
 from ansorlite.ir.tensor import Tensor, topological
 
 
@@ -108,6 +109,19 @@ class Definition:
         if self.precision is None or dtype == "float64":
             return dtype
         return "tf32" if self.precision == "tf32" else dtypes.PRECISIONS[self.precision]
+
+    @cached_property
+    def operands(self) -> dict[Tensor, str]:
+        """The inputs that go to the tensor cores, each with the type in which it does.
+
+        A softmax's mask is not among them.
+        """
+        found: dict[Tensor, str] = {}
+        for total in walk(*self.formulas):
+            if isinstance(total, Reduce) and contraction(total):
+                plain = (part for part in factors(total.body) if not outermost_reductions(part))
+                found |= {load.tensor: self.operand_type(total.dtype) for load in loads_in(*plain)}
+        return found
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Definition) and self.key == other.key

@@ -78,7 +78,7 @@ class Oracle:
         single = evaluate(definition, self.inputs, self.sizes, where, torch.float32)
         inner = _inner_error(definition, rounded_to)
         self._expected = [
-            _expect(value, rough, output.dtype, inner)
+            _expect(value, rough, output.dtype, inner, definition.precision == "tf32")
             for value, rough, output in zip(exact, single, definition.outputs, strict=True)
         ]
 
@@ -187,7 +187,10 @@ def _is_stored_as(operand: Expr, kind: str, definition: Definition) -> bool:
     return False
 
 
-def _expect(exact: torch.Tensor, rough: torch.Tensor, dtype: str, inner: float) -> _Expected:
+def _expect(
+    exact: torch.Tensor, rough: torch.Tensor, dtype: str, inner: float, in_tf32: bool
+) -> _Expected:
+    """`in_tf32` says that fp32 results may be stored with the digits of tf32, which are fp16's."""
     if dtype not in dtypes.FLOATS:
         return _Expected(exact, None, dtype)
     held, stored = torch_type(dtypes.in_registers(dtype)), torch_type(dtype)
@@ -205,11 +208,12 @@ def _expect(exact: torch.Tensor, rough: torch.Tensor, dtype: str, inner: float) 
         ordinary = piece[overflowed(piece).abs() < MASK_VALUES]
         squares, count = squares + float(ordinary.square().sum()), count + len(ordinary)
     typical, least = math.sqrt(squares / max(count, 1)), 2 ** (-24 if dtype == "float16" else -126)
+    rounding = _ROUNDING.get("float16" if in_tf32 and dtype == "float32" else dtype, 0.0)
     for piece, single, values, tolerances, excused in pieces:
         wanted = overflowed(piece)
         # Where single precision itself strays, as next to a pole, so may a kernel.
         stray = (single - piece).abs().nan_to_num(0.0, 0.0)
-        limit = (2 * _ROUNDING.get(dtype, 0.0) + inner) * wanted.abs() + inner * typical + 8 * stray
+        limit = (2 * rounding + inner) * wanted.abs() + inner * typical + 8 * stray
         values.copy_(wanted)
         tolerances.copy_(limit.nan_to_num(0.0, 0.0) + least)
         excused.copy_(wanted.isfinite() & ~single.isfinite())

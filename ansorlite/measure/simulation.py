@@ -13,12 +13,8 @@ import torch
 
 from ansorlite.ir import dtypes
 from ansorlite.ir.definition import Definition
-from ansorlite.ir.expr import Reduce
 from ansorlite.ir.extents import settled
 from ansorlite.ir.graph import Program
-from ansorlite.ir.node import walk
-from ansorlite.ir.structure import contraction, factors, loads_in, outermost_reductions
-from ansorlite.ir.tensor import Tensor
 from ansorlite.measure.reference import StepHook, evaluate
 from ansorlite.measure.samples import MASK_VALUES
 from ansorlite.runtime.tensors import (
@@ -72,7 +68,7 @@ def simulate(
 
     for call in program.calls:
         found.definitions.add(definition := settled(call.definition, call.bucket))
-        operands, given = product_operands(definition), []
+        operands, given = definition.operands, []
         for x, name in zip(definition.inputs, call.inputs, strict=True):
             value = buffers[name] if name in buffers else from_numpy(program.constants[name])
             value = value.to(where).reshape(concrete(x.shape, {}))
@@ -96,20 +92,6 @@ def simulate(
         declared = program.buffers[buffer]
         value = buffers[buffer].reshape(concrete(declared.shape, {}))
         found.outputs[name] = to_numpy(value.to(torch_type(declared.dtype)))
-    return found
-
-
-def product_operands(definition: Definition) -> dict[Tensor, str]:
-    """The inputs that go to the tensor cores, each with the type in which it does.
-
-    A softmax's mask is not among them.
-    """
-    found: dict[Tensor, str] = {}
-    for total in walk(*definition.formulas):
-        if isinstance(total, Reduce) and contraction(total):
-            plain = (part for part in factors(total.body) if not outermost_reductions(part))
-            kind = definition.operand_type(total.dtype)
-            found |= {load.tensor: kind for load in loads_in(*plain)}
     return found
 
 

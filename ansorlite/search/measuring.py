@@ -159,7 +159,9 @@ class MeasuringRunner(Runner):
         alone = {
             r.kernel: r.times_us for r in database.trials(task.definition) if database.counts(r)
         }
-        before, after = (alone.get(x.spec.digest, ()) for x in (space.candidate(), launch))
+        before, after = (
+            alone.get(x.spec.digest, ()) for x in map(space.candidate, (None, launch.schedule))
+        )
         return TaskReport(
             task.name,
             task.weight,

@@ -28,6 +28,7 @@ from ansorlite.sketches.blocks import (
 from ansorlite.sketches.choices import round_up
 from ansorlite.sketches.lowering import Lowered, step_of
 from ansorlite.sketches.printer import spelling
+from ansorlite.sketches.printer.scopes import Value
 from ansorlite.sketches.printer.values import ValuePrinter
 
 _CACHE_LINE = 128
@@ -187,6 +188,9 @@ class _Printer(ValuePrinter):
         lanes = lanes_of(place, write.value)
         stored = "uint8" if place.dtype == "bool" else place.dtype
         value = self._converted(self.value(write.value), stored)
+        if self.nest.rounding.results and stored == "float32" and place.tensor not in self.scratch:
+            whole = self._filling(value, lanes)
+            value = Value(f"round_to_tf32({whole.text})", lanes, stored)
         if isinstance(place, Transfer):
             block = self._filling(value, lanes).tight + ".T" * (place.lanes != lanes)
             line = f"{self._window(place)}.store({self._corner(place)}, {block})"

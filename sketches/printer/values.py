@@ -188,9 +188,9 @@ class ValuePrinter(AddressPrinter):
         value = self.value(node)
         if operand_type != "tf32":
             return self._filling(self._converted(value, operand_type), lanes)
-        is_weight = isinstance(node, Read | Transfer) and node.tensor.name in self.lowered.rounded
+        is_rounded = isinstance(node, Read | Transfer) and node.tensor.name in self.lowered.rounded
         wide = self._converted(value, "float32")
-        if value.dtype == "float32" and not is_weight:
+        if value.dtype == "float32" and not is_rounded:
             wide = Value(f"round_to_tf32({wide.text})", wide.lanes, wide.dtype)
         return self._filling(wide, lanes)
 

@@ -11,6 +11,7 @@ from ansorlite.cli.main import app
 from ansorlite.compiler.database import Database
 from ansorlite.cost_model.trained import Trained
 from ansorlite.plan.kernel import toolchain
+from ansorlite.plan.launching import PLAIN
 from ansorlite.plan.log import Log, line_of, read
 from ansorlite.plan.records import NetworkRecord, Record
 from ansorlite.plan.schedule import Schedule
@@ -27,13 +28,13 @@ def trial(kernel, time):
 
 OLD = [
     *(trial(kernel, time) for kernel, time in zip("abcde", (1.0, 2.0, 3.0, 4.0, 5.0), strict=True)),
-    NetworkRecord("net", *WHERE, (SCHEDULE,), ("d",), (9.0,)),
+    NetworkRecord("net", *WHERE, (SCHEDULE,), ("d",), (9.0,), (PLAIN,)),
 ]
 NEW = [
     replace(trial("a", 1.0), outcome="wrong", times_us=()),
     replace(trial("f", 1.0), outcome="too_large", times_us=()),
     replace(trial("c", 7.0), gpu="[red]another card"),
-    NetworkRecord("net", *WHERE, (SCHEDULE,), ("e",), (9.5,)),
+    NetworkRecord("net", *WHERE, (SCHEDULE,), ("e",), (9.5,), (PLAIN,)),
 ]
 
 

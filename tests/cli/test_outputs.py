@@ -61,7 +61,7 @@ def ansorlite(tmp_path, monkeypatch):
 
 @pytest.fixture
 def no_work(monkeypatch):
-    for name in "cli.tuning.site_for", "compile", "load", "compiler.building.compiled":
+    for name in "search.driver.tune", "compile", "load":
         monkeypatch.setattr(f"ansorlite.{name}", lambda *_, **__: pytest.fail("work has started"))
     monkeypatch.setattr("ansorlite.cli.logs._records", lambda _: pytest.fail("work has started"))
 

@@ -130,8 +130,8 @@ def test_split_reductions_on_several_tracks_give_the_same_bits_every_time(device
 @pytest.mark.parametrize(
     ("file", "inputs", "node", "keep"),
     [
-        (layers(100, 100, 1e-4), X, "node d", ("node d",)),
-        (layers(2e4, 0.2, 1e-4), X, "node b", ("node b", "node d")),
+        (layers(1, 100, 1e-4), {"x": X["x"] * 100}, "node d", ("node d",)),
+        (layers(200, 0.2, 1e-4), {"x": X["x"] * 100}, "node b", ("node b", "node d")),
         (layers(1e-4), {"x": X["x"] * 1e5}, "node b", ("node a",)),
     ],
     ids=["a result", "two results", "an input"],

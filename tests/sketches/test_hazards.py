@@ -122,3 +122,15 @@ def test_rounding_to_tf32_keeps_special_values(device):
     got = al.compile(file, precision="tf32", device=device)(x)[:5, 0]
     np.testing.assert_allclose(got[:4], x[:4, 0] / 2, 1e-3)
     assert got[4] == (1 + 2**-10) / 2
+
+
+def test_inside_a_tf32_network_only_the_first_product_rounds_in_its_loop():
+    body = "a = MatMul(x, w); b = MatMul(a, w); y = MatMul(b, w)"
+    file = model_of(body, {"x": (256, 256)}, weights={"w": normal(256, 256)})
+    kernels = [
+        x.partition("def kernel")[2]
+        for x in al.compile(file, precision="tf32", device="cpu", target="h100").sources
+    ]
+    lines = [[line for line in x.splitlines() if "round_to_tf32" in line] for x in kernels]
+    assert [any("tl.dot" in line for line in x) for x in lines] == [True, False, False]
+    assert [any("store" in line for line in x) for x in lines] == [True, True, False]
