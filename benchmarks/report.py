@@ -10,7 +10,11 @@ from pathlib import Path
 from typing import Any
 
 ROOT = Path(__file__).parent.parent
-PAGES = ROOT / "README.md", *(ROOT / "docs" / f"{name}.md" for name in ("performance", "shapes"))
+RESULTS = ROOT / "benchmarks" / "results"
+PAGES = (
+    ROOT / "README.md",
+    *(ROOT / "docs" / f"{name}.md" for name in ("performance", "shapes", "checking")),
+)
 _NAMES = {
     "resnet50": "ResNet-50",
     "mobilenet_v2": "MobileNetV2",
@@ -24,7 +28,7 @@ Rows = Mapping[str, Mapping[str, Any]]
 
 
 def read(name: str, having: str = "times") -> Rows:
-    rows = json.loads((ROOT / "benchmarks" / "results" / f"{name}.json").read_text())
+    rows = json.loads((RESULTS / f"{name}.json").read_text())
     return {key: row for key, row in rows.items() if having in row}
 
 
@@ -81,23 +85,63 @@ def _deploying() -> str:
     rows = [
         [
             _title(name) if "load_s" in row else name,
-            *(_us(row[time]) for time in ("reported_us", "other_us")),
             f"{row['ratio'] - 1:+.1%}",
             f"{row['load_s']:.2f}" if "load_s" in row else "",
         ]
         for name, row in read("deploying", having="ratio").items()
     ]
-    return _table(["network or operator", "reported, µs", "again, µs", "apart", "load, s"], rows)
+    return _table(["network or operator", "apart", "load, s"], rows)
+
+
+def _races() -> str:
+    if not (RESULTS / "races.json").exists():
+        return ""
+    counts = {
+        "kernels": "kernels",
+        "racing": "racing",
+        "caught_by_repeats": "caught by repeats",
+        "caught_by_scan": "caught by the scan",
+        "flagged_by_scan": "refused by the scan",
+    }
+    rows = [
+        [
+            f"{task}, {version}",
+            *(found[count] for count in counts),
+            f"{found['seconds_of_repeats']:.3f}",
+            _us(found["best_us"]),
+        ]
+        for task, row in read("races", having="fenced").items()
+        for version, found in (("no wait", row["unfenced"]), ("as generated", row["fenced"]))
+    ]
+    return _table(["product", *counts.values(), "repeats, s", "fastest, µs"], rows)
+
+
+def _headline(networks: Rows, operators: Rows) -> str:
+    def line(title: str, rivals: str, rows: Rows) -> list[str]:
+        speedups = [row["speedup"] for row in rows.values()]
+        mean, span = statistics.geometric_mean(speedups), (min(speedups), max(speedups))
+        return [
+            f"{len(rows)} {title} {rivals}",
+            f"**{mean:.2f}×**",
+            "{:.2f}× to {:.2f}×".format(*span),
+        ]
+
+    rows = [
+        line("networks,", "against the faster of `torch.compile` and eager PyTorch", networks),
+        line("operators,", "against cuBLAS, cuDNN and PyTorch's fused kernels", operators),
+    ]
+    return _table(["speedup of", "geometric mean", "range"], rows)
 
 
 def tables() -> dict[str, str]:
+    """A tuned network's time stands in `speed` alone. Other runs give ratios within themselves."""
     networks, operators, first = read("networks"), read("operators"), "network, batch"
     speed = [[_title(name), *_times(row, "fp16", *_PEERS)] for name, row in networks.items()]
     titled = [(_title(name), row) for name, row in read("retimed").items()]
     details = [
         [
             title,
-            *_times(row, "fp16", "untuned"),
+            f"{row['times']['untuned']['us'] / row['times']['fp16']['us']:.2f}×",
             f"{row['roofline']['us'] / row['times']['fp16']['us']:.0%}",
             "{fp16:.0f} / {eager:.0f}".format(**row["peak_mib"]),
             f"{row['host_us']:.0f} / {row['host_us_moving']:.0f}",
@@ -105,12 +149,16 @@ def tables() -> dict[str, str]:
         for title, row in titled
     ]
     tuning = [
-        [_title(name), f"{row['tuning_s']:.0f}", f"{row['trials']:,}", row["kernels"]]
-        + [_us(row["tuner"][moment]) for moment in ("before_us", "after_us")]
-        + [_error(row["tuner"]["error"])]
+        [
+            _title(name),
+            f"{row['tuning_s']:.0f}",
+            f"{row['trials']:,}",
+            row["kernels"],
+            f"{row['tuner']['before_us'] / row['tuner']['after_us']:.2f}×",
+        ]
         for name, row in read("networks", having="tuner").items()
     ]
-    effort = "tuning, s", "trials", "kernels", "defaults, µs", "tuned, µs", "error"
+    effort = "tuning, s", "trials", "kernels", "defaults over tuned"
     memory = "peak MiB, ours / eager", "host µs, same / moving"
     others = "bf16", "tf32", "fp32"
     precisions = [
@@ -118,21 +166,21 @@ def tables() -> dict[str, str]:
         + [f"{_error(row['error'][p])}, {_times(row, p)[0]} µs" for p in others]
         for title, row in titled
     ]
-    limits = titled[0][1]["tolerance"]
-    precisions.append(["tolerance", "", *(_error(limits[p]) for p in ("fp16", *others))])
     single = [
         [name, *_times(row, "ansorlite"), _us(_vendor_us(row))] for name, row in operators.items()
     ]
     return {
+        "headline": _headline(networks, operators),
         "speed": _with_mean(
             [first, *(f"{x}, µs" for x in ("ansorlite", *_PEERS))], speed, networks
         ),
-        "details": _table([first, "tuned, µs", "untuned, µs", "roofline", *memory], details),
+        "details": _table([first, "untuned over tuned", "roofline", *memory], details),
         "tuning": _table([first, *effort], tuning),
         "precisions": _table([first, "eager fp16", "fp16", *others], precisions),
         "operators": _with_mean(["operator", "ansorlite, µs", "vendor, µs"], single, operators),
         "ranges": _ranges(),
         "deploying": _deploying(),
+        "races": _races(),
     }
 
 
@@ -141,7 +189,7 @@ def filled(page: str) -> str:
     made = tables()
     return re.sub(
         r"<!-- (\w+) -->\n.*?<!-- end -->",
-        lambda found: f"<!-- {found[1]} -->\n{made[found[1]]}\n<!-- end -->",
+        lambda found: f"<!-- {found[1]} -->\n{made[found[1]]}".rstrip() + "\n<!-- end -->",
         page,
         flags=re.DOTALL,
     )

@@ -1,20 +1,25 @@
 """The manual describes this code."""
 
+import ast
 import json
 import re
 import subprocess
 import sys
 from pathlib import Path
+from random import Random
 
 import numpy as np
 import onnx
 
 import ansorlite as al
 from ansorlite.frontend import functions, registry
-from benchmarks import conformance, models, report
+from ansorlite.plan.target import TARGETS
+from ansorlite.sketches.space import SKETCHES, Space
+from benchmarks import conformance, corpus, models, report
 from support.graphs import model_of, normal, relative_error
 
 DOCS = Path(__file__).parent.parent / "docs"
+SOURCE = DOCS.parent / "ansorlite"
 
 
 def test_the_operator_table_is_that_of_the_stored_run_and_lists_all_that_is_lowered():
@@ -25,7 +30,7 @@ def test_the_operator_table_is_that_of_the_stored_run_and_lists_all_that_is_lowe
 
 def test_the_tables_of_speeds_are_those_of_the_stored_results():
     for page in (page.read_text() for page in report.PAGES):
-        assert re.search(r"<!-- (speed|ranges) -->\n\| network", page)
+        assert re.search(r"<!-- (headline|speed|ranges|races) -->\n", page)
         assert report.filled(page) == page
 
 
@@ -69,6 +74,66 @@ def test_the_table_of_real_models_is_that_of_the_stored_run():
     assert all(models.is_right(row) for rows in results.values() for row in rows.values())
 
 
+def test_the_knob_table_lists_exactly_the_knobs_that_rules_ask_for():
+    sketches, knobs, _ = re.split(r"(?m)^## .*", (DOCS / "knobs.md").read_text())
+    assert re.findall(r"(?m)^\| `(\w+)`", sketches) == list(SKETCHES)
+    listed = dict(re.findall(r"(?m)^\| `(\w+)` \|.+\|.+\| (.+) \|$", knobs))
+    tasks = [
+        *corpus.held_out_tasks(),
+        al.tasks.attention(8, 16, 1024, 64, causal=True),
+        al.tasks.matmul(4096, 4096, 4096),
+    ]
+    asked, random = {}, Random(0)
+    for task in tasks:
+        space = Space(task.definition, TARGETS["h100"], chained=True)
+        for _ in range(60):
+            for knob, options in space.sample(random).options.items():
+                asked.setdefault(knob.rstrip("0123456789"), set()).update(map(str, options))
+    assert listed.keys() == asked.keys()
+    for knob, values in listed.items():
+        if words := re.findall(r"`(\w+)`", values):
+            assert set(words) == asked[knob], knob
+
+    # A knob that none of those tasks reaches is still found in the source.
+    for node in (n for path in SOURCE.glob("sketches/**/*.py") for n in nodes_of(path)):
+        match node:
+            case ast.Call(ast.Attribute(attr="among" | "whether"), [ast.Constant(knob), *_]):
+                assert knob in listed
+
+
+def nodes_of(path):
+    return ast.walk(ast.parse(path.read_text()))
+
+
+def test_the_architecture_lists_every_private_import():
+    listed = (DOCS / "architecture.md").read_text().partition("## Private interfaces")[2]
+    paths = [path for folder in SOURCE.iterdir() for path in folder.glob("**/*.py")]
+    imports = (n for path in paths for n in nodes_of(path) if isinstance(n, ast.ImportFrom))
+    names = {f"{node.module}.{alias.name}" for node in imports for alias in node.names}
+    private = {name for name in names if re.match(r"(?!ansorlite)\w.*\._", name)}
+    assert private
+    assert not [name for name in private if name.rpartition(".")[2] not in listed]
+
+
+def test_the_source_files_that_pages_name_exist():
+    for page in [*DOCS.glob("*.md"), DOCS.parent / "CONTRIBUTING.md"]:
+        for name in re.findall(r"`(\w+/[\w/]+\.py)`", page.read_text()):
+            assert (SOURCE / name).exists() or (DOCS.parent / name).exists(), (page, name)
+
+
+def test_the_table_of_races_follows_the_benchmarks_rows(tmp_path, monkeypatch):
+    for path in report.RESULTS.glob("*.json"):
+        (tmp_path / path.name).symlink_to(path)
+    (races := tmp_path / "races.json").unlink(missing_ok=True)
+    monkeypatch.setattr(report, "RESULTS", tmp_path)
+    page = "<!-- races -->\n<!-- end -->"
+    assert report.filled(page) == page
+    counts = {"kernels": 9, "racing": 6, "caught_by_repeats": 4, "caught_by_scan": 5}
+    row = counts | {"flagged_by_scan": 7, "seconds_of_repeats": 0.02, "best_us": 41.5}
+    races.write_text(json.dumps({"small": {"unfenced": row, "fenced": row | {"racing": 0}}}))
+    assert "| small, no wait | 9 | 6 | 4 | 5 | 7 | 0.020 | 41.5 |" in report.filled(page)
+
+
 def test_links_lead_somewhere():
     for page in [*DOCS.glob("*.md"), *DOCS.parent.glob("*.md")]:
         for name, anchor in re.findall(r"\]\(([\w./-]*)#?([\w-]*)\)", page.read_text()):
@@ -76,4 +141,8 @@ def test_links_lead_somewhere():
             assert target.exists(), (page, name)
             if anchor:
                 headings = re.findall(r"(?m)^#+ (.*)", target.read_text().lower())
-                assert anchor in [h.replace(" ", "-") for h in headings], (page, name, anchor)
+                assert anchor in [h.replace(",", "").replace(" ", "-") for h in headings], (
+                    page,
+                    name,
+                    anchor,
+                )
