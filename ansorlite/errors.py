@@ -39,5 +39,5 @@ def expect(name: str, value: object, kind: type | UnionType, wanted: str) -> Non
         raise Error(f"{name} must be {wanted}, not {type(value).__name__}")
 
 
-def counted(number: int, noun: str) -> str:
+def quantity(number: int, noun: str) -> str:
     return f"{number} {noun}{'s' * (number != 1)}"

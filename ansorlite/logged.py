@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from ansorlite.cost_model.examples import COLUMNS, examples_of
-from ansorlite.cost_model.trained import Trained, shipped
+from ansorlite.cost_model.trained import Trained, shipped_model
 from ansorlite.errors import Error
 from ansorlite.plan.log import Log, PathLike
 from ansorlite.plan.records import Record
@@ -42,7 +42,7 @@ def logged_trials(
     log: PathLike, cost_model: PathLike | None = None
 ) -> dict[str, np.ndarray[Any, Any]]:
     """Each feature by name, then `task`, `measured_us` (NaN for a failure) and `predicted_us`."""
-    model = shipped() if cost_model is None else Trained.load(cost_model)
+    model = shipped_model() if cost_model is None else Trained.load(cost_model)
     examples, _ = examples_of(r for each in Log(log, must_exist=True).trials.values() for r in each)
     rows = np.stack([example.row for example in examples])
     return {

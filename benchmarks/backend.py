@@ -58,7 +58,7 @@ def measure(name: str, way: str, options: argparse.Namespace, ready: Any, turn: 
         return call_us(call, torch.get_device_module(options.device).synchronize, options.calls)
 
 
-def filled(page: str, results: Mapping[str, Any]) -> str:
+def fill_page(page: str, results: Mapping[str, Any]) -> str:
     lines = [f"| µs a call, {results['card']}, torch {results['torch']} | {' | '.join(WAYS)} |"]
     lines.append("|---|" + "--:|" * len(WAYS))
     for name, row in results["networks"].items():
@@ -87,7 +87,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     parser.add_argument("--calls", type=int, default=20, help="in each round")
     options = parser.parse_args(arguments)
     if options.page:
-        PAGE.write_text(filled(PAGE.read_text(), json.loads(options.results.read_text())))
+        PAGE.write_text(fill_page(PAGE.read_text(), json.loads(options.results.read_text())))
         return
     text = json.dumps(run(options), indent=1)
     options.results.write_text(text + "\n")

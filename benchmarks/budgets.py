@@ -25,7 +25,7 @@ from benchmarks import corpus, harness
 
 
 @dataclass(frozen=True)
-class Run:
+class Arm:
     #: Of each sitting. Later ones resume from the earlier ones' log.
     seconds: Sequence[float]
     shapes: Mapping[str, Any] = field(default_factory=dict)
@@ -39,21 +39,23 @@ class Run:
 @dataclass(frozen=True)
 class Study:
     example: Callable[[], networks.Example]
-    runs: Mapping[str, Run]
+    runs: Mapping[str, Arm]
     #: Where it is timed.
     sizes: Sequence[Sizes] = ({},)
 
 
 def _held_out(name: str) -> Study:
     """A long sitting ends early, when its passes inside the network are over. Another follows."""
-    runs = {"no trials": Run([]), "60 s": Run([60]), "600 s": Run([540, 90], after="60 s")}
+    runs = {"no trials": Arm([]), "60 s": Arm([60]), "600 s": Arm([540, 90], after="60 s")}
     return Study(lambda: corpus.held_out_networks()[name], runs)
 
 
-def _ranged(name: str, ranges: Mapping[str, tuple[int, int]], *points: Sequence[int]) -> Study:
+def _ranged_study(
+    name: str, ranges: Mapping[str, tuple[int, int]], *points: Sequence[int]
+) -> Study:
     sizes = [dict(zip(ranges, point, strict=True)) for point in points]
-    exact = {_label(each): Run([60], each) for each in sizes}
-    return Study(partial(networks.example, name, 2), {"ranged": Run([120], ranges), **exact}, sizes)
+    exact = {_label(each): Arm([60], each) for each in sizes}
+    return Study(partial(networks.example, name, 2), {"ranged": Arm([120], ranges), **exact}, sizes)
 
 
 def _label(sizes: Sizes) -> str:
@@ -63,12 +65,14 @@ def _label(sizes: Sizes) -> str:
 STUDIES = {
     "resnext50": _held_out("resnext50_32x4d, batch 8"),
     "bert-medium": _held_out("bert-medium, 4 x 192"),
-    "bert-ranged": _ranged("bert", {"batch": (1, 64), "sequence": (1, 512)}, (3, 77), (12, 300)),
-    "resnet50-ranged": _ranged("resnet50", {"batch": (1, 64)}, (3,), (24,)),
+    "bert-ranged": _ranged_study(
+        "bert", {"batch": (1, 64), "sequence": (1, 512)}, (3, 77), (12, 300)
+    ),
+    "resnet50-ranged": _ranged_study("resnet50", {"batch": (1, 64)}, (3,), (24,)),
 }
 
 
-def checked(
+def relative_errors(
     models: Mapping[str, al.Model], example: networks.Example, inputs: Sequence[Any]
 ) -> dict[str, float]:
     """Each one's relative L2 error against the PyTorch module, in fp32 on the CPU."""
@@ -80,9 +84,11 @@ def checked(
     return {name: float(f"{error:.2g}") for name, error in errors.items()}
 
 
-def timed(models: Mapping[str, al.Model], inputs: Sequence[Any]) -> harness.Row:
+def time_models(models: Mapping[str, al.Model], inputs: Sequence[Any]) -> harness.Row:
     tensors = [torch.from_numpy(x).cuda() for x in inputs]
-    graphs = {name: harness.graphed(partial(model, *tensors)) for name, model in models.items()}
+    graphs = {
+        name: harness.capture_graph(partial(model, *tensors)) for name, model in models.items()
+    }
     return harness.side_by_side(graphs, 10)
 
 
@@ -104,7 +110,7 @@ def carry_out(row: str, study: Study, results: harness.Results, stem: Path, end:
     """Whether it finished. No sitting starts that would last beyond `end`."""
 
     @cache
-    def exported() -> tuple[bytes, networks.Example]:
+    def export() -> tuple[bytes, networks.Example]:
         example = study.example()
         return example.to_onnx(dimensions=list(study.sizes[0])), example
 
@@ -121,10 +127,10 @@ def carry_out(row: str, study: Study, results: harness.Results, stem: Path, end:
                 return False
             if run.after and not settings(name)["log"].exists():
                 shutil.copy(settings(run.after)["log"], settings(name)["log"])
-            tuned[name], facts = sitting(exported()[0], seconds, **settings(name))
+            tuned[name], facts = sitting(export()[0], seconds, **settings(name))
             results.add(row, {label: facts})
     if row in results.lacking("times"):
-        (file, example), found = exported(), {}
+        (file, example), found = export(), {}
         models = {
             name: tuned.get(name) or al.compile(file, **settings(name)) for name in study.runs
         }
@@ -134,7 +140,7 @@ def carry_out(row: str, study: Study, results: harness.Results, stem: Path, end:
                 for x in example.inputs.values()
             ]
             serving = {n: m for n, m in models.items() if study.runs[n].serves(sizes)}
-            errors, times = checked(serving, example, inputs), timed(serving, inputs)
+            errors, times = relative_errors(serving, example, inputs), time_models(serving, inputs)
             best = min(each["us"] for each in times.values())
             found[_label(sizes)] = {
                 name: each | {"of_best": round(each["us"] / best, 3), "error": errors[name]}

@@ -162,7 +162,7 @@ def operator_table(results: Mapping[str, Any]) -> str:
     return "\n".join(lines)
 
 
-def filled(page: str, results: Mapping[str, Any]) -> str:
+def fill_page(page: str, results: Mapping[str, Any]) -> str:
     for name, table in ("summary", summary(results)), ("operators", operator_table(results)):
         page = re.sub(f"(?s)(<!-- {name} -->\n).*?(<!-- end -->)", rf"\g<1>{table}\n\g<2>", page)
     return page
@@ -224,7 +224,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         _save(results, options.results)
     print(summary(results))
     if options.results == RESULTS:
-        PAGE.write_text(filled(PAGE.read_text(), results))
+        PAGE.write_text(fill_page(PAGE.read_text(), results))
     return int(any(results["cases"][case.name]["outcome"] in OUTCOMES[3:] for case in cases))
 
 

@@ -43,7 +43,7 @@ class _Draw:
         stored = self.data(self.pick((1, 1, 2, 4, 16, 64)), *shape, channels)
         return stored.transpose(0, rank + 1, *range(1, rank + 1))
 
-    def finished(self, y: Tensor) -> Tensor:
+    def add_epilogue(self, y: Tensor) -> Tensor:
         """With a bias along its last dimension, perhaps a residual, and an activation."""
         y = y + self.data(highest(y.shape[-1]), weight=True)
         if self.pick((False, False, True)):
@@ -64,7 +64,7 @@ def _channels_last(y: Tensor) -> Tensor:
 def linear(draw: _Draw) -> Tensor:
     depth = draw.pick(_WIDTHS)
     x, w = draw.data(draw.pick(_ROWS), depth), draw.data(depth, draw.pick(_WIDTHS), weight=True)
-    return draw.finished(products.matmul(x, w))
+    return draw.add_epilogue(products.matmul(x, w))
 
 
 def batched(draw: _Draw) -> Tensor:
@@ -78,13 +78,13 @@ def convolution(draw: _Draw, depthwise: bool = False) -> Tensor:
     size = draw.pick((3, 3, 5, 7) if depthwise or channels == 3 else (1, 1, 3, 3, 5))
     x, filters = draw.image(channels, rank), channels if depthwise else draw.pick(_CHANNELS)
     w = draw.data(filters, channels // groups, *[size] * rank, weight=True)
-    return _convolved(draw, x, w, groups)
+    return _convolve(draw, x, w, groups)
 
 
-def _convolved(draw: _Draw, x: Tensor, w: Tensor, groups: int) -> Tensor:
+def _convolve(draw: _Draw, x: Tensor, w: Tensor, groups: int) -> Tensor:
     rank, size = w.rank - 2, highest(w.shape[-1])
     strides, pads = [draw.pick((1, 1, 2))] * rank, [size // 2] * 2 * rank
-    return draw.finished(
+    return draw.add_epilogue(
         _channels_last(windows.conv(x, w, strides=strides, pads=pads, group=groups))
     )
 
@@ -98,13 +98,15 @@ def grouped(draw: _Draw) -> Tensor:
     groups, width = draw.pick((4, 8, 16, 32, 64)), draw.pick((2, 4, 4, 8, 8, 16, 24, 32, 48, 64))
     x, size = draw.image(groups * width), draw.pick((1, 3, 3, 3, 3, 3, 5))
     w = draw.data(groups * width * draw.pick((1, 1, 1, 2)), width, size, size, weight=True)
-    return _convolved(draw, x, w, groups)
+    return _convolve(draw, x, w, groups)
 
 
 def upsampling(draw: _Draw) -> Tensor:
     channels = draw.pick(_CHANNELS)
     x, w = draw.image(channels), draw.data(channels, draw.pick(_CHANNELS), 4, 4, weight=True)
-    return draw.finished(_channels_last(windows.conv_transpose(x, w, strides=[2, 2], pads=[1] * 4)))
+    return draw.add_epilogue(
+        _channels_last(windows.conv_transpose(x, w, strides=[2, 2], pads=[1] * 4))
+    )
 
 
 def attention(draw: _Draw) -> Tensor:
@@ -136,7 +138,7 @@ def pooling(draw: _Draw) -> Tensor:
 
 def elementwise(draw: _Draw) -> Tensor:
     x = draw.image(draw.pick(_CHANNELS))
-    return draw.finished(draw.pick((x, _channels_last(x), _channels_last(x))))
+    return draw.add_epilogue(draw.pick((x, _channels_last(x), _channels_last(x))))
 
 
 _KINDS = (
@@ -145,7 +147,7 @@ _KINDS = (
 )
 
 
-def drawn(
+def draw_tasks(
     seed: str, count: int, kinds: Sequence[Callable[[_Draw], Tensor]] = _KINDS
 ) -> list[al.Task]:
     """Distinct tasks of each kind in turn, each small enough to check in a moment."""
@@ -163,7 +165,7 @@ def drawn(
 
 
 def held_out_tasks() -> list[al.Task]:
-    return drawn("held out", 20)
+    return draw_tasks("held out", 20)
 
 
 def held_out_networks() -> dict[str, networks.Example]:
@@ -182,6 +184,6 @@ def held_out_keys() -> set[str]:
 
 def training_tasks(count: int) -> list[al.Task]:
     """That many of the kinds that the held-out tasks have, and a sixth as many grouped ones."""
-    banned, tasks = held_out_keys(), drawn("training", count)
-    tasks += drawn("grouped", count // 6, [grouped])
+    banned, tasks = held_out_keys(), draw_tasks("training", count)
+    tasks += draw_tasks("grouped", count // 6, [grouped])
     return [task for task in tasks if task.key not in banned]

@@ -25,7 +25,7 @@ _SEEDS, _TRIALS_A_TASK = 5, 48
 Curves = Mapping[str, Array]
 
 
-def replayed(
+def replay(
     tasks: Sequence[al.Task], log: Log, strategy: str, seed: int, trials: int
 ) -> list[float]:
     """A task's trials are its recorded ones, in an order that depends only on the seed."""
@@ -46,24 +46,24 @@ def replayed(
 def of_schedulers(tasks: Sequence[al.Task], log: Log) -> Curves:
     trials = _TRIALS_A_TASK * len(tasks)
     return {
-        strategy: np.array([replayed(tasks, log, strategy, seed, trials) for seed in range(_SEEDS)])
+        strategy: np.array([replay(tasks, log, strategy, seed, trials) for seed in range(_SEEDS)])
         for strategy in STRATEGIES
     }
 
 
-def of_searches(logs: Mapping[str, Log], rival: str) -> tuple[int, Curves]:
-    """The trained runs of `benchmarks.search` and a rival's, with a row for each seed.
+def of_searches(logs: Mapping[str, Log], baseline: str) -> tuple[int, Curves]:
+    """The trained runs of `benchmarks.search` and a baseline's, with a row for each seed.
 
     They are compared on the tasks that both have finished, whose number comes first.
     """
-    arms = {arm: search.ARMS[arm] for arm in ("trained", rival)}
+    arms = {arm: search.ARMS[arm] for arm in ("trained", baseline)}
     runs = {
         name: [logs.get(f"{name}-{seed}", Log()) for seed in range(arm.seeds)]
         for name, arm in arms.items()
     }
     keys = [
         key
-        for key in runs[rival][0].trials
+        for key in runs[baseline][0].trials
         if all(len(log.trials[key]) >= arms[arm].trials for arm in arms for log in runs[arm])
     ]
 
@@ -123,14 +123,14 @@ def main(arguments: Sequence[str] | None = None) -> None:
     parser.add_argument("--folder", type=Path, help="of benchmarks.search; else replay schedulers")
     if folder := parser.parse_args(arguments).folder:
         name, logs = "searches", search.logs_in(folder)
-        pairs = {rival: of_searches(logs, rival) for rival in ("random", "cold")}
+        pairs = {baseline: of_searches(logs, baseline) for baseline in ("random", "cold")}
         panels = {f"against {x}, {n} tasks": both for x, (n, both) in pairs.items() if n > 1}
         if not panels:
             raise SystemExit(f"{folder} has too few tasks that two kinds of search have finished")
     else:
         name, panels, log = "schedulers", {}, Log(MEASUREMENTS)
         for workload in networks.WORKLOADS:
-            file, inputs = networks.exported(workload)
+            file, inputs = networks.export(workload)
             tasks = al.extract_tasks(file, inputs=inputs, precision="fp16")
             panels[f"{workload}, replayed"] = of_schedulers(tasks, log)
     chart(panels, DOCS / f"{name}.png")

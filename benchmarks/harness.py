@@ -33,7 +33,7 @@ def parser(description: str | None, names: Collection[str]) -> argparse.Argument
     return made
 
 
-def graphed(function: Callable[[], object], launches: int = 1) -> Callable[[], None]:
+def capture_graph(function: Callable[[], object], launches: int = 1) -> Callable[[], None]:
     """The function, warmed up and captured that many times in one CUDA graph."""
     side, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
     side.wait_stream(torch.cuda.current_stream())

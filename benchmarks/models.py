@@ -27,14 +27,14 @@ PAGE = ROOT / "docs" / "models.md"
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # onnxruntime reads it when imported.
 
 
-def compared(
+def compare(
     name: str, published: bool, precisions: Sequence[str], device: str | None = None
 ) -> dict[str, Any]:
     """The largest relative L2 error of any output in any run, for each precision."""
     import onnxruntime
 
     with tempfile.TemporaryDirectory() as folder:
-        case = zoo.written(name, path := Path(folder) / "model.onnx", published)
+        case = zoo.write_case(name, path := Path(folder) / "model.onnx", published)
         session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
         names = [y.name for y in session.get_outputs()]
         expected = [dict(zip(names, session.run(None, x), strict=True)) for x in case.feeds]
@@ -53,7 +53,7 @@ def is_right(row: Mapping[str, Any]) -> bool:
     return all(error <= TOLERANCES[PRECISIONS[p]] for p, error in row["error"].items())
 
 
-def filled(page: str, results: Mapping[str, Any]) -> str:
+def fill_page(page: str, results: Mapping[str, Any]) -> str:
     lines = ["| model | run on | weights | fp32 | fp16 |", "|---|---|---|--:|--:|"]
     for where, rows in results.items():
         for name, row in rows.items():
@@ -82,11 +82,11 @@ def main(arguments: Sequence[str] | None = None) -> int:
         if options.again or name not in rows:
             began, published = time.monotonic(), name in zoo.PUBLISHED and not options.seeded
             # A detection near a threshold may come or go with rounding.
-            rows[name] = compared(name, published, ["fp32", *["fp16"] * (name != "SSDlite")])
+            rows[name] = compare(name, published, ["fp32", *["fp16"] * (name != "SSDlite")])
             print(name, rows[name], f"{time.monotonic() - began:.0f} s", flush=True)
             options.results.write_text(json.dumps(results, indent=1) + "\n")
     if options.results == RESULTS:
-        PAGE.write_text(filled(PAGE.read_text(), results))
+        PAGE.write_text(fill_page(PAGE.read_text(), results))
     return int(not all(is_right(rows[name]) for name in names))
 
 

@@ -52,7 +52,7 @@ _BUFFERS = 16  # More sets of inputs than a model keeps graphs for.
 Inputs = Mapping[str, torch.Tensor]
 
 
-def exported(workload: str) -> tuple[bytes, dict[str, Any]]:
+def export(workload: str) -> tuple[bytes, dict[str, Any]]:
     example = networks.example(*_EVERY[workload])
     return example.to_onnx(), {name: x.numpy() for name, x in example.inputs.items()}
 
@@ -132,10 +132,10 @@ def prepare(
     with turn():
         torch.cuda.set_stream(torch.cuda.Stream())
         eager, eager_mib = with_peak_mib(partial(peers.eager, example))
-    rivals: dict[str, Callable[[], torch.Tensor]] = {"eager": eager}
+    baselines: dict[str, Callable[[], torch.Tensor]] = {"eager": eager}
     began = time.monotonic()
     if options.compile:
-        rivals["max-autotune"] = peers.max_autotune(eager, turn)
+        baselines["max-autotune"] = peers.max_autotune(eager, turn)
     row: harness.Row = {"peer_compile_s": round(time.monotonic() - began)}
 
     fused = import_whole(open_network(file, example.inputs, precision="fp16"))
@@ -153,8 +153,8 @@ def prepare(
 
     def measure() -> harness.Row:
         tuned, own_mib = with_peak_mib(partial(on_gpu, models["fp16"], example.inputs))
-        runs = {name: partial(model, *tuned.args) for name, model in models.items()} | rivals
-        graphs = {name: harness.graphed(run) for name, run in runs.items()}
+        runs = {name: partial(model, *tuned.args) for name, model in models.items()} | baselines
+        graphs = {name: harness.capture_graph(run) for name, run in runs.items()}
         providers = peers.onnxruntime_peers(example, eager())
         usable = {name: run for name, run in providers.items() if callable(run)}
         errors = {
@@ -167,7 +167,7 @@ def prepare(
         times = harness.side_by_side(graphs | usable, 10) | harness.side_by_side(slow, 1)
         return row | {
             "times": times,
-            "speedup": round(min(times[name]["us"] for name in rivals) / times["fp16"]["us"], 2),
+            "speedup": round(min(times[name]["us"] for name in baselines) / times["fp16"]["us"], 2),
             "not_timed": {name: why for name, why in providers.items() if name not in usable},
             "error": {name: float(f"{error:.2g}") for name, error in errors.items()},
             "tolerance": limits,
@@ -192,12 +192,12 @@ def main() -> None:
     results = harness.Results(options, _EVERY, default=WORKLOADS)
     if options.seconds and (names := results.lacking("tuning_s")):
         with ProcessPoolExecutor(options.jobs, multiprocessing.get_context("spawn")) as pool:
-            files = list(pool.map(exported, names))
+            files = list(pool.map(export, names))
         for name, (file, inputs) in zip(names, files, strict=True):
             results.add(name, tune(options, file, inputs))
     if options.time:
         names = results.lacking("times")
-        for name, row in together.measured(partial(prepare, options), names, options.jobs):
+        for name, row in together.measure_rows(partial(prepare, options), names, options.jobs):
             if row is not None:
                 results.add(name, row)
         if failed := results.lacking("times"):

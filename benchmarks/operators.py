@@ -92,7 +92,7 @@ def measure(task: al.Task, kernel: al.Kernel, vendor: Vendor) -> harness.Row:
     if task.name.startswith("attention"):
         for backend in SDPBackend.FLASH_ATTENTION, SDPBackend.CUDNN_ATTENTION:
             runs[f"vendor, {backend.name}"] = partial(attention_by, backend, vendor, *inputs)
-    graphs = {who: harness.graphed(run, _LAUNCHES) for who, run in runs.items()}
+    graphs = {who: harness.capture_graph(run, _LAUNCHES) for who, run in runs.items()}
     times = harness.side_by_side(graphs, repeats=2, launches=_LAUNCHES)
     fastest = min(time["us"] for who, time in times.items() if who != "ansorlite")
     return {

@@ -184,7 +184,7 @@ def tables() -> dict[str, str]:
     }
 
 
-def filled(page: str) -> str:
+def fill_page(page: str) -> str:
     """The page with each table between `<!-- name -->` and `<!-- end -->` written anew."""
     made = tables()
     return re.sub(
@@ -219,5 +219,5 @@ def chart(path: Path) -> None:
 
 if __name__ == "__main__":
     for page in PAGES:
-        page.write_text(filled(page.read_text()))
+        page.write_text(fill_page(page.read_text()))
     chart(ROOT / "docs" / "speedups.png")

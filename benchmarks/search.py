@@ -84,7 +84,7 @@ class Remembering:
     def trial(
         self, definition: Definition, spec: KernelSpec, then: Callable[..., None], **how: Any
     ) -> None:
-        def ended(result: Measurement) -> None:
+        def on_result(result: Measurement) -> None:
             self._known[key], self.measured = result, self.measured + 1
             for waiter in self._waiting.pop(key):
                 waiter(result)
@@ -93,7 +93,7 @@ class Remembering:
             return then(self._known[key])
         self._waiting[key].append(then)
         if len(self._waiting[key]) == 1:
-            self._workers.trial(definition, spec, ended, **how)
+            self._workers.trial(definition, spec, on_result, **how)
 
 
 def draws(space: Space, seed: int, count: int) -> Iterator[Candidate]:

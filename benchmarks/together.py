@@ -44,7 +44,7 @@ def _signal(groups: Iterable[int], number: int) -> None:
             os.killpg(group, number)
 
 
-def measured(prepare: Prepare, names: Sequence[str], jobs: int) -> Iterator[tuple[str, Any]]:
+def measure_rows(prepare: Prepare, names: Sequence[str], jobs: int) -> Iterator[tuple[str, Any]]:
     """Each row as it is done, with None for one whose process failed."""
     context, waiting = multiprocessing.get_context("spawn"), list(names)
     running: dict[Any, tuple[str, Any]] = {}

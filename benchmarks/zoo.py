@@ -82,7 +82,7 @@ def _model(kind: Any, name: str, published: bool, **configuration: Any) -> Any:
     return kind.from_pretrained(name) if published else kind(kind.config_class(**configuration))
 
 
-def _calibrated(model: nn.Module, x: torch.Tensor) -> nn.Module:
+def _calibrate(model: nn.Module, x: torch.Tensor) -> nn.Module:
     """Without this, seeded activations vanish, or layers that start at zero hide the others."""
     for layer in model.modules():
         if isinstance(layer, nn.modules.batchnorm._BatchNorm):
@@ -116,7 +116,7 @@ def resnet18(path: Path, published: bool) -> Case:
         model.load_state_dict(
             load_file(hf_hub_download("timm/resnet18.a1_in1k", "model.safetensors"))
         )
-    _export(path, model if published else _calibrated(model, x), {"x": x})
+    _export(path, model if published else _calibrate(model, x), {"x": x})
     return Case([{"x": x}])
 
 
@@ -240,9 +240,9 @@ def _dcgan() -> nn.Module:
     return nn.Sequential(*layers, nn.Tanh())
 
 
-def _seeded(make: Callable[[], nn.Module], shape: Sequence[int], path: Path, _: bool) -> Case:
+def _seeded_case(make: Callable[[], nn.Module], shape: Sequence[int], path: Path, _: bool) -> Case:
     x = torch.randn(*shape)
-    _export(path, _calibrated(make(), x), {"x": x})
+    _export(path, _calibrate(make(), x), {"x": x})
     return Case([{"x": x}])
 
 
@@ -254,7 +254,7 @@ def ssdlite(path: Path, _: bool) -> Case:
     for layer in model.head.classification_head.module_list:
         nn.init.normal_(layer[-1].weight, std=0.2)
     with torch.no_grad():
-        logits = _calibrated(heads, model.transform(x)[0].tensors)(model.transform(x)[0].tensors)
+        logits = _calibrate(heads, model.transform(x)[0].tensors)(model.transform(x)[0].tensors)
     scores = logits["cls_logits"].softmax(-1)[..., 1:].flatten()
     model.score_thresh = float(scores.topk(_CANDIDATES + 1).values[-2:].mean())
     _export(path, model, {"x": x}, lambda images: tuple(model(images)[0].values()))
@@ -275,17 +275,17 @@ PUBLISHED = {
     "DETR": detr,
 }
 MODELS: dict[str, Callable[[Path, bool], Case]] = PUBLISHED | {
-    "EfficientNet-B0": partial(_seeded, torchvision.models.efficientnet_b0, _IMAGE),
-    "ConvNeXt-T": partial(_seeded, torchvision.models.convnext_tiny, _IMAGE),
-    "Swin-T": partial(_seeded, torchvision.models.swin_t, _IMAGE),
-    "U-Net": partial(_seeded, _UNet, (1, 3, 128, 128)),
-    "DCGAN": partial(_seeded, _dcgan, (4, 100, 1, 1)),
-    "R3D-18": partial(_seeded, torchvision.models.video.r3d_18, (1, 3, 8, 56, 56)),
+    "EfficientNet-B0": partial(_seeded_case, torchvision.models.efficientnet_b0, _IMAGE),
+    "ConvNeXt-T": partial(_seeded_case, torchvision.models.convnext_tiny, _IMAGE),
+    "Swin-T": partial(_seeded_case, torchvision.models.swin_t, _IMAGE),
+    "U-Net": partial(_seeded_case, _UNet, (1, 3, 128, 128)),
+    "DCGAN": partial(_seeded_case, _dcgan, (4, 100, 1, 1)),
+    "R3D-18": partial(_seeded_case, torchvision.models.video.r3d_18, (1, 3, 8, 56, 56)),
     "SSDlite": ssdlite,
 }
 
 
-def written(name: str, path: Path, published: bool) -> Case:
+def write_case(name: str, path: Path, published: bool) -> Case:
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(0)
         return MODELS[name](path, published)

@@ -22,7 +22,7 @@ class Scored(NamedTuple):
     cost: float
 
 
-def climbed(
+def hill_climb(
     space: Space,
     model: CostModel,
     random: Random,

@@ -14,8 +14,8 @@ from ansorlite.ir.structure import span
 from ansorlite.plan.target import Target
 from ansorlite.sketches.nest import Nest, Tile
 from ansorlite.sketches.rules.contract import on_tensor_cores
+from ansorlite.sketches.rules.flash_attention import Stream
 from ansorlite.sketches.rules.launch import largest_block, staged_bytes
-from ansorlite.sketches.rules.stream import Stream
 
 _SECTOR = 32  # Bytes: the least that a read of memory moves.
 _COSTLY = {"exp", "log", "erf", "tanh", "div", "sqrt", "pow", "sin", "cos", "log1p", "expm1"}

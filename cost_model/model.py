@@ -10,7 +10,7 @@ import numpy as np
 import xgboost
 
 from ansorlite.cost_model.examples import COLUMNS, Array, Example, estimates, fit
-from ansorlite.cost_model.trained import Trained, shipped
+from ansorlite.cost_model.trained import Trained, shipped_model
 from ansorlite.errors import Error
 from ansorlite.plan.target import Target
 
@@ -31,8 +31,8 @@ class CostModel:
     @staticmethod
     def on(target: Target, seed: int = 0, own: Trained | None = None) -> CostModel:
         """With a user's own model, or the shipped one if that has seen the architecture."""
-        if own is None and not target.interpreted and target.arch in shipped().architectures:
-            own = shipped()
+        if own is None and not target.interpreted and target.arch in shipped_model().architectures:
+            own = shipped_model()
         return CostModel(seed, own)
 
     @property

@@ -69,7 +69,7 @@ class Trained:
             if b"ansorlite" not in content:
                 raise ValueError("`ansorlite log train` did not write it")
             # XGBoost believes the lengths and links in a file, and damaged ones can crash it.
-            if _signed(content) != content:
+            if _sign(content) != content:
                 raise ValueError("its content does not match its digest")
             return Trained(xgboost.Booster(model_file=bytearray(content)))
         except OSError as error:
@@ -80,7 +80,7 @@ class Trained:
 
     def to_bytes(self) -> bytes:
         self._booster.set_attr(_digest=_UNSIGNED.decode())  # By this name it comes first.
-        return _signed(bytes(self._booster.save_raw("ubj")))
+        return _sign(bytes(self._booster.save_raw("ubj")))
 
     def predict_logs(self, rows: Array) -> Array:
         """The logarithm of each row's time in microseconds."""
@@ -97,12 +97,12 @@ class Trained:
         return np.pad(rows, [(0, 0), (0, 1)], constant_values=np.nan).take(self._columns, axis=1)
 
 
-def _signed(content: bytes) -> bytes:
+def _sign(content: bytes) -> bytes:
     """With the right digest, if it has a place for one."""
     digest = hashlib.sha256(_DIGEST.sub(_UNSIGNED, content, count=1)).hexdigest()
     return _DIGEST.sub(f"sha256:{digest}".encode(), content, count=1)
 
 
 @cache
-def shipped() -> Trained:
+def shipped_model() -> Trained:
     return Trained.load(Path(__file__).with_name("shipped.ubj"))

@@ -13,7 +13,7 @@ from ansorlite.ir.expr import TRUE, Const, Expr, all_of, apply
 from ansorlite.ir.index import Axis, Ix
 from ansorlite.ir.node import Node, free
 from ansorlite.ir.tensor import Tensor
-from ansorlite.plan.kernel import Window
+from ansorlite.plan.kernel import TmaDescriptor
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,11 +44,11 @@ class Read(Expr):
 
 
 @dataclass(frozen=True, eq=False)
-class Transfer(Expr):
+class TmaCopy(Expr):
     """A block that the copy engine moves; `lanes` run down and across the window."""
 
     tensor: Tensor
-    window: Window
+    window: TmaDescriptor
     corner: tuple[Ix, Ix]
     lanes: tuple[Lane, Lane]
 
@@ -173,7 +173,7 @@ class Result(Expr):
 @dataclass(frozen=True)
 class Write:
     #: Where the value goes, as the read or transfer that would fetch it back.
-    place: Read | Transfer
+    place: Read | TmaCopy
     value: Expr
 
 

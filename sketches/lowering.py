@@ -31,7 +31,7 @@ from ansorlite.plan.kernel import Packing
 from ansorlite.sketches.blocks import Half, Lane, Read, Reported, Write, lanes_of
 from ansorlite.sketches.nest import Nest, Store, Tile
 from ansorlite.sketches.packing import packed_loads
-from ansorlite.sketches.windows import as_transfer
+from ansorlite.sketches.tma import as_tma_copy
 
 
 def lane_of(tile: Tile) -> Lane:
@@ -141,7 +141,7 @@ class Lowering:
 
     def operand(self, value: Expr) -> Expr:
         """A lowered operand of a product, moved by the copy engine if the nest asks for that."""
-        transfer, windows = as_transfer(value), self.nest.windows
+        transfer, windows = as_tma_copy(value), self.nest.windows
         if transfer is None or windows == "none":
             return value
         return value if windows == "weights" and not transfer.tensor.constant else transfer
@@ -149,7 +149,7 @@ class Lowering:
     def write(self, store: Store, guard: Expr) -> Write:
         output, mask = store.place.tensor, all_of([guard, self(store.when)])
         place = Read(output, self.index(store.place.offset), mask, const(0, output.dtype))
-        transfer = as_transfer(place) if self.nest.windows == "all" else None
+        transfer = as_tma_copy(place) if self.nest.windows == "all" else None
         return Write(place if transfer is None else transfer, self(store.value))
 
     def index(self, index: Ix) -> Ix:

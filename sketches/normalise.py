@@ -23,7 +23,7 @@ def initial_nest(definition: Definition, target: Target, chained: bool) -> Nest:
     inline = inliner(definition.stages)
     parts: list[Any] = []
     for output, stored in zip(definition.outputs, definition.stored, strict=True):
-        indices, when = _placed(output, axes)
+        indices, when = _output_element(output, axes)
         place = list(indices)
         if definition.part is not None:
             place[definition.part.dim] += definition.part.start
@@ -32,8 +32,8 @@ def initial_nest(definition: Definition, target: Target, chained: bool) -> Nest:
     while found := _divided_axis(parts):
         axis, halves = found
         parts = list(map(_splitter(axis, halves), parts))
-        axes = _replaced(axes, axis, halves)
-    parts = list(map(rewriter(_factored), parts))
+        axes = _replace_axes(axes, axis, halves)
+    parts = list(map(rewriter(_factor_sums), parts))
     stores = tuple(Store(*parts[first : first + 3]) for first in range(0, len(parts), 3))
     nest = Nest(definition, target, chained, axes, stores)
     return nest.but(rounding=usual_rounding(definition)) if chained else nest
@@ -51,7 +51,7 @@ def _row_length(output: Tensor, axes: tuple[Axis, ...]) -> int | None:
     return ratio if ratio and output.size * ratio == whole else None
 
 
-def _placed(output: Tensor, axes: tuple[Axis, ...]) -> tuple[tuple[Ix, ...], Expr]:
+def _output_element(output: Tensor, axes: tuple[Axis, ...]) -> tuple[tuple[Ix, ...], Expr]:
     """The element of an output that each position computes, and whether it has one."""
     indices, shape = tuple(axis.index for axis in axes), tuple(axis.extent for axis in axes)
     if output.shape == shape:
@@ -76,7 +76,7 @@ def _divided_axis(roots: list[Any]) -> tuple[Axis, tuple[Axis, Axis]] | None:
     return None
 
 
-def _replaced(axes: tuple[Axis, ...], old: Axis, new: tuple[Axis, ...]) -> tuple[Axis, ...]:
+def _replace_axes(axes: tuple[Axis, ...], old: Axis, new: tuple[Axis, ...]) -> tuple[Axis, ...]:
     return tuple(each for axis in axes for each in (new if axis is old else (axis,)))
 
 
@@ -85,13 +85,13 @@ def _splitter(axis: Axis, halves: tuple[Axis, Axis]) -> Visit:
 
     def rule(node: Any, visit: Visit) -> Any:
         if isinstance(node, Reduce):
-            return reduction(node.op, _replaced(node.axes, axis, halves), visit(node.body))
+            return reduction(node.op, _replace_axes(node.axes, axis, halves), visit(node.body))
         return outer.index * inner.extent + inner.index if node is axis else None
 
     return rewriter(rule)
 
 
-def _factored(node: Any, visit: Visit) -> Any:
+def _factor_sums(node: Any, visit: Visit) -> Any:
     """Sum first over axes that only some factors read: `sum_kl A B C = sum_l (sum_k A B) C`."""
     if not isinstance(node, Reduce) or node.op != "sum" or softmax_average(node):
         return None

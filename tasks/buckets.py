@@ -24,7 +24,7 @@ Box = tuple[Symbol, ...]
 @lru_cache(maxsize=1024)
 def buckets_of(definition: Definition) -> list[tuple[Definition, Bucket]]:
     """Definitions that together do its work. At any sizes, one has all its symbols in range."""
-    general, values = _renamed(definition)
+    general, values = _rename_symbols(definition)
     if (found := _in_rows(general)) is not None:
         general, count = found
         values = {general.symbols[0]: rewriter(lambda node, _: values.get(node))(count)}
@@ -74,7 +74,7 @@ def _cut(definition: Definition, box: Box) -> list[Box]:
     return [tuple(half if other is symbol else other for other in box) for half in halves]
 
 
-def _renamed(definition: Definition) -> tuple[Definition, dict[Symbol, Ix]]:
+def _rename_symbols(definition: Definition) -> tuple[Definition, dict[Symbol, Ix]]:
     """A task's key is free of the names that a file gives to its dimensions."""
     shapes = [tensor.shape for tensor in definition.inputs + definition.stages]
     seen = [symbol for shape in shapes for extent in shape for symbol in symbols_in(extent)]

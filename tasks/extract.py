@@ -12,10 +12,10 @@ import numpy as np
 
 from ansorlite.ir import dtypes
 from ansorlite.ir.checks import BoundsCheck
-from ansorlite.ir.definition import Definition, Part, canonical, inliner
+from ansorlite.ir.definition import Definition, Placement, canonical, inliner
 from ansorlite.ir.expr import Load
 from ansorlite.ir.graph import Buffer, Call, Graph, Program
-from ansorlite.ir.index import Ix, grouped, highest
+from ansorlite.ir.index import Ix, highest, parenthesize
 from ansorlite.ir.node import Visit, rewriter
 from ansorlite.ir.structure import contraction, outermost_reductions
 from ansorlite.ir.tensor import Tensor, compute, placeholder, topological
@@ -223,7 +223,7 @@ class _Extraction:
             order = storage.dimension_order(result, inliner(copies.values())(result.body))
         if place is not None:
             order = self.orders.setdefault(whole, order)
-            part = Part(order.index(place.dim), place.start, highest(whole.shape[place.dim]))
+            part = Placement(order.index(place.dim), place.start, highest(whole.shape[place.dim]))
         shape, axes = (tuple(each[dim] for dim in order) for each in (root.shape, root.axes))
         output = Tensor("y", shape, self._type(whole), axes, result.body)  # type: ignore[arg-type]
         definition = canonical(list(inputs), [output], self.precisions.computed(root), part)
@@ -238,7 +238,9 @@ class _Extraction:
             heavy = (s for s in self.groups[root] if s.reductions and s in self.graph.origins)
             kept = {notable[-1], *(self.graph.origins[stage][0] for stage in heavy)}
             notable = [name for name in notable if name in kept]
-        shape = "x".join(grouped(extent) for extent in definition.outputs[0].shape if extent != 1)
+        shape = "x".join(
+            parenthesize(extent) for extent in definition.outputs[0].shape if extent != 1
+        )
         lengths = [highest(r.extent) for stage in definition.stages for r in stage.reductions]
         return f"{'+'.join(notable)} {shape or 1}" + (f" over {max(lengths)}" if lengths else "")
 

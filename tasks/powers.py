@@ -88,7 +88,7 @@ class Powers:
             case Reduce(op, _, body):
                 loads, power = loads_in(body), found[body]
                 if op == "prod":
-                    return _raised(power, 2)
+                    return _raise_to(power, 2)
                 if len(loads) < 2 or power.base is None:
                     return power
                 has_weights = any(load.tensor in self.weights for load in loads)
@@ -104,13 +104,13 @@ def _result(node: Apply, powers: Sequence[Power]) -> Power:
     first = powers[0]
     match node.op, node.operands:
         case "mul", (a, b):
-            return _raised(first, 2) if a is b else _product(first, powers[1], node)
+            return _raise_to(first, 2) if a is b else _product(first, powers[1], node)
         case "div", _:
-            return _product(first, _raised(powers[1], -1), node)
+            return _product(first, _raise_to(powers[1], -1), node)
         case "sqrt", _:
-            return _raised(first, 0.5)
+            return _raise_to(first, 0.5)
         case "pow", (_, exponent):
-            return _raised(first, exponent.value if isinstance(exponent, Const) else 2)
+            return _raise_to(first, exponent.value if isinstance(exponent, Const) else 2)
         case ("max" | "min") as op, _ if _BOUNDED in powers:
             other = powers[1] if first == _BOUNDED else first
             is_bounded = other.clipped_by not in (None, op)
@@ -126,7 +126,7 @@ def _result(node: Apply, powers: Sequence[Power]) -> Power:
     return Power(int(node.op not in _SATURATING), None if first.base is None else node)
 
 
-def _raised(power: Power, exponent: float) -> Power:
+def _raise_to(power: Power, exponent: float) -> Power:
     degree = max(-_HIGHEST_DEGREE, min(power.degree * exponent, _HIGHEST_DEGREE))
     if power.base is None and abs(degree) <= 1:
         return Power(abs(power.degree) and 1)

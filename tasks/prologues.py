@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Collection, Sequence
 
-from ansorlite.ir.definition import Definition, canonical, redirected
+from ansorlite.ir.definition import Definition, canonical, redirect_loads
 from ansorlite.ir.expr import TRUE, Reduce, inside
 from ansorlite.ir.graph import Call, Fusion
 from ansorlite.ir.index import highest
@@ -29,7 +29,7 @@ def optional_fusions(calls: Sequence[Call], outputs: Collection[str]) -> dict[in
             if producer.lookups and consumer.lookups:  # Their checks have the same numbers.
                 continue
             if (key := (producer.definition, consumer.definition, slot)) not in fused:
-                fused[key] = _fused(*key)
+                fused[key] = _fuse(*key)
             if (definition := fused[key]) is not None:
                 inputs = producer.inputs + consumer.inputs[:slot] + consumer.inputs[slot + 1 :]
                 label = f"{producer.label} into {consumer.label}"
@@ -39,7 +39,7 @@ def optional_fusions(calls: Sequence[Call], outputs: Collection[str]) -> dict[in
     return fusions
 
 
-def _fused(producer: Definition, consumer: Definition, slot: int) -> Definition | None:
+def _fuse(producer: Definition, consumer: Definition, slot: int) -> Definition | None:
     handed = consumer.inputs[slot]
     if (
         producer.part is not None
@@ -55,7 +55,7 @@ def _fused(producer: Definition, consumer: Definition, slot: int) -> Definition 
     copies[handed] = Tensor("t", result.shape, result.body.dtype, result.axes, result.body)
 
     for stage in consumer.stages:
-        body = redirected(stage.body, copies)
+        body = redirect_loads(stage.body, copies)
         dtype = stage.dtype if stage in consumer.outputs else body.dtype
         copies[stage] = Tensor(stage.name, stage.shape, dtype, stage.axes, body)
     given = [*producer.inputs, *(copies[x] for x in inputs)]

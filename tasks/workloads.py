@@ -30,7 +30,7 @@ def register(function: Callable[Arguments, Task]) -> Callable[Arguments, Task]:
         raise Error(f"the workload {name} must take each of its arguments by its own name")
 
     @functools.wraps(function)
-    def registered(*given: Arguments.args, **named: Arguments.kwargs) -> Task:
+    def make_task(*given: Arguments.args, **named: Arguments.kwargs) -> Task:
         task = function(*given, **named)
         expect(f"the result of the workload {name}", task, Task, "a task")
         arguments = signature.bind(*given, **named).arguments
@@ -40,8 +40,8 @@ def register(function: Callable[Arguments, Task]) -> Callable[Arguments, Task]:
             raise Error(f"the arguments of {name} cannot be kept in a log: {error}") from error
         return replace(task, name=name if task.name == "custom" else task.name, workload=call)
 
-    WORKLOADS[name] = registered
-    return registered
+    WORKLOADS[name] = make_task
+    return make_task
 
 
 def workload(name: str, arguments: Mapping[str, Any]) -> Task:
@@ -52,7 +52,7 @@ def workload(name: str, arguments: Mapping[str, Any]) -> Task:
     except TypeError as error:
         takes = ", ".join(parameter.name for parameter in _parameters(function))
         raise Error(f"{name} takes {takes}: {error}") from error
-    return function(**{key: _frozen(value) for key, value in arguments.items()})
+    return function(**{key: _from_json(value) for key, value in arguments.items()})
 
 
 def _parameters(function: Callable[..., Task]) -> list[inspect.Parameter]:
@@ -68,7 +68,7 @@ def _plain(value: Any) -> Any:
     raise TypeError(f"a {type(value).__name__} is not a number, a word, a symbol or a list of them")
 
 
-def _frozen(value: Any) -> Any:
+def _from_json(value: Any) -> Any:
     if isinstance(value, dict) and list(value) == ["symbol"]:
         return define.symbol(*value["symbol"])
-    return tuple(map(_frozen, value)) if isinstance(value, list) else value
+    return tuple(map(_from_json, value)) if isinstance(value, list) else value

@@ -27,7 +27,7 @@ def pytest_configure(config):
 
 def pytest_collection_modifyitems(items):
     """Long files first, so that no worker is left with one at the end."""
-    long = "test_tutorials", "test_cluster", "test_faults", "test_networks", "test_tuning"
+    long = "test_tutorials", "test_cluster", "test_faults", "test_networks", "test_driver"
     items.sort(key=lambda item: item.path.stem not in long)
 
 

@@ -109,10 +109,10 @@ def test_the_study_of_budgets_resumes_and_times_each_model_at_its_own_sizes(monk
     stand_ins.pretend_everything(monkeypatch)
     example = networks.Example(torch.nn.Linear(16, 16).eval(), {"x": torch.randn(2, 16)})
     runs = {
-        "none": budgets.Run([], {"batch": (1, 4)}),
-        "one": budgets.Run([1], {"batch": 1}),
-        "three": budgets.Run([1, 100], {"batch": 3}),
-        "more": budgets.Run([2], {"batch": 1}, after="one"),
+        "none": budgets.Arm([], {"batch": (1, 4)}),
+        "one": budgets.Arm([1], {"batch": 1}),
+        "three": budgets.Arm([1, 100], {"batch": 3}),
+        "more": budgets.Arm([2], {"batch": 1}, after="one"),
     }
     study = budgets.Study(lambda: example, runs, [{"batch": 1}, {"batch": 3}])
     tune, sittings = al.tune_network, []
@@ -125,7 +125,7 @@ def test_the_study_of_budgets_resumes_and_times_each_model_at_its_own_sizes(monk
         return {name: {"us": 3 if name == "none" else 2} for name in models}
 
     monkeypatch.setattr(budgets, "STUDIES", {"row": study})
-    monkeypatch.setattr(budgets, "timed", timed)
+    monkeypatch.setattr(budgets, "time_models", timed)
     monkeypatch.setattr(al, "tune_network", briefly)
     monkeypatch.setattr(al, "compile", partial(al.compile, device="cpu"))
     monkeypatch.setattr(harness, "_card", lambda: "pretended")
@@ -143,7 +143,7 @@ def test_the_study_of_budgets_resumes_and_times_each_model_at_its_own_sizes(monk
     }
     assert all(0 < x["error"] < 3e-3 for row in times.values() for x in row.values())
     with pytest.raises(SystemExit, match="beyond its tolerance"):
-        budgets.checked({"wrong": lambda x: x}, example, [normal(2, 16)])
+        budgets.relative_errors({"wrong": lambda x: x}, example, [normal(2, 16)])
 
 
 def row_named(name, turn):
@@ -154,7 +154,7 @@ def row_named(name, turn):
 
 
 def test_a_row_that_dies_with_the_lock_costs_only_itself():
-    rows = dict(together.measured(row_named, ["dies", "a", "b"], jobs=2))
+    rows = dict(together.measure_rows(row_named, ["dies", "a", "b"], jobs=2))
     assert rows == {"dies": None, "a": "A", "b": "B"}
 
 

@@ -24,14 +24,14 @@ SOURCE = DOCS.parent / "ansorlite"
 
 def test_the_operator_table_is_that_of_the_stored_run_and_lists_all_that_is_lowered():
     page = conformance.PAGE.read_text()
-    assert conformance.filled(page, json.loads(conformance.RESULTS.read_text())) == page
+    assert conformance.fill_page(page, json.loads(conformance.RESULTS.read_text())) == page
     assert set(re.findall(r"[\w.]+", page)) >= {*registry.LOWERINGS, *functions.EXPANDED}
 
 
 def test_the_tables_of_speeds_are_those_of_the_stored_results():
     for page in (page.read_text() for page in report.PAGES):
         assert re.search(r"<!-- (headline|speed|ranges|races) -->\n", page)
-        assert report.filled(page) == page
+        assert report.fill_page(page) == page
 
 
 def test_the_example_of_a_definition_computes_what_it_says(ray):
@@ -70,7 +70,7 @@ def test_the_examples_of_extensions_work_together(ray, monkeypatch):
 
 def test_the_table_of_real_models_is_that_of_the_stored_run():
     page, results = models.PAGE.read_text(), json.loads(models.RESULTS.read_text())
-    assert models.filled(page, results) == page
+    assert models.fill_page(page, results) == page
     assert all(models.is_right(row) for rows in results.values() for row in rows.values())
 
 
@@ -127,11 +127,11 @@ def test_the_table_of_races_follows_the_benchmarks_rows(tmp_path, monkeypatch):
     (races := tmp_path / "races.json").unlink(missing_ok=True)
     monkeypatch.setattr(report, "RESULTS", tmp_path)
     page = "<!-- races -->\n<!-- end -->"
-    assert report.filled(page) == page
+    assert report.fill_page(page) == page
     counts = {"kernels": 9, "racing": 6, "caught_by_repeats": 4, "caught_by_scan": 5}
     row = counts | {"flagged_by_scan": 7, "seconds_of_repeats": 0.02, "best_us": 41.5}
     races.write_text(json.dumps({"small": {"unfenced": row, "fenced": row | {"racing": 0}}}))
-    assert "| small, no wait | 9 | 6 | 4 | 5 | 7 | 0.020 | 41.5 |" in report.filled(page)
+    assert "| small, no wait | 9 | 6 | 4 | 5 | 7 | 0.020 | 41.5 |" in report.fill_page(page)
 
 
 def test_links_lead_somewhere():

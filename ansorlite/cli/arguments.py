@@ -98,8 +98,8 @@ def read_inputs(
         return None
     arrays: dict[str, Any] = {}
     for text in given:
-        name, path = _named(text)
-        found = _loaded(path)
+        name, path = _split_name(text)
+        found = _load_arrays(path)
         if not isinstance(found, dict):
             found = {name or _input_for(Path(path), names() if names else None): found}
         elif name:
@@ -110,12 +110,12 @@ def read_inputs(
     return arrays
 
 
-def _named(text: str) -> tuple[str, str]:
+def _split_name(text: str) -> tuple[str, str]:
     """The name in front of an input's file, if there is one, and the file."""
     return ("", text) if os.path.exists(text) else text.rpartition("=")[::2]
 
 
-def _loaded(path: str) -> Any:
+def _load_arrays(path: str) -> Any:
     import numpy as np
 
     try:
@@ -140,7 +140,7 @@ def _input_for(path: Path, names: Sequence[str] | None) -> str:
 
 
 def input_files(given: Sequence[str] | None) -> list[Path]:
-    return [Path(_named(text)[1]) for text in given or ()]
+    return [Path(_split_name(text)[1]) for text in given or ()]
 
 
 def read_shapes(settings: Sequence[str] | None) -> dict[str, Any]:

@@ -91,7 +91,7 @@ def show_kernel(result: Mapping[str, Any], history: Sequence[Trial]) -> None:
     say(*lines)
 
 
-def _show_rivals(report: Report) -> None:
+def _show_baselines(report: Report) -> None:
     rows = (
         (task.name, name, time_text(time), _verdict(task, name, time))
         for task, _ in report.shares
@@ -115,7 +115,7 @@ def show_report(report: Report) -> None:
     moments = (f"{moment}, us\n{report.kind}" for moment in ("before", "after"))
     show_table(["task", "calls", "trials", "share", *moments], rows)
     if any(task.rivals for task in report.tasks):
-        _show_rivals(report)
+        _show_baselines(report)
     lines = [tally(report.history, report.seconds)]
     times = "{} us before, {} us after".format(*before_and_after(report))
     if report.measured:

@@ -93,10 +93,10 @@ def prune(
     For example: ansorlite log prune all.jsonl -o best.jsonl.gz
     """
     from ansorlite.compiler.database import is_current
-    from ansorlite.plan.pruning import pruned
+    from ansorlite.plan.pruning import prune_records
 
     _check_new(output)
-    _write(pruned(_records(logs), keep, is_current), output, as_json)
+    _write(prune_records(_records(logs), keep, is_current), output, as_json)
 
 
 @app.command()

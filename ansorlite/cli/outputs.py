@@ -88,13 +88,13 @@ class Destination:
         from ansorlite.runtime import archive
 
         stored, origin = (
-            model.executable.stored(),
+            model.executable.contents(),
             archive.Origin(self._network, self._tunes or from_log),
         )
         if self._named is not None:
             archive.save(stored, self._named, origin)
             return self._named
-        with files.locked(self._folder):
+        with files.lock_folder(self._folder):
             archive.save(stored, path := self._free_path(), origin)
         if path != (usual := self._path(1)):
             cause = self._reason_to_keep(usual) or "was in use"

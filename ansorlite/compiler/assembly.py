@@ -56,12 +56,12 @@ def _roundings(plan: Plan) -> list[Rounding]:
 
 
 def with_kernels(plan: Plan, change: Callable[[Launch], Candidate | None]) -> Plan:
-    def changed(launch: Launch, rounding: Rounding) -> Launch:
+    def change_launch(launch: Launch, rounding: Rounding) -> Launch:
         if (other := change(launch)) is None:
             return launch
         return replace(launch, schedule=other.schedule, spec=other.with_rounding(rounding).spec)
 
-    return replace(plan, launches=tuple(map(changed, plan.launches, _roundings(plan))))
+    return replace(plan, launches=tuple(map(change_launch, plan.launches, _roundings(plan))))
 
 
 def build_package(

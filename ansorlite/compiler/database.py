@@ -45,7 +45,7 @@ class Choice(NamedTuple):
         candidates = tuple(best[call.definition] for call in program.calls)
         return Choice(candidates, (UNTUNED,) * len(candidates))
 
-    def flagged(self, calls: Container[int], **flags: bool) -> Choice:
+    def with_flags(self, calls: Container[int], **flags: bool) -> Choice:
         """With these flags for those calls."""
         changed = (x._replace(**flags) if n in calls else x for n, x in enumerate(self.flags))
         return self._replace(flags=tuple(changed))
@@ -104,7 +104,7 @@ class Database:
             warn_of_missing_rule(ordered[0].schedule)
         return [record for record in ordered if not space.lacks_rule(record.schedule)]
 
-    def measured(self, space: Space) -> Iterator[tuple[Candidate, Record]]:
+    def valid_records(self, space: Space) -> Iterator[tuple[Candidate, Record]]:
         """From the fastest down, the records whose times count: same source, GPU and toolchain."""
         stale = 0
         for record in self.by_speed(space):
@@ -137,7 +137,7 @@ class Database:
         """Measured kernels from the fastest down, other records' hints, a guess, the default."""
         known = self.verdicts(space.definition)
         hints = (space.candidate(record.schedule) for record in self.by_speed(space)[:_HINTS])
-        fastest = (candidate for candidate, _ in self.measured(space))
+        fastest = (candidate for candidate, _ in self.valid_records(space))
         for candidate in itertools.chain(fastest, hints, map(guess, [space]) if guess else ()):
             if known.get(candidate.spec.digest, "ok") == "ok":
                 yield candidate
@@ -157,7 +157,9 @@ class Database:
         ]
         if local := list(filter(self.is_local, records)):
             record = local[-1]
-        elif records and not any(next(self.measured(space), None) for space in spaces.values()):
+        elif records and not any(
+            next(self.valid_records(space), None) for space in spaces.values()
+        ):
             name = self.target.name
             record = min(records, key=lambda r: (r.gpu != name, statistics.median(r.times_us)))
         else:
@@ -182,7 +184,7 @@ class Database:
             return candidate
         times = (r.latency_us for r in self.trials(space.definition) if r.kernel == kernel)
         bar = min(filter(None, times), default=math.inf)
-        best, record = next(self.measured(space), (candidate, None))
+        best, record = next(self.valid_records(space), (candidate, None))
         is_tried = candidate.spec.digest in self.verdicts(space.definition)
         return best if record and (is_tried or (record.latency_us or 0) < bar) else candidate
 
@@ -206,7 +208,7 @@ class Database:
         )
         self.log.append(record)
 
-    def widened(self, program: Program) -> dict[str, str]:
+    def wide_nodes(self, program: Program) -> dict[str, str]:
         """The nodes that earlier runs kept in fp32 for their samples, each with the cause."""
         record = self.log.precisions.get(program.key)
         nodes = {node for call in program.calls for node in call.nodes}
@@ -214,7 +216,7 @@ class Database:
 
     def add_widened(self, program: Program, nodes: Mapping[str, str]) -> None:
         """`program` is the network as it was before they were widened."""
-        if nodes.keys() != self.widened(program).keys():
+        if nodes.keys() != self.wide_nodes(program).keys():
             self.log.append(PrecisionRecord(program.key, tuple(nodes.items())))
 
 

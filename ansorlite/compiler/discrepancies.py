@@ -26,7 +26,7 @@ from ansorlite.errors import Error, WrongAnswer
 from ansorlite.frontend import source
 from ansorlite.frontend.folding import value_of
 from ansorlite.frontend.importer import wanted_outputs
-from ansorlite.frontend.nodes import Node, needed, weight
+from ansorlite.frontend.nodes import Node, live_nodes, weight
 from ansorlite.ir.expr import Apply
 from ansorlite.ir.graph import Program
 from ansorlite.ir.tensor import Tensor
@@ -51,12 +51,14 @@ def agrees_up_to_rounding(got: Outputs, simulator: Simulator) -> bool:
     limit, error = tolerance_of(plain.definitions), relative_error(got, plain.outputs)
     if error <= limit:
         return True
-    nudged = (partial(simulator, at_step=partial(_nudged, sign * limit / 10)) for sign in (1, -1))
+    nudged = (
+        partial(simulator, at_step=partial(_compute_nudged, sign * limit / 10)) for sign in (1, -1)
+    )
     variants = (each().outputs for each in (partial(simulator, real=torch.float64), *nudged))
     return any(error <= limit + 4 * relative_error(other, plain.outputs) for other in variants)
 
 
-def _nudged(
+def _compute_nudged(
     share: float, step: Apply, compute: Callable[..., torch.Tensor], *operands: torch.Tensor
 ) -> torch.Tensor:
     x, *others = operands
@@ -76,7 +78,7 @@ def node_by_node(
     our own nodes must agree with one of those implementations.
     """
     graph, wanted = network.model.graph, wanted_outputs(network.model, network.outputs)
-    nodes, values = needed(graph.node, wanted), dict(samples)
+    nodes, values = live_nodes(graph.node, wanted), dict(samples)
     weights = {w.name: w for w in graph.initializer}
     weights |= {w.values.name: w for w in graph.sparse_initializer}
     reads = Counter([*wanted, *(name for node in nodes for name in node.reads)])
@@ -150,7 +152,7 @@ def check_launches(planned: Planned, samples: Outputs, got: Outputs) -> None:
     plan = plan.at(sizes_for(plan, samples))
     buffers = run_one_by_one(replace(planned.package, plan=plan), device, samples)
     for launch in plan.launches:
-        definition = launch.settled
+        definition = launch.static_definition
         given = _by_name(definition.inputs, launch.inputs, buffers)
         stored = _by_name(definition.stored, launch.outputs, buffers)
         results = {name: to_numpy(computed_part(definition, y)) for name, y in stored.items()}

@@ -13,7 +13,7 @@ from ansorlite.compiler.network import Network
 from ansorlite.errors import Error, Unsupported
 from ansorlite.frontend.folding import Undecided
 from ansorlite.frontend.importer import Importer, import_graph
-from ansorlite.frontend.stretches import QUESTION
+from ansorlite.frontend.segments import QUESTION
 from ansorlite.ir.graph import Graph, Program
 from ansorlite.measure.reference import StepHook
 from ansorlite.measure.samples import network_inputs
@@ -55,7 +55,7 @@ class Fused:
 
 @dataclass(frozen=True)
 class Segments:
-    """A network whose shapes or branches depend on its inputs' values: a program for each stretch
+    """A network whose shapes or branches depend on its inputs' values: a program for each segment
     between two such values."""
 
     network: Network
@@ -87,7 +87,9 @@ def import_network(network: Network) -> Imported:
         return Fused(network, graph, fuse(network, graph))
     except Error as error:
         if network.has_ranges:
-            import_network(network.fixed())  # If that fails too, the ranges are not to blame.
+            import_network(
+                network.with_all_sizes()
+            )  # If that fails too, the ranges are not to blame.
             raise Unranged(f"one set of kernels cannot serve the ranges: {error}") from error
         if not isinstance(error, Undecided):
             raise

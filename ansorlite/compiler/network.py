@@ -15,7 +15,7 @@ from ansorlite.errors import Error, expect
 from ansorlite.frontend import files, modules, source
 from ansorlite.frontend.functions import Operators
 from ansorlite.frontend.importer import refusals_of
-from ansorlite.frontend.nodes import needed
+from ansorlite.frontend.nodes import live_nodes
 from ansorlite.ir import dtypes
 from ansorlite.ir.extents import modest_size
 from ansorlite.runtime import calling
@@ -61,7 +61,7 @@ class Network:
     def has_ranges(self) -> bool:
         return not self.is_open and bool(source.open_dimensions(self.ports))
 
-    def sized(self, shapes: Mapping[str, Sequence[int]]) -> Network:
+    def with_open_sizes(self, shapes: Mapping[str, Sequence[int]]) -> Network:
         """With these inputs' sizes for the dimensions that have no range."""
         sizes = source.sizes_from(self.ports, shapes, self.ranges)
         ranges = {name: (size, size) for name, size in sizes.items() if "+" not in name}
@@ -70,7 +70,7 @@ class Network:
         ports = source.with_sizes(self.ports, fixed)
         return replace(self._given_if(shapes), ports=ports, ranges=ranges, seen=shapes)
 
-    def fixed(self, shapes: Mapping[str, Sequence[int]] | None = None) -> Network:
+    def with_all_sizes(self, shapes: Mapping[str, Sequence[int]] | None = None) -> Network:
         """With these inputs' sizes, or else the samples', for every dimension."""
         if shapes is None and not self.has_ranges:
             return self
@@ -137,14 +137,14 @@ def open_network(
     calling.check_names(source.input_names(model), inputs)
     tensors = calling.tensors_for(opened.types, {name: inputs[name] for name in opened.types})
     given = {**inputs, **{name: to_numpy(x) for name, x in tensors.items()}}
-    opened = opened.sized({name: x.shape for name, x in tensors.items()})
+    opened = opened.with_open_sizes({name: x.shape for name, x in tensors.items()})
     return replace(opened, given=given, has_own_samples=has_own_samples, expected=expected)
 
 
 def _kept_nodes(model: onnx.ModelProto, names: Sequence[str]) -> frozenset[str]:
     """With a batch norm goes the convolution that it may be folded into."""
     expect("keep_fp32", names, list | tuple, "a list of the names of nodes")
-    nodes = needed(model.graph.node, [y.name for y in model.graph.output])
+    nodes = live_nodes(model.graph.node, [y.name for y in model.graph.output])
     known = [node.name for node in nodes]
     if unknown := [name for name in names if name not in known]:
         near = difflib.get_close_matches(str(unknown[0]), known) or known[:3]

@@ -51,14 +51,16 @@ class Parts:
         network, numbers = self.network, iter(range(len(self.parts)))
         pipeline.database.log.read(None)
 
-        def compiled(part: OwnPart) -> Executable:
+        def compile_part(part: OwnPart) -> Executable:
             sampled = part.sampled.network
             first = tuned.get(next(numbers)) or pipeline.compile(sampled, is_one_of_many=True)
-            return pipeline.specializing(part.open, part.open.sized, (sampled.sample_shapes, first))
+            return pipeline.specializing(
+                part.open, part.open.with_open_sizes, (sampled.sample_shapes, first)
+            )
 
         inputs = {name: network.types.get(name) for name in source.input_names(network.model)}
         outputs = tuple(wanted_outputs(network.model, network.outputs))
-        parts = [part if isinstance(part, Foreign) else compiled(part) for part in self.parts]
+        parts = [part if isinstance(part, Foreign) else compile_part(part) for part in self.parts]
         layout = Partitioning(inputs, outputs, tuple(self.coverage))
         return Partitioned(layout, parts, pipeline.machine)
 
@@ -150,7 +152,7 @@ def _ours(
     file = partition.model_of(cut, given)
     options = {"keep_fp32": whole.keep_fp32, "seed": whole.seed, "operators": whole.operators}
     opened = Network(file, None, source.ports(file), {}, whole.precision, None, **options)  # type: ignore[arg-type]
-    sized = opened.sized({name: x.shape for name, x in given.items()})
+    sized = opened.with_open_sizes({name: x.shape for name, x in given.items()})
     sampled = import_network(replace(sized, given=given, has_own_samples=whole.has_own_samples))
     if not whole.operators:
         with suppress(Error):

@@ -19,7 +19,7 @@ from ansorlite.compiler.untuned import first_choice, unless_it_spills
 from ansorlite.compiler.widening import widen, widen_for_samples
 from ansorlite.cost_model.model import CostModel
 from ansorlite.frontend.importer import wanted_outputs
-from ansorlite.frontend.stretches import MOST_QUESTIONS, QUESTION
+from ansorlite.frontend.segments import MOST_QUESTIONS, QUESTION
 from ansorlite.ir.graph import Program
 from ansorlite.ir.index import highest, product
 from ansorlite.measure.isolation import warm_up
@@ -48,7 +48,7 @@ class Pipeline:
     def compile(self, network: Network, *, is_one_of_many: bool = False) -> Executable:
         """With one plan, if that can serve every input. Otherwise it compiles as it runs."""
         if network.is_open:
-            return self.specializing(network, network.sized)
+            return self.specializing(network, network.with_open_sizes)
         warm_up(self.machine.device)
         try:
             imported = import_network(network)
@@ -56,9 +56,9 @@ class Pipeline:
             warnings.warn(
                 f"each new size will be compiled when it is run, since {cause}", stacklevel=4
             )
-            return self.specializing(network, network.fixed)
+            return self.specializing(network, network.with_all_sizes)
         if isinstance(imported, Segments):
-            return self._segmented(imported)
+            return self._build_segments(imported)
         fused = self.with_precision(imported)
         is_compared = self.compares and self._has_samples(fused)
         comparison = Comparison(fused, self._where) if is_compared else None
@@ -88,7 +88,7 @@ class Pipeline:
         It also reads the log for the resulting tasks. `on_samples` makes some up if need be.
         """
         self.database.log.read(fused.program.task_keys)
-        fused = widen(fused, self.database.widened(fused.program))
+        fused = widen(fused, self.database.wide_nodes(fused.program))
         if on_samples or self._has_samples(fused):
             fused = widen_for_samples(fused, self._where)
         self.database.log.read(fused.program.task_keys)
@@ -142,7 +142,7 @@ class Pipeline:
             executable.at(network.sample_shapes)
         return executable
 
-    def _segmented(self, segments: Segments) -> Segmented:
+    def _build_segments(self, segments: Segments) -> Segmented:
         self.database.log.read(None)
         network = segments.network
         if network.given is not None:

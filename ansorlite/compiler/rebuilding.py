@@ -8,7 +8,7 @@ from dataclasses import replace
 from functools import cache
 
 from ansorlite.compiler.assembly import build_package, with_kernels
-from ansorlite.errors import counted
+from ansorlite.errors import quantity
 from ansorlite.ir.definition import Definition
 from ansorlite.plan.plan import Launch, Plan
 from ansorlite.plan.schedule import Schedule
@@ -60,7 +60,7 @@ def renew_kernels(package: Package, name: str) -> Package:
     digests = {x.spec.digest for x in renewed.launches}
     if outdated := {x.spec.digest for x in plan.launches} - digests:
         warnings.warn(
-            f"{name} has {counted(len(outdated), 'outdated kernel')}, now replaced by safe code; "
+            f"{name} has {quantity(len(outdated), 'outdated kernel')}, now replaced by safe code; "
             "save it again, and it will load at once",
             stacklevel=5,
         )

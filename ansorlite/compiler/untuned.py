@@ -8,7 +8,7 @@ from functools import partial
 from random import Random
 
 from ansorlite.compiler.database import Database
-from ansorlite.cost_model.climbing import climbed
+from ansorlite.cost_model.climbing import hill_climb
 from ansorlite.cost_model.model import CostModel
 from ansorlite.plan.kernel import Binary, KernelSpec
 from ansorlite.plan.schedule import Answer
@@ -30,10 +30,12 @@ def first_choice(model: CostModel, database: Database, space: Space) -> Candidat
     if not model.is_trained:
         return space.candidate()
     starts = map(space.candidate, database.transfers(space))
-    return climbed(space, model, Random(space.definition.key), starts, _settled(space))[0].candidate
+    return hill_climb(space, model, Random(space.definition.key), starts, _fixed_knobs(space))[
+        0
+    ].candidate
 
 
-def _settled(space: Space) -> dict[str, Answer]:
+def _fixed_knobs(space: Space) -> dict[str, Answer]:
     default = space.candidate()
     types = {space.definition.operand_type(total.dtype) for total in default.nest.sweeps}
     knobs = {knob for dtype in types for knob in _RULES_KNOW_BEST.get(dtype, ())}
@@ -51,10 +53,10 @@ def unless_it_spills(
     """
     build = build or partial(build_all, arch=space.target.arch)
 
-    def spilled(candidate: Candidate) -> float:
+    def spilled_bytes(candidate: Candidate) -> float:
         built = build([candidate.spec]).get(candidate.spec.digest)
         return built.spilled_bytes if isinstance(built, Binary) else math.inf
 
-    if (amount := spilled(guess)) <= _HARMLESS_BYTES:
+    if (amount := spilled_bytes(guess)) <= _HARMLESS_BYTES:
         return guess
-    return guess if amount < spilled(space.candidate()) else space.candidate()
+    return guess if amount < spilled_bytes(space.candidate()) else space.candidate()

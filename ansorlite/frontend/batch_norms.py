@@ -22,7 +22,7 @@ def fold_batch_norms(
     producers = {node.outputs[0]: node for node in nodes}
     replacements: dict[str, Node | None] = {}
 
-    def stored(name: str) -> Tensor | None:
+    def stored_weight(name: str) -> Tensor | None:
         while name in producers and producers[name].operator == "Identity":
             name = producers[name].inputs[0]
         return values[name] if name in values and is_known(values[name]) else None
@@ -33,7 +33,7 @@ def fold_batch_norms(
         conv, attributes = producers.get(norm.inputs[0]), norm.attributes
         if conv is None or conv.operator != "Conv" or uses[norm.inputs[0]] > 1:
             continue
-        parameters = [stored(name) for name in norm.inputs[1:] + conv.inputs[1:] if name]
+        parameters = [stored_weight(name) for name in norm.inputs[1:] + conv.inputs[1:] if name]
         known = [tensor for tensor in parameters if tensor is not None]
         if len(known) < max(len(parameters), 5) or attributes.get("training_mode"):
             continue

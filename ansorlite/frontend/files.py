@@ -62,7 +62,7 @@ def read(source: Source) -> onnx.ModelProto:
 
 
 def outline(source: str | bytes) -> Outline:
-    model = _unfetched(source)
+    model = _parse_without_external_data(source)
     entries = (x for tensor in filter(_is_external, _tensors(model)) for x in tensor.external_data)
     names = {x.value for x in entries if x.key == "location" and "\0" not in x.value}
     paths = [Path(source).parent / n for n in sorted(names)] if isinstance(source, str) else []
@@ -71,7 +71,7 @@ def outline(source: str | bytes) -> Outline:
 
 def digest(source: str | bytes) -> str:
     """Of the graph and the weights, wherever those are stored. The model's metadata is left out."""
-    model, total = _unfetched(source), hashlib.sha256()
+    model, total = _parse_without_external_data(source), hashlib.sha256()
     for tensor in _tensors(model):
         if _is_external(tensor) and isinstance(source, str):
             content = _external_bytes(tensor, Path(source))
@@ -94,7 +94,7 @@ def binary_path(source: object) -> str | None:
         return None if is_text(file.read(_HEAD_BYTES)) else os.fspath(source)
 
 
-def _unfetched(source: str | bytes) -> onnx.ModelProto:
+def _parse_without_external_data(source: str | bytes) -> onnx.ModelProto:
     if isinstance(source, bytes):
         return parse_model(source, "the model")
     return parse_model(read_bytes(Path(source)), source)

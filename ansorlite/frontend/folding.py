@@ -12,7 +12,7 @@ import numpy as np
 
 from ansorlite.errors import Unsupported
 from ansorlite.frontend.limits import check_folded
-from ansorlite.frontend.sizes import fixed, holding, sizes_in
+from ansorlite.frontend.sizes import holding, sizes_in, static_sizes
 from ansorlite.ir import dtypes, scalars
 from ansorlite.ir.checks import BoundsCheck
 from ansorlite.ir.expr import Apply, Const, Load, Loaded, NotNegative, Position, Reduce
@@ -31,7 +31,7 @@ class Undecided(Unsupported):
     """An operator needs a value that only a run can give."""
 
 
-#: Gives such values, while a network is imported for one run. See `stretches.py`.
+#: Gives such values, while a network is imported for one run. See `segments.py`.
 ASK: ContextVar[Callable[[Tensor, Sequence[Tensor]], Array] | None] = ContextVar(
     "ask", default=None
 )
@@ -53,7 +53,7 @@ def is_known(tensor: Tensor) -> bool:
 def value_of(tensor: Tensor, what: str = "this input", keep: Sequence[Tensor] = ()) -> Array:
     """A tensor's elements. If they depend on inputs, `keep` has what the caller goes on to use."""
     if tensor.size == 0:
-        return np.zeros(fixed(tensor.shape), dtypes.to_numpy(tensor.dtype))
+        return np.zeros(static_sizes(tensor.shape), dtypes.to_numpy(tensor.dtype))
     if not is_known(tensor):
         if (ask := ASK.get()) is None:
             raise Undecided(
@@ -81,7 +81,7 @@ def extents(given: Tensor | Sequence[Ix] | None, what: str) -> list[Ix]:
     return list(integers(given, what)) if found is None else found
 
 
-def folded(tensor: Tensor) -> Tensor:
+def fold_constant(tensor: Tensor) -> Tensor:
     """A constant in the stage's place, if it can be had without growing or copying weights."""
     if tensor.body is None or tensor.value is not None:
         return tensor
@@ -89,7 +89,7 @@ def folded(tensor: Tensor) -> Tensor:
         return tensor
     if any(stage.has_symbols for stage in (tensor, *tensor.sources)):
         sizes = sizes_in(tensor)
-        return tensor if sizes is None else holding(sizes, fixed(tensor.shape), tensor.dtype)
+        return tensor if sizes is None else holding(sizes, static_sizes(tensor.shape), tensor.dtype)
     work = span(_axes(tensor))
     given = sum(highest(source.size) for source in tensor.sources)
     if work > SMALL and (tensor.is_view or work > given):

@@ -13,10 +13,10 @@ from ansorlite.frontend import limits
 from ansorlite.frontend.batch_norms import fold_batch_norms
 from ansorlite.frontend.folding import ASK, Array
 from ansorlite.frontend.functions import Library, Operators
-from ansorlite.frontend.nodes import Node, needed, subgraphs
+from ansorlite.frontend.nodes import Node, live_nodes, subgraphs
 from ansorlite.frontend.scope import Refusals, Scope, lowering_of
+from ansorlite.frontend.segments import Pause, Segmenter
 from ansorlite.frontend.source import Port, Range, dtype_of, stored_types, symbolic_shapes
-from ansorlite.frontend.stretches import Pause, Stretches
 from ansorlite.ir import dtypes
 from ansorlite.ir.graph import Graph
 from ansorlite.ir.tensor import Tensor, compute, placeholder, topological
@@ -47,7 +47,7 @@ class Importer:
         shapes, self._wanted = symbolic_shapes(inputs, ranges or {}), wanted_outputs(model, outputs)
         self._declared = {y.name: y.type.tensor_type.elem_type for y in model.graph.output}
         self._given = {p.name: placeholder(shapes[p.name], p.dtype, name=p.name) for p in inputs}
-        nodes, first = needed(model.graph.node, self._wanted), dict(self._given)
+        nodes, first = live_nodes(model.graph.node, self._wanted), dict(self._given)
         used = {name for node in nodes for name in node.reads}.union(self._wanted)
         self._start = Scope(first, Library.of(model, operators))
         self._start.add_weights(model.graph, used)
@@ -59,18 +59,18 @@ class Importer:
         reads = self._reads = Counter([*self._wanted, *names])
         self._scope, self._next = Scope(values, self._start.library), 0
         self._origins: dict[Tensor, tuple[str, str]] = {}
-        self._stretches = Stretches(lambda: [t for name, t in values.items() if reads[name]])
+        self._segmenter = Segmenter(lambda: [t for name, t in values.items() if reads[name]])
 
     def graph(self, answers: Sequence[Array] | None = None) -> Graph:
-        """With `answers`, it is the stretch that follows them: see `stretches.py`."""
-        if not self._stretches.resume(answers or ()):
+        """With `answers`, it is the segment that follows them: see `segments.py`."""
+        if not self._segmenter.resume(answers or ()):
             self._restart()
-            self._stretches.resume(answers or ())
-        token = ASK.set(None if answers is None else self._stretches.ask)
+            self._segmenter.resume(answers or ())
+        token = ASK.set(None if answers is None else self._segmenter.ask)
         try:
             with limits.counting():
                 for node in self._nodes[self._next :]:
-                    self._stretches.mark()
+                    self._segmenter.mark()
                     self._made_by(node, self._scope.lower(node))
                     self._reads.subtract(node.reads)
                     self._next += 1
@@ -83,7 +83,7 @@ class Importer:
         finally:
             ASK.reset(token)
         self._scope.refusals.check()
-        graph = self._stretches.cut(Graph(self._given, results, self._origins))
+        graph = self._segmenter.cut(Graph(self._given, results, self._origins))
         return Graph(graph.inputs, _own_stages(dict(graph.outputs)), graph.origins)
 
     def _made_by(self, node: Node, results: Sequence[Tensor]) -> None:
@@ -96,14 +96,14 @@ def refusals_of(
 ) -> Refusals:
     """What can be refused before any shape is known."""
     wanted = wanted_outputs(model, outputs)
-    nodes = needed(model.graph.node, wanted)
+    nodes = live_nodes(model.graph.node, wanted)
     refusals = _refusals_among(nodes, Library.of(model, operators))
     used = {name for node in nodes for name in node.reads}.union(wanted)
-    for holder, element_type in stored_types(model.graph, used):
+    for where, element_type in stored_types(model.graph, used):
         try:
             dtype_of(element_type)
         except Unsupported as error:
-            refusals.add(holder, error)
+            refusals.add(where, error)
     return refusals
 
 
@@ -114,11 +114,11 @@ def _refusals_among(nodes: Sequence[Node], library: Library) -> Refusals:
             lowering_of(node, library)
             inner = Refusals()
             for graph in subgraphs(node.proto):
-                body = needed(graph.node, [y.name for y in graph.output])
+                body = live_nodes(graph.node, [y.name for y in graph.output])
                 inner.causes += _refusals_among(body, library).causes
             if (function := library.local(node)) is not None:
                 wanted = [own for own, y in zip(function.output, node.outputs, strict=False) if y]
-                body = needed(function.node, wanted)
+                body = live_nodes(function.node, wanted)
                 inner.causes += _refusals_among(body, library.inside(function)).causes
             inner.check()
         except Unsupported as error:

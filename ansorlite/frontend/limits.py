@@ -51,14 +51,16 @@ def check_structure(model: onnx.ModelProto) -> None:
     functions = {(f.domain, f.name, f.overload): f for f in model.functions}
     known: dict[tuple[str, str, str], tuple[int, int]] = {}
 
-    def measured(nodes: Sequence[onnx.NodeProto], depth: int) -> tuple[int, int]:
+    def count_and_depth(nodes: Sequence[onnx.NodeProto], depth: int) -> tuple[int, int]:
         count, height = len(nodes), 0
         for node in nodes if depth <= DEEPEST else ():
-            inner = [measured(a.g.node, depth + 1) for a in node.attribute if a.HasField("g")]
+            inner = [
+                count_and_depth(a.g.node, depth + 1) for a in node.attribute if a.HasField("g")
+            ]
             if (key := (node.domain, node.op_type, node.overload)) in functions:
                 if key not in known:
                     known[key] = 0, 0  # A function that calls itself is refused by its name.
-                    known[key] = measured(functions[key].node, depth + 1)
+                    known[key] = count_and_depth(functions[key].node, depth + 1)
                 inner.append(known[key])
             count += sum(size for size, _ in inner)
             height = max([height, *(below + 1 for _, below in inner)])
@@ -66,7 +68,7 @@ def check_structure(model: onnx.ModelProto) -> None:
             raise TooLarge(f"subgraphs and functions can be nested at most {DEEPEST} deep")
         return count, height
 
-    check_nodes(measured(model.graph.node, 0)[0])
+    check_nodes(count_and_depth(model.graph.node, 0)[0])
 
 
 @contextmanager
@@ -78,7 +80,7 @@ def counting() -> Iterator[None]:
         _lowered.reset(token)
 
 
-def lowered(more: int = 0) -> int:
+def count_lowered(more: int = 0) -> int:
     """How many nodes this import has lowered."""
     count = _lowered.get() or [0]
     count[0] += more
@@ -86,9 +88,9 @@ def lowered(more: int = 0) -> int:
     return count[0]
 
 
-def paced(steps: int) -> Iterator[int]:
+def limit_steps(steps: int) -> Iterator[int]:
     """The steps of a loop. It is refused as soon as one shows that all would be too many."""
-    before = lowered()
+    before = count_lowered()
     for step in range(steps):
         yield step
-        check_nodes(before + (lowered() - before) * steps // (step + 1))
+        check_nodes(before + (count_lowered() - before) * steps // (step + 1))

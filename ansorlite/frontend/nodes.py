@@ -44,7 +44,7 @@ class Node:
     @cached_property
     def reads(self) -> tuple[str, ...]:
         """Its inputs, and what its subgraphs take from outside."""
-        return (*filter(None, self.inputs), *_captured(self.proto))
+        return (*filter(None, self.inputs), *_captured_names(self.proto))
 
     def __str__(self) -> str:
         return f"{self.operator} node {self.name!r}"
@@ -58,7 +58,7 @@ def opsets_of(imports: Iterable[onnx.OperatorSetIdProto]) -> dict[str, int]:
     return {_domain(o.domain): o.version for o in sorted(imports, key=lambda o: o.version)}
 
 
-def needed(protos: Sequence[onnx.NodeProto], wanted: Sequence[str]) -> list[Node]:
+def live_nodes(protos: Sequence[onnx.NodeProto], wanted: Sequence[str]) -> list[Node]:
     live, nodes = set(wanted), []
     for proto in reversed(protos):
         if not live.isdisjoint(proto.output):
@@ -74,11 +74,11 @@ def subgraphs(node: onnx.NodeProto) -> list[onnx.GraphProto]:
     return [attribute.g for attribute in node.attribute if attribute.HasField("g")]
 
 
-def _captured(node: onnx.NodeProto) -> Iterator[str]:
+def _captured_names(node: onnx.NodeProto) -> Iterator[str]:
     for graph in subgraphs(node):
         own = {"", *weight_names(graph), *(x.name for x in graph.input)}
         for inner in graph.node:
-            yield from (name for name in (*inner.input, *_captured(inner)) if name not in own)
+            yield from (name for name in (*inner.input, *_captured_names(inner)) if name not in own)
             own.update(inner.output)
         yield from (y.name for y in graph.output if y.name not in own)
 

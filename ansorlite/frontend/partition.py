@@ -15,7 +15,7 @@ from onnx import helper
 from ansorlite.errors import Unsupported
 from ansorlite.frontend.functions import Operators
 from ansorlite.frontend.importer import refusals_of
-from ansorlite.frontend.nodes import Node, needed
+from ansorlite.frontend.nodes import Node, live_nodes
 from ansorlite.frontend.source import dtype_of, weight_names
 
 #: A node is known by its outputs, since names may repeat.
@@ -35,12 +35,12 @@ class Partition:
 
     def __init__(self, model: onnx.ModelProto, wanted: Sequence[str], operators: Operators) -> None:
         self._model, self._wanted, self._types = model, wanted, _inferred_types(model)
-        self._nodes, self._weights = needed(model.graph.node, wanted), weight_names(model.graph)
+        self._nodes, self._weights = live_nodes(model.graph.node, wanted), weight_names(model.graph)
         #: Why each node is handed over.
         self.causes: dict[Key, str] = dict(refusals_of(model, wanted, operators).nodes)
         for node in self._nodes:
             for name in (*node.reads, *filter(None, node.outputs)):
-                if cause := _unsupported(self._types.get(name)):
+                if cause := _why_unsupported(self._types.get(name)):
                     self.causes.setdefault(node.key, f"{name!r}: {cause}")
         self._given = {x.name for x in model.graph.input} - self._weights
 
@@ -83,7 +83,7 @@ class Partition:
         return keys
 
     def _lights_for(self, names: Iterable[str], light: set[Key]) -> list[Node]:
-        return needed([node.proto for node in self._nodes if node.key in light], list(names))
+        return live_nodes([node.proto for node in self._nodes if node.key in light], list(names))
 
     def model_of(self, cut: Cut, values: Mapping[str, Any]) -> onnx.ModelProto:
         """`values` gives the types of its inputs, whose sizes are left open."""
@@ -123,7 +123,7 @@ def _inferred_types(model: onnx.ModelProto) -> dict[str, onnx.TypeProto]:
     return types | weights
 
 
-def _unsupported(kind: onnx.TypeProto | None) -> str | None:
+def _why_unsupported(kind: onnx.TypeProto | None) -> str | None:
     if kind is None or kind.WhichOneof("value") is None:
         return None
     if not kind.HasField("tensor_type"):

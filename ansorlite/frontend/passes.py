@@ -8,12 +8,12 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
-from ansorlite.frontend.sizes import fixed
+from ansorlite.frontend.sizes import static_sizes
 from ansorlite.ir import dtypes, scalars
 from ansorlite.ir.define import equal, isnan, where
 from ansorlite.ir.expr import Expr, apply, cast, const, less, position
 from ansorlite.ir.index import Ix, highest
-from ansorlite.ir.tensor import Tensor, compute, kept, parameter, reduce_over, sum_over
+from ansorlite.ir.tensor import Tensor, compute, materialize, parameter, reduce_over, sum_over
 
 #: Up to this length, comparing or adding all pairs of a row beats a pass for each power of two.
 SHORT = 256
@@ -27,7 +27,7 @@ def _length(x: Tensor) -> int:
     return highest(x.shape[-1])
 
 
-def doubled(x: Tensor, join: Join, longest: int | None = None) -> Tensor:
+def scan_by_doubling(x: Tensor, join: Join, longest: int | None = None) -> Tensor:
     """An inclusive scan: each pass joins every element with one twice as far back as before."""
 
     def after(x: Tensor, distance: Expr) -> Tensor:
@@ -36,9 +36,9 @@ def doubled(x: Tensor, join: Join, longest: int | None = None) -> Tensor:
             joined = join(x[(*i[:-1], here - distance)], x[i], i[:-1], here - distance, here)
             return apply("where", here < distance, x[i], joined)
 
-        return kept(compute(x.shape, element))
+        return materialize(compute(x.shape, element))
 
-    x = kept(x)
+    x = materialize(x)
     for power in range((max(longest or _length(x), 1) - 1).bit_length()):
         x = after(x, parameter(1 << power))
     return x
@@ -48,7 +48,7 @@ def running(op: str, x: Tensor) -> Tensor:
     """The sum or the product of each prefix, in the type of arithmetic."""
     x = x.astype(dtypes.in_registers(x.dtype))
     if _length(x) > SHORT:
-        return doubled(x, lambda a, b, *_: apply(scalars.COMBINERS[op], a, b))
+        return scan_by_doubling(x, lambda a, b, *_: apply(scalars.COMBINERS[op], a, b))
     nothing = const(scalars.identity(op, x.dtype), x.dtype)
 
     def element(*i: Ix) -> Expr:
@@ -56,7 +56,7 @@ def running(op: str, x: Tensor) -> Tensor:
             op, x.shape[-1], lambda k: where(less(i[-1], k), nothing, x[(*i[:-1], k)])
         )
 
-    return kept(compute(x.shape, element))
+    return materialize(compute(x.shape, element))
 
 
 def precedes(a: Expr, b: Expr, when_equal: Expr, descending: bool = False) -> Expr:
@@ -75,7 +75,7 @@ def precedes(a: Expr, b: Expr, when_equal: Expr, descending: bool = False) -> Ex
 
 def sorting_order(x: Tensor, descending: bool = False) -> Tensor:
     """The places of each row's elements, in their order. Equal ones stay as they were."""
-    x, (length,) = kept(x), fixed(x.shape[-1:])
+    x, (length,) = materialize(x), static_sizes(x.shape[-1:])
 
     def before(row: Sequence[Ix], a: Expr, b: Expr) -> Expr:
         return precedes(x[(*row, a)], x[(*row, b)], a < b, descending)
@@ -85,14 +85,14 @@ def sorting_order(x: Tensor, descending: bool = False) -> Tensor:
             length, lambda k: cast(before(i[:-1], position(k), position(i[-1])), "int32")
         )
 
-    def holder(*i: Ix) -> Expr:
+    def search_result(*i: Ix) -> Expr:
         return sum_over(length, lambda k: where(equal(ranks[(*i[:-1], k)], i[-1]), position(k), 0))
 
     if length <= SHORT:
-        ranks = kept(compute(x.shape, rank))
-        return kept(compute(x.shape, holder))
+        ranks = materialize(compute(x.shape, rank))
+        return materialize(compute(x.shape, search_result))
 
-    def exchanged(order: Tensor, pattern: Expr) -> Tensor:
+    def compare_exchange(order: Tensor, pattern: Expr) -> Tensor:
         """One layer of a bitonic network. Partners past the end count as the largest."""
 
         def element(*i: Ix) -> Expr:
@@ -102,39 +102,39 @@ def sorting_order(x: Tensor, descending: bool = False) -> Tensor:
             swaps = (there < length) & (before(row, other, own) ^ (there < here))
             return apply("where", swaps, other, own)
 
-        return kept(compute(x.shape, element))
+        return materialize(compute(x.shape, element))
 
-    order = kept(compute(x.shape, lambda *i: position(i[-1])))
+    order = materialize(compute(x.shape, lambda *i: position(i[-1])))
     for level in range((length - 1).bit_length()):
         for pattern in (2 << level) - 1, *(1 << bit for bit in reversed(range(level))):
-            order = exchanged(order, parameter(pattern))
+            order = compare_exchange(order, parameter(pattern))
     return order
 
 
 def count_up_to(x: Tensor, limits: int) -> Tensor:
     """For each number below `limits`, how many integers of an ascending row do not exceed it."""
-    x, shape, (length,) = kept(x), [*x.shape[:-1], limits], fixed(x.shape[-1:])
+    x, shape, (length,) = materialize(x), [*x.shape[:-1], limits], static_sizes(x.shape[-1:])
 
-    def counted(*i: Ix) -> Expr:
+    def count_at_most(*i: Ix) -> Expr:
         return sum_over(length, lambda k: cast(x[(*i[:-1], k)] <= position(i[-1]), "int64"))
 
-    def refined(counts: Tensor, step: Expr) -> Tensor:
+    def refine(counts: Tensor, step: Expr) -> Tensor:
         def element(*i: Ix) -> Expr:
             more = counts[i] + step
             holds = (more <= length) & (x[(*i[:-1], more - 1)] <= position(i[-1]))
             return apply("where", holds, more, counts[i])
 
-        return kept(compute(shape, element))
+        return materialize(compute(shape, element))
 
     if length <= SHORT:
-        return kept(compute(shape, counted))
+        return materialize(compute(shape, count_at_most))
     counts = compute(shape, lambda *_: 0)
     for power in reversed(range(length.bit_length())):
-        counts = refined(counts, parameter(1 << power))
+        counts = refine(counts, parameter(1 << power))
     return counts
 
 
-def stacked(steps: Sequence[Tensor]) -> Tensor:
+def stack(steps: Sequence[Tensor]) -> Tensor:
     """Tensors along a new first dimension. A kernel takes only a few, as each is an argument."""
     count, shape = len(steps), steps[0].shape
     if count <= _STACKED_AT_ONCE:
@@ -149,7 +149,7 @@ def stacked(steps: Sequence[Tensor]) -> Tensor:
         return compute([count, *shape], lambda n, *i: pick(steps, n, i))
     filled = [*steps, *[steps[-1]] * (-count % _STACKED_AT_ONCE)]
     starts = range(0, count, _STACKED_AT_ONCE)
-    groups = stacked([kept(stacked(filled[n : n + _STACKED_AT_ONCE])) for n in starts])
+    groups = stack([materialize(stack(filled[n : n + _STACKED_AT_ONCE])) for n in starts])
     return compute(
         [count, *shape], lambda n, *i: groups[(n // _STACKED_AT_ONCE, n % _STACKED_AT_ONCE, *i)]
     )

@@ -10,10 +10,10 @@ from types import MappingProxyType
 
 import onnx
 
-from ansorlite.errors import Error, Unsupported, counted
+from ansorlite.errors import Error, Unsupported, quantity
 from ansorlite.frontend import functions, limits, registry
-from ansorlite.frontend.folding import Undecided, folded
-from ansorlite.frontend.nodes import Node, needed, weight
+from ansorlite.frontend.folding import Undecided, fold_constant
+from ansorlite.frontend.nodes import Node, live_nodes, weight
 from ansorlite.ir import dtypes
 from ansorlite.ir.tensor import Tensor
 
@@ -42,7 +42,7 @@ class Refusals:
         if count := len(self.causes):
             lines = (f"{subject}: {error}".replace("\n", "\n  ") for subject, error in self.causes)
             noun = "node" if all(isinstance(s, Node) for s, _ in self.causes) else "part"
-            text = "\n  ".join([f"cannot compile {counted(count, noun)}:", *lines])
+            text = "\n  ".join([f"cannot compile {quantity(count, noun)}:", *lines])
             if all(type(error) is Undecided for _, error in self.causes):
                 raise Undecided(text)
             refused = Refused(text)
@@ -108,7 +108,7 @@ class Scope:
 
     def lower(self, node: Node) -> list[Tensor]:
         """The node's results. A refusal is noted, so that later nodes get their turn."""
-        limits.lowered(1)
+        limits.count_lowered(1)
         try:
             lowering = lowering_of(node, self.library)
             if self.lost.isdisjoint(node.reads):
@@ -134,7 +134,7 @@ class Scope:
         inputs = [self.values.get(name) for name in node.inputs]
         _check_types(node, self.library, inputs)
         if lowering is None:
-            return self._expanded(node, inputs)
+            return self._expand_function(node, inputs)
         attributes = {
             name: partial(self._subgraph, value) if isinstance(value, onnx.GraphProto) else value
             for name, value in node.attributes.items()
@@ -157,19 +157,19 @@ class Scope:
         made = {name: tensor for name, tensor in named.items() if tensor is not None}
         for tensor in made.values():
             limits.check_shape(tensor.shape)
-        return {name: folded(tensor) for name, tensor in made.items()}
+        return {name: fold_constant(tensor) for name, tensor in made.items()}
 
     def _subgraph(self, graph: onnx.GraphProto, *inputs: Tensor) -> list[Tensor]:
         if len(inputs) != len(graph.input):
             raise Error(f"{graph.name!r} takes {len(graph.input)} inputs, not {len(inputs)}")
         wanted = [y.name for y in graph.output]
-        nodes = needed(graph.node, wanted)
+        nodes = live_nodes(graph.node, wanted)
         inner = Scope(ChainMap({}, self.values), self.library, self.absent)
         inner.add_weights(graph, {name for node in nodes for name in node.reads}.union(wanted))
         inner.values.update(zip((x.name for x in graph.input), inputs, strict=True))
         return inner._run(nodes, wanted)
 
-    def _expanded(self, node: Node, inputs: Sequence[Tensor | None]) -> dict[str, Tensor]:
+    def _expand_function(self, node: Node, inputs: Sequence[Tensor | None]) -> dict[str, Tensor]:
         if (function := self.library.local(node)) is None:
             function = functions.body_of(node, self.library.opset(node), inputs)
         if len(inputs) > len(function.input) or any(node.outputs[len(function.output) :]):
@@ -178,7 +178,7 @@ class Scope:
         inner = Scope(given, self.library.inside(function), set(function.input).difference(given))
         names = {y: own for y, own in zip(node.outputs, function.output, strict=False) if y}
         wanted = list(names.values())
-        return dict(zip(names, inner._run(needed(function.node, wanted), wanted), strict=True))
+        return dict(zip(names, inner._run(live_nodes(function.node, wanted), wanted), strict=True))
 
     def _run(self, nodes: Sequence[Node], wanted: Sequence[str]) -> list[Tensor]:
         for node in nodes:

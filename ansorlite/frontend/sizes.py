@@ -21,20 +21,20 @@ from ansorlite.ir.tensor import Tensor, compute, constant
 _MOST_SIZES = 64  # In one tensor.
 
 
-class Unsettled(Unsupported):
+class SizeDependent(Unsupported):
     """What an operator does is not the same for every size in range."""
 
 
-def fixed(extents: Iterable[Ix]) -> list[int]:
+def static_sizes(extents: Iterable[Ix]) -> list[int]:
     sizes = list(extents)
     if varying := [str(size) for size in sizes if not isinstance(size, int)]:
-        raise Unsettled(f"it needs one size for {', '.join(varying)}")
+        raise SizeDependent(f"it needs one size for {', '.join(varying)}")
     return [size for size in sizes if isinstance(size, int)]
 
 
 def is_less(a: Ix, b: Ix) -> bool:
     if not isinstance(answer := less(a, b), Const):
-        raise Unsettled(f"{a} is less than {b} for only some of the sizes")
+        raise SizeDependent(f"{a} is less than {b} for only some of the sizes")
     return bool(answer.value)
 
 
@@ -49,7 +49,7 @@ def larger(a: Ix, b: Ix) -> Ix:
 def is_equal(a: Ix, b: Ix) -> bool:
     low, high = bounds(a - b)
     if a != b and low <= 0 <= high:
-        raise Unsettled(f"{a} equals {b} for only some of the sizes")
+        raise SizeDependent(f"{a} equals {b} for only some of the sizes")
     return a == b
 
 
@@ -77,8 +77,8 @@ def sizes_in(tensor: Tensor) -> list[Ix] | None:
         return None
     visit = rewriter(_worked_out)
     try:
-        return [_size(visit(Load(tensor, at))) for at in np.ndindex(*fixed(tensor.shape))]
-    except Unsettled:
+        return [_size(visit(Load(tensor, at))) for at in np.ndindex(*static_sizes(tensor.shape))]
+    except SizeDependent:
         return None
 
 
@@ -87,36 +87,38 @@ def _size(value: Expr) -> Ix:
         return value.index
     if isinstance(value, Const) and value.dtype not in dtypes.FLOATS:
         return int(value.value)
-    raise Unsettled
+    raise SizeDependent
 
 
 def _worked_out(node: Any, visit: Visit) -> Any:
     match node:
         case Load(tensor, indices):
-            at, shape = fixed(map(visit, indices)), tensor.shape
+            at, shape = static_sizes(map(visit, indices)), tensor.shape
             if any(is_less(i, 0) or not is_less(i, n) for i, n in zip(at, shape, strict=True)):
                 return const(0, tensor.dtype)  # Only ever under a false condition.
             if tensor.value is not None:
                 return const(tensor.value[tuple(at)], tensor.dtype)
             if tensor.body is None:
-                raise Unsettled
+                raise SizeDependent
             return visit(tensor.at(at))
         case Reduce(op, axes, body):
             if span(axes) > _MOST_SIZES:
-                raise Unsettled
-            places = np.ndindex(*fixed(axis.extent for axis in axes))
+                raise SizeDependent
+            places = np.ndindex(*static_sizes(axis.extent for axis in axes))
             terms = [visit(substitute(body, dict(zip(axes, at, strict=True)))) for at in places]
-            return reduce(lambda a, b: _applied(scalars.COMBINERS[op], [a, b], a.dtype), terms)
+            return reduce(
+                lambda a, b: _apply_to_sizes(scalars.COMBINERS[op], [a, b], a.dtype), terms
+            )
         case Apply("where", (condition, a, b)):
             return visit(b if is_equal(_size(visit(condition)), 0) else a)
         case Apply(op, operands, dtype):
-            return _applied(op, list(map(visit, operands)), dtype)
+            return _apply_to_sizes(op, list(map(visit, operands)), dtype)
     return None
 
 
 def _quotient(a: Ix, b: Ix) -> Ix:
     if is_less(a, 0) or is_less(b, 1):
-        raise Unsettled
+        raise SizeDependent
     return a // b
 
 
@@ -137,15 +139,15 @@ _OPERATIONS: dict[str, Any] = {
 }
 
 
-def _applied(op: str, operands: Sequence[Expr], dtype: str) -> Expr:
+def _apply_to_sizes(op: str, operands: Sequence[Expr], dtype: str) -> Expr:
     if all(isinstance(operand, Const) for operand in operands):
         return cast(operands[0], dtype) if op == "cast" else apply(op, *operands)
     if op not in _OPERATIONS or dtype in dtypes.FLOATS:
-        raise Unsettled
+        raise SizeDependent
     result = _OPERATIONS[op](*map(_size, operands))
     if dtype == "bool":
         return const(not is_equal(result, 0), "bool")
     (low, high), (least, most) = bounds(result), dtypes.limits(dtype)
     if low < least or high > most:
-        raise Unsettled
+        raise SizeDependent
     return const(result, dtype) if isinstance(result, int) else Position(result)

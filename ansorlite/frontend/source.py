@@ -31,7 +31,7 @@ class Port:
 
 def dtype_of(element_type: int) -> str:
     try:
-        return dtypes.checked(onnx.helper.tensor_dtype_to_np_dtype(element_type).name)
+        return dtypes.check_dtype(onnx.helper.tensor_dtype_to_np_dtype(element_type).name)
     except KeyError:
         raise Unsupported(f"ONNX element type {element_type} is not supported") from None
 

@@ -11,12 +11,12 @@ import torch
 
 from ansorlite.compiler.assembly import build_package
 from ansorlite.errors import Error, WrongAnswer
-from ansorlite.inspection.exporting import imported
+from ansorlite.inspection.exporting import read_exported
 from ansorlite.ir.definition import Definition
 from ansorlite.ir.extents import probes, sizes_to_check
 from ansorlite.measure.bench import Bench
 from ansorlite.measure.checking import HANG_SECONDS
-from ansorlite.measure.fences import Fences
+from ansorlite.measure.guard_bands import GuardBands
 from ansorlite.measure.isolation import call_isolated
 from ansorlite.measure.oracle import Oracle
 from ansorlite.measure.repeats import find_race
@@ -28,7 +28,7 @@ from ansorlite.runtime.archive import Package
 from ansorlite.runtime.build import build
 from ansorlite.runtime.device import Device, Scratch
 from ansorlite.runtime.executables import Planned
-from ansorlite.runtime.tensors import packed, settled
+from ansorlite.runtime.tensors import pack_weight, wait_until_written
 
 
 def with_kernel(planned: Planned, number: int, path: Path) -> tuple[Planned, float | None]:
@@ -38,12 +38,12 @@ def with_kernel(planned: Planned, number: int, path: Path) -> tuple[Planned, flo
     if type(number) is not int or number not in range(len(launches)):
         raise Error(f"the launches are numbered 0 to {len(launches) - 1}, not {number!r}")
     old = launches[number]
-    spec = imported(path, old)
+    spec = read_exported(path, old)
     schedule = old.schedule if spec == old.spec else old.schedule.changed(edited=True)
     new = replace(old, schedule=schedule, spec=spec)
     changed = replace(plan, launches=(*launches[:number], new, *launches[number + 1 :]))
     try:
-        binary = _built(spec, package)
+        binary = _build_edit(spec, package)
         known = {**package.binaries, spec.digest: binary} if package.binaries else {}
         binaries = {x.spec.digest: b for x in changed.launches if (b := known.get(x.spec.digest))}
         checked_on = package.checked_on if machine.has_gpu else None
@@ -60,7 +60,7 @@ def with_kernel(planned: Planned, number: int, path: Path) -> tuple[Planned, flo
         raise type(error)(f"the kernel in {path} is refused: {error}") from error
 
 
-def _built(spec: KernelSpec, package: Package) -> Binary | None:
+def _build_edit(spec: KernelSpec, package: Package) -> Binary | None:
     target = package.plan.target
     if spec.overlapped and not target.has_dependent_launch:
         raise Error(f"OVERLAP is not available on {target.name}")
@@ -76,13 +76,15 @@ def _check(definition: Definition, spec: KernelSpec, binary: Binary | None, devi
     """An edit can do what no generated kernel does: write an input, or leave a counter set."""
     for sizes in sizes_to_check(definition.symbols):
         oracle, scratch = Oracle(definition, device.where, sizes), Scratch(device.where)
-        before, inputs = (list(map(packed, oracle.inputs, spec.packings)) for _ in range(2))
+        before, inputs = (list(map(pack_weight, oracle.inputs, spec.packings)) for _ in range(2))
         scratch.make_room(spec)
-        fences = Fences()
+        guard_bands = GuardBands()
         scratch.partials, scratch.arrivals, *outputs = map(
-            fences.around, (scratch.partials, scratch.arrivals, *oracle.poisoned())
+            guard_bands.around, (scratch.partials, scratch.arrivals, *oracle.poisoned_outputs())
         )
-        run = device.bind(spec, binary, [*map(settled, inputs), *outputs], oracle.sizes, scratch)
+        run = device.bind(
+            spec, binary, [*map(wait_until_written, inputs), *outputs], oracle.sizes, scratch
+        )
         try:
             run()
             complaint = oracle.complaint(outputs)
@@ -94,7 +96,7 @@ def _check(definition: Definition, spec: KernelSpec, binary: Binary | None, devi
             raise WrongAnswer(complaint)
         if not all(map(torch.equal, inputs, before)):
             raise WrongAnswer("it writes to an input")
-        if not fences.are_whole:
+        if not guard_bands.are_intact:
             raise WrongAnswer("it writes outside its tensors")
         if scratch.arrivals.any():
             raise WrongAnswer("it does not set its arrival counters back to 0")

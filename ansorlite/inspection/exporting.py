@@ -117,7 +117,7 @@ if __name__ == "__main__":
 '''
 
 
-def exported(launch: Launch) -> str:
+def export_text(launch: Launch) -> str:
     """It begins with the kernel's own source, so an unchanged file gives the same kernel back."""
     definition, spec = launch.definition, launch.spec
     if spec.library:
@@ -170,11 +170,11 @@ def exported(launch: Launch) -> str:
 
 
 def _python(extent: Ix) -> str:
-    def renamed(node: Any, _: Any) -> Any:
+    def rename(node: Any, _: Any) -> Any:
         is_symbol = isinstance(node, Symbol)
         return Symbol(f"size_{node.name}", node.low, node.high) if is_symbol else None
 
-    return str(rewriter(renamed)(extent))
+    return str(rewriter(rename)(extent))
 
 
 def _grid(launch: Launch) -> str:
@@ -192,7 +192,7 @@ def _interface(launch: Launch) -> str:
     return hashlib.sha256(text.encode()).hexdigest()[:20]
 
 
-def imported(path: Path, launch: Launch) -> KernelSpec:
+def read_exported(path: Path, launch: Launch) -> KernelSpec:
     """The kernel in an exported file, for the place of a launch. Nothing is executed yet."""
     if call := launch.spec.library:
         raise Error(f"that launch calls {call.name}; compile without vendor to edit its kernel")
@@ -220,7 +220,7 @@ def imported(path: Path, launch: Launch) -> KernelSpec:
     old = launch.spec
     setting("FITS", lambda x: x == _interface(launch), "as exported from this kernel of the model")
     grid = old.grid
-    if "GRID" not in settings or ast.dump(settings["GRID"]) != _dumped(_grid(launch)):
+    if "GRID" not in settings or ast.dump(settings["GRID"]) != _dump(_grid(launch)):
         grid = tuple(setting("GRID", _is_grid, "two positive integers, written out"))
     names = {a.name for a in old.arguments if a.window}
     blocks = setting(
@@ -246,7 +246,7 @@ def imported(path: Path, launch: Launch) -> KernelSpec:
     return spec
 
 
-def _dumped(expression: str) -> str:
+def _dump(expression: str) -> str:
     return ast.dump(ast.parse(expression, mode="eval").body)
 
 

@@ -6,7 +6,7 @@ import html
 from collections import Counter
 from collections.abc import Sequence
 
-from ansorlite.errors import counted
+from ansorlite.errors import quantity
 from ansorlite.inspection.report import Report, Trial
 from ansorlite.inspection.text import html_table, html_text
 from ansorlite.plan.plan import Launch, Plan
@@ -18,7 +18,7 @@ def _time(value: float | None, measured: bool) -> str:
     return f"{value:.2f} us {'measured' if measured else 'predicted'}"
 
 
-def _folded(title: str, content: str) -> str:
+def _details(title: str, content: str) -> str:
     return f"<details><summary>{html_text(title)}</summary>{content}</details>"
 
 
@@ -30,7 +30,7 @@ def model_html(title: str, plan: Plan | None, report: Report | None) -> str:
     parts = [f"<p><b>{html_text(title)}</b></p>"]
     if report is not None:
         before, after = (_time(x, report.measured) for x in (report.before_us, report.after_us))
-        line = f"{counted(len(report.history), 'trial')}. Before: {before}. After: {after}."
+        line = f"{quantity(len(report.history), 'trial')}. Before: {before}. After: {after}."
         if report.error is not None:
             line += f" Error against {report.reference}: {report.error:.1e}."
         if report.kept_fp32:
@@ -45,7 +45,7 @@ def model_html(title: str, plan: Plan | None, report: Report | None) -> str:
         rows = ((n, x.label, ", ".join(x.nodes), x.schedule) for n, x in enumerate(plan.launches))
         parts.append(html_table(["", "name", "type", "shape"], ends))
         headings = "launch", "operators", "ONNX nodes", "schedule"
-        parts.append(_folded("Kernels", html_table(headings, rows)))
+        parts.append(_details("Kernels", html_table(headings, rows)))
     return "".join(parts)
 
 
@@ -61,4 +61,4 @@ def kernel_html(
         "trials": ", ".join(f"{count} {outcome}" for outcome, count in outcomes),
     }
     table = html_table(["Kernel", launch.label], (pair for pair in facts.items() if pair[1]))
-    return table + _code(launch.definition) + _folded("Triton source", _code(launch.spec.source))
+    return table + _code(launch.definition) + _details("Triton source", _code(launch.spec.source))

@@ -208,7 +208,7 @@ def _marks(tuned: Tuned, number: int) -> Iterator[charts.Mark]:
             start, end = now, (now := now + (busy or 0.0))
         if start is not None and end is not None and busy is not None:
             title = f"{place}: {launch.label}, {busy:.2f} µs {tuned.report.kind}"
-            work = launch.settled.flops, bytes_moved(launch.settled)
+            work = launch.static_definition.flops, bytes_moved(launch.static_definition)
             peak = peak_tflops(launch, tuned.target)
             yield charts.Mark(title, _anchor(launch, number), start, end, busy, *work, peak)
 

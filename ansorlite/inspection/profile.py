@@ -172,7 +172,7 @@ def profile(package: Package, machine: Machine, inputs: Mapping[str, Any] | None
 
 def _profile(package: Package, machine: Machine, given: Mapping[str, torch.Tensor]) -> Profile:
     if not machine.has_gpu:
-        return described(package)
+        return static_profile(package)
     planned = Planned(package, machine)
     engine = Engines(machine.device).of(planned)
     tensors = {name: ready(x, machine.device.where) for name, x in given.items()}
@@ -183,10 +183,12 @@ def _profile(package: Package, machine: Machine, given: Mapping[str, torch.Tenso
 
     with torch.cuda.device(machine.device.where):
         repeats = max(min(round(_ROUND_US / time_us([run], 2)[0][-1]), 50), 5)
-        return timed(package, time_us([run], _ROUNDS, repeats)[0], timeline.traced(run))
+        return timed_profile(
+            package, time_us([run], _ROUNDS, repeats)[0], timeline.record_trace(run)
+        )
 
 
-def described(package: Package) -> Profile:
+def static_profile(package: Package) -> Profile:
     """All that is known without running."""
     plan, binaries = package.plan, package.binaries
     rows = (
@@ -194,12 +196,12 @@ def described(package: Package) -> Profile:
             number,
             launch.label,
             launch.nodes,
-            tuple(map(_shape, launch.settled.inputs)),
-            tuple(map(_shape, launch.settled.outputs)),
+            tuple(map(_shape, launch.static_definition.inputs)),
+            tuple(map(_shape, launch.static_definition.outputs)),
             str(launch.schedule),
             slot.track,
-            launch.settled.flops,
-            bytes_moved(launch.settled),
+            launch.static_definition.flops,
+            bytes_moved(launch.static_definition),
             getattr(binaries.get(launch.spec.digest), "registers", None),
         )
         for number, (launch, slot) in enumerate(zip(plan.launches, plan.slots, strict=True))
@@ -207,7 +209,7 @@ def described(package: Package) -> Profile:
     return Profile(plan.target.name, False, tuple(rows))
 
 
-def timed(
+def timed_profile(
     package: Package, latencies_us: Sequence[float], trace: Sequence[Mapping[str, Any]]
 ) -> Profile:
     """`latencies_us` are of whole runs, and `trace` has the kernel events of others."""
@@ -224,7 +226,7 @@ def timed(
         )
     typical, idle = runs[(len(runs) - 1) // 2], statistics.median(run.idle for run in runs)
     times = {n: statistics.median(run.shares[n] for run in runs) for n in typical.events}
-    accounted, rows = sum(times.values()) + idle, list(described(package).kernels)
+    accounted, rows = sum(times.values()) + idle, list(static_profile(package).kernels)
     for n, (start, end, _) in typical.events.items():
         row, busy = rows[n], statistics.median(run.busy[n] for run in runs)
         spread = spread_of([run.shares[n] for run in runs])

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
-from ansorlite.errors import counted
+from ansorlite.errors import quantity
 
 
 @dataclass(frozen=True)
@@ -94,7 +94,7 @@ class Report:
         return [(task, spent[task] / total if task.after_us else None) for task in ordered]
 
 
-def joined(reports: Sequence[Report]) -> Report:
+def join_reports(reports: Sequence[Report]) -> Report:
     """Of the parts of one network, tuned in one run. Times are sums, and have no spread."""
 
     def total(values: Iterable[float | None]) -> float | None:
@@ -133,4 +133,4 @@ def before_and_after(report: Report | TaskReport) -> tuple[str, str]:
 def tally(history: Sequence[Trial], seconds: float) -> str:
     outcomes = Counter(trial.outcome for trial in history)
     counts = ", ".join(f"{count} {outcome}" for outcome, count in outcomes.most_common())
-    return f"{counted(len(history), 'trial')} in {seconds:.0f} s" + f" ({counts})" * bool(counts)
+    return f"{quantity(len(history), 'trial')} in {seconds:.0f} s" + f" ({counts})" * bool(counts)

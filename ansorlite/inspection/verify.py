@@ -18,7 +18,7 @@ from ansorlite.compiler.network import Network
 from ansorlite.compiler.pipeline import Pipeline
 from ansorlite.errors import Error
 from ansorlite.frontend.importer import import_graph
-from ansorlite.frontend.nodes import Node, needed
+from ansorlite.frontend.nodes import Node, live_nodes
 from ansorlite.ir import dtypes
 from ansorlite.ir.definition import canonical
 from ansorlite.ir.graph import Graph
@@ -92,7 +92,7 @@ def examine(network: Network, pipeline: Pipeline, tolerance: float | None = None
     """
     names, machine = [y.name for y in network.model.graph.output], pipeline.machine
     pipeline = replace(pipeline, compares=False)
-    samples = import_network(network.fixed()).samples
+    samples = import_network(network.with_all_sizes()).samples
     network = replace(network, given=None, has_own_samples=False, expected=None)
     model = pipeline.compile(network)
     expected = by_onnxruntime(network.path or network.model, names, samples)
@@ -101,7 +101,7 @@ def examine(network: Network, pipeline: Pipeline, tolerance: float | None = None
         definitions = [x.definition for package in model.packages for x in package.plan.launches]
         types = {tensor.dtype for d in definitions for tensor in d.inputs + d.stages}
         tolerance = 0.0 if types.isdisjoint(dtypes.FLOATS) else tolerance_of(definitions)
-    outputs = tuple(_compared(name, got[name], expected[name], tolerance) for name in names)
+    outputs = tuple(_compare(name, got[name], expected[name], tolerance) for name in names)
     repeatable = all(got[name].tobytes() == again[name].tobytes() for name in names)
     ran_on = machine.target.name if machine.has_gpu else "Triton's interpreter"
     is_right = all(output.agrees for output in outputs)
@@ -109,7 +109,7 @@ def examine(network: Network, pipeline: Pipeline, tolerance: float | None = None
     if is_right:
         return verdict
     try:
-        fixed = network.fixed()
+        fixed = network.with_all_sizes()
         if fixed is not network:  # Its tensors can be named, but its kernels are others.
             model = pipeline.compile(fixed)
         if not isinstance(model, Planned):
@@ -121,7 +121,7 @@ def examine(network: Network, pipeline: Pipeline, tolerance: float | None = None
         return replace(verdict, note=str(error))
 
 
-def _compared(name: str, got: Array, wanted: Array, tolerance: float) -> Comparison:
+def _compare(name: str, got: Array, wanted: Array, tolerance: float) -> Comparison:
     error, worst = errors(np.asarray(got), np.asarray(wanted))
     return Comparison(name, error, worst, error <= tolerance and worst <= WORST_ELEMENT * tolerance)
 
@@ -154,7 +154,7 @@ def _first(
     opened, stored = _stored_tensors(fused, launches)
     expected = by_onnxruntime(opened, [x.name for x in stored], samples)
     buffers = run_one_by_one(package, device, samples)
-    found = ((x, _compared(x.name, x.read(buffers), expected[x.name], tolerance)) for x in stored)
+    found = ((x, _compare(x.name, x.read(buffers), expected[x.name], tolerance)) for x in stored)
     if (pair := next((pair for pair in found if not pair[1].agrees), None)) is None:
         raise Error(
             "every tensor is right when the kernels run one at a time, so the fault lies in how "
@@ -187,7 +187,7 @@ def _stored_tensors(
 ) -> tuple[onnx.ModelProto, list[_Stored]]:
     """The file with every tensor as an output, and those that are stored, in the order of a run."""
     network, outputs = fused.network, list(fused.program.outputs)
-    nodes = needed(network.model.graph.node, outputs)
+    nodes = live_nodes(network.model.graph.node, outputs)
     makers = {name: node for node in nodes for name in node.outputs if name}
     # As an output, a convolution would no longer take in its batch norm.
     normed = {node.inputs[0] for node in nodes if node.operator == "BatchNormalization"}

@@ -30,16 +30,16 @@ class BoundsCheck(Expr):
 
     def rebuild(self, visit: Visit) -> Any:
         domain = ((visit(index), visit(extent)) for index, extent in self.domain)
-        return _checked(visit(self.condition), domain, self.number)
+        return _bounds_check(visit(self.condition), domain, self.number)
 
 
 def bounds_check(condition: Expr, domain: Iterable[tuple[Ix, Ix]] = ()) -> Expr:
     """A check for every position of the condition's axes that also lies in `domain`."""
     own = ((axis.index, axis.extent) for axis in condition.free)
-    return _checked(condition, [*own, *domain], 0)
+    return _bounds_check(condition, [*own, *domain], 0)
 
 
-def _checked(condition: Expr, domain: Iterable[tuple[Ix, Ix]], number: int) -> Expr:
+def _bounds_check(condition: Expr, domain: Iterable[tuple[Ix, Ix]], number: int) -> Expr:
     if condition is TRUE:
         return TRUE
     return BoundsCheck(condition, tuple(sorted(set(domain), key=str)), number)

@@ -21,7 +21,7 @@ from ansorlite.ir.tensor import Tensor, topological
 
 
 @dataclass(frozen=True)
-class Part:
+class Placement:
     """An output lies in a larger tensor, which has `extent` along `dim`, from `start` on."""
 
     dim: int
@@ -38,7 +38,7 @@ class Definition:
     #: Sets the type of tensor-core operands. None leaves each product in its own type.
     precision: str | None = None
     #: Where the only output goes, if it is a piece of a concatenation.
-    part: Part | None = None
+    part: Placement | None = None
 
     @cached_property
     def stored(self) -> tuple[Tensor, ...]:
@@ -80,7 +80,7 @@ class Definition:
         tensors = serial.decode(data)
         inputs = tuple(tensor for tensor in tensors if tensor.body is None)
         outputs = tuple(tensors[number] for number in data["outputs"])
-        part = Part(*map(int, data["part"])) if "part" in data else None
+        part = Placement(*map(int, data["part"])) if "part" in data else None
         return Definition(inputs, outputs, dtypes.checked_precision(data["precision"]), part)
 
     @cached_property
@@ -139,16 +139,16 @@ class Definition:
     def header(self) -> list[str]:
         """The lines that open a kernel's source. Its digest covers them, so they are frozen."""
 
-        def declared(x: Tensor) -> str:
+        def declaration(x: Tensor) -> str:
             return f"{x.name}: {x.dtype}[{', '.join(map(str, x.shape))}]"
 
-        lines = list(map(declared, self.inputs + self.outputs))
+        lines = list(map(declaration, self.inputs + self.outputs))
         for stage in self.stages:
             assert stage.body is not None
             lines.append(f"{stage.name}[{', '.join(map(str, stage.axes))}] = {formula(stage.body)}")
         lines += [f"{symbol} is from {symbol.low} to {symbol.high}." for symbol in self.symbols]
         if part := self.part:
-            whole = declared(self.stored[0])
+            whole = declaration(self.stored[0])
             lines.append(f"It is stored in {whole}, from {part.start} on i{part.dim}.")
         return lines
 
@@ -163,7 +163,7 @@ def canonical(
     inputs: Sequence[Tensor],
     outputs: Sequence[Tensor],
     precision: str | None = None,
-    part: Part | None = None,
+    part: Placement | None = None,
 ) -> Definition:
     """Cut a definition out of a graph, and name its tensors and axes by their positions."""
     if not outputs or len(set(inputs)) < len(inputs) or len(set(outputs)) < len(outputs):
@@ -221,7 +221,7 @@ def inliner(stages: Iterable[Tensor]) -> Visit:
     return rewriter(rule)
 
 
-def redirected(body: Expr | None, copies: Mapping[Tensor, Tensor]) -> Any:
+def redirect_loads(body: Expr | None, copies: Mapping[Tensor, Tensor]) -> Any:
     """The same formula, reading each tensor's copy."""
 
     def rule(node: Any, visit: Visit) -> Any:

@@ -18,7 +18,7 @@ ALL = ("bool", *INTEGERS, *FLOATS)
 PRECISIONS = {"fp32": "float32", "tf32": "float32", "fp16": "float16", "bf16": "bfloat16"}
 
 
-def checked(dtype: str) -> str:
+def check_dtype(dtype: str) -> str:
     expect("a type", dtype, str, "a name such as 'float16'")
     if dtype not in ALL:
         raise Unsupported(f"the type {dtype} is not supported; the types are {', '.join(ALL)}")

@@ -310,7 +310,7 @@ def reduction(op: str, axes: Sequence[Axis], body: Expr) -> Expr:
 
 def cast(value: Expr, dtype: str) -> Expr:
     """Convert a value. A cast to a 16-bit float really rounds."""
-    return value if value.dtype == dtype else _folded("cast", (value,), dtypes.checked(dtype))
+    return value if value.dtype == dtype else _fold("cast", (value,), dtypes.check_dtype(dtype))
 
 
 def as_expr(value: Operand, like: str | None = None) -> Expr:
@@ -351,13 +351,13 @@ def apply(op: str, *operands: Operand) -> Expr:
     result = "bool" if op in scalars.PREDICATES else dtype
     if op == "bits":
         result = scalars.SAME_WIDTH[held]
-    simpler = _simplified(op, (*condition, *values))
+    simpler = _simplify(op, (*condition, *values))
     if simpler is not None and dtypes.in_registers(simpler.dtype) == dtypes.in_registers(result):
         return simpler
-    return _folded(op, (*condition, *values), result)
+    return _fold(op, (*condition, *values), result)
 
 
-def _folded(op: str, operands: tuple[Expr, ...], dtype: str) -> Expr:
+def _fold(op: str, operands: tuple[Expr, ...], dtype: str) -> Expr:
     constants = [operand for operand in operands if isinstance(operand, Const)]
     if len(constants) < len(operands):
         return Apply(op, operands, dtype)
@@ -366,7 +366,7 @@ def _folded(op: str, operands: tuple[Expr, ...], dtype: str) -> Expr:
     return const(scalars.compute(op, arrays, dtype).item(), dtype)
 
 
-def _simplified(op: str, operands: tuple[Expr, ...]) -> Expr | None:
+def _simplify(op: str, operands: tuple[Expr, ...]) -> Expr | None:
     """Identities that hold for every value, NaN included (the sign of a zero aside)."""
     match op, operands:
         case "where", (Const(chosen), a, b):

@@ -67,7 +67,7 @@ def probes(symbols: Sequence[Symbol]) -> list[dict[str, int]]:
 
 
 @lru_cache(maxsize=1024)
-def settled(definition: Definition, bucket: Bucket) -> Definition:
+def specialize(definition: Definition, bucket: Bucket) -> Definition:
     """Without symbols, for a bucket whose values are numbers."""
     return rebuilt(definition, dict(bucket)) if bucket else definition
 
@@ -82,7 +82,7 @@ def rebuilt(
     copies: dict[Tensor, Tensor] = {}
     axes: dict[Axis, Ix] = {}
 
-    def joined(tensor: Tensor, each: Shape, whole: Ix) -> Shape:
+    def join_run(tensor: Tensor, each: Shape, whole: Ix) -> Shape:
         run = runs[tensor]
         return (*each[: run.start], whole, *each[run.stop :])
 
@@ -91,7 +91,7 @@ def rebuilt(
             case Load(tensor, indices):
                 at = tuple(map(visit, indices))
                 if run := runs.get(tensor):
-                    at = joined(tensor, at, flatten(at[run], tensor.shape[run]))
+                    at = join_run(tensor, at, flatten(at[run], tensor.shape[run]))
                 return Load(copies[tensor], at)
             case Reduce(op, over, body):
                 return reduction(op, [Axis(a.name, visit(a.extent)) for a in over], visit(body))
@@ -101,7 +101,7 @@ def rebuilt(
 
     for tensor in definition.inputs + definition.stages:
         shape = tuple(map(rewriter(rule), tensor.shape))
-        own = fresh_axes(joined(tensor, shape, rows) if tensor in runs else shape)
+        own = fresh_axes(join_run(tensor, shape, rows) if tensor in runs else shape)
         at = [axis.index for axis in own]
         if run := runs.get(tensor):
             at[run.start : run.start + 1] = unflatten(at[run.start], shape[run])

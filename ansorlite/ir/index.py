@@ -91,7 +91,7 @@ class Div(Atom):
         return visit(self.operand) // visit(self.divisor)
 
     def __str__(self) -> str:
-        return f"({grouped(self.operand)} // {grouped(self.divisor)})"
+        return f"({parenthesize(self.operand)} // {parenthesize(self.divisor)})"
 
 
 @dataclass(frozen=True, eq=False)
@@ -107,7 +107,7 @@ class Mod(Atom):
         return visit(self.operand) % visit(self.divisor)
 
     def __str__(self) -> str:
-        return f"({grouped(self.operand)} % {grouped(self.divisor)})"
+        return f"({parenthesize(self.operand)} % {parenthesize(self.divisor)})"
 
 
 @dataclass(frozen=True, eq=False)
@@ -230,7 +230,7 @@ def signed_sum(terms: Iterable[tuple[str, int]], offset: int = 0) -> str:
     return text[2:] if text[0] == "+" else "-" + text[2:]
 
 
-def grouped(index: Ix) -> str:
+def parenthesize(index: Ix) -> str:
     """The index as text that can stand beside any operator."""
     atom = lone_atom(index)
     return str(index) if isinstance(index, int) or isinstance(atom, Axis | Symbol) else f"({index})"

@@ -79,7 +79,7 @@ def decode(data: dict[str, Any]) -> list[Any]:
     for kind, *fields in data["nodes"]:
         node = _KINDS[kind](*read(fields))
         if isinstance(node, Tensor | Const | Apply):
-            dtypes.checked(node.dtype)
+            dtypes.check_dtype(node.dtype)
         if isinstance(node, Apply) and node.op not in (*scalars.OPERATIONS, "cast"):
             raise ValueError(f"{node.op} is not an operation")
         rows.append(node)

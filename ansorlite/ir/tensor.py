@@ -210,12 +210,14 @@ def _checked_shape(shape: Iterable[Ix]) -> Shape:
     return extents
 
 
-def balanced(combine: Callable[[Expr, Expr], Expr], values: Sequence[Expr]) -> Expr:
+def fold_by_halves(combine: Callable[[Expr, Expr], Expr], values: Sequence[Expr]) -> Expr:
     """Fold by halves, which keeps a formula of many terms shallow."""
     if len(values) == 1:
         return values[0]
     middle = (len(values) + 1) // 2
-    return combine(balanced(combine, values[:middle]), balanced(combine, values[middle:]))
+    return combine(
+        fold_by_halves(combine, values[:middle]), fold_by_halves(combine, values[middle:])
+    )
 
 
 def fresh_axes(shape: Iterable[Ix]) -> tuple[Axis, ...]:
@@ -226,12 +228,12 @@ def placeholder(
     shape: Sequence[Ix], dtype: str = "float32", *, name: str = "x", constant: bool = False
 ) -> Tensor:
     """An input. Mark weights as `constant`, so that kernels may have them packed."""
-    return Tensor(name, _checked_shape(shape), dtypes.checked(dtype), constant=constant)
+    return Tensor(name, _checked_shape(shape), dtypes.check_dtype(dtype), constant=constant)
 
 
 def constant(value: np.ndarray[Any, Any]) -> Tensor:
     """A known tensor. One number, or integers in even steps, become a formula and need no load."""
-    dtype, axes = dtypes.checked(value.dtype.name), fresh_axes(value.shape)
+    dtype, axes = dtypes.check_dtype(value.dtype.name), fresh_axes(value.shape)
     body: Expr | None = None
     if value.size == 1 or (value.size and dtype not in dtypes.FLOATS and np.ptp(value + 0) == 0):
         body = const(value.flat[0], dtype)
@@ -252,7 +254,7 @@ def parameter(number: int) -> Expr:
     return Tensor("w", (1,), "int64", constant=True, value=np.array([number], np.int64))[0]
 
 
-def kept(tensor: Tensor) -> Tensor:
+def materialize(tensor: Tensor) -> Tensor:
     """The same elements, stored: one pass of an algorithm, which no reader may compute again."""
     if tensor.body is None or tensor.value is not None or tensor.kept:
         return tensor
@@ -263,7 +265,7 @@ def few(tensors: Sequence[Tensor], merge: Callable[..., Tensor]) -> Sequence[Ten
     """Merges neighbours until one kernel can take all: its parameters hold 512 addresses."""
     while len(tensors) > _MOST_OPERANDS:
         starts = range(0, len(tensors), _MOST_OPERANDS)
-        tensors = [kept(merge(*tensors[n : n + _MOST_OPERANDS])) for n in starts]
+        tensors = [materialize(merge(*tensors[n : n + _MOST_OPERANDS])) for n in starts]
     return tensors
 
 

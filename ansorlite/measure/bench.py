@@ -14,13 +14,13 @@ from ansorlite.errors import WrongAnswer
 from ansorlite.ir import dtypes
 from ansorlite.ir.definition import Definition
 from ansorlite.ir.extents import Sizes, sizes_to_check
-from ansorlite.measure.fences import Fences, same_bytes
+from ansorlite.measure.guard_bands import GuardBands, same_bytes
 from ansorlite.measure.oracle import Oracle
 from ansorlite.measure.timing import time_us
 from ansorlite.plan.kernel import Binary, KernelSpec, Packing
-from ansorlite.runtime.device import Device, Run, Scratch, arguments_of, grid_of
+from ansorlite.runtime.device import Device, Scratch, Work, arguments_of, grid_of
 from ansorlite.runtime.library import LibraryError
-from ansorlite.runtime.tensors import packed, settled
+from ansorlite.runtime.tensors import pack_weight, wait_until_written
 
 _ROUNDS = 5
 _ROUND_US = 200  # A round has about this much work, within the limits below.
@@ -51,12 +51,14 @@ class Bench:
 
     def check(self, spec: KernelSpec, binary: Binary | None) -> str | None:
         """What is wrong with the kernel, if anything."""
-        outputs, scratch, fences = self._fenced(spec)
+        outputs, scratch, guard_bands = self._guarded_memory(spec)
         try:
             self._bind(spec, binary, outputs, scratch)()
         except (WrongAnswer, LibraryError) as error:  # The interpreter checks each access.
             return str(error)
-        return self._complaint(spec, outputs, fences) or self._elsewhere(Bench.check, spec, binary)
+        return self._complaint(spec, outputs, guard_bands) or self._elsewhere(
+            Bench.check, spec, binary
+        )
 
     def _elsewhere(self, check: Callable[..., str | None], *arguments: Any) -> str | None:
         for bench in self._smaller:
@@ -72,7 +74,7 @@ class Bench:
         chosen: Sequence[int] = range(count)
         if count > tiles:
             chosen = [0, *Random(0).sample(chosen[1:-1], tiles - 2), count - 1]
-        outputs = oracle.poisoned()
+        outputs = oracle.poisoned_outputs()
         written = [torch.full_like(output, count <= tiles, dtype=torch.bool) for output in outputs]
 
         def watch(tensor: torch.Tensor, elements: np.ndarray[Any, Any]) -> None:
@@ -96,7 +98,7 @@ class Bench:
         self,
         spec: KernelSpec,
         binary: Binary,
-        flush: Run | None,
+        flush: Work | None,
         thorough: bool = False,
         only_weights: bool = True,
     ) -> Measurement:
@@ -105,10 +107,10 @@ class Bench:
         With `flush`, each launch finds its weights in memory, not in the cache, as it would in a
         network whose weights outgrow the cache. Without `only_weights`, so it does every input.
         """
-        outputs, scratch, fences = self._fenced(spec)
+        outputs, scratch, guard_bands = self._guarded_memory(spec)
         once = self._bind(spec, binary, outputs, scratch)
         once()
-        complaint = self._complaint(spec, outputs, fences) or self._elsewhere(
+        complaint = self._complaint(spec, outputs, guard_bands) or self._elsewhere(
             Bench.check, spec, binary
         )
         if complaint:
@@ -125,25 +127,25 @@ class Bench:
         times = time_us(
             [self._device.record(runs)], 1 + _ROUNDS * (3 if thorough else 1), before=flush
         )
-        if complaint := self._complaint(spec, outputs, fences):
+        if complaint := self._complaint(spec, outputs, guard_bands):
             return Measurement("wrong", message=f"when launched again and again, {complaint}")
         return Measurement("ok", tuple(round(time / count, 3) for time in times[0][1:]))
 
-    def _fenced(self, spec: KernelSpec) -> tuple[list[torch.Tensor], Scratch, Fences]:
+    def _guarded_memory(self, spec: KernelSpec) -> tuple[list[torch.Tensor], Scratch, GuardBands]:
         """Fresh memory for all that the kernel may write."""
-        fences, scratch = Fences(), Scratch(self._device.where)
+        guard_bands, scratch = GuardBands(), Scratch(self._device.where)
         scratch.make_room(spec)
         scratch.partials, scratch.arrivals = map(
-            fences.around, (scratch.partials, scratch.arrivals)
+            guard_bands.around, (scratch.partials, scratch.arrivals)
         )
-        return list(map(fences.around, self._oracle.poisoned())), scratch, fences
+        return list(map(guard_bands.around, self._oracle.poisoned_outputs())), scratch, guard_bands
 
     def _complaint(
-        self, spec: KernelSpec, outputs: Sequence[torch.Tensor], fences: Fences
+        self, spec: KernelSpec, outputs: Sequence[torch.Tensor], guard_bands: GuardBands
     ) -> str | None:
         """After a bad kernel the inputs are mended, so that no later one is blamed."""
         pairs = list(zip(self._oracle.inputs, self._originals, strict=True))
-        is_tidy = fences.are_whole and all(same_bytes(*pair) for pair in pairs)
+        is_tidy = guard_bands.are_intact and all(same_bytes(*pair) for pair in pairs)
         if complaint := self._judge(spec).complaint(outputs) if is_tidy else STRAY:
             for x, original in pairs:
                 x.copy_(original)
@@ -167,7 +169,7 @@ class Bench:
             if packing is not None or slot in copies:
                 made = self._copies.setdefault((slot, packing), [])
                 while len(made) <= copies.get(slot, 0):
-                    made.append(settled(packed(tensors[slot], packing)))
+                    made.append(wait_until_written(pack_weight(tensors[slot], packing)))
                 tensors[slot] = made[copies.get(slot, 0)]
         return tensors
 
@@ -178,6 +180,6 @@ class Bench:
         outputs: Sequence[torch.Tensor],
         scratch: Scratch,
         copies: Mapping[int, int] = {},
-    ) -> Run:
+    ) -> Work:
         tensors = [*self._inputs(spec, copies), *outputs]
         return self._device.bind(spec, binary, tensors, self._oracle.sizes, scratch)

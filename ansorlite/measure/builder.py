@@ -48,7 +48,7 @@ class Builder:
             return Failure("crash", str(error), is_sure=False)
         except (BuildError, MemoryError) as error:
             if _NO_MEMORY.search(repr(error)):
-                cause = f"the compiler ran out of memory {limits.cited('compiler_mb')}"
+                cause = f"the compiler ran out of memory {limits.citation('compiler_mb')}"
                 return Failure("too_large", cause, is_sure=False)
             return Failure("compile_error", str(error))
         except (OSError, Error) as error:

@@ -72,7 +72,7 @@ def ray_session(gpus: Sequence[int] = ()) -> Iterator[Any]:
 
 
 @contextmanager
-def joined(address: str) -> Iterator[Any]:
+def connect(address: str) -> Iterator[Any]:
     """The `ray` module, connected to a running cluster. On loopback, Ray is kept there."""
     expect("address", address, str, "the host and port of a Ray cluster's head")
     host, _, port = address.rpartition(":")
@@ -169,9 +169,7 @@ def _group() -> Iterator[int]:
 def _spawning_in(group: int) -> Iterator[None]:
     from ray._private import services
 
-    with _patched(
-        [(services, "ConsolePopen", partial(services.ConsolePopen, process_group=group))]
-    ):
+    with _patch([(services, "ConsolePopen", partial(services.ConsolePopen, process_group=group))]):
         yield
 
 
@@ -182,7 +180,7 @@ def _same_signals() -> Iterator[None]:
 
     handler = signal.getsignal(signal.SIGTERM)
     try:
-        with _patched([(utils, "set_sigterm_handler", lambda _: None)]):
+        with _patch([(utils, "set_sigterm_handler", lambda _: None)]):
             yield
     finally:
         if handler is not None and threading.current_thread() is threading.main_thread():
@@ -207,12 +205,12 @@ def _off_the_network() -> Iterator[None]:
             f"Ray {ray.__version__} cannot be kept on the loopback interface; install a version "
             "that ansorlite supports, or start Ray yourself before tuning"
         )
-    with _patched(changes):
+    with _patch(changes):
         yield
 
 
 @contextmanager
-def _patched(changes: Sequence[tuple[Any, str, Any]]) -> Iterator[None]:
+def _patch(changes: Sequence[tuple[Any, str, Any]]) -> Iterator[None]:
     originals = [(owner, name, getattr(owner, name)) for owner, name, _ in changes]
     try:
         for owner, name, value in changes:

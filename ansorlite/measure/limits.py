@@ -40,7 +40,7 @@ class Limits:
     def compiler_bytes(self) -> int:
         return math.ceil(min(self.compiler_mb, _MOST) * 1e6)
 
-    def cited(self, name: str) -> str:
+    def citation(self, name: str) -> str:
         """The end of the message of a failure that this limit caused."""
         return f"({name} is {getattr(self, name):g})"
 
@@ -49,7 +49,7 @@ class Limits:
         found = _CITED.search(message)
         return found is not None and float(f"{getattr(self, found[1]):g}") > float(found[2])
 
-    def relaxed(self) -> Limits:
+    def relax(self) -> Limits:
         """No stricter than the defaults, except in what the result may use."""
         usual = Limits()
         changes = {name: max(getattr(self, name), getattr(usual, name)) for name in _NAMES[:3]}
@@ -61,5 +61,5 @@ class Limits:
         if spec.library and spec.arguments:
             needed += math.prod(spec.library.shape) * dtypes.ITEMSIZE[spec.library.dtype] / 1e6
         if needed > self.workspace_mb:
-            return f"needs {needed:.3g} MB of workspace {self.cited('workspace_mb')}"
+            return f"needs {needed:.3g} MB of workspace {self.citation('workspace_mb')}"
         return None

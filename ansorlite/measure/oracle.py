@@ -85,7 +85,7 @@ class Oracle:
         if any(map(is_step, walk(*(stage.body for stage in definition.stages)))):
             self._excuse_steps(definition, where, inner)
         if definition.part is not None:
-            self._expected = [_surrounded(self._expected[0], definition, self.sizes)]
+            self._expected = [_embed_piece(self._expected[0], definition, self.sizes)]
         self._definition = definition
 
     def _excuse_steps(self, definition: Definition, where: torch.device, inner: float) -> None:
@@ -112,7 +112,7 @@ class Oracle:
                     undecided = jumped if e.undecided is None else jumped | e.undecided
                     self._expected[number] = replace(e, undecided=undecided)
 
-    def poisoned(self) -> list[torch.Tensor]:
+    def poisoned_outputs(self) -> list[torch.Tensor]:
         """Fresh outputs in which every element is wrong, so that none can go unwritten."""
         outputs = [e.value.to(torch_type(e.dtype), copy=True) for e in self._expected]
         for output, e in zip(outputs, self._expected, strict=True):
@@ -142,16 +142,16 @@ class Oracle:
         return None
 
 
-def _surrounded(piece: _Expected, definition: Definition, sizes: Mapping[str, int]) -> _Expected:
+def _embed_piece(piece: _Expected, definition: Definition, sizes: Mapping[str, int]) -> _Expected:
     """A piece of a larger tensor, whose other elements must be left exactly as they were."""
 
-    def widened(values: torch.Tensor, others: int = 0) -> torch.Tensor:
+    def embed(values: torch.Tensor, others: int = 0) -> torch.Tensor:
         whole = values.new_full(concrete(definition.stored[0].shape, sizes), others)
         computed_part(definition, whole).copy_(values)
         return whole
 
-    limits = (None if x is None else widened(x) for x in (piece.tolerance, piece.undecided))
-    return _Expected(widened(piece.value, others=1), next(limits), piece.dtype, next(limits))
+    limits = (None if x is None else embed(x) for x in (piece.tolerance, piece.undecided))
+    return _Expected(embed(piece.value, others=1), next(limits), piece.dtype, next(limits))
 
 
 def _inner_error(definition: Definition, rounded_to: str | None = None) -> float:
@@ -199,18 +199,18 @@ def _expect(
     tensors = exact, rough, value, tolerance, undecided
     pieces = list(zip(*(x.view(-1).split(_PIECE) for x in tensors), strict=True))
 
-    def overflowed(x: torch.Tensor) -> torch.Tensor:
+    def overflow(x: torch.Tensor) -> torch.Tensor:
         rounded = x.to(stored).to(x.dtype)
         return torch.where(rounded.isinf(), rounded, x)
 
     squares, count = 0.0, 0
     for piece, *_ in pieces:
-        ordinary = piece[overflowed(piece).abs() < MASK_VALUES]
+        ordinary = piece[overflow(piece).abs() < MASK_VALUES]
         squares, count = squares + float(ordinary.square().sum()), count + len(ordinary)
     typical, least = math.sqrt(squares / max(count, 1)), 2 ** (-24 if dtype == "float16" else -126)
     rounding = _ROUNDING.get("float16" if in_tf32 and dtype == "float32" else dtype, 0.0)
     for piece, single, values, tolerances, excused in pieces:
-        wanted = overflowed(piece)
+        wanted = overflow(piece)
         # Where single precision itself strays, as next to a pole, so may a kernel.
         stray = (single - piece).abs().nan_to_num(0.0, 0.0)
         limit = (2 * rounding + inner) * wanted.abs() + inner * typical + 8 * stray

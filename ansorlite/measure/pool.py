@@ -75,9 +75,9 @@ _START = SetUp("start", "start")
 
 
 class Pool:
-    def __init__(self, ray: Any, hire: Callable[[str | None], Any], size: int) -> None:
-        """`hire` makes an actor on a node, or anywhere. Its method `start` is called first."""
-        self._ray, self._hire = ray, hire
+    def __init__(self, ray: Any, make_actor: Callable[[str | None], Any], size: int) -> None:
+        """`make_actor` takes a node, or None for any. An actor's `start` is called first."""
+        self._ray, self._make_actor = ray, make_actor
         self.backlog: deque[Job] = deque()
         self.workers: list[_Worker] = []
         self._troubles: dict[Hashable, list[Failure]] = {}
@@ -98,7 +98,7 @@ class Pool:
         return _DEPTH * len(self.workers) - self.unfinished
 
     def add(self, node: str | None) -> None:
-        self.workers.append(_Worker(self._hire(node), node))
+        self.workers.append(_Worker(self._make_actor(node), node))
         self._send(self.workers[-1], _START)
 
     def submit(self, job: Job, *, urgent: bool = False) -> None:

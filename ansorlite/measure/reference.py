@@ -68,13 +68,13 @@ def _indexable(given: torch.Tensor) -> torch.Tensor:
     return given if given.is_floating_point() or given.itemsize == 1 else given.long()
 
 
-def _held(dtype: str, real: torch.dtype) -> torch.dtype:
+def _working_type(dtype: str, real: torch.dtype) -> torch.dtype:
     if dtype in dtypes.FLOATS:
         return torch.float64 if dtype == "float64" else real
     return torch.bool if dtype == "bool" else torch.int64
 
 
-def _wrapped(value: torch.Tensor, dtype: str) -> torch.Tensor:
+def _wrap_around(value: torch.Tensor, dtype: str) -> torch.Tensor:
     """Integers overflow as their own type does."""
     if dtype not in dtypes.INTEGERS or dtypes.ITEMSIZE[dtype] == 8:
         return value
@@ -108,7 +108,7 @@ class _Stage:
 
     def whole(self) -> torch.Tensor:
         extents = concrete(tuple(axis.extent for axis in self.axes), self.sizes)
-        dtype = _held(self.stage.dtype, self.real)
+        dtype = _working_type(self.stage.dtype, self.real)
         result = torch.empty(extents[: self.stage.rank], dtype=dtype, device=self.where)
         temporaries = self._temporaries()
         chunks = [dict(zip(self.axes, map(range, extents), strict=True))] if result.numel() else []
@@ -158,7 +158,7 @@ class _Stage:
             case Const(number, dtype):
                 if dtype == "uint64":  # torch has only the signed type, with the same bits.
                     number = (number + 2**63) % 2**64 - 2**63
-                return self._grid(torch.tensor(number, dtype=_held(dtype, self.real)))
+                return self._grid(torch.tensor(number, dtype=_working_type(dtype, self.real)))
             case Position(index):
                 return self._grid(visit(index))
             case BoundsCheck(condition):
@@ -167,28 +167,28 @@ class _Stage:
                 return self._grid(visit(index) >= 0)
             case Load(tensor, indices):
                 read = self._load(self.values[tensor], [self._grid(visit(i)) for i in indices])
-                return read.to(_held(tensor.dtype, self.real))
+                return read.to(_working_type(tensor.dtype, self.real))
             case Apply(_, operands) if self.at_step is not None and is_step(node):
                 return self.at_step(node, partial(self._apply, node), *map(visit, operands))
             case Apply(_, operands):
                 return self._apply(node, *map(visit, operands))
             case Reduce():
-                return _wrapped(self._reduce(node, visit), node.dtype)
+                return _wrap_around(self._reduce(node, visit), node.dtype)
         raise AssertionError(node)
 
     def _apply(self, node: Apply, *values: torch.Tensor) -> torch.Tensor:
         dtype, x = node.dtype, values[0]
         if node.op == "cast":
             rounded = x.to(torch_type(dtype)) if dtype in dtypes.FLOATS else x
-            return _wrapped(rounded.to(_held(dtype, self.real)), dtype)
+            return _wrap_around(rounded.to(_working_type(dtype, self.real)), dtype)
         if node.op == "bits":
             exact = x.to(torch_type(dtypes.in_registers(node.operands[0].dtype)))
-            return exact.view(torch_type(dtype)).to(_held(dtype, self.real))
+            return exact.view(torch_type(dtype)).to(_working_type(dtype, self.real))
         if (node.op, dtype) == ("bitwise_right_shift", "uint64"):
             sign = torch.full_like(values[1], -2) << (63 - values[1])
             return (x >> values[1]) & ~sign
         function: Any = _RENAMED.get(node.op) or getattr(torch, node.op)
-        return _wrapped(function(*values), dtype)
+        return _wrap_around(function(*values), dtype)
 
     def _load(self, data: torch.Tensor, indices: list[torch.Tensor]) -> torch.Tensor:
         """Indices outside the tensor are clamped: a condition discards what they give."""

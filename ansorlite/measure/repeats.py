@@ -13,8 +13,8 @@ from ansorlite.ir.definition import Definition
 from ansorlite.ir.extents import highest_sizes
 from ansorlite.measure.samples import sample_inputs
 from ansorlite.plan.kernel import Binary, KernelSpec
-from ansorlite.runtime.device import Device, Run, Scratch
-from ansorlite.runtime.tensors import concrete, packed, settled, torch_type
+from ansorlite.runtime.device import Device, Scratch, Work
+from ansorlite.runtime.tensors import concrete, pack_weight, torch_type, wait_until_written
 
 RUNS = 256
 #: Work so long that its runs would take more than this gets fewer of them.
@@ -47,11 +47,14 @@ def count_varying(
 
 def bind_to_samples(
     definition: Definition, spec: KernelSpec, binary: Binary | None, device: Device
-) -> tuple[Run, list[torch.Tensor]]:
+) -> tuple[Work, list[torch.Tensor]]:
     """A launch of the kernel on random inputs of the highest sizes, and its outputs."""
     sizes, where = highest_sizes(definition.symbols), device.where
     pairs = zip(sample_inputs(definition, sizes, where), spec.packings, strict=True)
-    inputs = [settled(packed(x, packing)) if packing else settled(x) for x, packing in pairs]
+    inputs = [
+        wait_until_written(pack_weight(x, packing)) if packing else wait_until_written(x)
+        for x, packing in pairs
+    ]
     outputs = [
         torch.zeros(concrete(y.shape, sizes), dtype=torch_type(y.dtype), device=where)
         for y in definition.stored
@@ -74,21 +77,21 @@ def find_race(
     return f"it races: {count} runs on the same inputs gave other bits" if count else None
 
 
-def under_contention(run: Run, device: Device) -> Run:
+def under_contention(run: Work, device: Device) -> Work:
     """Every other run has a product beside it. Busy tensor cores bring rare races out."""
-    stream, matrix = _rival(device.where)
+    stream, matrix = _competing_load(device.where)
     turns = itertools.cycle((False, True))
 
-    def contended() -> None:
+    def run_contended() -> None:
         if next(turns):
             with torch.cuda.stream(stream):
                 torch.mm(matrix, matrix)
         run()
 
-    return contended
+    return run_contended
 
 
 @cache
-def _rival(where: torch.device) -> tuple[torch.cuda.Stream, torch.Tensor]:
+def _competing_load(where: torch.device) -> tuple[torch.cuda.Stream, torch.Tensor]:
     matrix = torch.ones(2048, 2048, dtype=torch.float16, device=where)
     return torch.cuda.Stream(where), matrix

@@ -13,7 +13,7 @@ import torch
 
 from ansorlite.ir import dtypes
 from ansorlite.ir.definition import Definition
-from ansorlite.ir.extents import settled
+from ansorlite.ir.extents import specialize
 from ansorlite.ir.graph import Program
 from ansorlite.measure.reference import StepHook, evaluate
 from ansorlite.measure.samples import MASK_VALUES
@@ -56,9 +56,7 @@ def simulate(
     }
     reads = Counter([*program.outputs.values(), *(x for c in program.calls for x in c.inputs)])
 
-    def narrowed(
-        value: torch.Tensor, dtype: str, what: str, nodes: tuple[str, ...]
-    ) -> torch.Tensor:
+    def narrow(value: torch.Tensor, dtype: str, what: str, nodes: tuple[str, ...]) -> torch.Tensor:
         if not rounds or value.dtype != torch.float32 or dtype not in (*dtypes.HALVES, "tf32"):
             return value
         if dtype == "float16" and nodes and (cause := _misfit(value)):
@@ -67,18 +65,18 @@ def simulate(
         return nearest_tf32(value) if dtype == "tf32" else value.to(torch_type(dtype))
 
     for call in program.calls:
-        found.definitions.add(definition := settled(call.definition, call.bucket))
+        found.definitions.add(definition := specialize(call.definition, call.bucket))
         operands, given = definition.operands, []
         for x, name in zip(definition.inputs, call.inputs, strict=True):
             value = buffers[name] if name in buffers else from_numpy(program.constants[name])
             value = value.to(where).reshape(concrete(x.shape, {}))
             # A buffer of that very type was rounded when it was stored, unless it was unfit then.
             kind = operands.get(x, "") if operands.get(x) != x.dtype else ""
-            given.append(narrowed(value, kind, "an operand", call.nodes))
+            given.append(narrow(value, kind, "an operand", call.nodes))
         results = evaluate(definition, given, {}, where, real, at_step)
         for y, name, result in zip(definition.stored, call.outputs, results, strict=True):
             if name not in program.outputs.values():
-                result = narrowed(result, y.dtype, "its result", call.nodes)
+                result = narrow(result, y.dtype, "its result", call.nodes)
             if definition.part is not None:
                 held = real if y.dtype in dtypes.HALVES else result.dtype
                 shape = concrete(y.shape, {})

@@ -13,10 +13,10 @@ from ansorlite.runtime.tensors import (
     Array,
     concrete,
     from_numpy,
-    packed,
+    pack_weight,
     ready,
-    settled,
     torch_type,
+    wait_until_written,
 )
 
 
@@ -35,10 +35,10 @@ def run_one_by_one(
             shape, dtype = concrete(plan.buffers[name].shape, {}), plan.buffers[name].dtype
             buffers[name] = torch.zeros(shape, dtype=torch_type(dtype))
         operands = [
-            settled(packed(ready(buffers[name], where), packing))
+            wait_until_written(pack_weight(ready(buffers[name], where), packing))
             for name, packing in zip(launch.inputs, launch.spec.packings, strict=True)
         ]
-        results = [settled(ready(buffers[name], where)) for name in launch.outputs]
+        results = [wait_until_written(ready(buffers[name], where)) for name in launch.outputs]
         binary = package.binaries.get(launch.spec.digest)
         sizes = own_sizes(launch.bucket, {}) or {}
         run = device.bind(launch.spec, binary, operands + results, sizes, Scratch(where))

@@ -14,9 +14,9 @@ from typing import Any, NamedTuple
 import torch
 
 from ansorlite.measure.timing import time_us
+from ansorlite.plan.graph_branches import Slot
 from ansorlite.plan.kernel import ENTRY
-from ansorlite.plan.tracks import Slot
-from ansorlite.runtime.device import Run
+from ansorlite.runtime.device import Work
 
 _ROUNDS, _REPEATS = 5, 5
 
@@ -47,7 +47,7 @@ class Replay:
         return self.period - sum(self.shares.values())
 
 
-def traced(run: Run) -> list[dict[str, Any]]:
+def record_trace(run: Work) -> list[dict[str, Any]]:
     """The events of runs back to back, in Chrome's format."""
     activities = [torch.profiler.ProfilerActivity.CUDA]
     with torch.profiler.profile(activities=activities, acc_events=True) as profiler:
@@ -74,8 +74,8 @@ def replays(
     for run, following in itertools.pairwise(sorted(cut)):
         zero = run[0].start
         events = [Event(start - zero, end - zero, look) for start, end, look in run]
-        if len(run) == len(following) and (matched := _matched(events, looks, waits)):
-            found.append(_accounted(matched, waits, following[0].start - zero))
+        if len(run) == len(following) and (matched := _match_events(events, looks, waits)):
+            found.append(_attribute_time(matched, waits, following[0].start - zero))
     return found
 
 
@@ -92,7 +92,7 @@ def _waits(looks: Sequence[Look], slots: Sequence[Slot]) -> dict[int, set[int]]:
     return waits
 
 
-def _matched(
+def _match_events(
     events: Sequence[Event], looks: Sequence[Look], waits: Mapping[int, set[int]]
 ) -> dict[int, Event] | None:
     """Whose each event is: a launch starts after those that it waits for have started.
@@ -118,7 +118,9 @@ def _matched(
     return None
 
 
-def _accounted(events: Mapping[int, Event], waits: Mapping[int, set[int]], period: float) -> Replay:
+def _attribute_time(
+    events: Mapping[int, Event], waits: Mapping[int, set[int]], period: float
+) -> Replay:
     """With dependent launch a kernel starts early and waits. That time is the earlier kernel's."""
     spans = {
         n: (min(max([e.start, *(events[other].end for other in waits[n])]), e.end), e.end)

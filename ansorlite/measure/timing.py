@@ -6,26 +6,26 @@ from collections.abc import Sequence
 
 import torch
 
-from ansorlite.runtime.device import Run
+from ansorlite.runtime.device import Work
 
 _HEAD_START_CYCLES = 200_000  # About 100 us.
 _LONGEST_HEAD_START = 128 * _HEAD_START_CYCLES
 
 
 def time_us(
-    runs: Sequence[Run], rounds: int, repeats: int = 1, before: Run | None = None
+    runs: Sequence[Work], rounds: int, repeats: int = 1, before: Work | None = None
 ) -> list[list[float]]:
     """For each run, its time in each round. Runs take turns, so that drift hits all alike.
 
     `before` precedes each timing, and is not counted.
     """
-    marks = [_timed(run, repeats, before) for _ in range(rounds) for run in runs]
+    marks = [_record_events(run, repeats, before) for _ in range(rounds) for run in runs]
     torch.cuda.synchronize()
     times = [1000 * start.elapsed_time(end) / repeats for start, end in marks]
     return [times[first :: len(runs)] for first in range(len(runs))]
 
 
-def paced_us(runs: Sequence[Run], rounds: int, repeats: int) -> list[list[float]]:
+def paced_us(runs: Sequence[Work], rounds: int, repeats: int) -> list[list[float]]:
     """The same without a head start, so that a run which the host cannot keep up with is slow."""
     times: list[list[float]] = [[] for _ in runs]
     for run, own in list(zip(runs, times, strict=True)) * rounds:
@@ -41,7 +41,9 @@ def paced_us(runs: Sequence[Run], rounds: int, repeats: int) -> list[list[float]
     return times
 
 
-def _timed(run: Run, repeats: int, before: Run | None) -> tuple[torch.cuda.Event, torch.cuda.Event]:
+def _record_events(
+    run: Work, repeats: int, before: Work | None
+) -> tuple[torch.cuda.Event, torch.cuda.Event]:
     """The GPU spins while the host queues the work, or it would time the host's pauses too.
 
     With every core compiling, those are long. So a timing counts only if the GPU had not reached

@@ -15,9 +15,9 @@ from ansorlite.ir.definition import Definition
 from ansorlite.measure.bench import Measurement
 from ansorlite.measure.builder import Builder
 from ansorlite.measure.cluster import is_connected, nodes_of, on_node, ray_session
+from ansorlite.measure.gpu_worker import GpuWorker
 from ansorlite.measure.limits import Limits
 from ansorlite.measure.pool import Failure, Job, Pool, SetUp, advance
-from ansorlite.measure.runner import Runner
 from ansorlite.plan.kernel import Binary, KernelSpec, toolchain
 from ansorlite.plan.target import Target
 from ansorlite.runtime import cache, files
@@ -41,9 +41,11 @@ class Workers:
         resources = ray.cluster_resources()
         if resources.get("GPU", 0) < (gpus or 0) or resources.get("CPU", 0) < 1:
             raise Error(f"the Ray session has too few CPUs or GPUs for tuning: {resources}")
-        runner, builder = _runner(ray), ray.remote(num_cpus=1)(Builder)
+        gpu_worker, builder = _gpu_worker(ray), ray.remote(num_cpus=1)(Builder)
         disk = (None, {}) if gpus is None else (folder, cache.settings())
-        self.runners = Pool(ray, lambda node: on_node(runner, node).remote(target.name), gpus or 0)
+        self.gpu_workers = Pool(
+            ray, lambda node: on_node(gpu_worker, node).remote(target.name), gpus or 0
+        )
         self.builders = Pool(
             ray,
             lambda node: on_node(builder, node).remote(toolchain(), *disk),
@@ -52,10 +54,10 @@ class Workers:
 
     @property
     def unfinished(self) -> int:
-        return self.builders.unfinished + self.runners.unfinished
+        return self.builders.unfinished + self.gpu_workers.unfinished
 
     def advance(self, seconds: float = 0.05) -> None:
-        pools = self.runners, self.builders
+        pools = self.gpu_workers, self.builders
         if self._nodes is not None and time.monotonic() - self._looked > _LOOK_SECONDS:
             self._follow_cluster(self._nodes)
         if not any(worker.running for pool in pools for worker in pool.workers) and self.unfinished:
@@ -67,13 +69,13 @@ class Workers:
         for node, counts in nodes_of(self.ray).items():
             if node not in known:
                 known.add(node)
-                for pool, count in zip((self.builders, self.runners), counts, strict=True):
+                for pool, count in zip((self.builders, self.gpu_workers), counts, strict=True):
                     for _ in range(count):
                         pool.add(node)
-        if self.runners.workers and self.builders.workers:
+        if self.gpu_workers.workers and self.builders.workers:
             self._staffed = now
         elif now - self._staffed > self.limits.unstaffed_seconds:
-            lacking = "core that can compile" if self.runners.workers else self.target.name
+            lacking = "core that can compile" if self.gpu_workers.workers else self.target.name
             raise Error(f"the cluster has had no {lacking} for {self.limits.unstaffed_seconds:g} s")
 
     def abandon(self) -> None:
@@ -81,7 +83,7 @@ class Workers:
         self.builders.backlog.clear()
 
     def close(self) -> None:
-        self.runners.close()
+        self.gpu_workers.close()
         self.builders.close()
 
     def build(
@@ -93,7 +95,7 @@ class Workers:
         urgent: bool = False,
         limits: Limits | None = None,
     ) -> None:
-        def built(result: Binary | Failure | Exception) -> None:
+        def on_built(result: Binary | Failure | Exception) -> None:
             if isinstance(result, Exception):
                 raise Error(str(result))
             if isinstance(result, Binary) and (cause := result.misfit(self.target)):
@@ -104,7 +106,7 @@ class Workers:
 
         limits = limits or self.limits
         arguments, seconds = (spec, self.target.arch, limits), patience * limits.build_timeout
-        job = Job("build", arguments, seconds, built, limit=limits.cited("build_timeout"))
+        job = Job("build", arguments, seconds, on_built, limit=limits.citation("build_timeout"))
         self.builders.submit(job, urgent=urgent)
 
     def trial(
@@ -135,8 +137,8 @@ class Workers:
                 return
             arguments = definition, spec, binary, cold, thorough
             answers = SetUp(definition.key, "prepare", (definition,))
-            seconds, limit = patience * limits.run_timeout, limits.cited("run_timeout")
-            self.runners.submit(Job("measure", arguments, seconds, report, answers, limit))
+            seconds, limit = patience * limits.run_timeout, limits.citation("run_timeout")
+            self.gpu_workers.submit(Job("measure", arguments, seconds, report, answers, limit))
 
         if cause := limits.excess(spec):
             report(Failure("too_large", cause))
@@ -146,14 +148,14 @@ class Workers:
             self.build(spec, run, patience, limits=limits)
 
 
-def _runner(ray: Any) -> Any:
-    return ray.remote(num_cpus=0, num_gpus=1)(Runner)
+def _gpu_worker(ray: Any) -> Any:
+    return ray.remote(num_cpus=0, num_gpus=1)(GpuWorker)
 
 
 def cards_of(ray: Any) -> Counter[Target]:
     """The GPUs of a cluster, going by one on each node."""
     counts = {node: gpus for node, (_, gpus) in nodes_of(ray).items() if gpus}
-    probes = {node: on_node(_runner(ray), node).remote(None) for node in counts}
+    probes = {node: on_node(_gpu_worker(ray), node).remote(None) for node in counts}
     answers, cards = {probes[node].start.remote(): node for node in counts}, Counter[Target]()
     if answers and not ray.wait(list(answers), timeout=_SURVEY_SECONDS)[0]:
         raise Error(f"none of the cluster's GPUs came free in {_SURVEY_SECONDS} s")

@@ -22,7 +22,7 @@ from ansorlite.runtime.shortage import memory_for
 from ansorlite.runtime.tensors import (
     computed_part,
     concrete,
-    packed,
+    pack_weight,
     ready,
     symbol_sizes,
     torch_type,
@@ -74,12 +74,12 @@ class Kernel:
 
     def export(self, path: str | os.PathLike[str]) -> None:
         """Write a Triton file with a launcher and a benchmark, which does not need ansorlite."""
-        from ansorlite.inspection.exporting import exported
+        from ansorlite.inspection.exporting import export_text
 
         expect("path", path, str | os.PathLike, "a path")
         try:
             with replacing(Path(path)) as file:
-                file.write(exported(self._launch).encode())
+                file.write(export_text(self._launch).encode())
         except (OSError, ValueError) as error:
             cause = getattr(error, "strerror", error)
             raise Error(f"cannot export the kernel as {str(path)!r}: {cause}") from error
@@ -97,7 +97,7 @@ class Kernel:
         tensors = [ready(tensor, where) for tensor in given.values()]
         for slot, packing in enumerate(spec.packings):
             if packing is not None:
-                tensors[slot] = packed(tensors[slot], packing)
+                tensors[slot] = pack_weight(tensors[slot], packing)
         results = {}
         for y in definition.stored:
             shape = concrete(y.shape, sizes)
@@ -111,7 +111,7 @@ class Kernel:
         results = calling.results_on(home := calling.home_of(inputs), results)
         if home is None or "cpu" in (home.type, where.type):  # The launch has ended.
             self._faults.check()
-        return calling.unwrapped(results)
+        return calling.unwrap(results)
 
     @cached_property
     def _faults(self) -> IndexFaults:

@@ -10,7 +10,7 @@ from ansorlite.model.model import Model
 from ansorlite.runtime import archive
 from ansorlite.runtime.archive import Package, Partitioning
 from ansorlite.runtime.executables import Executable, Partitioned, Planned
-from ansorlite.runtime.foreign import Foreign, installed
+from ansorlite.runtime.foreign import Foreign, resolve_providers
 from ansorlite.runtime.machine import Machine, machine_for
 from ansorlite.runtime.shortage import memory_for
 
@@ -29,7 +29,7 @@ def _executable(stored: Package | Partitioning, machine: Machine, path: Path) ->
     if isinstance(stored, Partitioning):
         for part in stored.parts:
             if isinstance(part, Foreign):
-                installed(part.providers)
+                resolve_providers(part.providers)
         parts = (
             p if isinstance(p, Foreign) else _executable(p, machine, path) for p in stored.parts
         )

@@ -70,12 +70,12 @@ class Model:
     def save(self, path: str | os.PathLike[str]) -> None:
         expect("path", path, str | os.PathLike, "a path")
         with memory_for("save the model"):
-            archive.save(self.executable.stored(), Path(path))
+            archive.save(self.executable.contents(), Path(path))
 
     @cached_property
     def kernels(self) -> tuple[Kernel, ...]:
         """One for each launch, in order."""
-        planned = self._planned("Model.kernels")
+        planned = self._require_plan("Model.kernels")
         package = planned.package
         plans = (replace(package.plan, launches=(launch,)) for launch in package.plan.launches)
         return tuple(Kernel(replace(package, plan=plan), planned.machine) for plan in plans)
@@ -84,9 +84,9 @@ class Model:
         """Each launch's work and, on a GPU, its time inside the network."""
         from ansorlite.inspection.profile import profile
 
-        planned = self._planned("a profile")
+        planned = self._require_plan("a profile")
         with memory_for("profile the model"):
-            return profile(planned.stored(), planned.machine, inputs)
+            return profile(planned.contents(), planned.machine, inputs)
 
     def with_kernel(self, launch: int, path: str | os.PathLike[str]) -> Model:
         """A new model, with an exported file's kernel for that launch. The file's code is run.
@@ -96,12 +96,14 @@ class Model:
         from ansorlite.inspection.editing import with_kernel
 
         expect("path", path, str | os.PathLike, "a path")
-        edited, latency_us = with_kernel(self._planned("replacing a kernel"), launch, Path(path))
+        edited, latency_us = with_kernel(
+            self._require_plan("replacing a kernel"), launch, Path(path)
+        )
         model = Model(edited)
         model.kernels[launch].latency_us = latency_us
         return model
 
-    def _planned(self, feature: str) -> Planned:
+    def _require_plan(self, feature: str) -> Planned:
         if not isinstance(self.executable, Planned):
             raise Error(f"{feature} needs one set of kernels, but this model is {self.executable}")
         return self.executable

@@ -36,7 +36,7 @@ class Session:
 
     def __call__(self, *inputs: Any) -> Any:
         """Inputs by position. One output comes back as it is, several as a tuple."""
-        return calling.unwrapped(self.run(calling.by_name(self._executable.inputs, inputs)))
+        return calling.unwrap(self.run(calling.by_name(self._executable.inputs, inputs)))
 
     def _convert_and_run(self, inputs: Mapping[str, Any], out: Mapping[str, Any]) -> dict[str, Any]:
         executable, engines = self._executable, self._engines

@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Mapping
 from typing import NamedTuple
 
-_MOST_LIVE = 600  # Placing each block among its rivals takes quadratic time.
+_MOST_LIVE = 600  # Placing each block among its conflicts takes quadratic time.
 
 
 class Block(NamedTuple):
@@ -17,20 +17,20 @@ class Block(NamedTuple):
     last: int
 
 
-def placed(blocks: Mapping[str, Block]) -> dict[str, int]:
+def assign_offsets(blocks: Mapping[str, Block]) -> dict[str, int]:
     """Each block's offset. The largest go first, so that small ones cannot split their room."""
-    rivals: dict[str, list[str]] = {}
+    conflicts: dict[str, list[str]] = {}
     live: list[str] = []
     for name in sorted(blocks, key=lambda name: blocks[name].first):
-        rivals[name] = [other for other in live if blocks[other].last >= blocks[name].first]
-        for other in rivals[name]:
-            rivals[other].append(name)
-        if len(live := [*rivals[name], name]) > _MOST_LIVE:
+        conflicts[name] = [other for other in live if blocks[other].last >= blocks[name].first]
+        for other in conflicts[name]:
+            conflicts[other].append(name)
+        if len(live := [*conflicts[name], name]) > _MOST_LIVE:
             return _by_size(blocks)
     offsets: dict[str, int] = {}
-    for name in sorted(rivals, key=lambda name: -blocks[name].size):
+    for name in sorted(conflicts, key=lambda name: -blocks[name].size):
         place = 0
-        for start, other in sorted((offsets[r], r) for r in rivals[name] if r in offsets):
+        for start, other in sorted((offsets[r], r) for r in conflicts[name] if r in offsets):
             if start - place >= blocks[name].size:
                 break
             place = max(place, start + blocks[other].size)

@@ -40,7 +40,7 @@ class Packing:
 
 
 @dataclass(frozen=True)
-class Window:
+class TmaDescriptor:
     """A tensor seen as a matrix, from which the copy engine (TMA) moves whole blocks."""
 
     #: None if it depends on a symbol: the tensor that is bound then says.
@@ -62,7 +62,7 @@ class Argument:
     role: str
     dtype: str
     slot: int = 0
-    window: Window | None = None
+    window: TmaDescriptor | None = None
 
 
 @dataclass(frozen=True)
@@ -100,7 +100,7 @@ class KernelSpec:
 #: ends in "?" is left out unless it is set.
 _SPELLINGS: dict[type, tuple[str, str]] = {
     Packing: ("Packing", "shape strides offset tf32?"),
-    Window: ("Window", "rows columns block"),
+    TmaDescriptor: ("Window", "rows columns block"),
     Argument: ("Argument", "name role dtype slot window"),
     View: ("View", "slot extents strides offset shape"),
     LibraryCall: (

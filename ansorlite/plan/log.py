@@ -200,7 +200,7 @@ class Log:
             self.fastest[key] = record
 
 
-def _sifted(lines: Iterable[str], tasks: Container[str] | None) -> Iterator[tuple[int, str]]:
+def _sift(lines: Iterable[str], tasks: Container[str] | None) -> Iterator[tuple[int, str]]:
     """Numbered lines. Of other tasks' trials, only the fastest of the latest few tasks come, last.
 
     Those are told by their first timing, without decoding them.
@@ -230,7 +230,7 @@ def _is_log(head: list[str]) -> bool:
 
 def _parse(lines: Iterable[str], path: Path, tasks: Container[str] | None) -> Iterator[AnyRecord]:
     definitions: dict[str, Definition] = {}
-    stripped = ((number, raw.strip(_BLANK)) for number, raw in _sifted(lines, tasks))
+    stripped = ((number, raw.strip(_BLANK)) for number, raw in _sift(lines, tasks))
     filled = (pair for pair in stripped if pair[1])
     head = list(itertools.islice(filled, _LOOKED_AT))
     if not _is_log([line for _, line in head]):

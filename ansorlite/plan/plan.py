@@ -11,15 +11,15 @@ import numpy as np
 
 from ansorlite.ir import dtypes
 from ansorlite.ir.definition import Definition
-from ansorlite.ir.extents import Bucket, Sizes, bucket_at, highest_sizes, own_sizes, settled
+from ansorlite.ir.extents import Bucket, Sizes, bucket_at, highest_sizes, own_sizes, specialize
 from ansorlite.ir.graph import Buffer, symbols_of
 from ansorlite.ir.index import Symbol, highest, product
-from ansorlite.plan.arena import Block, placed
+from ansorlite.plan.arena import Block, assign_offsets
+from ansorlite.plan.graph_branches import Slot, assign
 from ansorlite.plan.kernel import KernelSpec
 from ansorlite.plan.launching import PLAIN, LaunchFlags
 from ansorlite.plan.schedule import Schedule
 from ansorlite.plan.target import Target
-from ansorlite.plan.tracks import Slot, assign
 
 ALIGNMENT = 256
 
@@ -46,9 +46,9 @@ class Launch:
         return own_sizes(self.bucket, sizes) is not None
 
     @property
-    def settled(self) -> Definition:
+    def static_definition(self) -> Definition:
         """What it computes in a plan at one set of sizes, without symbols."""
-        return settled(self.definition, self.bucket)
+        return specialize(self.definition, self.bucket)
 
 
 def capacity(buffer: Buffer) -> int:
@@ -112,7 +112,9 @@ class Plan:
             last |= dict.fromkeys(launch.inputs + launch.outputs, time)
         for name in self.outputs.values():
             first.pop(name, None)
-        return placed({n: Block(capacity(self.buffers[n]), first[n], last[n]) for n in first})
+        return assign_offsets(
+            {n: Block(capacity(self.buffers[n]), first[n], last[n]) for n in first}
+        )
 
     @property
     def arena_bytes(self) -> int:

@@ -52,7 +52,7 @@ def _kernel(record: Record) -> tuple[str, str, str]:
     return record.gpu, record.toolchain, record.kernel
 
 
-def pruned(
+def prune_records(
     records: Sequence[AnyRecord], keep: int, is_current: Callable[[Record], bool]
 ) -> list[AnyRecord]:
     """Each network's last precision, choice and kernels, each task's fastest, and every failure.
@@ -66,11 +66,11 @@ def pruned(
     chosen = {(r.gpu, r.toolchain, kernel) for r in networks.values() for kernel in r.kernels}
     kept: set[AnyRecord] = {*networks.values(), *(r for r in trials if _kernel(r) in failed)}
     kept.update({r.network: r for r in records if isinstance(r, PrecisionRecord)}.values())
-    rivals: dict[object, list[Record]] = defaultdict(list)
+    groups: dict[object, list[Record]] = defaultdict(list)
     for record in {(_kernel(r), r.timed): r for r in trials if _kernel(r) not in failed}.values():
         kind = "overlap" in record.schedule.knobs, record.schedule.is_library
-        rivals[_group(record), kind].append(record)
-    for working in rivals.values():
+        groups[_group(record), kind].append(record)
+    for working in groups.values():
         working.sort(key=lambda record: statistics.median(record.times_us))
         current = (record for record in working if is_current(record))
         kept.update(working[:keep], itertools.islice(current, keep))

@@ -10,9 +10,9 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from ansorlite.ir.definition import Definition
+from ansorlite.plan.graph_branches import checked_tracks
 from ansorlite.plan.launching import LaunchFlags
 from ansorlite.plan.schedule import Schedule
-from ansorlite.plan.tracks import checked_tracks
 
 _FLUSHED = "alone, cache flushed"
 

@@ -16,13 +16,13 @@ from ansorlite.errors import Error
 from ansorlite.ir import dtypes, serial
 from ansorlite.ir.definition import Definition
 from ansorlite.ir.graph import Buffer
-from ansorlite.plan.kernel import Argument, Binary, KernelSpec, Packing, Window
+from ansorlite.plan.graph_branches import checked_tracks
+from ansorlite.plan.kernel import Argument, Binary, KernelSpec, Packing, TmaDescriptor
 from ansorlite.plan.launching import LaunchFlags
 from ansorlite.plan.library import LibraryCall, View, library_version
 from ansorlite.plan.plan import Launch, Plan
 from ansorlite.plan.schedule import Schedule
 from ansorlite.plan.target import Target
-from ansorlite.plan.tracks import checked_tracks
 from ansorlite.runtime.build import describe, restore
 from ansorlite.runtime.files import replacing
 from ansorlite.runtime.foreign import Foreign, Part
@@ -167,18 +167,19 @@ def _read(
         return Foreign(archive.read(home + _FOREIGN), *(tuple(data[n]) for n in _FOREIGN_FIELDS))
 
     parts = tuple(part(data, f"{folder}{n}/") for n, data in enumerate(manifest["parts"]))
-    coverage = tuple(_frozen(Part, fields) for fields in manifest["coverage"])
+    coverage = tuple(_from_fields(Part, fields) for fields in manifest["coverage"])
     return Partitioning(dict(manifest["inputs"]), tuple(manifest["outputs"]), coverage, parts)
 
 
-def _frozen(kind: Any, fields: dict[str, Any] | None) -> Any:
+def _from_fields(kind: Any, fields: dict[str, Any] | None) -> Any:
     return fields and kind(**{k: tuple(v) if isinstance(v, list) else v for k, v in fields.items()})
 
 
 def _package(manifest: dict[str, Any], archive: zipfile.ZipFile, folder: str) -> Package:
     types, shapes = manifest["buffers"], serial.decode(manifest["shapes"])
     buffers = {
-        n: Buffer(shape, dtypes.checked(types[n])) for n, shape in zip(types, shapes, strict=True)
+        n: Buffer(shape, dtypes.check_dtype(types[n]))
+        for n, shape in zip(types, shapes, strict=True)
     }
     constants = {
         name: raw.view(dtypes.to_numpy(types[name])).reshape(concrete(buffers[name].shape, {}))
@@ -245,14 +246,15 @@ def _spec_to_json(spec: KernelSpec) -> dict[str, Any]:
 
 def _spec_from_json(data: dict[str, Any]) -> KernelSpec:
     arguments = (
-        Argument(**a | {"window": _frozen(Window, a["window"])}) for a in data["arguments"]
+        Argument(**a | {"window": _from_fields(TmaDescriptor, a["window"])})
+        for a in data["arguments"]
     )
     decoded: dict[str, Any] = {
         "arguments": tuple(arguments),
         "grid": tuple(serial.decode(data["grid"])),
-        "packings": tuple(_frozen(Packing, packing) for packing in data["packings"]),
+        "packings": tuple(_from_fields(Packing, packing) for packing in data["packings"]),
     }
     if call := data.get("library"):
-        views = [_frozen(View, view) for view in call["operands"]]
-        decoded["library"] = _frozen(LibraryCall, call | {"operands": views})
+        views = [_from_fields(View, view) for view in call["operands"]]
+        decoded["library"] = _from_fields(LibraryCall, call | {"operands": views})
     return KernelSpec(**data | decoded)

@@ -74,10 +74,10 @@ def compile_with_triton(spec: KernelSpec, arch: int) -> Any:
         options = {"num_warps": spec.warps, "num_stages": spec.stages, "sanitize_overflow": False}
         return triton.compile(source, target=GPUTarget("cuda", arch, 32), options=options)
     except Exception as error:  # Triton raises many kinds, from Python and from C++.
-        raise _blamed(error) from error
+        raise _attribute_error(error) from error
 
 
-def _blamed(error: Exception) -> Error:
+def _attribute_error(error: Exception) -> Error:
     """What the machine did wrong is never held against a kernel."""
     for cause in _causes(error):
         if isinstance(cause, OSError) and cause.errno not in (None, errno.ENOMEM):
@@ -116,7 +116,7 @@ def _dump(cubin: bytes, what: str) -> str:
             options: dict[str, Any] = {"capture_output": True, "text": True, "check": True}
             return str(subprocess.run(command, env=os.environ | beside, **options).stdout)
     except (OSError, subprocess.CalledProcessError) as error:
-        raise _blamed(error) from error
+        raise _attribute_error(error) from error
 
 
 def races(cubin: bytes) -> bool:
@@ -142,7 +142,7 @@ def restore(cubin: bytes, description: dict[str, Any]) -> Binary:
     return Binary(cubin, **{**description, "boxes": tuple(map(tuple, description["boxes"]))})
 
 
-def cached(spec: KernelSpec, arch: int) -> Binary | None:
+def cached_binary(spec: KernelSpec, arch: int) -> Binary | None:
     if spec.library and not spec.arguments:  # There is nothing to compile.
         return Binary(b"", arch, toolchain(), 0, 0, 0, 0)
     try:
@@ -154,7 +154,7 @@ def cached(spec: KernelSpec, arch: int) -> Binary | None:
 
 
 def build(spec: KernelSpec, arch: int) -> Binary:
-    if binary := cached(spec, arch):
+    if binary := cached_binary(spec, arch):
         return binary
     compiled = compile_with_triton(spec, arch)
     if may_race(compiled.asm["ptx"]) and races(compiled.asm["cubin"]):

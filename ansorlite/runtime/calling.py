@@ -87,15 +87,15 @@ def is_numeric(value: Any) -> bool:
     return isinstance(value, np.ndarray) and value.dtype.name in dtypes.ALL
 
 
-def adopted(value: Any) -> Any:
+def adopt(value: Any) -> Any:
     """A result of onnxruntime, as a tensor if it can be one."""
     return from_numpy(value) if is_numeric(value) else value
 
 
-def copied(value: Any) -> Any:
+def clone(value: Any) -> Any:
     return value.clone() if torch.is_tensor(value) else copy.deepcopy(value)
 
 
-def unwrapped(results: Mapping[str, Any]) -> Any:
+def unwrap(results: Mapping[str, Any]) -> Any:
     values = tuple(results.values())
     return values[0] if len(values) == 1 else values

@@ -9,14 +9,14 @@ from typing import Any, Protocol
 import torch
 
 from ansorlite.ir.index import evaluate, highest
+from ansorlite.plan.graph_branches import Slot
 from ansorlite.plan.kernel import Binary, KernelSpec
 from ansorlite.plan.launching import PLAIN, LaunchFlags
-from ansorlite.plan.tracks import Slot
 
-Run = Callable[[], None]
+Work = Callable[[], None]
 
 
-class Port:
+class CallerTensor:
     """Stands for a caller's tensor, which may be another one at each run."""
 
     def __init__(self) -> None:
@@ -27,14 +27,14 @@ class Port:
         self.tensor, self.address = tensor, tensor.data_ptr()
 
 
-Operand = torch.Tensor | Port
+Operand = torch.Tensor | CallerTensor
 
 
-def resolved(value: Any) -> Any:
-    return value.tensor if isinstance(value, Port) else value
+def current_tensor(value: Any) -> Any:
+    return value.tensor if isinstance(value, CallerTensor) else value
 
 
-def in_turn(runs: Sequence[Run]) -> Run:
+def in_turn(runs: Sequence[Work]) -> Work:
     def run_all() -> None:
         for run in runs:
             run()
@@ -90,10 +90,10 @@ class Device(Protocol):
         sizes: Mapping[str, int],
         scratch: Scratch,
         flags: LaunchFlags = PLAIN,
-    ) -> Run:
+    ) -> Work:
         """`tensors` are the definition's inputs, already packed, and then its outputs."""
 
-    def record(self, runs: Sequence[Run], slots: Sequence[Slot] = ()) -> Run:
+    def record(self, runs: Sequence[Work], slots: Sequence[Slot] = ()) -> Work:
         """Bound launches as one. Without slots, they run one after another."""
 
 

@@ -11,7 +11,7 @@ from cuda.bindings import driver
 
 from ansorlite.errors import Error
 from ansorlite.ir import dtypes
-from ansorlite.plan.kernel import Window
+from ansorlite.plan.kernel import TmaDescriptor
 
 _TENSOR_MAP_BYTES = 128
 _SUCCESS = driver.CUresult.CUDA_SUCCESS
@@ -52,7 +52,9 @@ def _encoder() -> Any:
 class TensorMap:
     """The parameter through which the copy engine finds a window's blocks."""
 
-    def __init__(self, dtype: str, window: Window, height: int, box: tuple[int, int, int]) -> None:
+    def __init__(
+        self, dtype: str, window: TmaDescriptor, height: int, box: tuple[int, int, int]
+    ) -> None:
         swizzle, rows, columns = box
         memory = ctypes.create_string_buffer(2 * _TENSOR_MAP_BYTES)
         padding = -ctypes.addressof(memory) % _TENSOR_MAP_BYTES

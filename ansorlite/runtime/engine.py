@@ -13,7 +13,7 @@ import torch
 from ansorlite.ir.index import strides
 from ansorlite.runtime.archive import Package
 from ansorlite.runtime.calling import check_target
-from ansorlite.runtime.device import Port, Run
+from ansorlite.runtime.device import CallerTensor, Work
 from ansorlite.runtime.index_faults import IndexFaults
 from ansorlite.runtime.memory import Memory, Workspace
 from ansorlite.runtime.tensors import concrete, is_plain, is_ready, symbol_sizes, torch_type
@@ -25,7 +25,7 @@ _SHAPES_KEPT = 64
 @dataclass(frozen=True)
 class _Output:
     name: str
-    port: Port
+    caller: CallerTensor
     shape: tuple[int, ...]
     dtype: torch.dtype
     #: Allocating through a tensor of the right kind takes half as long as `torch.empty`.
@@ -38,7 +38,7 @@ class _Instance:
 
     sizes: Mapping[str, int]
     outputs: Sequence[_Output]
-    run: Run | None = None
+    run: Work | None = None
 
 
 class Engine:
@@ -55,7 +55,7 @@ class Engine:
             self.faults = IndexFaults(plan.launches, self._device.where)
         self._checks_indices = any(launch.spec.fault_flags for launch in plan.launches)
         self._inputs = [
-            (name, self._memory.ports[buffer], torch_type(plan.buffers[buffer].dtype))
+            (name, self._memory.caller_tensors[buffer], torch_type(plan.buffers[buffer].dtype))
             for name, buffer in plan.inputs.items()
         ]
 
@@ -79,14 +79,14 @@ class Engine:
             if self._device.stream != workspace.stream:
                 workspace.follow_last_run()
             try:
-                for name, port, _ in self._inputs:
-                    port.attach(inputs[name])
+                for name, caller, _ in self._inputs:
+                    caller.attach(inputs[name])
                     shapes.append(inputs[name].shape)
                 instance = self._instance(tuple(shapes))
                 for y in instance.outputs:
                     is_direct = y.name in out and self._can_write(out[y.name], y)
                     result = results[y.name] = out[y.name] if is_direct else y.allocate()
-                    y.port.attach(result)
+                    y.caller.attach(result)
                 if instance.run is None:
                     with torch.inference_mode(False):
                         instance.run = self._record(instance.sizes)
@@ -94,8 +94,8 @@ class Engine:
                 if self._checks_indices and self._device.where.type == "cpu":
                     self.faults.check()
             finally:
-                for port in self._memory.ports.values():
-                    port.tensor = None
+                for caller in self._memory.caller_tensors.values():
+                    caller.tensor = None
         for name in out:
             if results[name] is out[name]:
                 torch.autograd.graph.increment_version(out[name])
@@ -114,7 +114,9 @@ class Engine:
             shape, dtype = concrete(plan.buffers[buffer].shape, sizes), plan.buffers[buffer].dtype
             kind = torch.empty(0, dtype=torch_type(dtype), device=self._device.where)
             allocate = partial(kind.new_empty_strided, shape, concrete(strides(shape), {}))
-            outputs.append(_Output(name, self._memory.ports[buffer], shape, kind.dtype, allocate))
+            outputs.append(
+                _Output(name, self._memory.caller_tensors[buffer], shape, kind.dtype, allocate)
+            )
         if len(self._instances) == _SHAPES_KEPT:
             self._instances.popitem(last=False)
         return self._instances.setdefault(shapes, _Instance(sizes, outputs))
@@ -124,11 +126,12 @@ class Engine:
         check_target(output.name, target, output.shape, output.dtype)
         start = target.data_ptr()
         return is_ready(target, self._device.where) and not any(
-            port.tensor is not None and -port.tensor.nbytes < port.address - start < target.nbytes
-            for port in self._memory.ports.values()
+            caller.tensor is not None
+            and -caller.tensor.nbytes < caller.address - start < target.nbytes
+            for caller in self._memory.caller_tensors.values()
         )
 
-    def _record(self, sizes: Mapping[str, int]) -> Run:
+    def _record(self, sizes: Mapping[str, int]) -> Work:
         plan = self._plan
         self._workspace.make_room(plan)
         running = [

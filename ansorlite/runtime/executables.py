@@ -69,7 +69,7 @@ class Executable(ABC):
         """All that has been compiled for it and is still held."""
 
     @abstractmethod
-    def stored(self) -> Package | Partitioning:
+    def contents(self) -> Package | Partitioning:
         """What a saved model holds."""
 
     @abstractmethod
@@ -117,7 +117,7 @@ class Planned(Executable):
     def packages(self) -> list[Package]:
         return [self.package]
 
-    def stored(self) -> Package:
+    def contents(self) -> Package:
         return self._build() if self._build else self.package
 
     def __str__(self) -> str:
@@ -176,10 +176,10 @@ class Specializing(Executable):
     def packages(self) -> list[Package]:
         return (self._first[1].packages if self._first else []) + self._recent.packages
 
-    def stored(self) -> Package | Partitioning:
+    def contents(self) -> Package | Partitioning:
         if self._first is None:
             raise Error("a model with open dimensions cannot be saved; give each a size or a range")
-        return self._first[1].stored()
+        return self._first[1].contents()
 
     def __str__(self) -> str:
         return "compiled for each size of its open dimensions"
@@ -221,7 +221,7 @@ class Segmented(Executable):
     def packages(self) -> list[Package]:
         return self._recent.packages
 
-    def stored(self) -> Package:
+    def contents(self) -> Package:
         raise Error("a model whose shapes or branches depend on its inputs' values cannot be saved")
 
     def __str__(self) -> str:
@@ -244,10 +244,10 @@ class Partitioned(Executable):
             if isinstance(part, Foreign):
                 arrays = calling.results_on(None, values)
                 engines.raise_faults()
-                known |= {name: calling.adopted(y) for name, y in part.run(arrays).items()}
+                known |= {name: calling.adopt(y) for name, y in part.run(arrays).items()}
             else:
                 known |= part.run(engines, calling.tensors_for(part.inputs, values), {})
-        results = {n: calling.copied(known[n]) if n in inputs else known[n] for n in self.outputs}
+        results = {n: calling.clone(known[n]) if n in inputs else known[n] for n in self.outputs}
         for name, target in out.items():
             if not torch.is_tensor(y := results[name]):
                 raise Error(f"out has {name!r}, which is not a tensor of numbers")
@@ -267,8 +267,8 @@ class Partitioned(Executable):
     def packages(self) -> list[Package]:
         return [x for part in self._parts if isinstance(part, Executable) for x in part.packages]
 
-    def stored(self) -> Partitioning:
-        parts = [part if isinstance(part, Foreign) else part.stored() for part in self._parts]
+    def contents(self) -> Partitioning:
+        parts = [part if isinstance(part, Foreign) else part.contents() for part in self._parts]
         return replace(self._layout, parts=tuple(parts))
 
     def __str__(self) -> str:

@@ -96,7 +96,7 @@ def _partial(path: Path, old: os.stat_result | None) -> AbstractContextManager[P
         made.touch(0o666 if old is None else 0o600, exist_ok=False)
         return made
 
-    return _held(create)
+    return _create_locked(create)
 
 
 def _inherit(handle: int, old: os.stat_result) -> None:
@@ -108,11 +108,11 @@ def _inherit(handle: int, old: os.stat_result) -> None:
 
 
 @contextmanager
-def locked(folder: Path) -> Iterator[None]:
+def lock_folder(folder: Path) -> Iterator[None]:
     """Processes that lock the same folder take turns, where its file system has locks."""
     with ExitStack() as stack:
         with suppress(OSError):
-            fcntl.flock(stack.enter_context(_opened(folder.resolve())), fcntl.LOCK_EX)
+            fcntl.flock(stack.enter_context(_open(folder.resolve())), fcntl.LOCK_EX)
         yield
 
 
@@ -127,21 +127,21 @@ def scratch_folder(parent: str | None = None) -> Iterator[str]:
         except OSError as error:
             raise Error(f"cannot make a temporary folder; set TMPDIR: {error}") from error
 
-    with _held(create) as folder:
+    with _create_locked(create) as folder:
         yield os.fspath(folder)
 
 
 def sweep(folder: Path, pattern: str) -> None:
     """Remove what matches, is this user's, and is held by no process."""
     for path in folder.glob(pattern):
-        with suppress(OSError), _opened(path) as handle:
+        with suppress(OSError), _open(path) as handle:
             if os.fstat(handle).st_uid == os.getuid():
                 fcntl.flock(handle, fcntl.LOCK_EX | fcntl.LOCK_NB)
                 _remove(path)
 
 
 @contextmanager
-def _held(create: Callable[[], Path]) -> Iterator[Path]:
+def _create_locked(create: Callable[[], Path]) -> Iterator[Path]:
     while True:  # Another process may sweep it away before it is locked.
         path = create()
         try:
@@ -160,7 +160,7 @@ def _held(create: Callable[[], Path]) -> Iterator[Path]:
 
 
 @contextmanager
-def _opened(path: Path) -> Iterator[int]:
+def _open(path: Path) -> Iterator[int]:
     handle = os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
     try:
         yield handle

@@ -38,10 +38,10 @@ def providers_for(fallback: str | None, providers: Sequence[str] | None) -> tupl
         raise Error(f"the only fallback is 'onnxruntime', not {fallback!r}")
     if fallback is None and providers is not None:
         raise Error("providers are those of the fallback; ask for the fallback too")
-    return installed(["CPU"] if providers is None else providers) if fallback else None
+    return resolve_providers(["CPU"] if providers is None else providers) if fallback else None
 
 
-def installed(providers: Sequence[str]) -> tuple[str, ...]:
+def resolve_providers(providers: Sequence[str]) -> tuple[str, ...]:
     """Their full names. Any case will do, with or without the common ending."""
     expect("providers", providers, list | tuple, "a list such as ['CUDA', 'CPU']")
     present = {name.lower(): name for name in onnxruntime().get_available_providers()}
@@ -71,7 +71,7 @@ class Foreign:
     @cached_property
     def session(self) -> Any:
         """No provider takes part that was not named, though onnxruntime would add its CPU."""
-        providers, options = installed(self.providers), onnxruntime().SessionOptions()
+        providers, options = resolve_providers(self.providers), onnxruntime().SessionOptions()
         options.log_severity_level, options.intra_op_num_threads = 4, cores()
         if f"CPU{_SUFFIX}" not in providers:
             options.add_session_config_entry("session.disable_cpu_ep_fallback", "1")

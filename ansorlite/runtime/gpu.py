@@ -15,20 +15,20 @@ from typing import Any, cast
 import torch
 from cuda.bindings import driver
 
+from ansorlite.plan.graph_branches import Slot
 from ansorlite.plan.kernel import ENTRY, Binary, KernelSpec
 from ansorlite.plan.launching import PLAIN, LaunchFlags
-from ansorlite.plan.spacing import crowding_out, padded_bytes
+from ansorlite.plan.occupancy_cap import crowding_out, padded_bytes
 from ansorlite.plan.target import Target, peaks_of
-from ansorlite.plan.tracks import Slot
 from ansorlite.runtime.device import (
+    CallerTensor,
     Operand,
-    Port,
-    Run,
     Scratch,
+    Work,
     arguments_of,
+    current_tensor,
     grid_of,
     in_turn,
-    resolved,
 )
 from ansorlite.runtime.driver import TensorMap, call, capture_after, captured_last
 from ansorlite.runtime.library import bind_library
@@ -90,16 +90,16 @@ class Gpu:
         sizes: Mapping[str, int],
         scratch: Scratch,
         flags: LaunchFlags = PLAIN,
-    ) -> Run:
+    ) -> Work:
         if spec.library:
             return bind_library(self, spec, binary, tensors, sizes, scratch)
         assert binary is not None
         values = arguments_of(spec, tensors, sizes, scratch)
         return _Launch(self, spec, binary, values, grid_of(spec, sizes), flags)
 
-    def record(self, runs: Sequence[Run], slots: Sequence[Slot] = ()) -> Run:
+    def record(self, runs: Sequence[Work], slots: Sequence[Slot] = ()) -> Work:
         if not all(map(_is_kernel, runs)):  # Libraries are called between graphs.
-            parts: list[Run] = []
+            parts: list[Work] = []
             for is_kernel, group in itertools.groupby(runs, _is_kernel):
                 alike = list(group)
                 parts += [self.record(alike)] if is_kernel else alike
@@ -115,7 +115,7 @@ class Gpu:
         return _Graph(self, graph, launches, slots, nodes)
 
 
-def _is_kernel(run: Run) -> bool:
+def _is_kernel(run: Work) -> bool:
     return isinstance(run, _Launch)
 
 
@@ -157,21 +157,21 @@ class _Launch:
     ) -> None:
         self._gpu, self._values, self._function = gpu, values, gpu.function(binary)
         self._parameters: list[Any] = []
-        #: The ports that it uses, each with the function that puts an address in its parameter.
-        self.ports: list[tuple[Port, Callable[[int], None]]] = []
+        #: The caller's tensors that it uses, each with what puts an address in its parameter.
+        self.caller_tensors: list[tuple[CallerTensor, Callable[[int], None]]] = []
         boxes = iter(binary.boxes)
         for argument, value in zip(spec.arguments, values, strict=True):
             put: Callable[[int], None]
             if window := argument.window:
-                rows = window.rows or resolved(value).numel() // window.columns
+                rows = window.rows or current_tensor(value).numel() // window.columns
                 tensor_map = TensorMap(argument.dtype, window, rows, next(boxes))
                 numbers, put = [rows, window.columns, window.columns, 1], tensor_map.point_at
                 self._parameters += [tensor_map.parameter, *map(ctypes.c_uint64, numbers)]
             else:  # The driver reads as many low bytes as each parameter has.
                 self._parameters.append(ctypes.c_uint64())
                 put = partial(setattr, self._parameters[-1], "value")
-            if isinstance(value, Port):
-                self.ports.append((value, put))
+            if isinstance(value, CallerTensor):
+                self.caller_tensors.append((value, put))
             else:
                 with gpu.current():
                     put(value if argument.role == "size" else value.data_ptr())
@@ -190,7 +190,7 @@ class _Launch:
                 self.enqueue(self._gpu.stream)
 
     def enqueue(self, stream: int, may_overlap: bool = True) -> None:
-        config = self._sized(driver.CUlaunchConfig())
+        config = self._set_dimensions(driver.CUlaunchConfig())
         config.hStream = stream
         if self._overlapped and may_overlap:
             overlap, kinds = driver.CUlaunchAttribute(), driver.CUlaunchAttributeID
@@ -202,25 +202,25 @@ class _Launch:
         call(driver.cuLaunchKernelEx, config, self._function.handle, parameters, 0)
 
     def update(self, executable: Any, node: Any) -> None:
-        """Point its node in a graph at what the ports now hold. Earlier launches are not hit."""
+        """Point its graph node at the caller's current tensors. Earlier launches are not hit."""
         self._follow_ports()
         call(driver.cuGraphExecKernelNodeSetParams, executable, node, self._as_node)
 
     @cached_property
     def _as_node(self) -> Any:
-        node = self._sized(driver.CUDA_KERNEL_NODE_PARAMS())
+        node = self._set_dimensions(driver.CUDA_KERNEL_NODE_PARAMS())
         node.func, node.kernelParams = self._function.handle, ctypes.addressof(self._addresses)
         return node
 
-    def _sized(self, launch: Any) -> Any:
+    def _set_dimensions(self, launch: Any) -> Any:
         launch.gridDimX, launch.gridDimY, launch.gridDimZ = *self._grid, 1
         launch.blockDimX, launch.blockDimY, launch.blockDimZ = self._binary.threads, 1, 1
         launch.sharedMemBytes = self._shared_bytes
         return launch
 
     def _follow_ports(self) -> None:
-        for port, put in self.ports:
-            put(port.address)
+        for caller, put in self.caller_tensors:
+            put(caller.address)
 
 
 def _capture(launches: Sequence[_Launch], slots: Sequence[Slot], stream: int) -> list[list[Any]]:
@@ -255,13 +255,15 @@ class _Graph:
         self._gpu, self._graph, self._launches, self._slots = gpu, graph, launches, slots
         weakref.finalize(self, driver.cuGraphDestroy, graph).atexit = False
         users = [(x, own[0]) for x, own in zip(launches, nodes, strict=True) if not x.is_empty]
-        self._ports = list(dict.fromkeys(port for x, _ in users for port, _ in x.ports))
+        self._caller_tensors = list(
+            dict.fromkeys(caller for x, _ in users for caller, _ in x.caller_tensors)
+        )
         self._users = [
-            (x, node, [self._ports.index(port) for port, _ in x.ports])
+            (x, node, [self._caller_tensors.index(caller) for caller, _ in x.caller_tensors])
             for x, node in users
-            if x.ports
+            if x.caller_tensors
         ]
-        self._captured = tuple(port.address for port in self._ports)
+        self._captured = tuple(caller.address for caller in self._caller_tensors)
         #: By the addresses that they point at, oldest first.
         self._copies: dict[tuple[int, ...], Any] = {}
 
@@ -272,7 +274,7 @@ class _Graph:
             if torch.cuda.is_current_stream_capturing():  # A graph cannot be launched into another.
                 _capture(self._launches, self._slots, stream)
             else:
-                addresses = tuple([port.address for port in self._ports])
+                addresses = tuple([caller.address for caller in self._caller_tensors])
                 executable = self._copies.get(addresses)
                 if executable is None:
                     executable = self._pointing_at(addresses)
@@ -288,8 +290,8 @@ class _Graph:
             old = next(iter(self._copies))
             executable = self._copies.pop(old)
         moved = {n for n, address in enumerate(addresses) if address != old[n]}
-        for launch, node, ports in self._users:
-            if not moved.isdisjoint(ports):
+        for launch, node, positions in self._users:
+            if not moved.isdisjoint(positions):
                 launch.update(executable, node)
         self._copies[addresses] = executable
         return executable

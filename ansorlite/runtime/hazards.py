@@ -55,7 +55,7 @@ def overwrites_operands(sass: str) -> bool:
             continue
         seen.add(state)
         is_predicated, opcode, operands = code[address]
-        if any(group & _written(opcode, operands) for group in groups if group):
+        if any(group & _written_registers(opcode, operands) for group in groups if group):
             return True
         if opcode.startswith("HGMMA"):
             groups = (*groups[:-1], groups[-1] | _registers(operands[1], _OPERAND_REGISTERS))
@@ -70,7 +70,7 @@ def overwrites_operands(sass: str) -> bool:
     return False
 
 
-def _written(opcode: str, operands: list[str]) -> frozenset[int]:
+def _written_registers(opcode: str, operands: list[str]) -> frozenset[int]:
     if not operands or opcode.startswith(_WRITES_NOTHING):
         return frozenset()
     name, *modifiers = opcode.split(".")

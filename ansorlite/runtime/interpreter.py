@@ -22,11 +22,19 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from ansorlite.errors import WrongAnswer
 from ansorlite.ir import dtypes, scalars
+from ansorlite.plan.graph_branches import Slot
 from ansorlite.plan.kernel import Binary, KernelSpec
 from ansorlite.plan.launching import PLAIN, LaunchFlags
-from ansorlite.plan.tracks import Slot
 from ansorlite.runtime.build import TRITON_LOCK, jit_function
-from ansorlite.runtime.device import Operand, Run, Scratch, arguments_of, grid_of, in_turn, resolved
+from ansorlite.runtime.device import (
+    Operand,
+    Scratch,
+    Work,
+    arguments_of,
+    current_tensor,
+    grid_of,
+    in_turn,
+)
 from ansorlite.runtime.library import bind_library
 
 _BFLOAT16 = dtypes.to_numpy("bfloat16")
@@ -55,13 +63,13 @@ class Interpreter:
         sizes: Mapping[str, int],
         scratch: Scratch,
         flags: LaunchFlags = PLAIN,
-    ) -> Run:
+    ) -> Work:
         if spec.library:
             return bind_library(self, spec, binary, tensors, sizes, scratch)
         tiles = range(grid_of(spec, sizes)[0])
         return partial(interpret, spec, arguments_of(spec, tensors, sizes, scratch), tiles)
 
-    def record(self, runs: Sequence[Run], slots: Sequence[Slot] = ()) -> Run:
+    def record(self, runs: Sequence[Work], slots: Sequence[Slot] = ()) -> Work:
         return in_turn(runs)
 
 
@@ -69,11 +77,11 @@ def interpret(
     spec: KernelSpec, values: Sequence[Any], tiles: Iterable[int], watcher: Watcher | None = None
 ) -> None:
     """Run every part of the given tiles."""
-    values = list(map(resolved, values))
+    values = list(map(current_tensor, values))
     tensors = [value for value in values if isinstance(value, torch.Tensor)]
     with TRITON_LOCK:
         kernel = _kernel(spec.source, spec.digest)
-        with _completed(kernel, _Memory(tensors, watcher)), np.errstate(all="ignore"):
+        with _patch_interpreter(kernel, _Memory(tensors, watcher)), np.errstate(all="ignore"):
             arguments = list(map(_argument, spec.arguments, values))
             builder = interpreter.interpreter_builder
             builder.set_grid_dim(2**31 - 1, spec.grid[1], 1)
@@ -138,7 +146,7 @@ def _via_numpy(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 @contextmanager
-def _completed(kernel: Any, memory: _Memory) -> Iterator[None]:
+def _patch_interpreter(kernel: Any, memory: _Memory) -> Iterator[None]:
     builder, handle = interpreter.interpreter_builder, interpreter.TensorHandle
     load, store = builder.create_masked_load, builder.create_masked_store
     cast, reduce, patch_tensor = (

@@ -12,7 +12,7 @@ import torch
 from ansorlite.errors import Error
 from ansorlite.plan.kernel import Binary, KernelSpec
 from ansorlite.plan.library import CUBLAS, LibraryCall, View
-from ansorlite.runtime.device import Device, Operand, Port, Run, Scratch, resolved
+from ansorlite.runtime.device import CallerTensor, Device, Operand, Scratch, Work, current_tensor
 from ansorlite.runtime.tensors import torch_type
 
 #: By the operands' type. torch keeps these for the whole process, where anyone may change them.
@@ -37,17 +37,17 @@ def bind_library(
     tensors: Sequence[Operand],
     sizes: Mapping[str, int],
     scratch: Scratch,
-) -> Run:
+) -> Work:
     """The call, and then the kernel that does the rest, if there is one.
 
     It is made anew at each run and not from a graph, since torch owns the libraries' workspaces.
     """
-    call, count, product = spec.library, len(spec.packings), Port()
+    call, count, product = spec.library, len(spec.packings), CallerTensor()
     assert call is not None
     dtype = torch_type(call.dtype)
 
     def alone() -> None:
-        compute(call, tensors, resolved(tensors[count]).view(call.shape))
+        compute(call, tensors, current_tensor(tensors[count]).view(call.shape))
 
     if not spec.arguments:
         return alone
@@ -66,7 +66,9 @@ def bind_library(
 
 def compute(call: LibraryCall, inputs: Sequence[Operand], out: torch.Tensor) -> None:
     dtype = torch_type("float32" if call.operand_type == "tf32" else call.operand_type)
-    operands = [_seen(resolved(inputs[view.slot]), view).to(dtype) for view in call.operands]
+    operands = [
+        _strided_view(current_tensor(inputs[view.slot]), view).to(dtype) for view in call.operands
+    ]
     try:
         (_multiply if call.name == CUBLAS else _convolve)(call, out, *operands)
     except torch.OutOfMemoryError:
@@ -75,7 +77,7 @@ def compute(call: LibraryCall, inputs: Sequence[Operand], out: torch.Tensor) -> 
         raise LibraryError(f"{call.name} failed: {error}") from error
 
 
-def _seen(tensor: torch.Tensor, view: View) -> torch.Tensor:
+def _strided_view(tensor: torch.Tensor, view: View) -> torch.Tensor:
     start = int(tensor.storage_offset()) + view.offset
     return tensor.as_strided(view.extents, view.strides, start).reshape(view.shape)
 

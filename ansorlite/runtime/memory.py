@@ -13,7 +13,7 @@ from ansorlite.ir import dtypes
 from ansorlite.ir.extents import own_sizes
 from ansorlite.plan.kernel import Binary
 from ansorlite.plan.plan import Launch, Plan
-from ansorlite.runtime.device import Device, Operand, Port, Run, Scratch
+from ansorlite.runtime.device import CallerTensor, Device, Operand, Scratch, Work
 from ansorlite.runtime.tensors import concrete, torch_type
 from ansorlite.runtime.weights import Weights
 
@@ -56,11 +56,11 @@ class Memory:
     def __init__(self, weights: Weights, workspace: Workspace) -> None:
         self._weights, self.workspace = weights, workspace
         #: By the buffers that are inputs or outputs.
-        self.ports: dict[str, Port] = defaultdict(Port)
+        self.caller_tensors: dict[str, CallerTensor] = defaultdict(CallerTensor)
 
     def _buffer(self, plan: Plan, name: str, sizes: Mapping[str, int]) -> Operand:
         if name not in plan.offsets:
-            return self.ports[name]
+            return self.caller_tensors[name]
         buffer, start = plan.buffers[name], plan.offsets[name]
         shape = concrete(buffer.shape, sizes)
         end = start + math.prod(shape) * dtypes.ITEMSIZE[buffer.dtype]
@@ -74,7 +74,7 @@ class Memory:
         sizes: Mapping[str, int],
         track: int,
         fault_flags: torch.Tensor | None = None,
-    ) -> Run:
+    ) -> Work:
         operands = [
             self._weights.tensor(name, packing)
             if name in self._weights

@@ -99,7 +99,7 @@ def ready(tensor: torch.Tensor, where: torch.device) -> torch.Tensor:
     return torch.empty(tensor.shape, dtype=tensor.dtype, device=where).copy_(tensor)
 
 
-def packed(weight: torch.Tensor, packing: Packing | None) -> torch.Tensor:
+def pack_weight(weight: torch.Tensor, packing: Packing | None) -> torch.Tensor:
     """A copy of a contiguous weight, in the order in which a kernel reads it."""
     if packing is not None:
         start = int(weight.storage_offset()) + packing.offset
@@ -114,7 +114,7 @@ def nearest_tf32(x: torch.Tensor) -> torch.Tensor:
     return torch.where(x.abs() < 3.4e38, nearest, x)
 
 
-def settled(weight: torch.Tensor) -> torch.Tensor:
+def wait_until_written(weight: torch.Tensor) -> torch.Tensor:
     """The weight, once it is written: an overlapped kernel reads it without waiting."""
     if weight.is_cuda:
         torch.cuda.current_stream(weight.device).synchronize()

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from ansorlite.plan.kernel import Packing
-from ansorlite.runtime.tensors import Array, from_numpy, packed, ready, settled
+from ansorlite.runtime.tensors import Array, from_numpy, pack_weight, ready, wait_until_written
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,7 +41,7 @@ class Weights:
         with _lock:
             if (upload := _uploads.get(key := (id(array), packing, self._where))) is None:
                 plain = ready(from_numpy(array), self._where)
-                tensor = settled(packed(plain, packing) if packing else plain)
+                tensor = wait_until_written(pack_weight(plain, packing) if packing else plain)
                 upload = _uploads[key] = _Upload(array, tensor)
             self._held.add(upload)
         return upload.tensor

@@ -17,7 +17,7 @@ def try_libraries(tuner: Tuner) -> None:
     """Give each library that suits a task one trial, unless the log has it."""
     database, workers, waiting = tuner.database, tuner.workers, set[Candidate]()
 
-    def ended(task: Task, candidate: Candidate, result: Measurement) -> None:
+    def on_result(task: Task, candidate: Candidate, result: Measurement) -> None:
         waiting.remove(candidate)
         if result.outcome == UNPREPARED:
             tuner.give_up(task, result.message)
@@ -33,7 +33,7 @@ def try_libraries(tuner: Tuner) -> None:
         for library in tuner.searches[task.key].space.libraries.values():
             if library.spec.digest not in known and task.key not in tuner.unprepared:
                 waiting.add(library)
-                then = partial(ended, task, library)
+                then = partial(on_result, task, library)
                 workers.trial(
                     task.definition, library.spec, then, cold=tuner.cold, patience=_PATIENCE
                 )

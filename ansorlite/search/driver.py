@@ -14,7 +14,7 @@ from ansorlite.compiler.network import Network
 from ansorlite.compiler.partitioning import Parts, partition_network
 from ansorlite.compiler.pipeline import Pipeline
 from ansorlite.errors import Interrupted
-from ansorlite.inspection.report import Report, joined
+from ansorlite.inspection.report import Report, join_reports
 from ansorlite.measure.isolation import warm_up
 from ansorlite.measure.workers import worker_pool
 from ansorlite.model.kernel import Kernel
@@ -94,7 +94,12 @@ def tune(read_subjects: Callable[[], Sequence[Subject]], settings: Settings) -> 
                 raise Interrupted() from None
             runner.stop_early()
             return Outcome(
-                run, machine, runner.measures, closing.results, closing.drafts, signals.received()
+                run,
+                machine,
+                runner.measures,
+                closing.results,
+                closing.drafts,
+                signals.received_signal(),
             )
 
 
@@ -174,12 +179,12 @@ class _Closing:
             for j in self.jobs
         )
         return [
-            self._joined(x, made) if isinstance(x, Parts) else next(made) for x in self.subjects
+            self._join_parts(x, made) if isinstance(x, Parts) else next(made) for x in self.subjects
         ]
 
-    def _joined(self, parts: Parts, made: Iterator[Any]) -> Model:
+    def _join_parts(self, parts: Parts, made: Iterator[Any]) -> Model:
         numbers = (n for n, part in enumerate(parts.ours) if isinstance(part.sampled, Fused))
         tuned: dict[int, Model] = {number: next(made) for number in numbers}
         whole = parts.join(self.pipeline, {n: model.executable for n, model in tuned.items()})
         reports = [model.report for model in tuned.values() if model.report]
-        return Model(whole, joined(reports) if reports else None)
+        return Model(whole, join_reports(reports) if reports else None)

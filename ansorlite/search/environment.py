@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
 from ansorlite.errors import Error
-from ansorlite.measure.cluster import joined
+from ansorlite.measure.cluster import connect
 from ansorlite.measure.workers import cards_of
 from ansorlite.plan.log import Log
 from ansorlite.runtime.machine import Machine, machine_for
@@ -51,7 +51,7 @@ def environment_for(settings: Settings) -> Iterator[Environment]:
     if address is None:
         yield Environment(machine, machine.gpus(device))
         return
-    with joined(address) as ray:
+    with connect(address) as ray:
         cards = [card for card, _ in cards_of(ray).most_common()]
         wanted = machine.target.name if machine.has_gpu or target else None
         if (card := next((c for c in cards if wanted in (None, c.name)), None)) is None:

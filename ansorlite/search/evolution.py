@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from random import Random
 
-from ansorlite.cost_model.climbing import climbed
+from ansorlite.cost_model.climbing import hill_climb
 from ansorlite.cost_model.examples import Array, describe
 from ansorlite.cost_model.model import CostModel
 from ansorlite.plan.schedule import Schedule
@@ -97,24 +97,24 @@ class Evolution:
         random, population = self._random, self._population
         if not self._has_climbed:
             starts = [x.candidate for x in population.values()] + [c for _, c in self._measured]
-            for candidate, row, _ in climbed(self.space, self._model, random, starts):
+            for candidate, row, _ in hill_climb(self.space, self._model, random, starts):
                 if candidate.schedule not in self._tried:
                     population[candidate.schedule] = _Individual(candidate, row)
             self._has_climbed = True
             return
         newcomers = _IMMIGRANTS if len(population) > _PARENTS else _MANY_IMMIGRANTS
         self._admit(self.space.sample(random) for _ in range(newcomers))
-        ranked = [candidate for candidate, _ in self.ranked()]
+        ranked = [candidate for candidate, _ in self.ranking()]
         for candidate in ranked[_MOST_KEPT:]:
             del population[candidate.schedule]
         for generation in range(_GENERATIONS):
             if generation:
-                ranked = [candidate for candidate, _ in self.ranked()]
+                ranked = [candidate for candidate, _ in self.ranking()]
             if parents := [candidate for _, candidate in self._measured] + ranked[:_PARENTS]:
                 children = filter(self._is_new, (self._child(parents) for _ in range(_CHILDREN)))
                 self._admit(self.space.candidate(child, random) for child in children)
 
-    def ranked(self) -> list[tuple[Candidate, float]]:
+    def ranking(self) -> list[tuple[Candidate, float]]:
         """The untried population with its predicted costs, the lowest first."""
         individuals, version = self._population.values(), self._model.trained_on
         if outdated := [x for x in individuals if x.version != version]:
@@ -135,13 +135,13 @@ class Evolution:
         random = self._random
         first, second = random.choice(parents), random.choice(parents)
         if random.random() < _MUTATION:
-            return mutated(first, random)
-        return crossed(first.schedule, second.schedule, random)
+            return mutate(first, random)
+        return crossover(first.schedule, second.schedule, random)
 
     def _picks(self) -> Iterator[Candidate]:
         """The most promising first. Those that the analysis cannot tell apart wait their turn."""
         random, alike = self._random, Counter[float]()
-        ranked = [(time * random.lognormvariate(0, _DOUBT), c) for c, time in self.ranked()]
+        ranked = [(time * random.lognormvariate(0, _DOUBT), c) for c, time in self.ranking()]
         order = []
         for time, candidate in sorted(ranked, key=lambda pair: pair[0]):
             estimate = float(self._population[candidate.schedule].row[0])
@@ -155,13 +155,13 @@ class Evolution:
             yield candidate
 
 
-def mutated(parent: Candidate, random: Random) -> Schedule:
+def mutate(parent: Candidate, random: Random) -> Schedule:
     knobs = list(parent.options)
     changed = random.sample(knobs, min(random.choice((1, 1, 2, 3)), len(knobs)))
     return parent.schedule.changed(**{k: random.choice(parent.alternatives(k)) for k in changed})
 
 
-def crossed(first: Schedule, second: Schedule, random: Random) -> Schedule:
+def crossover(first: Schedule, second: Schedule, random: Random) -> Schedule:
     own = first.knobs
     taken = {k: v for k, v in second.answers if k not in own or random.random() < 0.5}
     return first.changed(**taken)

@@ -19,8 +19,8 @@ from ansorlite.cost_model.examples import describe
 from ansorlite.errors import Error
 from ansorlite.ir.graph import Program
 from ansorlite.measure.pool import Failure, Job, SetUp
+from ansorlite.plan.graph_branches import MOST_TRACKS
 from ansorlite.plan.plan import Plan
-from ansorlite.plan.tracks import MOST_TRACKS
 from ansorlite.runtime.tensors import Array, sizes_for
 from ansorlite.search.tuner import Tuner
 from ansorlite.sketches.space import Candidate
@@ -123,26 +123,26 @@ class NetworkTuner:
             return Failure("compile_error", "one of its kernels cannot be built")
         arguments = first, binaries, *rest
         seconds = 6 * workers.limits.run_timeout
-        workers.runners.submit(Job(method, arguments, seconds, results.append, self._loaded))
+        workers.gpu_workers.submit(Job(method, arguments, seconds, results.append, self._loaded))
         self._tuner.wait(lambda: results)
         return results[0]
 
-    def _taken(self) -> set[int]:
+    def _fused_calls(self) -> set[int]:
         """The calls that a fusion has taken over."""
         fused = fused_calls(self._program, self.chosen.candidates)
         return {self._program.fusions[n].producer for n in fused}
 
-    def _launched(self) -> list[int]:
-        return sorted(set(self._running) - self._taken())
+    def _launched_calls(self) -> list[int]:
+        return sorted(set(self._running) - self._fused_calls())
 
     def _calls(self, task: Task) -> list[int]:
         """Those that the task's kernels can serve."""
-        program, taken = self._program, self._taken()
+        program, taken = self._program, self._fused_calls()
         offers = [(n, program.calls[n]) for n in self._running]
         offers += [(n, fusion.call) for n, fusion in program.fusions.items()]
         return [n for n, call in offers if call.definition == task.definition and n not in taken]
 
-    def _held(self, task: Task) -> list[int]:
+    def _served_calls(self, task: Task) -> list[int]:
         """The calls that the task's kernels serve now."""
         held = self.chosen.candidates
         return [n for n in self._calls(task) if held[n].nest.definition == task.definition]
@@ -171,7 +171,7 @@ class NetworkTuner:
         versions = list(distinct.values())
         if self._overlaps:
             versions += [
-                v.flagged(self._running, spaced=on) for v in versions for on in (True, False)
+                v.with_flags(self._running, spaced=on) for v in versions for on in (True, False)
             ]
         self._contest([version for version in dict.fromkeys(versions) if version != self.chosen])
 
@@ -197,23 +197,23 @@ class NetworkTuner:
 
     def _contest_spacing(self, task: Task) -> None:
         """A kernel can wait beside the one ahead only if neither is spaced, and both are small."""
-        following = dict(itertools.pairwise(self._launched()))
+        following = dict(itertools.pairwise(self._launched_calls()))
         finalists = self._tuner.finalists(task, _FINALISTS)
         for site in self._sites(task):
             own = frozenset(site)
             pairs = own | {following[n] for n in site if n in following}
             if not all(self.chosen.flags[n].spaced for n in site):
-                versions = [self.chosen.flagged(each, spaced=True) for each in {own, pairs}]
+                versions = [self.chosen.with_flags(each, spaced=True) for each in {own, pairs}]
             else:
-                versions = [self.chosen.flagged(each, spaced=False) for each in {own, pairs}]
+                versions = [self.chosen.with_flags(each, spaced=False) for each in {own, pairs}]
                 others = self._with_kernels(task, site, finalists)
-                versions += [version.flagged(pairs, spaced=False) for version in others]
+                versions += [version.with_flags(pairs, spaced=False) for version in others]
             self._contest(versions)
 
     def _sites(self, task: Task) -> list[list[int]]:
         """The calls that the task's kernels serve now, grouped by their neighbours."""
-        calls, launched, sites = self._program.calls, self._launched(), defaultdict(list)
-        for n in self._held(task):
+        calls, launched, sites = self._program.calls, self._launched_calls(), defaultdict(list)
+        for n in self._served_calls(task):
             place = launched.index(n)
             around = launched[max(place - 1, 0) : place + 2]
             sites[tuple(calls[other].definition for other in around)].append(n)
@@ -222,7 +222,7 @@ class NetworkTuner:
     def _neighbours(self, task: Task, trials: float) -> list[Candidate]:
         """Schedules one knob away from the incumbent. Those never tried get their trial now."""
         tuner = self._tuner
-        if task.key in tuner.unprepared or not (held := self._held(task)):
+        if task.key in tuner.unprepared or not (held := self._served_calls(task)):
             return []
         search, incumbent = tuner.searches[task.key], self.chosen.candidates[held[0]]
         near, first = incumbent.neighbours(), incumbent.neighbours(_NEIGHBOURLY)

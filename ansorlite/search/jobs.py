@@ -21,7 +21,7 @@ from ansorlite.plan.launching import PLAIN
 from ansorlite.plan.plan import Launch, Plan
 from ansorlite.plan.records import spread_of
 from ansorlite.runtime.archive import Package
-from ansorlite.runtime.build import cached
+from ansorlite.runtime.build import cached_binary
 from ansorlite.runtime.executables import Planned
 from ansorlite.runtime.machine import Machine, open_device
 from ansorlite.runtime.tensors import Array
@@ -66,7 +66,7 @@ class TaskJob:
     ) -> None:
         """Take the best that the log knows, without timing anything."""
         space = run.space(self.task.definition)
-        for candidate, record in run.database.measured(space):
+        for candidate, record in run.database.valid_records(space):
             if not run.settings.limits.excess(candidate.spec):
                 self.best, self.times_us = candidate, record.times_us if with_times else ()
                 return
@@ -122,7 +122,8 @@ class NetworkJob:
         when it is loaded."""
         plan = self.plan(run)
         found = {
-            x.spec.digest: run.binaries.get(x.spec.digest) or cached(x.spec, plan.target.arch)
+            x.spec.digest: run.binaries.get(x.spec.digest)
+            or cached_binary(x.spec, plan.target.arch)
             for x in plan.launches
         }
         return Planned(Package(plan, {digest: b for digest, b in found.items() if b}), machine)

@@ -113,14 +113,15 @@ class PredictingRunner(Runner):
                 search.evolve()
         known = self.run.database.verdicts(space.definition)
         fastest = (
-            candidate for candidate, _ in itertools.islice(self.run.database.measured(space), 1)
+            candidate
+            for candidate, _ in itertools.islice(self.run.database.valid_records(space), 1)
         )
         default = space.candidate()
         bar = self._predict(default)
         hopeful = (
-            candidate for candidate, time in search.ranked()[: _MOST_TRIED // 2] if time < bar
+            candidate for candidate, time in search.ranking()[: _MOST_TRIED // 2] if time < bar
         )
-        rest = (candidate for candidate, _ in search.ranked()[_MOST_TRIED // 2 :])
+        rest = (candidate for candidate, _ in search.ranking()[_MOST_TRIED // 2 :])
         ordered = itertools.islice(itertools.chain(fastest, hopeful, [default], rest), _MOST_TRIED)
         fitted = (self.run.within_limits(candidate) for candidate in ordered)
         return [c for c in fitted if not known or known.get(c.spec.digest, "ok") == "ok"]
@@ -143,7 +144,7 @@ class PredictingRunner(Runner):
             candidate, is_leader = run.within_limits(drawn), drawn in queue
             if not is_leader:
                 self._built.pop(candidate.spec.digest, None)
-            limits = None if is_leader else run.settings.limits.relaxed()
+            limits = None if is_leader else run.settings.limits.relax()
             outcome, last = self._try(candidate, bench, limits)
             if is_leader:
                 run.add_trial(

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 from rich.console import Console
 from rich.text import Text
 
-from ansorlite.errors import counted
+from ansorlite.errors import quantity
 
 if TYPE_CHECKING:
     from ansorlite.inspection.report import Status
@@ -56,7 +56,7 @@ def _sparing(write: Callable[[str], object], seconds: float) -> Listener:
 def _line(status: Status) -> str:
     line = f"{status.seconds:4.0f} s  {status.stage}"
     if status.trials:
-        line += f", {counted(status.trials, 'trial')}"
+        line += f", {quantity(status.trials, 'trial')}"
     if status.latency_us is not None:
         line += f", {status.latency_us:.1f} us {'measured' if status.measured else 'predicted'}"
     return line

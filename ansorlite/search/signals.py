@@ -30,7 +30,7 @@ def stoppable() -> Iterator[None]:
         yield
     except KeyboardInterrupt as error:
         stop = error if isinstance(error, Interrupted) else Interrupted()
-        stop.signal = received()
+        stop.signal = received_signal()
         raise stop from None
     finally:
         for number in taken:
@@ -39,7 +39,7 @@ def stoppable() -> Iterator[None]:
             _received.clear()
 
 
-def received() -> int:
+def received_signal() -> int:
     """The signal behind a KeyboardInterrupt."""
     return _received[0][0] if _received else signal.SIGINT
 

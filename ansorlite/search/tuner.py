@@ -103,7 +103,7 @@ class Tuner:
         At first the GPU's queue may grow long: its actor starts later than the compilers.
         """
         queue = _FIRST_QUEUE if self.started < _FIRST_QUEUE else _QUEUE
-        return self.workers.builders.room > -ROUND and self.workers.runners.unfinished < queue
+        return self.workers.builders.room > -ROUND and self.workers.gpu_workers.unfinished < queue
 
     def offer(self, trials: float) -> bool:
         """Start a round, if a task wants one. A small budget is not spent before results come."""
@@ -138,7 +138,7 @@ class Tuner:
         self.started += 1
         self._running[task.key] += 1
 
-        def ended(result: Measurement) -> None:
+        def on_result(result: Measurement) -> None:
             self._running[task.key] -= 1
             if result.outcome == UNPREPARED:
                 self.started -= 1
@@ -154,7 +154,12 @@ class Tuner:
 
         patience = _DEFAULT_PATIENCE if is_first else 1.0
         self.workers.trial(
-            task.definition, candidate.spec, ended, cold=self.cold, patience=patience, limits=limits
+            task.definition,
+            candidate.spec,
+            on_result,
+            cold=self.cold,
+            patience=patience,
+            limits=limits,
         )
 
     def give_up(self, task: Task, cause: str) -> None:
@@ -175,7 +180,7 @@ class Tuner:
         if not (failures := self._failures(task)):
             return
         space = self.searches[task.key].space
-        limits, last = self.workers.limits.relaxed(), [*failures.values()][-1]
+        limits, last = self.workers.limits.relax(), [*failures.values()][-1]
         causes = Counter(record.outcome for record in failures.values()).most_common()
         problem = (
             f"all {len(failures)} trials of {task.name} failed "
@@ -247,12 +252,12 @@ class Tuner:
 
     def binaries_of(self, specs: Iterable[KernelSpec], patience: float = 1.0) -> dict[str, Binary]:
         """By digest, of those that can be built. Any that are missing go ahead of the trials."""
-        workers, ended = self.workers, list[object]()
+        workers, results = self.workers, list[object]()
         wanted = {spec.digest: spec for spec in specs}
         missing = [spec for digest, spec in wanted.items() if digest not in workers.binaries]
         for spec in missing:
-            workers.build(spec, ended.append, patience, urgent=True)
-        self.wait(lambda: len(ended) == len(missing))
+            workers.build(spec, results.append, patience, urgent=True)
+        self.wait(lambda: len(results) == len(missing))
         return {digest: workers.binaries[digest] for digest in wanted if digest in workers.binaries}
 
     def guess(self, space: Space) -> Candidate:
@@ -262,7 +267,7 @@ class Tuner:
     def finalists(self, task: Task, count: int) -> list[Candidate]:
         """The fastest generated kernels, and the libraries that work."""
         space = self.searches[task.key].space
-        fastest = filter(self.allows, (c for c, _ in self.database.measured(space)))
+        fastest = filter(self.allows, (c for c, _ in self.database.valid_records(space)))
         libraries = (c for c, record in self.database.baselines(space) if record.outcome == "ok")
         return [*itertools.islice(fastest, count), *filter(self.allows, libraries)]
 

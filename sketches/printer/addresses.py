@@ -29,7 +29,7 @@ from ansorlite.plan.kernel import Argument
 from ansorlite.sketches.blocks import (
     Lane,
     Read,
-    Transfer,
+    TmaCopy,
     lanes_of,
 )
 from ansorlite.sketches.lowering import Lowered, lane_of
@@ -94,7 +94,7 @@ class AddressPrinter:
         argument = Argument(f"{tensor.name}_ptr", "tensor", tensor.dtype, self._slot(tensor))
         return self.arguments.setdefault(tensor.name, argument).name
 
-    def _window(self, transfer: Transfer) -> str:
+    def _descriptor(self, transfer: TmaCopy) -> str:
         tensor, key = transfer.tensor, (transfer.tensor.name, transfer.window)
         if key not in self.arguments:
             name = self.scopes.name(f"{tensor.name}_blocks")
@@ -206,7 +206,7 @@ class AddressPrinter:
             pointers = offset_by(pointers, read.offset)
         return self._filling(pointers, lanes).text
 
-    def _corner(self, transfer: Transfer) -> str:
+    def _corner(self, transfer: TmaCopy) -> str:
         texts = [self.index(start).text for start in transfer.corner]
         if self.index_type != "int32":
             texts = [f"tl.cast({text}, tl.int32)" for text in texts]

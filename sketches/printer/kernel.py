@@ -21,7 +21,7 @@ from ansorlite.sketches.blocks import (
     Loop,
     Read,
     Result,
-    Transfer,
+    TmaCopy,
     Write,
     lanes_of,
 )
@@ -100,7 +100,7 @@ class _Printer(ValuePrinter):
         reads = [
             node
             for node in walk(*(write.value for write in self.writes))
-            if isinstance(node, Read | Transfer) and node.tensor not in self.scratch
+            if isinstance(node, Read | TmaCopy) and node.tensor not in self.scratch
         ]
         early = [r for r in reads if self.nest.early_loads and self._is_outside_loops(r)]
         constants = [r for r in reads if _reads_only_constants(r)]
@@ -187,19 +187,19 @@ class _Printer(ValuePrinter):
         place = write.place
         lanes = lanes_of(place, write.value)
         stored = "uint8" if place.dtype == "bool" else place.dtype
-        value = self._converted(self.value(write.value), stored)
+        value = self._convert(self.value(write.value), stored)
         if self.nest.rounding.results and stored == "float32" and place.tensor not in self.scratch:
             whole = self._filling(value, lanes)
             value = Value(f"round_to_tf32({whole.text})", lanes, stored)
-        if isinstance(place, Transfer):
+        if isinstance(place, TmaCopy):
             block = self._filling(value, lanes).tight + ".T" * (place.lanes != lanes)
-            line = f"{self._window(place)}.store({self._corner(place)}, {block})"
+            line = f"{self._descriptor(place)}.store({self._corner(place)}, {block})"
         else:
             mask = "" if place.mask is TRUE else f", mask={self._mask(place.mask, lanes)}"
             line = f"tl.store({self._address(place, lanes)}, {value.over(lanes).text}{mask})"
         self.scopes.lines.append(line)
 
 
-def _reads_only_constants(read: Read | Transfer) -> bool:
+def _reads_only_constants(read: Read | TmaCopy) -> bool:
     """Whether neither the tensor nor the place that is read depends on the network's inputs."""
-    return all(node.tensor.constant for node in walk(read) if isinstance(node, Read | Transfer))
+    return all(node.tensor.constant for node in walk(read) if isinstance(node, Read | TmaCopy))

@@ -20,7 +20,7 @@ from ansorlite.sketches.blocks import (
     Read,
     Reported,
     Result,
-    Transfer,
+    TmaCopy,
     lanes_of,
 )
 from ansorlite.sketches.printer import spelling
@@ -53,27 +53,27 @@ class ValuePrinter(AddressPrinter):
         result: Value = self._once(node, make)
         return result
 
-    def _converted(self, value: Value, dtype: str) -> Value:
+    def _convert(self, value: Value, dtype: str) -> Value:
         if value.dtype == dtype:
             return value
         if dtype == "bool":
-            wide = self._converted(value, dtypes.in_registers(value.dtype))
+            wide = self._convert(value, dtypes.in_registers(value.dtype))
             return Value(f"{wide.tight} != 0", value.lanes, dtype, loose=True)
         if "bfloat16" in (value.dtype, dtype) and "float32" not in (value.dtype, dtype):
-            value = self._converted(value, "float32")
+            value = self._convert(value, "float32")
         name = spelling.type_name(dtype)
         text = f"{value.tight}.to({name})" if value.lanes else f"tl.cast({value.text}, {name})"
         return Value(text, value.lanes, dtype)
 
-    def _held(self, node: Expr) -> Value:
+    def _working_value(self, node: Expr) -> Value:
         """A value in the type that arithmetic uses."""
-        return self._converted(self.value(node), dtypes.in_registers(node.dtype))
+        return self._convert(self.value(node), dtypes.in_registers(node.dtype))
 
     def _compute(self, node: Expr) -> Value:
         lanes = lanes_of(node)
         match node:
             case Position(index):
-                return self._converted(self.index(index), "int64")
+                return self._convert(self.index(index), "int64")
             case NotNegative(index):
                 left, sign, right = inequality(index)
                 a, b = (self.index(side).over(lanes).text for side in (left, right))
@@ -87,9 +87,9 @@ class ValuePrinter(AddressPrinter):
                     options.append('cache_modifier=".cg"')
                 stored = "uint8" if tensor.dtype == "bool" else tensor.dtype
                 loaded = Value(f"tl.load({', '.join(options)})", lanes, stored)
-                return self._converted(loaded, tensor.dtype)
-            case Transfer():
-                text = f"{self._window(node)}.load({self._corner(node)})"
+                return self._convert(loaded, tensor.dtype)
+            case TmaCopy():
+                text = f"{self._descriptor(node)}.load({self._corner(node)})"
                 return Value(text + ".T" * (node.lanes != lanes), lanes, node.dtype)
             case Apply():
                 return self._apply(node, lanes)
@@ -112,13 +112,13 @@ class ValuePrinter(AddressPrinter):
     def _apply(self, node: Apply, lanes: tuple[Lane, ...]) -> Value:
         op, dtype = node.op, dtypes.in_registers(node.dtype)
         if op == "cast":
-            return self._converted(self.value(node.operands[0]), node.dtype)
+            return self._convert(self.value(node.operands[0]), node.dtype)
         if op == "bits":
-            held, name = self._held(node.operands[0]).text, spelling.type_name(dtype)
+            held, name = self._working_value(node.operands[0]).text, spelling.type_name(dtype)
             return Value(f"tl.cast({held}, {name}, bitcast=True)", lanes, dtype)
         inner = _plus_one(node)
         if inner is not None and dtype == "float32" and node not in self._decisive:
-            argument = self._held(inner.operands[0])
+            argument = self._working_value(inner.operands[0])
             return Value(f"one_plus_{inner.op}({argument.text})", lanes, dtype)
         given = node.operands[-1].dtype
         sign = INFIX.get(op)
@@ -133,7 +133,7 @@ class ValuePrinter(AddressPrinter):
                 bare = spelling.is_plain(part) and "libdevice" not in callee
                 if bare or (sign and is_small and op not in scalars.BITWISE):
                     return Value(spelling.literal(part))
-            return self._held(part).over(lanes)
+            return self._working_value(part).over(lanes)
 
         callee = "" if sign or op in ("neg", "not", "isnan") else spelling.function(op, given)
         if op in spelling.EXACT and dtype == "float32" and node in self._decisive:
@@ -159,16 +159,16 @@ class ValuePrinter(AddressPrinter):
 
     def _across(self, op: str, lane: Lane, inner: Expr) -> Value:
         lanes, dtype = lanes_of(inner, lane), dtypes.in_registers(inner.dtype)
-        block = self._filling(self._held(inner), lanes)
+        block = self._filling(self._working_value(inner), lanes)
         if dtypes.ITEMSIZE[dtype] < 4:
-            block = self._converted(block, "int32")
+            block = self._convert(block, "int32")
         dimension = lanes.index(lane)
         if op == "sum" or (op != "prod" and dtype not in dtypes.FLOATS):
             text = f"tl.{op}({block.text}, {dimension})"
         else:
             text = f"tl.reduce({block.text}, {dimension}, {spelling.COMBINERS[op]})"
         rest = tuple(other for other in lanes if other is not lane)
-        return self._converted(Value(text, rest, block.dtype), dtype)
+        return self._convert(Value(text, rest, block.dtype), dtype)
 
     def _dot(self, node: Dot) -> Value:
         rows, depth, columns = node.lanes
@@ -179,7 +179,7 @@ class ValuePrinter(AddressPrinter):
         if left.dtype == "float32":
             options.append(f'input_precision="{"tf32" if node.operand_type == "tf32" else "ieee"}"')
         text = f"tl.dot({', '.join(options)})"
-        is_bare_load = isinstance(node.left, Read | Transfer) and left == self.value(node.left)
+        is_bare_load = isinstance(node.left, Read | TmaCopy) and left == self.value(node.left)
         if isinstance(node.plus, Carried) and not is_bare_load and self._is_asynchronous(node):
             text = f"wait_for({text})"
         return Value(text, (rows, columns), "float32")
@@ -187,9 +187,9 @@ class ValuePrinter(AddressPrinter):
     def _operand(self, node: Expr, lanes: tuple[Lane, Lane], operand_type: str) -> Value:
         value = self.value(node)
         if operand_type != "tf32":
-            return self._filling(self._converted(value, operand_type), lanes)
-        is_rounded = isinstance(node, Read | Transfer) and node.tensor.name in self.lowered.rounded
-        wide = self._converted(value, "float32")
+            return self._filling(self._convert(value, operand_type), lanes)
+        is_rounded = isinstance(node, Read | TmaCopy) and node.tensor.name in self.lowered.rounded
+        wide = self._convert(value, "float32")
         if value.dtype == "float32" and not is_rounded:
             wide = Value(f"round_to_tf32({wide.text})", wide.lanes, wide.dtype)
         return self._filling(wide, lanes)
@@ -220,13 +220,13 @@ class ValuePrinter(AddressPrinter):
         with self._loop(loop.step, loop.stop, loop.first):
             self.scopes.known.update(zip(loop.carried, variables, strict=True))
             # A lone variable can be overwritten at once; several are all read first.
-            compute = self._compute if len(variables) == 1 else self._named
+            compute = self._compute if len(variables) == 1 else self._named_value
             updates = [compute(update) for update in loop.updates]
             for variable, update in zip(variables, updates, strict=True):
                 self.scopes.lines.append(f"{variable.text} = {update.text}")
         return variables
 
-    def _named(self, node: Expr) -> Value:
+    def _named_value(self, node: Expr) -> Value:
         return self.scopes.assign(_role(node), self.value(node))
 
 
@@ -242,7 +242,7 @@ def _plus_one(node: Apply) -> Apply | None:
 
 def _role(node: Expr) -> str:
     match node:
-        case Read(tensor) | Transfer(tensor):
+        case Read(tensor) | TmaCopy(tensor):
             return tensor.name
         case Across(op):
             return f"{op}_of_row"

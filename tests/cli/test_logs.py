@@ -86,7 +86,7 @@ def test_a_rewritten_log_gives_the_same_first_choice(log, tmp_path, command):
         }
         assert failures.items() <= Database(space.target, after).verdicts(DEFINITION).items()
         picks = [
-            next((c.spec.digest for c, _ in Database(space.target, x).measured(space)), None)
+            next((c.spec.digest for c, _ in Database(space.target, x).valid_records(space)), None)
             for x in (before, after)
         ]
         assert picks[0] == picks[1]

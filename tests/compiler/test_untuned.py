@@ -31,8 +31,8 @@ def test_the_first_choice_is_predicted_to_beat_a_thousand_draws_or_nearly():
         space = Space(task.definition, H100)
         chosen = first_choice(model, Database(space.target), space)
         assert chosen.schedule == first_choice(model, Database(space.target), space).schedule
-        rivals = [chosen, space.candidate(), *(space.sample(random) for _ in range(1000))]
-        own, default, *drawn = model.costs([describe(rival.nest) for rival in rivals])
+        others = [chosen, space.candidate(), *(space.sample(random) for _ in range(1000))]
+        own, default, *drawn = model.costs([describe(other.nest) for other in others])
         assert own <= min(default, 1.03 * np.min(drawn))
 
 

@@ -129,9 +129,11 @@ def test_the_shipped_model_fits_todays_features_and_has_seen_nothing_held_out():
     assert MEASUREMENTS.stat().st_size < 10**7
     sample = [example for example in examples_of(records[::60])[0] if example.latency_us]
     rows, logs = np.stack([e.row for e in sample]), np.log([e.latency_us for e in sample])
-    errors = (np.median(abs(f(rows) - logs)) for f in (trained.shipped().predict_logs, estimates))
+    errors = (
+        np.median(abs(f(rows) - logs)) for f in (trained.shipped_model().predict_logs, estimates)
+    )
     assert 3 * next(errors) < next(errors)
-    assert trained.shipped().risks(rows).mean() < 0.01
+    assert trained.shipped_model().risks(rows).mean() < 0.01
 
 
 def test_the_held_out_tasks_are_the_ones_that_were_named():

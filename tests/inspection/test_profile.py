@@ -13,9 +13,9 @@ from typer.testing import CliRunner
 import ansorlite as al
 from ansorlite.cli.main import app
 from ansorlite.compiler.assembly import build_package
-from ansorlite.inspection.profile import timed
+from ansorlite.inspection.profile import timed_profile
 from ansorlite.measure import timeline
-from ansorlite.plan.tracks import Slot, assign
+from ansorlite.plan.graph_branches import Slot, assign
 from ansorlite.runtime.machine import machine_for
 from ansorlite.sketches.space import Space
 from support.building import model_from, plan_of, program_of, spaces_of
@@ -98,7 +98,9 @@ def model(tmp_path_factory):
 def made_up_profile(model, latency):
     package = model.executable.package
     looks = [(*x.spec.grid, 32 * x.spec.warps) for x in package.plan.launches]
-    return timed(package, [latency - 1, latency, latency + 1], trace([(0, 4), (1, 6)], looks, 8))
+    return timed_profile(
+        package, [latency - 1, latency, latency + 1], trace([(0, 4), (1, 6)], looks, 8)
+    )
 
 
 def test_rates_and_shares_follow_from_the_work_and_the_events(model):
@@ -114,7 +116,7 @@ def test_rates_and_shares_follow_from_the_work_and_the_events(model):
     slower = made_up_profile(model, 7)
     assert (slower.accounted_us, "more than 5%" in slower._summary()) == (8, True)
     with pytest.raises(al.Error, match="saw no whole run"):
-        timed(model.executable.package, [8], [])
+        timed_profile(model.executable.package, [8], [])
 
 
 def test_overlapping_launches_get_their_own_lines_in_a_trace(model):

@@ -95,7 +95,9 @@ def test_tensors_are_found_in_any_layout_and_inside_others(number, monkeypatch):
 
 
 def test_a_fault_that_only_a_whole_run_has_is_not_blamed_on_a_tensor(monkeypatch):
-    monkeypatch.setattr("ansorlite.plan.plan.placed", lambda blocks: dict.fromkeys(blocks, 0))
+    monkeypatch.setattr(
+        "ansorlite.plan.plan.assign_offsets", lambda blocks: dict.fromkeys(blocks, 0)
+    )
     body = "a = MatMul(x, u); b = MatMul(a, u); c = MatMul(b, u); y = Add(a, c)"
     verdict = examined(model_of(body, X, "y", {"u": normal(32, 32)}))
     assert (verdict.agrees, verdict.first) == (False, None)

@@ -51,7 +51,7 @@ class Nodes:
 @pytest.fixture
 def nodes(monkeypatch):
     monkeypatch.setenv("PYTHONPATH", python_path())
-    monkeypatch.setattr("ansorlite.measure.workers.Runner", stand_ins.PretendRunner)
+    monkeypatch.setattr("ansorlite.measure.workers.GpuWorker", stand_ins.PretendGpuWorker)
     made = Nodes()
     yield made
     made.cluster.shutdown()

@@ -41,7 +41,7 @@ def test_one_wrong_or_unwritten_element_is_caught():
         wrong = right.clone()
         wrong[5, 7] = fault
         assert "1 of 4096 elements" in oracle.complaint([wrong])
-    assert "4096 of 4096" in oracle.complaint(oracle.poisoned())
+    assert "4096 of 4096" in oracle.complaint(oracle.poisoned_outputs())
 
 
 def test_one_dropped_term_of_a_long_sum_is_caught():
@@ -113,5 +113,5 @@ def test_a_tensor_that_is_judged_in_pieces_is_judged_the_same(monkeypatch):
     y[5, 7] += 1
     y[19, 29] += 1
     assert pieces.complaint([y]).startswith("2 of 600 elements of output 0 are wrong; element 157")
-    assert pieces.complaint(pieces.poisoned()).startswith("600 of 600")
+    assert pieces.complaint(pieces.poisoned_outputs()).startswith("600 of 600")
     torch.testing.assert_close(pieces._expected[0].tolerance, whole._expected[0].tolerance)

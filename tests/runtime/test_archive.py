@@ -43,8 +43,8 @@ def test_a_mutated_manifest_loads_or_is_refused(name, tmp_path):
     random, refused = Random(0), 0
     for _ in range(400):
         manifest = json.loads(members["manifest.json"])
-        holder, key = random.choice(list(places(manifest)))
-        holder[key] = random.choice([None, -1, 0, 2**70, "", "../x", "#999", [], {}, [[]], 1.5])
+        parent, key = random.choice(list(places(manifest)))
+        parent[key] = random.choice([None, -1, 0, 2**70, "", "../x", "#999", [], {}, [[]], 1.5])
         with zipfile.ZipFile(tmp_path / "m.ansor", "w") as archive:
             for member, content in (members | {"manifest.json": json.dumps(manifest)}).items():
                 archive.writestr(member, content)

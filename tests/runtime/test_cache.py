@@ -5,7 +5,7 @@ from triton import knobs
 
 import ansorlite as al
 from ansorlite.runtime import cache
-from ansorlite.runtime.build import build, cached, compile_with_triton
+from ansorlite.runtime.build import build, cached_binary, compile_with_triton
 from support.graphs import model_of, normal
 
 
@@ -48,7 +48,7 @@ def test_a_build_under_other_settings_is_tritons_own_and_is_kept_apart(
     with monkeypatch.context() as patch:
         patch.setenv(name, value)
         assert build(spec, 90).cubin == compile_with_triton(spec, 90).asm["cubin"] != usual
-    assert cached(spec, 90).cubin == usual
+    assert cached_binary(spec, 90).cubin == usual
 
 
 def test_which_settings_share_an_entry(monkeypatch, tmp_path):

@@ -9,7 +9,7 @@ import ansorlite as al
 from ansorlite.cost_model.examples import describe
 from ansorlite.cost_model.model import CostModel
 from ansorlite.plan.target import TARGETS
-from ansorlite.search.evolution import Evolution, crossed, mutated
+from ansorlite.search.evolution import Evolution, crossover, mutate
 from ansorlite.sketches.space import Space
 
 SPACE = Space(al.tasks.matmul(1024, 1024, 1024).definition, TARGETS["h100"])
@@ -75,9 +75,9 @@ def test_a_mutant_is_near_its_parent_and_a_cross_takes_from_both():
     random = Random(0)
     first, second = SPACE.sample(random), SPACE.sample(random)
     for _ in range(30):
-        changed = set(mutated(first, random).answers) - set(first.schedule.answers)
+        changed = set(mutate(first, random).answers) - set(first.schedule.answers)
         assert 1 <= len(changed) <= 3
-    children = {crossed(first.schedule, second.schedule, random) for _ in range(30)}
+    children = {crossover(first.schedule, second.schedule, random) for _ in range(30)}
     assert all(
         set(c.answers) <= {*first.schedule.answers, *second.schedule.answers} for c in children
     )

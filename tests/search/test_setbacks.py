@@ -106,7 +106,7 @@ def test_ctrl_c_inside_the_network_keeps_what_was_chosen_there(pretending):
 
     def time_networks(self, versions, binaries, rounds):
         finals.extend([versions] * (rounds > 3))
-        return stand_ins.PretendRunner.time_networks(self, versions, binaries, rounds)
+        return stand_ins.PretendGpuWorker.time_networks(self, versions, binaries, rounds)
 
     options = pretending(time_networks=time_networks) | {"precision": "fp16"}
 

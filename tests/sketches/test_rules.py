@@ -171,7 +171,7 @@ def test_a_convolution_loads_sixteen_bytes_at_a_time(channels):
     assert not re.search(r"ld\.global\.b16", text)
 
 
-def test_descriptors_move_operands_and_results_with_the_copy_engine():
+def test_descriptors_move_operands_and_results_with_tma():
     spec = kernel(al.tasks.matmul(200, 256, 264), descriptors="all", split=1)
     assert "tl.load" not in body(spec)
     assert "tl.store" not in body(spec)

@@ -1,4 +1,4 @@
-"""A runner for machines without a GPU, so that the tuning loop itself can be tested anywhere."""
+"""A GPU worker for machines without a GPU, so that the tuning loop can be tested anywhere."""
 
 import zlib
 from concurrent.futures import Future
@@ -20,7 +20,7 @@ def made_up_us(spec):
     return 2.0 + spec.warps / 8 + zlib.crc32(spec.digest.encode()) % 1000 / 1000
 
 
-class PretendRunner:
+class PretendGpuWorker:
     def __init__(self, wanted):
         self.wanted = wanted
 
@@ -70,7 +70,7 @@ def in_network_us(spec):
 
 
 def pretend_to_have_a_gpu(monkeypatch):
-    monkeypatch.setattr("ansorlite.measure.workers.Runner", PretendRunner)
+    monkeypatch.setattr("ansorlite.measure.workers.GpuWorker", PretendGpuWorker)
     monkeypatch.setattr("ansorlite.runtime.machine.Machine.has_gpu", True)
     monkeypatch.setattr("ansorlite.runtime.machine.Machine.gpus", lambda *_: [0])
 
@@ -129,15 +129,17 @@ class PretendBuilder:
 
     def build(self, spec, arch, limits):
         if limits.build_timeout < 1:
-            return Failure("timeout", f"pretended {limits.cited('build_timeout')}")
+            return Failure("timeout", f"pretended {limits.citation('build_timeout')}")
         return Binary(b"pretended", arch, toolchain(), 32 * spec.warps, 0, 32, 0)
 
 
 def pretend_everything(monkeypatch, **methods):
-    """No Ray, no compiler and no GPU. `methods` take the place of the runner's."""
+    """No Ray, no compiler and no GPU. `methods` take the place of the GPU worker's."""
     pretend_to_have_a_gpu(monkeypatch)
     own = {"start": lambda self: setattr(self, "card", TARGETS["h100"]), **methods}
-    monkeypatch.setattr("ansorlite.measure.workers.Runner", type("Runner", (PretendRunner,), own))
+    monkeypatch.setattr(
+        "ansorlite.measure.workers.GpuWorker", type("GpuWorker", (PretendGpuWorker,), own)
+    )
     monkeypatch.setattr("ansorlite.measure.workers.Builder", PretendBuilder)
     monkeypatch.setattr("ansorlite.measure.workers.ray_session", lambda _: nullcontext(InlineRay()))
     monkeypatch.setattr("ansorlite.measure.workers.on_node", lambda actor, _: actor)

@@ -250,7 +250,7 @@ def gated_matmuls():
 @_entry
 def norm_into_matmul():
     x, w = half(20, 72), half(72, 30, weight=True)
-    y = products.matmul(reductions.standardised(x, [1], 1e-5)[0], w)
+    y = products.matmul(reductions.standardise(x, [1], 1e-5)[0], w)
     return [x, w], y, lambda x, w: F.layer_norm(x, (72,)) @ w
 
 

@@ -14,7 +14,7 @@ from ansorlite.frontend.source import dtype_of
 from ansorlite.ir import dtypes, scalars
 from ansorlite.ir.define import equal, erf, exp, maximum, minimum, sigmoid, tanh, where
 from ansorlite.ir.expr import TRUE, Const, Expr, apply, cast, const
-from ansorlite.ir.tensor import Tensor, balanced, compute, elementwise, few
+from ansorlite.ir.tensor import Tensor, compute, elementwise, few, fold_by_halves
 
 _LARGEST = dtypes.limits("float32")[1]
 _ONE_OPERATION = {
@@ -61,10 +61,10 @@ def _variadic(combine: Callable[[Expr, Expr], Expr], averages: bool, *xs: Tensor
     dtype = xs[0].dtype
 
     def part(*x: Expr) -> Expr:
-        return cast(balanced(combine, x), dtypes.in_registers(dtype))
+        return cast(fold_by_halves(combine, x), dtypes.in_registers(dtype))
 
     def whole(*x: Expr) -> Expr:
-        total = balanced(combine, x)
+        total = fold_by_halves(combine, x)
         return cast(total / len(xs) if averages else total, dtype)
 
     return elementwise(whole, *few(xs, partial(elementwise, part)))

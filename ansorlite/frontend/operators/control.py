@@ -8,13 +8,13 @@ from collections.abc import Sequence
 import numpy as np
 
 from ansorlite.errors import Error, Unsupported
-from ansorlite.frontend.folding import folded, integers, is_known, value_of
-from ansorlite.frontend.limits import paced
-from ansorlite.frontend.operators.shapes import moved, static
-from ansorlite.frontend.passes import stacked
+from ansorlite.frontend.folding import fold_constant, integers, is_known, value_of
+from ansorlite.frontend.limits import limit_steps
+from ansorlite.frontend.operators.shapes import move_dim, static
+from ansorlite.frontend.passes import stack
 from ansorlite.frontend.registry import Body, lowers
 from ansorlite.ir.expr import const
-from ansorlite.ir.tensor import Tensor, compute, constant, kept, parameter
+from ansorlite.ir.tensor import Tensor, compute, constant, materialize, parameter
 
 #: Each step is at least one launch.
 MOST_STEPS = 4096
@@ -28,22 +28,24 @@ def check_steps(count: int) -> None:
 def step_of(x: Tensor, number: int) -> Tensor:
     """One slice along the first dimension, read so that all steps can share their kernels."""
     at = number if is_known(x) else parameter(number)
-    return folded(compute(x.shape[1:], lambda *i: x[(at, *i)]))
+    return fold_constant(compute(x.shape[1:], lambda *i: x[(at, *i)]))
 
 
-def _stored(results: Sequence[Tensor], given: Sequence[Tensor]) -> list[Tensor]:
+def _store_results(results: Sequence[Tensor], given: Sequence[Tensor]) -> list[Tensor]:
     """A step's results, kept apart from the next step. What it only passes on stays as it is."""
-    stored = {y: y if y in set(given) or is_known(y) else kept(y) for y in dict.fromkeys(results)}
+    stored = {
+        y: y if y in set(given) or is_known(y) else materialize(y) for y in dict.fromkeys(results)
+    }
     return [stored[y] for y in results]
 
 
-def _collected(steps: Sequence[Sequence[Tensor]], count: int) -> list[Tensor]:
+def _stack_steps(steps: Sequence[Sequence[Tensor]], count: int) -> list[Tensor]:
     """What the steps gave, stacked. A loop of no steps is given one, for the shapes alone."""
     columns = list(zip(*steps, strict=True))
     if any(len({(y.shape, y.dtype) for y in column}) > 1 for column in columns):
         raise Error("an output that is collected changes its shape or type from step to step")
     if count:
-        return [stacked(column) for column in columns]
+        return [stack(column) for column in columns]
     return [_zeros([0, *static(y)], y.dtype) for y in steps[0]]
 
 
@@ -65,7 +67,7 @@ def loop(
     steps: list[list[Tensor]] = []
     if condition is None:
         check_steps(limit)
-    for number in paced(limit) if limit <= MOST_STEPS and is_known(going) else range(limit):
+    for number in limit_steps(limit) if limit <= MOST_STEPS and is_known(going) else range(limit):
         so_far = [*states, *itertools.chain(*steps)] if not is_known(going) else ()
         if not value_of(going, "the condition", so_far).item():
             if condition is None:  # The specification goes on, and the usual runtimes stop.
@@ -73,13 +75,13 @@ def loop(
             break
         check_steps(number + 1)
         going, *results = body(constant(np.array(number, np.int64)), going, *states)
-        results = _stored(results, states)
+        results = _store_results(results, states)
         states = results[: len(states)]
         steps.append(results[len(states) :])
     count = len(steps)
     if not steps and outputs > len(states):
         steps.append(body(constant(np.array(0, np.int64)), going, *states)[1 + len(states) :])
-    return states + (_collected(steps, count) if steps else [])
+    return states + (_stack_steps(steps, count) if steps else [])
 
 
 @lowers("Scan", since=9)
@@ -96,26 +98,28 @@ def scan(
     axes, backwards = (
         each or [0] * len(given) for each in (scan_input_axes, scan_input_directions)
     )
-    sequences = [moved(x, axis, 0) for x, axis in zip(given, axes, strict=True)]
+    sequences = [move_dim(x, axis, 0) for x, axis in zip(given, axes, strict=True)]
     (count,) = {static(x)[0] for x in sequences}
     check_steps(count)
     steps = []
-    for number in paced(count):
+    for number in limit_steps(count):
         places = (count - 1 - number if back else number for back in backwards)
         slices = [step_of(x, place) for x, place in zip(sequences, places, strict=True)]
-        results = _stored(body(*states, *slices), states)
+        results = _store_results(body(*states, *slices), states)
         states = results[: len(states)]
         steps.append(results[len(states) :])
     if not steps:
         steps.append(
             body(*states, *(_zeros(static(x)[1:], x.dtype) for x in sequences))[len(states) :]
         )
-    collected = _collected(steps, count)
+    collected = _stack_steps(steps, count)
     axes, backwards = (
         each or [0] * len(collected) for each in (scan_output_axes, scan_output_directions)
     )
     return states + [
-        moved(compute(y.shape, lambda n, *i, y=y: y[(count - 1 - n, *i)]) if back else y, 0, axis)
+        move_dim(
+            compute(y.shape, lambda n, *i, y=y: y[(count - 1 - n, *i)]) if back else y, 0, axis
+        )
         for y, axis, back in zip(collected, axes, backwards, strict=True)
     ]
 
@@ -142,4 +146,4 @@ def scan_in_batches(
         )
         for n in range(batch)
     ]
-    return _collected(runs, batch)
+    return _stack_steps(runs, batch)

@@ -14,14 +14,14 @@ from ansorlite.frontend.operators.products import (
     matmul,
     merged_heads,
     split_heads,
-    swapped,
+    transpose_matrices,
 )
 from ansorlite.frontend.operators.reductions import group_norm, layer_norm, rms_norm
-from ansorlite.frontend.operators.shapes import concat, moved, scalar, split, static
+from ansorlite.frontend.operators.shapes import concat, move_dim, scalar, split, static
 from ansorlite.frontend.operators.windows import conv
-from ansorlite.frontend.passes import stacked
+from ansorlite.frontend.passes import stack
 from ansorlite.frontend.registry import lowers
-from ansorlite.frontend.sizes import fixed
+from ansorlite.frontend.sizes import static_sizes
 from ansorlite.ir import dtypes
 from ansorlite.ir.define import equal, where
 from ansorlite.ir.expr import Expr, apply, const, less, position
@@ -79,13 +79,16 @@ def scaled_matmul(
     transBatchA: int = 0,  # noqa: N803
     transBatchB: int = 0,  # noqa: N803
 ) -> Tensor:
-    a, b = moved(a, 0, -2) if transBatchA else a, moved(b, 0, -2) if transBatchB else b
-    return matmul(swapped(a) if transA else a, swapped(b) if transB else b) * alpha
+    a, b = move_dim(a, 0, -2) if transBatchA else a, move_dim(b, 0, -2) if transBatchB else b
+    return (
+        matmul(transpose_matrices(a) if transA else a, transpose_matrices(b) if transB else b)
+        * alpha
+    )
 
 
 @lowers("com.microsoft.NhwcConv", passing_to=conv)
 def channels_last_conv(x: Tensor, w: Tensor, bias: Maybe = None, **window: Any) -> Tensor:
-    return moved(conv(moved(x, -1, 1), moved(w, -1, 1), bias, **window), 1, -1)
+    return move_dim(conv(move_dim(x, -1, 1), move_dim(w, -1, 1), bias, **window), 1, -1)
 
 
 @lowers("com.microsoft.GroupNorm")
@@ -100,8 +103,8 @@ def activated_group_norm(
     epsilon: float = 1e-5,
 ) -> Tensor:
     channels = -1 if channels_last else 1
-    y = group_norm(moved(x, channels, 1), gain, bias, num_groups=groups, epsilon=epsilon)
-    return moved(swish(y) if activation else y, 1, channels).astype(x.dtype)
+    y = group_norm(move_dim(x, channels, 1), gain, bias, num_groups=groups, epsilon=epsilon)
+    return move_dim(swish(y) if activation else y, 1, channels).astype(x.dtype)
 
 
 lowers("SimplifiedLayerNormalization")(rms_norm)
@@ -180,7 +183,7 @@ def rotary_embedding(
     if is_packed_batching or scale != 1:
         raise Unsupported("packed batches and scales are not supported")
     half = rotary_embedding_dim // 2 or static(cosines)[1]
-    heads = split_heads(x, num_heads or fixed(x.shape[-1:])[0] // (2 * half))
+    heads = split_heads(x, num_heads or static_sizes(x.shape[-1:])[0] // (2 * half))
     if not rotary_embedding_dim and heads.shape[3] != 2 * half:
         raise Error(f"the tables {cosines!r} do not fit heads of {heads.shape[3]}")
     cosines, sines = (_rows_of(table, half) for table in (cosines, sines))
@@ -225,7 +228,7 @@ def _masked_attention(
     scale: float = 0.0,
     unidirectional: int = 0,
 ) -> Tensor:
-    (batch, heads, length), (depth,), keys = q.shape[:3], fixed(q.shape[3:]), k.shape[2]
+    (batch, heads, length), (depth,), keys = q.shape[:3], static_sizes(q.shape[3:]), k.shape[2]
     visible = None if mask is None else _visible(mask, batch, length, keys)
     if bias is not None:
         check_broadcasts(bias, (batch, heads, length, keys))
@@ -270,7 +273,7 @@ def projected_attention(
     if past is not None:
         keys, values = (half.reshape(past.shape[1:]) for half in split(past, outputs=2))
         k, v = concat(keys, k, axis=2), concat(values, v, axis=2)
-    present = stacked([k, v]) if k.shape == v.shape else None
+    present = stack([k, v]) if k.shape == v.shape else None
     return _masked_attention(q, k, v, mask, score_bias, **options), present
 
 

@@ -9,9 +9,9 @@ import numpy as np
 
 from ansorlite.errors import Error
 from ansorlite.frontend.folding import integers, is_known, value_of
-from ansorlite.frontend.operators.shapes import replaced
+from ansorlite.frontend.operators.shapes import with_index
 from ansorlite.frontend.registry import lowers
-from ansorlite.frontend.sizes import fixed, is_less
+from ansorlite.frontend.sizes import is_less, static_sizes
 from ansorlite.ir import dtypes
 from ansorlite.ir.checks import bounds_check
 from ansorlite.ir.define import equal
@@ -64,12 +64,12 @@ def gather_elements(x: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
     sizes = enumerate(zip(indices.shape, x.shape, strict=True))
     if any(is_less(extent, wanted) for other, (wanted, extent) in sizes if other != dim):
         raise Error(f"indices of the shape {list(indices.shape)} do not fit in {list(x.shape)}")
-    return compute(indices.shape, lambda *i: look_up(x, replaced(i, dim, indices[i])))
+    return compute(indices.shape, lambda *i: look_up(x, with_index(i, dim, indices[i])))
 
 
 @lowers("GatherND")
 def gather_nd(x: Tensor, indices: Tensor, *, batch_dims: int = 0) -> Tensor:
-    (depth,), end = fixed(indices.shape[-1:]), indices.rank - 1
+    (depth,), end = static_sizes(indices.shape[-1:]), indices.rank - 1
     check_known(indices, x.shape[batch_dims:][:depth])
 
     def element(*i: Ix) -> Expr:
@@ -111,6 +111,6 @@ def reverse_sequence(
     def element(*i: Ix) -> Expr:
         length, time = lengths[i[batch_axis]], position(i[time_axis])
         source = apply("where", time < length, length - 1 - time, time)
-        return look_up(x, replaced(i, time_axis, source))
+        return look_up(x, with_index(i, time_axis, source))
 
     return compute(x.shape, element)

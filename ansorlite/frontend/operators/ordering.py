@@ -10,32 +10,32 @@ from ansorlite.frontend.folding import integers
 from ansorlite.frontend.operators.shapes import (
     at_or,
     flatten,
-    moved,
+    move_dim,
     strided_slice,
 )
-from ansorlite.frontend.passes import doubled, running, sorting_order
+from ansorlite.frontend.passes import running, scan_by_doubling, sorting_order
 from ansorlite.frontend.registry import lowers
 from ansorlite.frontend.sizes import is_equal, is_less
 from ansorlite.ir import dtypes, scalars
 from ansorlite.ir.define import equal, exp, isnan, maximum
 from ansorlite.ir.expr import Expr, apply, cast, const, position
 from ansorlite.ir.index import Ix
-from ansorlite.ir.tensor import Tensor, compute, kept
+from ansorlite.ir.tensor import Tensor, compute, materialize
 
 
 def _cumulative(op: str) -> Callable[..., Tensor]:
     def lowering(x: Tensor, axis: Tensor, *, exclusive: int = 0, reverse: int = 0) -> Tensor:
         (dim,) = integers(axis, "the axis")
 
-        def turned(rows: Tensor) -> Tensor:
+        def flip_if_reverse(rows: Tensor) -> Tensor:
             return strided_slice(rows, [-1], [-(2**63)], [-1], [-1]) if reverse else rows
 
-        totals = running(op, turned(moved(x, dim, -1)))
+        totals = running(op, flip_if_reverse(move_dim(x, dim, -1)))
         nothing = const(scalars.identity(op, totals.dtype), totals.dtype)
         shifted = compute(
             totals.shape, lambda *i: at_or(totals, [*i[:-1], i[-1] - bool(exclusive)], nothing)
         )
-        return moved(turned(shifted), -1, dim).astype(x.dtype)
+        return move_dim(flip_if_reverse(shifted), -1, dim).astype(x.dtype)
 
     return lowering
 
@@ -50,16 +50,19 @@ def log_cumulative_sum_exp(x: Tensor, *, axis: int = 0) -> Tensor:
         peak = maximum(a, b)
         return apply("where", abs(peak) < math.inf, peak + apply("log1p", exp(-abs(a - b))), peak)
 
-    rows = moved(x, axis, -1).astype(dtypes.in_registers(x.dtype))
-    return moved(doubled(rows, join), -1, axis).astype(x.dtype)
+    rows = move_dim(x, axis, -1).astype(dtypes.in_registers(x.dtype))
+    return move_dim(scan_by_doubling(rows, join), -1, axis).astype(x.dtype)
 
 
 def place_of(op: str, x: Tensor, axis: int, keepdims: bool, last: bool = False) -> Tensor:
     """Where the maximum or the minimum first, or last, occurs. As in NumPy, a NaN wins."""
-    x, dim = kept(x), x.dim(axis)  # Both passes must see the very same numbers, never narrowed.
+    x, dim = (
+        materialize(x),
+        x.dim(axis),
+    )  # Both passes must see the very same numbers, never narrowed.
     if is_equal(x.shape[dim], 0):
         raise Error("an empty axis has no extreme")
-    extremes = kept(x.reduce(op, dim, keepdims=True))
+    extremes = materialize(x.reduce(op, dim, keepdims=True))
 
     def candidate(*i: Ix) -> Expr:
         hit = equal(x[i], extremes.broadcast_at(i))
@@ -104,10 +107,10 @@ def top_k(
     (count,), dim = [k] if isinstance(k, int) else integers(k, "k"), x.dim(axis)
     if count < 0 or is_less(x.shape[dim], count):
         raise Error(f"there are no top {count} of {x.shape[dim]} elements")
-    rows = kept(moved(x, dim, -1))
+    rows = materialize(move_dim(x, dim, -1))
     if count == 1 and largest:
-        order = kept(place_of("max", rows, -1, keepdims=True))
+        order = materialize(place_of("max", rows, -1, keepdims=True))
     else:
         order = strided_slice(sorting_order(rows, bool(largest)), [0], [count], [-1])
     values = compute(order.shape, lambda *i: rows[(*i[:-1], order[i])])
-    return moved(values, -1, dim), moved(order, -1, dim)
+    return move_dim(values, -1, dim), move_dim(order, -1, dim)

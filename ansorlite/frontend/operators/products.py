@@ -8,15 +8,15 @@ from collections.abc import Callable, Mapping, Sequence
 
 from ansorlite.errors import Error, Unsupported
 from ansorlite.frontend.operators.indexing import look_up
-from ansorlite.frontend.operators.shapes import at_or, concat, moved
+from ansorlite.frontend.operators.shapes import at_or, concat, move_dim
 from ansorlite.frontend.registry import lowers
-from ansorlite.frontend.sizes import fixed, is_equal, is_less
+from ansorlite.frontend.sizes import is_equal, is_less, static_sizes
 from ansorlite.ir import dtypes
 from ansorlite.ir.define import equal, exp, tanh, where
 from ansorlite.ir.expr import Expr, apply, const, position
 from ansorlite.ir.index import Ix
 from ansorlite.ir.structure import multiply
-from ansorlite.ir.tensor import Tensor, broadcast_shape, compute, elementwise, kept, sum_over
+from ansorlite.ir.tensor import Tensor, broadcast_shape, compute, elementwise, materialize, sum_over
 
 _MOST_FACTORS = 32  # In one stage of an einsum.
 
@@ -41,17 +41,17 @@ def einsum(*xs: Tensor, equation: str) -> Tensor:
     output = letters(result, len(dots)) if arrow else dots + once
     factors = list(zip(xs, terms, strict=True))
     if len(factors) <= _MOST_FACTORS:
-        return _contracted(factors, output, extents)
+        return _contract(factors, output, extents)
     while len(factors) > _MOST_FACTORS:  # Partial products are stored wide, as they may overflow.
         first, rest = factors[:_MOST_FACTORS], factors[_MOST_FACTORS:]
         later = set(output).union(*(term for _, term in rest))
         shared = sorted(later & {letter for _, term in first for letter in term})
-        partial = _contracted(first, shared, extents).astype(dtypes.in_registers(xs[0].dtype))
-        factors = [*rest, (kept(partial), shared)]
-    return _contracted(factors, output, extents).astype(xs[0].dtype)
+        partial = _contract(first, shared, extents).astype(dtypes.in_registers(xs[0].dtype))
+        factors = [*rest, (materialize(partial), shared)]
+    return _contract(factors, output, extents).astype(xs[0].dtype)
 
 
-def _contracted(
+def _contract(
     factors: Sequence[tuple[Tensor, list[str]]], output: list[str], extents: Mapping[str, Ix]
 ) -> Tensor:
     """The product of tensors with these letters, summed over those that the output lacks."""
@@ -77,9 +77,9 @@ def matmul(a: Tensor, b: Tensor) -> Tensor:
     return einsum(a, b, equation=f"...{m}k,...k{n}->...{m}{n}")
 
 
-def swapped(x: Tensor) -> Tensor:
+def transpose_matrices(x: Tensor) -> Tensor:
     """Each matrix transposed. A vector stays as it is."""
-    return moved(x, -1, -2) if x.rank > 1 else x
+    return move_dim(x, -1, -2) if x.rank > 1 else x
 
 
 @lowers("Gemm")
@@ -93,7 +93,7 @@ def gemm(
     transA: int = 0,  # noqa: N803
     transB: int = 0,  # noqa: N803
 ) -> Tensor:
-    y = matmul(swapped(a) if transA else a, b.transpose(1, 0) if transB else b)
+    y = matmul(transpose_matrices(a) if transA else a, b.transpose(1, 0) if transB else b)
     scales = [int(scale) if scale == int(scale) else scale for scale in (alpha, beta)]
     if c is None or beta == 0:
         return (y if alpha == 1 else y * scales[0]).astype(a.dtype)
@@ -110,7 +110,7 @@ def grouped_matmul(
     transB: int = 0,  # noqa: N803
 ) -> Tensor:
     """Each row reads its own matrix in place; ONNX's definition would first copy them all."""
-    w = swapped(weights) if transB else weights
+    w = transpose_matrices(weights) if transB else weights
     if x.shape != (groups.shape[0], w.shape[1]) or (
         bias is not None and bias.shape != w.shape[::2]
     ):
@@ -166,7 +166,7 @@ def check_broadcasts(x: Tensor, shape: tuple[Ix, ...]) -> None:
         raise Error(f"{x!r} does not broadcast to {list(shape)}")
 
 
-def _lengthened(mask: Tensor, length: Ix) -> Tensor:
+def _pad_mask(mask: Tensor, length: Ix) -> Tensor:
     """A mask that is shorter than the keys hides the rest."""
     if mask.shape[-1] == length:
         return mask
@@ -207,17 +207,17 @@ def attention(
     elif past_key is not None or past_value is not None:
         raise Error("past keys and values come together, and without key lengths")
     if mask is not None:
-        mask = _lengthened(mask, keys.shape[2])
+        mask = _pad_mask(mask, keys.shape[2])
         check_broadcasts(mask, (*queries.shape[:3], keys.shape[2]))
-    length, (depth,) = queries.shape[2], fixed(queries.shape[3:])
+    length, (depth,) = queries.shape[2], static_sizes(queries.shape[3:])
     factor, ahead = depth**-0.5 if scale is None else scale, 0 if is_causal else right_window_size
 
-    def capped(product: Expr) -> Expr:
+    def soft_cap(product: Expr) -> Expr:
         value = product * factor
         return softcap * tanh(value / softcap) if softcap > 0 else value
 
     def score(product: Expr, *i: Ix) -> Expr:
-        value, key = capped(product), position(i[3])
+        value, key = soft_cap(product), position(i[3])
         query = position(i[2]) + (past if lengths is None else lengths[i[0]] - length)
         if mask is not None:
             bias = mask.broadcast_at(i)
@@ -232,6 +232,6 @@ def attention(
 
     guarded = mask is not None or lengths is not None or left_window_size >= 0
     y, products, scores, weights = attend(queries, keys, values, score, guarded)
-    shown = {0: products * factor, 1: elementwise(capped, products), 2: scores, 3: weights}
+    shown = {0: products * factor, 1: elementwise(soft_cap, products), 2: scores, 3: weights}
     y = merged_heads(y) if q.rank == 3 else y
     return y.astype(q.dtype), keys, values, shown[qk_matmul_output_mode].astype(q.dtype)

@@ -7,17 +7,17 @@ from collections.abc import Sequence
 from typing import Any
 
 from ansorlite.errors import Error
-from ansorlite.frontend.folding import folded
+from ansorlite.frontend.folding import fold_constant
 from ansorlite.frontend.operators.products import matmul
-from ansorlite.frontend.operators.shapes import moved, replaced, static
+from ansorlite.frontend.operators.shapes import move_dim, static, with_index
 from ansorlite.frontend.operators.windows import conv
 from ansorlite.frontend.registry import lowers
-from ansorlite.frontend.sizes import fixed
+from ansorlite.frontend.sizes import static_sizes
 from ansorlite.frontend.source import dtype_of
 from ansorlite.ir import dtypes
 from ansorlite.ir.define import equal, maximum, minimum, where
 from ansorlite.ir.expr import Expr, apply, cast, const
-from ansorlite.ir.tensor import Tensor, compute, elementwise, kept
+from ansorlite.ir.tensor import Tensor, compute, elementwise, materialize
 
 #: Differences of 8-bit integers are exact in fp16, and this many of their products in an fp32 sum.
 _EXACT_TERMS = 2**24 // 255**2
@@ -34,16 +34,16 @@ def _spread(parameter: Tensor | None, x: Tensor, axis: int, block_size: int = 0)
     dim = x.dim(axis)
     if not block_size:
         return parameter.reshape([x.shape[dim], *[1] * (x.rank - 1 - dim)])
-    if list(parameter.shape) != replaced(x.shape, dim, -(-x.shape[dim] // block_size)):
+    if list(parameter.shape) != with_index(x.shape, dim, -(-x.shape[dim] // block_size)):
         raise Error(f"{parameter!r} does not fit {x!r} in blocks of {block_size}")
-    return compute(x.shape, lambda *i: parameter[replaced(i, dim, i[dim] // block_size)])
+    return compute(x.shape, lambda *i: parameter[with_index(i, dim, i[dim] // block_size)])
 
 
-def _saturated(value: Expr, zero: Expr, dtype: str) -> Expr:
+def _saturate(value: Expr, zero: Expr, dtype: str) -> Expr:
     """NaN gives the lowest value."""
     low, high = dtypes.limits(dtype)
-    moved = apply("round", value) + cast(zero, "float32")
-    return cast(where(moved > low, minimum(moved, high), low), dtype)
+    shifted = apply("round", value) + cast(zero, "float32")
+    return cast(where(shifted > low, minimum(shifted, high), low), dtype)
 
 
 @lowers("QuantizeLinear", since=23)
@@ -64,7 +64,7 @@ def quantize(
 
     def element(value: Expr, step: Expr, origin: Expr) -> Expr:
         a, b = (cast(cast(each, real), dtypes.in_registers(real)) for each in (value, step))
-        return _saturated(cast(a / b, real), origin, dtype)
+        return _saturate(cast(a / b, real), origin, dtype)
 
     return elementwise(element, x, *(_spread(p, x, axis, block_size) for p in (scale, zero)))
 
@@ -97,11 +97,11 @@ def dequantize(
 
 @lowers("DynamicQuantizeLinear", since=11)
 def quantize_by_range(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    x = kept(x)
-    low, high = kept(minimum(x.reduce("min"), 0)), kept(maximum(x.max(), 0))
-    scale = kept(elementwise(lambda a, b: where(equal(a, b), 1, (b - a) / 255), low, high))
-    zero = kept(
-        elementwise(lambda a, step: _saturated(-a / step, const(0, "uint8"), "uint8"), low, scale)
+    x = materialize(x)
+    low, high = materialize(minimum(x.reduce("min"), 0)), materialize(maximum(x.max(), 0))
+    scale = materialize(elementwise(lambda a, b: where(equal(a, b), 1, (b - a) / 255), low, high))
+    zero = materialize(
+        elementwise(lambda a, step: _saturate(-a / step, const(0, "uint8"), "uint8"), low, scale)
     )
     return quantize(x, scale, zero), scale, zero
 
@@ -112,10 +112,12 @@ def _run_length(depth: int, taps: int = 1) -> int | None:
     return length if depth and (length == depth or length * taps >= _FEWEST_TERMS) else None
 
 
-def _centred(x: Tensor, zero: Tensor, dtype: str) -> Tensor:
+def _subtract_zero_point(x: Tensor, zero: Tensor, dtype: str) -> Tensor:
     if x.dtype not in ("int8", "uint8"):
         raise Error(f"the operands must be 8-bit integers, not {x.dtype}")
-    return folded(elementwise(lambda v, origin: cast(cast(v, "int32") - origin, dtype), x, zero))
+    return fold_constant(
+        elementwise(lambda v, origin: cast(cast(v, "int32") - origin, dtype), x, zero)
+    )
 
 
 def _by_row(parameter: Tensor | None, a: Tensor) -> Tensor:
@@ -130,13 +132,16 @@ def _by_column(parameter: Tensor | None, b: Tensor) -> Tensor:
 def integer_matmul(
     a: Tensor, b: Tensor, a_zero: Tensor | None = None, b_zero: Tensor | None = None
 ) -> Tensor:
-    (depth,) = fixed(a.shape[-1:])
+    (depth,) = static_sizes(a.shape[-1:])
     run = _run_length(depth) if min(a.rank, b.rank) > 1 else None
     dtype = "int32" if run is None else "float16"
-    a, b = _centred(a, _by_row(a_zero, a), dtype), _centred(b, _by_column(b_zero, b), dtype)
+    a, b = (
+        _subtract_zero_point(a, _by_row(a_zero, a), dtype),
+        _subtract_zero_point(b, _by_column(b_zero, b), dtype),
+    )
     if run is None:
         return matmul(a, b)
-    left = moved(a.reshape([*a.shape[:-1], depth // run, run]), -2, -3)
+    left = move_dim(a.reshape([*a.shape[:-1], depth // run, run]), -2, -3)
     right = b.reshape([*b.shape[:-2], depth // run, run, b.shape[-1]])
     return _whole(matmul(left, right), depth > run).sum(-3)
 
@@ -145,7 +150,7 @@ def _whole(sums: Tensor, are_partial: bool) -> Tensor:
     """Exact sums as integers. The cast is in their own stage, so no float is ever stored."""
     assert sums.body is not None
     whole = Tensor("t", sums.shape, "int32", sums.axes, cast(sums.body, "int32"))
-    return kept(whole) if are_partial else whole
+    return materialize(whole) if are_partial else whole
 
 
 @lowers("ConvInteger", since=10, passing_to=conv)
@@ -161,11 +166,14 @@ def integer_conv(
     filters, depth, *kernel = static(w)
     run = _run_length(depth, math.prod(kernel))
     dtype = "int32" if run is None else "float16"
-    x, w = _centred(x, _spread(x_zero, x, 1), dtype), _centred(w, _spread(w_zero, w, 0), dtype)
+    x, w = (
+        _subtract_zero_point(x, _spread(x_zero, x, 1), dtype),
+        _subtract_zero_point(w, _spread(w_zero, w, 0), dtype),
+    )
     if run is None:
         return conv(x, w, group=group, **window)
     runs, share = depth // run, filters // group  # Each run of channels becomes a group.
-    cut = moved(w.reshape([group, share, runs, run, *kernel]), 2, 1).reshape(
+    cut = move_dim(w.reshape([group, share, runs, run, *kernel]), 2, 1).reshape(
         [filters * runs, run, *kernel]
     )
     sums = _whole(conv(x, cut, group=group * runs, **window), runs > 1)
@@ -175,9 +183,9 @@ def integer_conv(
     )
 
 
-def _requantized(sums: Tensor, scales: Sequence[Tensor], zero: Tensor) -> Tensor:
+def _requantize(sums: Tensor, scales: Sequence[Tensor], zero: Tensor) -> Tensor:
     def element(total: Expr, a: Expr, b: Expr, step: Expr, origin: Expr) -> Expr:
-        return _saturated(cast(total, "float32") * (a * b / step), origin, zero.dtype)
+        return _saturate(cast(total, "float32") * (a * b / step), origin, zero.dtype)
 
     return elementwise(element, sums, *scales, _spread(zero, sums, -2))
 
@@ -188,7 +196,7 @@ def quantized_matmul(
     y_scale: Tensor, y_zero: Tensor,
 ) -> Tensor:  # fmt: skip
     scales = _by_row(a_scale, a), _by_column(b_scale, b), y_scale.reshape([])
-    return _requantized(integer_matmul(a, b, a_zero, b_zero), scales, y_zero.reshape([]))
+    return _requantize(integer_matmul(a, b, a_zero, b_zero), scales, y_zero.reshape([]))
 
 
 @lowers("QLinearConv", since=10, passing_to=conv)
@@ -198,4 +206,4 @@ def quantized_conv(
 ) -> Tensor:  # fmt: skip
     sums = integer_conv(x, w, x_zero, w_zero, **window)
     scales = x_scale.reshape([]), _spread(w_scale, sums, 1), y_scale.reshape([])
-    return _requantized(sums + _spread(bias, sums, 1), scales, y_zero.reshape([]))
+    return _requantize(sums + _spread(bias, sums, 1), scales, y_zero.reshape([]))

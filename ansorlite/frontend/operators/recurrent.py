@@ -11,14 +11,14 @@ from ansorlite.errors import Error
 from ansorlite.frontend import registry
 from ansorlite.frontend.operators.control import check_steps, step_of
 from ansorlite.frontend.operators.products import einsum
-from ansorlite.frontend.operators.shapes import moved, static, strided_slice
-from ansorlite.frontend.passes import stacked
+from ansorlite.frontend.operators.shapes import move_dim, static, strided_slice
+from ansorlite.frontend.passes import stack
 from ansorlite.frontend.registry import lowers
-from ansorlite.frontend.sizes import fixed
+from ansorlite.frontend.sizes import static_sizes
 from ansorlite.ir.define import equal, maximum, minimum, tanh, where
 from ansorlite.ir.expr import const
 from ansorlite.ir.index import Ix
-from ansorlite.ir.tensor import Tensor, compute, kept, parameter
+from ansorlite.ir.tensor import Tensor, compute, materialize, parameter
 
 Activation = Callable[[Tensor], Tensor]
 
@@ -65,7 +65,7 @@ class _Cell:
         weights = self.gates(self.weights, first, count, axis=0)
         return einsum(hidden, weights, equation="bk,nk->bn") + self.gates(self.bias, first, count)
 
-    def activated(self, number: int, x: Tensor) -> Tensor:
+    def activate(self, number: int, x: Tensor) -> Tensor:
         bounded = x if self.clip is None else minimum(maximum(x, -self.clip), self.clip)
         return self.activations[number](bounded)
 
@@ -92,8 +92,8 @@ def _layer(
     """`step(cell, projected input, *states)` gives the next states, the hidden one first."""
     x, w, r, bias, lengths = given
     backwards = {"forward": [False], "reverse": [True], "bidirectional": [False, True]}[direction]
-    x = moved(x, 1, 0) if layout else x
-    (count, depth), batch = fixed(x.shape[::2]), x.shape[1]
+    x = move_dim(x, 1, 0) if layout else x
+    (count, depth), batch = static_sizes(x.shape[::2]), x.shape[1]
     size, ways = hidden_size or static(r)[2], len(backwards)
     check_steps(count)
 
@@ -105,7 +105,7 @@ def _layer(
     w, r = or_zeros(w, ways, gates * size, depth), or_zeros(r, ways, gates * size, size)
     biases = or_zeros(bias, ways, 2 * gates * size).reshape([ways, 2, gates * size])
     starts = [
-        or_zeros(moved(s, 1, 0) if layout and s is not None else s, ways, batch, size)
+        or_zeros(move_dim(s, 1, 0) if layout and s is not None else s, ways, batch, size)
         for s in initial
     ]
     functions = _activations(activations or usual * ways, activation_alpha, activation_beta)
@@ -114,17 +114,17 @@ def _layer(
         own = functions[way * len(usual) :][: len(usual)]
         cell = _Cell(way, size, _part(r, way), _part(_part(biases, way), 1), own, clip)
         projected = einsum(x, _part(w, way), equation="tbk,nk->tbn") + _part(_part(biases, way), 0)
-        projected, states = kept(projected), [_part(start, way) for start in starts]
+        projected, states = materialize(projected), [_part(start, way) for start in starts]
         hidden = {}
         for time in reversed(range(count)) if back else range(count):
             new = step(cell, step_of(projected, time), *states)
             if lengths is not None:
                 on = compute([batch, 1], lambda b, _, time=time: parameter(time) < lengths[b])
                 new = [where(on, after, before) for after, before in zip(new, states, strict=True)]
-            states = list(map(kept, new))
+            states = list(map(materialize, new))
             hidden[time] = states[0]
         y = (
-            stacked([hidden[time] for time in range(count)])
+            stack([hidden[time] for time in range(count)])
             if count
             else or_zeros(None, 0, batch, size)
         )
@@ -134,8 +134,8 @@ def _layer(
             states = [where(is_empty, 0, state) for state in states]
         sequences.append(y)
         finals.append(states)
-    y, last = moved(stacked(sequences), 0, 1), map(stacked, zip(*finals, strict=True))
-    return [moved(y, 2, 0), *(moved(s, 1, 0) for s in last)] if layout else [y, *last]
+    y, last = move_dim(stack(sequences), 0, 1), map(stack, zip(*finals, strict=True))
+    return [move_dim(y, 2, 0), *(move_dim(s, 1, 0) for s in last)] if layout else [y, *last]
 
 
 @lowers("RNN", passing_to=_layer)
@@ -144,7 +144,7 @@ def plain_layer(
     hidden: Tensor | None = None, **shared: Any,
 ) -> list[Tensor]:  # fmt: skip
     def step(cell: _Cell, given: Tensor, h: Tensor) -> list[Tensor]:
-        return [cell.activated(0, given + cell.recurrence(h, 0, 1))]
+        return [cell.activate(0, given + cell.recurrence(h, 0, 1))]
 
     return _layer(step, 1, ["Tanh"], (x, w, r, bias, lengths), [hidden], **shared)
 
@@ -155,14 +155,14 @@ def gated_layer(
     hidden: Tensor | None = None, *, linear_before_reset: int = 0, **shared: Any,
 ) -> list[Tensor]:  # fmt: skip
     def step(cell: _Cell, given: Tensor, h: Tensor) -> list[Tensor]:
-        sums = kept(cell.recurrence(h, 0, 3 if linear_before_reset else 2))
+        sums = materialize(cell.recurrence(h, 0, 3 if linear_before_reset else 2))
         update, reset = (
-            cell.activated(0, cell.gates(given, n) + cell.gates(sums, n)) for n in (0, 1)
+            cell.activate(0, cell.gates(given, n) + cell.gates(sums, n)) for n in (0, 1)
         )
         past = (
             reset * cell.gates(sums, 2) if linear_before_reset else cell.recurrence(reset * h, 2, 1)
         )
-        return [(1 - update) * cell.activated(1, cell.gates(given, 2) + past) + update * h]
+        return [(1 - update) * cell.activate(1, cell.gates(given, 2) + past) + update * h]
 
     return _layer(step, 3, ["Sigmoid", "Tanh"], (x, w, r, bias, lengths), [hidden], **shared)
 
@@ -174,17 +174,17 @@ def long_short_term_layer(
     *, input_forget: int = 0, **shared: Any,
 ) -> list[Tensor]:  # fmt: skip
     def step(cell: _Cell, given: Tensor, h: Tensor, c: Tensor) -> list[Tensor]:
-        sums = kept(given + cell.recurrence(h, 0, 4))
+        sums = materialize(given + cell.recurrence(h, 0, 4))
 
         def gate(number: int, seen: Tensor) -> Tensor:
             total = cell.gates(sums, number)
             if peepholes is not None:
                 total += cell.gates(_part(peepholes, cell.direction), number) * seen
-            return cell.activated(0, total)
+            return cell.activate(0, total)
 
         entering = gate(0, c)
         staying = 1 - entering if input_forget else gate(2, c)
-        c = kept(staying * c + entering * cell.activated(1, cell.gates(sums, 3)))
+        c = materialize(staying * c + entering * cell.activate(1, cell.gates(sums, 3)))
         return [gate(1, c) * cell.activations[2](c), c]
 
     usual = ["Sigmoid", "Tanh", "Tanh"]

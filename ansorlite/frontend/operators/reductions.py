@@ -99,7 +99,7 @@ def log_softmax_from(x: Tensor, *, axis: int = 1) -> Tensor:
     return log_softmax_along(x, axis=list(range(x.dim(axis), x.rank)))
 
 
-def standardised(x: Tensor, axes: Iterable[int], epsilon: float) -> tuple[Tensor, Tensor, Tensor]:
+def standardise(x: Tensor, axes: Iterable[int], epsilon: float) -> tuple[Tensor, Tensor, Tensor]:
     """With the mean and the inverse deviation. Two passes keep a large mean from eating digits."""
     dims = list(axes)
     mean = x.mean(dims, keepdims=True)
@@ -150,7 +150,7 @@ def layer_norm(
     epsilon: float = 1e-5,
     stash_type: int = 1,
 ) -> tuple[Tensor, ...]:
-    unit, mean, inverse = standardised(x, range(x.dim(axis), x.rank), epsilon)
+    unit, mean, inverse = standardise(x, range(x.dim(axis), x.rank), epsilon)
     y = unit * scale if bias is None else unit * scale + bias
     return y, mean.astype("float32"), inverse.astype("float32")
 
@@ -165,7 +165,7 @@ def rms_norm(
 
 @lowers("InstanceNormalization")
 def instance_norm(x: Tensor, scale: Tensor, bias: Tensor, *, epsilon: float = 1e-5) -> Tensor:
-    unit = standardised(x, range(2, x.rank), epsilon)[0]
+    unit = standardise(x, range(2, x.rank), epsilon)[0]
     return unit * per_channel(scale, x) + per_channel(bias, x)
 
 
@@ -180,7 +180,7 @@ def group_norm(
     stash_type: int = 1,
 ) -> Tensor:
     groups = x.reshape([x.shape[0], num_groups, product(x.shape[1:]) // num_groups])
-    unit = standardised(groups, [2], epsilon)[0].reshape(x.shape)
+    unit = standardise(groups, [2], epsilon)[0].reshape(x.shape)
     return unit * per_channel(scale, x) + per_channel(bias, x)
 
 

@@ -18,14 +18,14 @@ import numpy as np
 from ansorlite.errors import Error, Unsupported
 from ansorlite.frontend.folding import Array, extents, value_of
 from ansorlite.frontend.limits import check_folded
-from ansorlite.frontend.operators.shapes import replaced
+from ansorlite.frontend.operators.shapes import with_index
 from ansorlite.frontend.registry import lowers
-from ansorlite.frontend.sizes import fixed
+from ansorlite.frontend.sizes import static_sizes
 from ansorlite.ir import dtypes
 from ansorlite.ir.define import where
 from ansorlite.ir.expr import Expr, cast, const
 from ansorlite.ir.index import Ix
-from ansorlite.ir.tensor import Tensor, balanced, compute, constant, sum_over
+from ansorlite.ir.tensor import Tensor, compute, constant, fold_by_halves, sum_over
 
 #: NumPy's float32 or float64.
 Real: TypeAlias = Any
@@ -88,7 +88,7 @@ def _precision(scale: float) -> Real:
     return np.float64 if scale.is_integer() else np.float32
 
 
-def _scaled(length: int, scale: float) -> float:
+def _scaled_length(length: int, scale: float) -> float:
     real = _precision(scale)
     return float(real(length) * real(scale))
 
@@ -96,7 +96,7 @@ def _scaled(length: int, scale: float) -> float:
 def _axes(
     x: Tensor, dims: Sequence[int], scales: Sequence[float], sizes: Sequence[int], policy: str
 ) -> list[_Axis]:
-    given = fixed(x.shape[dim] for dim in dims)
+    given = static_sizes(x.shape[dim] for dim in dims)
     if not dims:
         return []
     if bool(scales) == bool(sizes) or len(scales or sizes) != len(set(dims)):
@@ -106,12 +106,17 @@ def _axes(
     if any(size < 0 or (size and not n) for size, n in zip(sizes, given, strict=False)):
         raise Error(f"the sizes {given} cannot be resized to {list(sizes)}")
     if scales:
-        sizes = [math.floor(_scaled(n, scale)) for n, scale in zip(given, scales, strict=True)]
+        sizes = [
+            math.floor(_scaled_length(n, scale)) for n, scale in zip(given, scales, strict=True)
+        ]
     else:
         scales = [size / n if n else 1.0 for size, n in zip(sizes, given, strict=True)]
         if policy != "stretch":
             scale = {"not_larger": min, "not_smaller": max}[policy](scales)
-            scales, sizes = [scale] * len(dims), [int(_scaled(n, scale) + 0.5) for n in given]
+            scales, sizes = (
+                [scale] * len(dims),
+                [int(_scaled_length(n, scale) + 0.5) for n in given],
+            )
     check_folded(max(sizes), max(given))  # Each axis gets a table of its coordinates.
     return list(map(_Axis, dims, given, sizes, scales))
 
@@ -125,18 +130,18 @@ def _without_idle_symbols(
     return list(compress(dims, keep)), list(compress(scales, keep)), list(compress(sizes, keep))
 
 
-def _picked(x: Tensor, dim: int, sources: Array) -> Tensor:
+def _pick(x: Tensor, dim: int, sources: Array) -> Tensor:
     """Whole repeats, the usual case, are index arithmetic."""
     count, table = len(sources), constant(sources.astype(np.int64))
-    repeats = max(count // max(fixed([x.shape[dim]])[0], 1), 1)
+    repeats = max(count // max(static_sizes([x.shape[dim]])[0], 1), 1)
     is_regular = np.array_equal(sources, np.arange(count) // repeats)
     shape = [*x.shape[:dim], count, *x.shape[dim + 1 :]]
     return compute(
-        shape, lambda *i: x[replaced(i, dim, i[dim] // repeats if is_regular else table[i[dim]])]
+        shape, lambda *i: x[with_index(i, dim, i[dim] // repeats if is_regular else table[i[dim]])]
     )
 
 
-def _blended(x: Tensor, dim: int, firsts: Array, weights: Array) -> Tensor:
+def _blend(x: Tensor, dim: int, firsts: Array, weights: Array) -> Tensor:
     """Each result is a weighted run of neighbours, and those past an edge repeat it."""
     count, taps = weights.shape
     starts = constant(firsts.astype(np.int64))
@@ -144,11 +149,11 @@ def _blended(x: Tensor, dim: int, firsts: Array, weights: Array) -> Tensor:
 
     def element(*i: Ix) -> Expr:
         def term(tap: Ix) -> Expr:
-            return x[replaced(i, dim, starts[i[dim]] + tap)] * table[i[dim] * taps + tap]
+            return x[with_index(i, dim, starts[i[dim]] + tap)] * table[i[dim] * taps + tap]
 
         if taps > _MOST_WRITTEN_OUT:
             return sum_over(taps, term)
-        return balanced(lambda a, b: a + b, [term(tap) for tap in range(taps)])
+        return fold_by_halves(lambda a, b: a + b, [term(tap) for tap in range(taps)])
 
     return compute([*x.shape[:dim], count, *x.shape[dim + 1 :]], element)
 
@@ -186,7 +191,7 @@ def resize(
         and len(factors) + len(wanted) == len(dims)
     ):
         dims, factors, wanted = _without_idle_symbols(x, dims, factors, wanted)
-    resized = _axes(x, dims, factors, fixed(wanted), keep_aspect_ratio_policy)
+    resized = _axes(x, dims, factors, static_sizes(wanted), keep_aspect_ratio_policy)
     if not crops and all(axis.size == axis.given for axis in resized):
         return x  # As in onnxruntime and PyTorch, even if a scale is not 1.
     y, outside = x, {}
@@ -203,7 +208,7 @@ def resize(
             outside[axis.dim] = constant(beyond)
         if mode == "nearest":
             rounding = nearest_mode or ("ceil" if axis.scale < 1 else "floor")
-            y = _picked(y, axis.dim, _ROUNDINGS[rounding](rounded).clip(0, axis.given - 1))
+            y = _pick(y, axis.dim, _ROUNDINGS[rounding](rounded).clip(0, axis.given - 1))
             continue
         squeeze = min(axis.scale, 1) if antialias and axis.size else 1
         reach = math.ceil({"linear": 1, "cubic": 2}[mode] / squeeze)
@@ -215,7 +220,7 @@ def resize(
         if exclude_outside:
             weights *= (taps >= 0) & (taps < axis.given)
         totals = weights.sum(1, keepdims=True)
-        y = _blended(y, axis.dim, taps[:, 0], weights / np.where(totals == 0, 1, totals))
+        y = _blend(y, axis.dim, taps[:, 0], weights / np.where(totals == 0, 1, totals))
 
     def element(*i: Ix) -> Expr:
         value = cast(y[i], x.dtype)

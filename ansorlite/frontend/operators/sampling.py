@@ -17,13 +17,20 @@ from ansorlite.frontend.operators.resizing import cubic
 from ansorlite.frontend.operators.shapes import static
 from ansorlite.frontend.operators.windows import Sizes, slides, taps_at
 from ansorlite.frontend.registry import lowers
-from ansorlite.frontend.sizes import fixed
+from ansorlite.frontend.sizes import static_sizes
 from ansorlite.ir import dtypes, scalars
 from ansorlite.ir.checks import bounds_check
 from ansorlite.ir.define import maximum, minimum, where
 from ansorlite.ir.expr import Expr, all_of, apply, cast, const, position
 from ansorlite.ir.index import Ix, unflatten
-from ansorlite.ir.tensor import Tensor, balanced, compute, elementwise, kept, reduce_over
+from ansorlite.ir.tensor import (
+    Tensor,
+    compute,
+    elementwise,
+    fold_by_halves,
+    materialize,
+    reduce_over,
+)
 
 #: A neighbour along one axis, and its weight.
 Tap = tuple[Expr, Expr]
@@ -53,13 +60,13 @@ def _terms(
         places, weights = zip(*corner, strict=True)
         value = x[(*image, *places)]
         if zeros:
-            spans = zip(places, fixed(x.shape[2:]), strict=True)
+            spans = zip(places, static_sizes(x.shape[2:]), strict=True)
             value = where(all_of([(p >= 0) & (p < extent) for p, extent in spans]), value, 0)
         terms.append(value * reduce(operator.mul, weights))
     return terms
 
 
-def _reflected(place: Expr, extent: int, on_centres: bool) -> Expr:
+def _reflect(place: Expr, extent: int, on_centres: bool) -> Expr:
     """Mirrors stand on the centres of the outermost pixels, or else on their outer edges."""
     period = max(2 * extent - 2 * on_centres, 1)
     turn = apply("rem", apply("rem", place, period) + period, period)
@@ -75,7 +82,7 @@ def grid_sample(
     mode: str = "linear",
     padding_mode: str = "zeros",
 ) -> Tensor:
-    mode, sizes = mode.removeprefix("bi"), fixed(x.shape[2:])
+    mode, sizes = mode.removeprefix("bi"), static_sizes(x.shape[2:])
     if grid.rank != x.rank or (grid.shape[0], grid.shape[-1]) != (x.shape[0], len(sizes)):
         raise Error(f"the grid {grid!r} does not fit {x!r}")
     if padding_mode not in ("zeros", "border", "reflection"):
@@ -84,7 +91,7 @@ def grid_sample(
         raise Unsupported(f"a sample can have at most {_MOST_TAPS} neighbours")
     if mode != "nearest" and x.dtype not in dtypes.FLOATS:
         raise Unsupported("interpolated integers have no agreed rounding")
-    grid = kept(grid)
+    grid = materialize(grid)
 
     def element(n: Ix, c: Ix, *place: Ix) -> Expr:
         taps = []
@@ -92,10 +99,10 @@ def grid_sample(
             unit = grid[(n, *place, len(sizes) - 1 - dim)] + 1
             own = _taps(unit / 2 * (extent - 1) if align_corners else (unit * extent - 1) / 2, mode)
             if padding_mode == "reflection":
-                own = [(_reflected(p, extent, bool(align_corners)), weight) for p, weight in own]
+                own = [(_reflect(p, extent, bool(align_corners)), weight) for p, weight in own]
             taps.append([(p, const(1, x.dtype)) for p, _ in own] if mode == "nearest" else own)
         return cast(
-            balanced(operator.add, _terms(x, [n, c], taps, padding_mode == "zeros")), x.dtype
+            fold_by_halves(operator.add, _terms(x, [n, c], taps, padding_mode == "zeros")), x.dtype
         )
 
     return compute([*x.shape[:2], *grid.shape[1:-1]], element)
@@ -147,9 +154,11 @@ class _Side:
         )
         widths = (maximum(ends - starts, 1) if at_least_one else ends - starts) / bins
         if samples > 0:
-            return _Side(kept(starts), kept(widths), compute([], lambda: float(samples)), bins)
-        counts = kept(elementwise(lambda w: maximum(apply("ceil", w), 0), widths))
-        return _Side(kept(starts), kept(widths), counts, bins)
+            return _Side(
+                materialize(starts), materialize(widths), compute([], lambda: float(samples)), bins
+            )
+        counts = materialize(elementwise(lambda w: maximum(apply("ceil", w), 0), widths))
+        return _Side(materialize(starts), materialize(widths), counts, bins)
 
     def most_samples(self) -> int:
         """Where the run must tell, it is rounded up, so that few values need kernels."""
@@ -173,7 +182,7 @@ def _pooled_regions(x: Tensor, images: Tensor, sides: Sequence[_Side], op: str) 
         def sample(*number: Ix) -> Expr:
             taps, within, exists = [], [], []
             for side, extent, count, p, k in zip(
-                sides, fixed(x.shape[2:]), counts, place, number, strict=True
+                sides, static_sizes(x.shape[2:]), counts, place, number, strict=True
             ):
                 width = side.widths[r]
                 at = side.starts[r] + position(p) * width + (position(k) + 0.5) * width / count
@@ -181,7 +190,9 @@ def _pooled_regions(x: Tensor, images: Tensor, sides: Sequence[_Side], op: str) 
                 within.append((at >= -1) & (at <= extent))
                 exists.append(position(k) < count)
             join = operator.add if op == "sum" else maximum
-            value = where(all_of(within), balanced(join, _terms(x, [images[r], c], taps, False)), 0)
+            value = where(
+                all_of(within), fold_by_halves(join, _terms(x, [images[r], c], taps, False)), 0
+            )
             return apply("where", all_of(exists), value, scalars.identity(op, value.dtype))
 
         total, count = reduce_over(op, most, sample), counts[0] * counts[1]
@@ -211,14 +222,14 @@ def deformable_conv(
     (batch, channels, *_), (filters, depth, *kernel) = static(x), static(w)
     window, count = slides(x, kernel, strides, dilations, pads, "NOTSET"), math.prod(kernel)
     image = [slide.positions for slide in window]
-    shifts = kept(offsets).reshape([batch, offset_group, count, len(kernel), *image])
+    shifts = materialize(offsets).reshape([batch, offset_group, count, len(kernel), *image])
     gains = None if mask is None else mask.reshape([batch, offset_group, count, *image])
 
     def sample(n: Ix, c: Ix, tap: Ix, *place: Ix) -> Expr:
         team = c // (channels // offset_group)
         regular = taps_at(window, place, unflatten(tap, kernel))
         taps = [_taps(shifts[(n, team, tap, d, *place)] + at) for d, at in enumerate(regular)]
-        value = balanced(operator.add, _terms(x, [n, c], taps, zeros=True))
+        value = fold_by_halves(operator.add, _terms(x, [n, c], taps, zeros=True))
         return value if gains is None else value * gains[(n, team, tap, *place)]
 
     samples = compute([batch, channels, count, *image], sample).reshape(

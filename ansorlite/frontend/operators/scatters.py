@@ -10,20 +10,20 @@ import numpy as np
 from ansorlite.errors import Error
 from ansorlite.frontend.folding import integers, is_known, value_of
 from ansorlite.frontend.operators.indexing import check_known
-from ansorlite.frontend.operators.shapes import at_or, moved, replaced, static
-from ansorlite.frontend.passes import count_up_to, doubled, sorting_order
+from ansorlite.frontend.operators.shapes import at_or, move_dim, static, with_index
+from ansorlite.frontend.passes import count_up_to, scan_by_doubling, sorting_order
 from ansorlite.frontend.registry import lowers
 from ansorlite.ir import dtypes
 from ansorlite.ir.checks import bounds_check
 from ansorlite.ir.define import equal, where
 from ansorlite.ir.expr import Expr, all_of, apply, cast, const, inside, position
 from ansorlite.ir.index import Ix, strides
-from ansorlite.ir.tensor import Tensor, compute, constant, kept
+from ansorlite.ir.tensor import Tensor, compute, constant, materialize
 
 _JOINS = {"add": "add", "mul": "mul", "max": "max", "min": "min", "mean": "add"}
 
 
-def _sorted(targets: Tensor, places: int) -> tuple[Tensor, Tensor, Tensor, int | None]:
+def _sort_updates(targets: Tensor, places: int) -> tuple[Tensor, Tensor, Tensor, int | None]:
     """The updates' order, their targets in it, where each place's run ends, and the longest run."""
     if is_known(targets):
         values = value_of(targets)
@@ -32,13 +32,13 @@ def _sorted(targets: Tensor, places: int) -> tuple[Tensor, Tensor, Tensor, int |
         arrays = order, np.take_along_axis(values, order, 1), counts.cumsum(1)
         first, second, third = map(constant, arrays)
         return first, second, third, max(int(counts.max()), 1)
-    targets = kept(targets)
+    targets = materialize(targets)
     sorter = sorting_order(targets)
-    ascending = kept(compute(targets.shape, lambda r, u: targets[r, sorter[r, u]]))
+    ascending = materialize(compute(targets.shape, lambda r, u: targets[r, sorter[r, u]]))
     return sorter, ascending, count_up_to(ascending, places), None
 
 
-def scattered(x: Tensor, targets: Tensor, updates: Tensor, reduction: str) -> Tensor:
+def scatter_rows(x: Tensor, targets: Tensor, updates: Tensor, reduction: str) -> Tensor:
     """`x[row, targets[row, u], :]` takes `updates[row, u, :]`, in the order of `u`.
 
     A target just past the last place is dropped.
@@ -48,7 +48,7 @@ def scattered(x: Tensor, targets: Tensor, updates: Tensor, reduction: str) -> Te
     if updates.size == 0 or x.size == 0:
         return x
     (rows, count, width), places = updates.shape, static(x)[1]
-    order, ascending, ends, longest = _sorted(targets, places)
+    order, ascending, ends, longest = _sort_updates(targets, places)
     wide = dtypes.in_registers(x.dtype)
     wide = "int64" if reduction == "mean" and wide in dtypes.INTEGERS[:-1] else wide
 
@@ -58,7 +58,7 @@ def scattered(x: Tensor, targets: Tensor, updates: Tensor, reduction: str) -> Te
 
     if reduction != "none":
         runs = compute([rows, width, count], lambda r, w, u: cast(updates[r, order[r, u], w], wide))
-        totals = doubled(runs, join, longest)
+        totals = scan_by_doubling(runs, join, longest)
 
     def element(r: Ix, p: Ix, w: Ix) -> Expr:
         own, last = x[r, p, w], ends[r, p] - 1
@@ -106,7 +106,7 @@ def scatter_nd(x: Tensor, indices: Tensor, updates: Tensor, *, reduction: str = 
     listed = indices.reshape([count, depth])
     targets = compute([1, count], lambda _, u: _target([listed[u, k] for k in range(depth)], named))
     slices = x.reshape([1, math.prod(named), math.prod(rest)])
-    return scattered(
+    return scatter_rows(
         slices, targets, updates.reshape([1, count, math.prod(rest)]), reduction
     ).reshape(x.shape)
 
@@ -115,7 +115,7 @@ def scatter_nd(x: Tensor, indices: Tensor, updates: Tensor, *, reduction: str = 
 def scatter_elements(
     x: Tensor, indices: Tensor, updates: Tensor, *, axis: int = 0, reduction: str = "none"
 ) -> Tensor:
-    data, picks, values = (moved(each, axis, -1) for each in (x, indices, updates))
+    data, picks, values = (move_dim(each, axis, -1) for each in (x, indices, updates))
     (*outer, places), (*given, count) = static(data), static(picks)
     if picks.shape != values.shape or any(a > b for a, b in zip(given, outer, strict=True)):
         raise Error(f"{updates!r} does not fit {indices!r} and {x!r}")
@@ -130,10 +130,10 @@ def scatter_elements(
     spread = compute(shape, lambda *i: at_or(values, i, const(0, values.dtype))).reshape(
         [rows, count, 1]
     )
-    y = scattered(
+    y = scatter_rows(
         data.reshape([rows, places, 1]), targets.reshape([rows, count]), spread, reduction
     )
-    return moved(y.reshape(data.shape), -1, axis)
+    return move_dim(y.reshape(data.shape), -1, axis)
 
 
 @lowers("TensorScatter", since=24)
@@ -147,7 +147,11 @@ def write_into_cache(
 ) -> Tensor:
     dim, wraps = cache.dim(axis), {"linear": False, "circular": True}[mode]
     room, length = static(cache)[dim], static(update)[dim]
-    if dim == 0 or length > room or replaced(cache.shape, dim, 0) != replaced(update.shape, dim, 0):
+    if (
+        dim == 0
+        or length > room
+        or with_index(cache.shape, dim, 0) != with_index(update.shape, dim, 0)
+    ):
         raise Error(f"{update!r} does not fit {cache!r} along axis {axis}")
 
     def element(*i: Ix) -> Expr:
@@ -156,7 +160,7 @@ def write_into_cache(
         is_new = (step >= 0) & (step < length)
         if starts is not None and not wraps:
             is_new &= bounds_check((starts[i[0]] >= 0) & (starts[i[0]] <= room - length))
-        return apply("where", is_new, update[replaced(i, dim, step)], cache[i])
+        return apply("where", is_new, update[with_index(i, dim, step)], cache[i])
 
     return compute(cache.shape, element) if update.size else cache
 

@@ -7,13 +7,13 @@ from collections.abc import Callable, Sequence
 
 from ansorlite.errors import Error, Unsupported
 from ansorlite.frontend.folding import value_of
-from ansorlite.frontend.operators.shapes import moved, replaced, scalar, static, strided_slice
-from ansorlite.frontend.passes import count_up_to, running, sorting_order, stacked
+from ansorlite.frontend.operators.shapes import move_dim, scalar, static, strided_slice, with_index
+from ansorlite.frontend.passes import count_up_to, running, sorting_order, stack
 from ansorlite.frontend.registry import lowers
 from ansorlite.ir.define import equal, maximum, minimum, where
 from ansorlite.ir.expr import TRUE, Expr, apply, less, position
 from ansorlite.ir.index import Ix, strides
-from ansorlite.ir.tensor import Tensor, compute, elementwise, kept, reduce_over
+from ansorlite.ir.tensor import Tensor, compute, elementwise, materialize, reduce_over
 
 _WIDEST_SLICE = 64  # Unique sorts once for each element of a slice.
 _ROUNDS = 8  # Of suppression, between two looks at whether it has settled.
@@ -30,9 +30,9 @@ def places_where(flags: Tensor, keep: Sequence[Tensor] = ()) -> Tensor:
     )
 
 
-def _taken(x: Tensor, places: Tensor, dim: int = 0) -> Tensor:
+def _take(x: Tensor, places: Tensor, dim: int = 0) -> Tensor:
     shape = [*x.shape[:dim], places.shape[0], *x.shape[dim + 1 :]]
-    return compute(shape, lambda *i: x[replaced(i, dim, places[i[dim]])])
+    return compute(shape, lambda *i: x[with_index(i, dim, places[i[dim]])])
 
 
 def _coordinates(places: Tensor, shape: Sequence[int]) -> list[Tensor]:
@@ -48,25 +48,28 @@ def _coordinates(places: Tensor, shape: Sequence[int]) -> list[Tensor]:
 def non_zero(x: Tensor) -> Tensor:
     if x.rank == 0:
         raise Unsupported("the result for a scalar has no agreed shape")
-    return stacked(_coordinates(places_where(x.astype("bool").reshape([x.size])), static(x)))
+    return stack(_coordinates(places_where(x.astype("bool").reshape([x.size])), static(x)))
 
 
 @lowers("Compress", since=9)
 def compress(x: Tensor, condition: Tensor, *, axis: int | None = None) -> Tensor:
     x, dim = (x.reshape([x.size]), 0) if axis is None else (x, x.dim(axis))
-    return _taken(x, places_where(strided_slice(condition, [0], [static(x)[dim]])), dim)
+    return _take(x, places_where(strided_slice(condition, [0], [static(x)[dim]])), dim)
 
 
 @lowers("Unique", since=11)
 def unique(x: Tensor, *, axis: int | None = None, sorted: int = 1) -> tuple[Tensor, ...]:
     x, dim = (x.reshape([x.size]), 0) if axis is None else (x, x.dim(axis))
-    length, *rest = static(moved(x, dim, 0))
+    length, *rest = static(move_dim(x, dim, 0))
     if (width := math.prod(rest)) > _WIDEST_SLICE:
         raise Unsupported(f"slices of up to {_WIDEST_SLICE} elements can be compared, not {width}")
-    slices, order = kept(moved(x, dim, 0).reshape([length, width])), compute([length], position)
+    slices, order = (
+        materialize(move_dim(x, dim, 0).reshape([length, width])),
+        compute([length], position),
+    )
     for column in reversed(range(width)):
         keys = compute([length], lambda n, c=column, order=order: slices[order[n], c])
-        order = kept(_taken(order, sorting_order(keys)))
+        order = materialize(_take(order, sorting_order(keys)))
 
     def is_new(n: Ix) -> Expr:
         same = reduce_over(
@@ -74,18 +77,18 @@ def unique(x: Tensor, *, axis: int | None = None, sorted: int = 1) -> tuple[Tens
         )
         return less(n, 1) | ~same
 
-    heads = kept(compute([length], is_new))
+    heads = materialize(compute([length], is_new))
     starts = places_where(heads, [order, heads])
     count, groups = starts.shape[0], running("sum", heads.astype("int64")) - 1
     counts = compute(
         [count], lambda g: where(less(g + 1, count), starts[g + 1], length) - starts[g]
     )
-    firsts, inverse = _taken(order, starts), _taken(groups, sorting_order(order))
+    firsts, inverse = _take(order, starts), _take(groups, sorting_order(order))
     if not sorted:
         by_first = sorting_order(firsts)
-        firsts, counts = _taken(firsts, by_first), _taken(counts, by_first)
-        inverse = _taken(sorting_order(by_first), inverse)
-    return _taken(x, firsts, dim), firsts, inverse, counts
+        firsts, counts = _take(firsts, by_first), _take(counts, by_first)
+        inverse = _take(sorting_order(by_first), inverse)
+    return _take(x, firsts, dim), firsts, inverse, counts
 
 
 def _overlap(a: Sequence[Expr], b: Sequence[Expr]) -> Expr:
@@ -101,19 +104,19 @@ def _overlap(a: Sequence[Expr], b: Sequence[Expr]) -> Expr:
 def _survivors(valid: Tensor, clash: Callable[..., Expr], keep: Sequence[Tensor]) -> Tensor:
     """The greedy choice is the one fixed point of "no earlier survivor clashes with it"."""
 
-    def thinned(alive: Tensor) -> Tensor:
+    def suppress_once(alive: Tensor) -> Tensor:
         def element(b: Ix, c: Ix, n: Ix) -> Expr:
             beaten = reduce_over(
                 "max", valid.shape[2], lambda k: less(k, n) & alive[b, c, k] & clash(b, c, k, n)
             )
             return valid[b, c, n] & ~beaten
 
-        return kept(compute(valid.shape, element))
+        return materialize(compute(valid.shape, element))
 
     alive = valid
     while True:
         for _ in range(_ROUNDS):
-            before, alive = alive, thinned(alive)
+            before, alive = alive, suppress_once(alive)
         if not value_of((before ^ alive).max(), "the selection", [alive, valid, *keep]):
             return alive
 
@@ -134,11 +137,11 @@ def non_max_suppression(
     if most is None or most.size == 0 or scores.size == 0:
         return compute([0, 3], lambda *_: 0)
     limit = 0.0 if iou_threshold is None or iou_threshold.size == 0 else scalar(iou_threshold)
-    ranked = scores = kept(scores)
+    ranked = scores = materialize(scores)
     passing = compute(scores.shape, lambda *_: TRUE)
     if score_threshold is not None and score_threshold.size:
-        passing = kept(scores > score_threshold.reshape([]))
-        ranked = kept(where(passing, scores, -math.inf))
+        passing = materialize(scores > score_threshold.reshape([]))
+        ranked = materialize(where(passing, scores, -math.inf))
         longest = int(value_of(passing.sum(-1).max(), "the selection", [passing, ranked]).item())
         length = min(length, 1 << max(longest - 1, 0).bit_length())
     order = strided_slice(sorting_order(ranked, descending=True), [0], [length], [2])
@@ -152,10 +155,10 @@ def non_max_suppression(
     def clash(b: Ix, c: Ix, *pair: Ix) -> Expr:
         return _overlap(*([corners[b, c, n, side] for side in range(4)] for n in pair)) > limit
 
-    corners = kept(compute([*order.shape, 4], corner))
-    valid = kept(compute(order.shape, lambda b, c, n: passing[b, c, order[b, c, n]]))
+    corners = materialize(compute([*order.shape, 4], corner))
+    valid = materialize(compute(order.shape, lambda b, c, n: passing[b, c, order[b, c, n]]))
     alive = _survivors(valid, clash, [order, corners])
     chosen = alive & (running("sum", alive.astype("int64")) <= most.reshape([]))
     places = places_where(chosen.reshape([chosen.size]), [order])
     images, kinds, _ = _coordinates(places, [batch, classes, length])
-    return stacked([images, kinds, _taken(order.reshape([order.size]), places)]).transpose(1, 0)
+    return stack([images, kinds, _take(order.reshape([order.size]), places)]).transpose(1, 0)

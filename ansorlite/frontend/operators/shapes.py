@@ -12,7 +12,15 @@ import numpy as np
 from ansorlite.errors import Error
 from ansorlite.frontend.folding import extents, integers, is_known, value_of
 from ansorlite.frontend.registry import lowers
-from ansorlite.frontend.sizes import fixed, holding, is_equal, is_less, larger, sizes_in, smaller
+from ansorlite.frontend.sizes import (
+    holding,
+    is_equal,
+    is_less,
+    larger,
+    sizes_in,
+    smaller,
+    static_sizes,
+)
 from ansorlite.frontend.source import dtype_of
 from ansorlite.ir import dtypes
 from ansorlite.ir.expr import Expr, Operand, apply, cast, const, inside, less, position
@@ -24,10 +32,10 @@ Extents = Tensor | Sequence[Ix] | None
 
 
 def static(x: Tensor) -> list[int]:
-    return fixed(x.shape)
+    return static_sizes(x.shape)
 
 
-def replaced(indices: Sequence[Ix], dim: int, index: Ix | Expr) -> list[Ix | Expr]:
+def with_index(indices: Sequence[Ix], dim: int, index: Ix | Expr) -> list[Ix | Expr]:
     return [*indices[:dim], index, *indices[dim + 1 :]]
 
 
@@ -37,7 +45,7 @@ def scalar(x: Tensor) -> Expr:
     return x[[0] * x.rank]
 
 
-def moved(x: Tensor, source: int, destination: int) -> Tensor:
+def move_dim(x: Tensor, source: int, destination: int) -> Tensor:
     """The tensor with one dimension in another place."""
     order = [dim for dim in range(x.rank) if dim != x.dim(source)]
     order.insert(x.dim(destination), x.dim(source))
@@ -212,14 +220,14 @@ def split(
 def concat(*given: Tensor, axis: int) -> Tensor:
     dim = given[0].dim(axis)
     parts: Sequence[Tensor] = [part for part in given if part.size != 0] or list(given)
-    if len({(part.dtype, *replaced(part.shape, dim, 0)) for part in parts}) > 1:
+    if len({(part.dtype, *with_index(part.shape, dim, 0)) for part in parts}) > 1:
         raise Error(f"{list(given)} cannot be joined along axis {axis}")
     parts = few(parts, partial(concat, axis=axis))
     starts = list(itertools.accumulate((part.shape[dim] for part in parts), initial=0))
 
     def pick(i: Sequence[Ix], low: int, high: int) -> Expr:
         if high - low == 1:
-            return parts[low][replaced(i, dim, i[dim] - starts[low])]
+            return parts[low][with_index(i, dim, i[dim] - starts[low])]
         middle = (low + high) // 2  # Halving keeps the formula shallow however many parts it has.
         return apply(
             "where", less(i[dim], starts[middle]), pick(i, low, middle), pick(i, middle, high)

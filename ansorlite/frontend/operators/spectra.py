@@ -7,7 +7,7 @@ import numpy as np
 from ansorlite.errors import Error, Unsupported
 from ansorlite.frontend.folding import integers
 from ansorlite.frontend.operators.products import einsum
-from ansorlite.frontend.operators.shapes import moved, static, strided_slice
+from ansorlite.frontend.operators.shapes import move_dim, static, strided_slice
 from ansorlite.frontend.registry import lowers
 from ansorlite.ir import dtypes
 from ansorlite.ir.tensor import Tensor, compute, constant
@@ -15,7 +15,7 @@ from ansorlite.ir.tensor import Tensor, compute, constant
 _LONGEST = 4096  # The matrix grows with the square of the length.
 
 
-def _transformed(x: Tensor, length: int, inverse: bool, onesided: bool) -> Tensor:
+def _fourier_transform(x: Tensor, length: int, inverse: bool, onesided: bool) -> Tensor:
     """Along the dimension before the last, which has the real part and maybe the imaginary one."""
     if length > _LONGEST:
         raise Unsupported(f"a transform is a matrix product, of at most {_LONGEST} points")
@@ -52,8 +52,8 @@ def transform(
         raise Error("the last axis holds the parts of complex numbers")
     given = static(x)[dim]
     (points,) = integers(length, "the length") or [2 * given - 2 if inverse and onesided else given]
-    y = _transformed(moved(x, dim, -2), points, bool(inverse), bool(onesided))
-    return moved(y, -2, dim).astype(x.dtype)
+    y = _fourier_transform(move_dim(x, dim, -2), points, bool(inverse), bool(onesided))
+    return move_dim(y, -2, dim).astype(x.dtype)
 
 
 @lowers("DFT", since=17)
@@ -81,4 +81,4 @@ def short_time_transform(
     shape = [batch, (samples - points) // hop + 1, points, parts]
     frames = compute(shape, lambda b, f, n, p: x[b, f * hop + n, p])
     frames = frames if window is None else frames * window.reshape([points, 1])
-    return _transformed(frames, points, False, bool(onesided)).astype(x.dtype)
+    return _fourier_transform(frames, points, False, bool(onesided)).astype(x.dtype)

@@ -15,7 +15,7 @@ from ansorlite.ir import scalars
 from ansorlite.ir.define import equal, isnan
 from ansorlite.ir.expr import Expr, all_of, apply, as_index, const, inside, less, position
 from ansorlite.ir.index import Ix, ceil_div, flatten, product, unflatten
-from ansorlite.ir.tensor import Tensor, compute, kept, placeholder, reduce_over, sum_over
+from ansorlite.ir.tensor import Tensor, compute, materialize, placeholder, reduce_over, sum_over
 
 Sizes = Sequence[int]
 
@@ -249,7 +249,7 @@ def columns_to_image(
     return compute(image.shape, lambda n, c, *i: sum_over(kernel, lambda *tap: term(n, c, i, tap)))
 
 
-def _pooled(x: Tensor, window: Sequence[Slide], element: Callable[..., Expr]) -> Tensor:
+def _pool_windows(x: Tensor, window: Sequence[Slide], element: Callable[..., Expr]) -> Tensor:
     return compute([*x.shape[:2], *(slide.positions for slide in window)], element)
 
 
@@ -267,7 +267,7 @@ def max_pool(
     wanted: Sequence[bool] = (True,),
 ) -> Tensor | tuple[Tensor, Tensor]:
     window = slides(x, kernel_shape, strides, dilations, pads, auto_pad, ceil_mode)
-    x = kept(x) if any(wanted[1:]) else x  # Both passes must see the very same numbers.
+    x = materialize(x) if any(wanted[1:]) else x  # Both passes must see the very same numbers.
     lowest = const(scalars.identity("max", x.dtype), x.dtype)
 
     def element(n: Ix, c: Ix, *place: Ix) -> Expr:
@@ -290,12 +290,12 @@ def max_pool(
         at = flatten(unflatten(at, image)[::-1], image[::-1]) if storage_order else at
         return position((n * x.shape[1] + c) * product(image) + at)
 
-    image, peaks = x.shape[2:], _pooled(x, window, element)
+    image, peaks = x.shape[2:], _pool_windows(x, window, element)
     if not any(wanted[1:]):
         return peaks
-    peaks = kept(peaks)
-    places = kept(_pooled(x, window, first_peak))
-    return peaks, _pooled(x, window, index)
+    peaks = materialize(peaks)
+    places = materialize(_pool_windows(x, window, first_peak))
+    return peaks, _pool_windows(x, window, index)
 
 
 @lowers("LpPool")
@@ -317,10 +317,10 @@ def lp_pool(
             kernel_shape, lambda *tap: abs(at_or(x, [n, c, *taps_at(window, place, tap)], 0)) ** p
         ) ** (1 / p)
 
-    return _pooled(x, window, element)
+    return _pool_windows(x, window, element)
 
 
-def _clamped(count: Ix, most: int) -> Expr:
+def _clamp_count(count: Ix, most: int) -> Expr:
     """A count held between 0 and `most`. It is a constant where its bounds decide."""
     return apply("where", less(0, count), apply("where", less(count, most), count, most), 0)
 
@@ -345,13 +345,13 @@ def average_pool(
         # onnxruntime leaves such taps out of the count, and ONNX's own evaluator does not.
         raise Unsupported("a dilated window that overhangs has no agreed size in count_include_pad")
 
-    def counted(slide: Slide, extent: Ix, place: Ix, taps: int) -> Expr:
+    def count_taps(slide: Slide, extent: Ix, place: Ix, taps: int) -> Expr:
         """The taps of one dimension that count. Padding may; an overhang never does."""
         shift, limit = (slide.before, slide.padded) if count_include_pad else (0, extent)
         if taps > _MOST_TESTED:
             start = slide.tap(place, 0) + shift
             below_limit, below_zero = (
-                _clamped(ceil_div(edge - start, slide.dilation), taps) for edge in (limit, 0)
+                _clamp_count(ceil_div(edge - start, slide.dilation), taps) for edge in (limit, 0)
             )
             return below_limit - below_zero
         hits = (inside([slide.tap(place, tap) + shift], [limit]) for tap in range(taps))
@@ -361,7 +361,7 @@ def average_pool(
         total = sum_over(
             kernel_shape, lambda *tap: at_or(x, [n, c, *taps_at(window, place, tap)], 0)
         )
-        counts: Any = map(counted, window, x.shape[2:], place, kernel_shape)
+        counts: Any = map(count_taps, window, x.shape[2:], place, kernel_shape)
         return total / product(counts)
 
-    return _pooled(x, window, element)
+    return _pool_windows(x, window, element)

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import ansorlite as al
-from ansorlite.plan.spacing import padded_bytes
+from ansorlite.plan.occupancy_cap import padded_bytes
 from ansorlite.plan.target import TARGETS
 from support.graphs import by_onnxruntime, model_of, normal, relative_error
 

@@ -69,7 +69,7 @@ class Stream(Sweep):
         scale = _scale_of(lowered)
 
         def scores(lowered: Expr) -> Expr:
-            result: Expr = where(inside.guard, _unscaled(lowered, scale), _LOWEST)
+            result: Expr = where(inside.guard, _remove_scale(lowered, scale), _LOWEST)
             return result
 
         def weight(score: Expr, base: Expr) -> Expr:
@@ -150,12 +150,12 @@ def _scale_of(score: Expr) -> float:
     return 1.0
 
 
-def _unscaled(score: Expr, scale: float) -> Expr:
+def _remove_scale(score: Expr, scale: float) -> Expr:
     match score:
         case Apply("mul", (inner, Const(factor))) if factor == scale:
             return inner
         case Apply("where", (condition, a, b)) if scale != 1:
-            return apply("where", condition, _unscaled(a, scale), _unscaled(b, scale))
+            return apply("where", condition, _remove_scale(a, scale), _remove_scale(b, scale))
     return score / scale
 
 
@@ -183,13 +183,13 @@ def _causal(score: Expr, query: Axis, key: Axis) -> Causal | None:
             steps = terms(live)
             is_causal = steps.pop(key, 0) == -1 and steps.pop(query, 0) > 0
             if is_causal and all(isinstance(atom, Symbol) for atom in steps):
-                rest = _given(score, condition, outcome)
+                rest = _assume(score, condition, outcome)
                 if isinstance(rest, Const) and rest.value == -math.inf:
-                    return Causal(live + key.index, _given(score, condition, ~outcome))
+                    return Causal(live + key.index, _assume(score, condition, ~outcome))
     return None
 
 
-def _given(score: Expr, condition: Expr, outcome: Expr) -> Any:
+def _assume(score: Expr, condition: Expr, outcome: Expr) -> Any:
     def rule(node: Any, visit: Visit) -> Any:
         if isinstance(node, Apply) and node.op == "add":
             parts = map(visit, node.operands)

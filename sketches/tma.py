@@ -6,14 +6,14 @@ from ansorlite.ir import dtypes
 from ansorlite.ir.expr import Expr, Loaded, conjuncts, inside
 from ansorlite.ir.index import bounds, highest, terms
 from ansorlite.ir.node import walk
-from ansorlite.plan.kernel import Window
-from ansorlite.sketches.blocks import Read, Transfer, lanes_of
+from ansorlite.plan.kernel import TmaDescriptor
+from ansorlite.sketches.blocks import Read, TmaCopy, lanes_of
 
 _ALIGNMENT = 16  # Bytes, for rows, blocks and corners alike.
 _LONGEST_SIDE = 256
 
 
-def as_transfer(read: Expr) -> Transfer | None:
+def as_tma_copy(read: Expr) -> TmaCopy | None:
     """The same access as a block of a matrix, if its mask is exactly that matrix's edges."""
     if not isinstance(read, Read) or read.fill.value != 0 or len(lanes_of(read)) != 2:
         return None
@@ -35,5 +35,7 @@ def as_transfer(read: Expr) -> Transfer | None:
     edges = inside([row + down.index, column + along.index], [rows, pitch])
     if set(conjuncts(edges)) != set(conjuncts(read.mask)):
         return None
-    window = Window(rows if isinstance(rows, int) else None, pitch, (down.extent, along.extent))
-    return Transfer(read.tensor, window, (row, column), (down, along))
+    window = TmaDescriptor(
+        rows if isinstance(rows, int) else None, pitch, (down.extent, along.extent)
+    )
+    return TmaCopy(read.tensor, window, (row, column), (down, along))

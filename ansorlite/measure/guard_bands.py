@@ -8,9 +8,9 @@ _BYTES = 64 << 10  # On each side. A multiple of any alignment that could change
 _PATTERN = 0xA5
 
 
-class Fences:
+class GuardBands:
     def __init__(self) -> None:
-        self._posts: list[torch.Tensor] = []
+        self._bands: list[torch.Tensor] = []
 
     def around(self, tensor: torch.Tensor) -> torch.Tensor:
         """A copy of the tensor, with a known pattern before and after it."""
@@ -18,12 +18,12 @@ class Fences:
         if not size:
             return tensor
         whole = torch.full((size + 2 * _BYTES,), _PATTERN, dtype=torch.uint8, device=tensor.device)
-        self._posts += whole[:_BYTES], whole[-_BYTES:]
+        self._bands += whole[:_BYTES], whole[-_BYTES:]
         return whole[_BYTES:-_BYTES].view(tensor.dtype).view(tensor.shape).copy_(tensor)
 
     @property
-    def are_whole(self) -> bool:
-        return not self._posts or bool((torch.cat(self._posts) == _PATTERN).all())
+    def are_intact(self) -> bool:
+        return not self._bands or bool((torch.cat(self._bands) == _PATTERN).all())
 
 
 def same_bytes(first: torch.Tensor, second: torch.Tensor) -> bool:

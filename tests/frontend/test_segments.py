@@ -122,7 +122,7 @@ def test_loops_that_would_be_absurd_are_refused(monkeypatch):
     weights = {"most": np.int64(10**6), "go": np.array(True), "limit": np.float32(np.inf)}
     with pytest.raises(al.Error, match="at most 4096 steps"):
         al.compile(model_of(DOUBLING.replace("most, go", 'most, ""'), {"x": [3]}, weights=weights))
-    monkeypatch.setattr("ansorlite.frontend.stretches.MOST_QUESTIONS", 4)
+    monkeypatch.setattr("ansorlite.frontend.segments.MOST_QUESTIONS", 4)
     with pytest.raises(al.Error, match="at most 4 values from data"):
         al.compile(model_of(DOUBLING, {"x": [3]}, weights=weights), device="cpu")(normal(3))
 

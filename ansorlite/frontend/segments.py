@@ -1,6 +1,6 @@
 """Cutting a network where an operator needs a value that only a run can give.
 
-Such a value is a shape, an axis, a count or a condition. The stretch ahead of the cut computes it.
+Such a value is a shape, an axis, a count or a condition. The segment ahead of the cut computes it.
 The import then goes on with that answer, as far as the next question or the end.
 """
 
@@ -11,30 +11,30 @@ from itertools import islice
 
 from ansorlite.errors import Unsupported
 from ansorlite.frontend.folding import Array, is_known
-from ansorlite.ir.definition import redirected
+from ansorlite.ir.definition import redirect_loads
 from ansorlite.ir.graph import Graph
 from ansorlite.ir.tensor import Tensor, placeholder, topological
 
-#: The output that the next stretch depends on. A stretch without it gives the file's outputs.
+#: The output that the next segment depends on. A segment without it gives the file's outputs.
 QUESTION = "\0question"
 #: Each answer has its node lowered again, so those of one loop cost quadratic time.
 MOST_QUESTIONS = 256
 
 
 class Pause(Exception):
-    """The import has reached a question without an answer. The stretch ends with these results."""
+    """The import has reached a question without an answer. The segment ends with these results."""
 
     def __init__(self, results: dict[str, Tensor]) -> None:
         self.results = results
 
 
-class Stretches:
+class Segmenter:
     def __init__(self, live: Callable[[], list[Tensor]]) -> None:
         """`live` gives the values that the nodes still to come read."""
         self._answers: Sequence[Array] = ()
         self._live, self._is_waiting, self._marked = live, True, (0, 0)
         self._answered: dict[Tensor, Array] = {}
-        #: The stages that earlier stretches computed and handed on, with their names as inputs.
+        #: The stages that earlier segments computed and handed on, with their names as inputs.
         self._handed: dict[Tensor, str] = {}
 
     def mark(self) -> None:
@@ -67,7 +67,7 @@ class Stretches:
         return self._answered[tensor]
 
     def _still_needed(self, question: Tensor, live: Sequence[Tensor]) -> list[Tensor]:
-        """What the question's stretch computes anyway, and later ones need not compute again."""
+        """What the question's segment computes anyway, and later ones need not compute again."""
         cone = set(topological([question], stop=self._handed.__contains__))
         reached = topological(
             live, stop=lambda t: t in self._handed or (t in cone and not t.is_view)
@@ -87,7 +87,7 @@ class Stretches:
             if name := self._handed.get(t):
                 copies[t] = inputs[name] = placeholder(t.shape, t.dtype)
             elif any(copies[source] is not source for source in t.sources):
-                body = redirected(t.body, copies)
+                body = redirect_loads(t.body, copies)
                 copies[t] = Tensor("t", t.shape, t.dtype, t.axes, body, kept=t.kept)
         outputs = {name: copies[y] for name, y in graph.outputs.items()}
         origins = {copy: graph.origins[t] for t, copy in copies.items() if t in graph.origins}

@@ -16,7 +16,7 @@ from ansorlite.measure.timing import paced_us, time_us
 from ansorlite.plan.kernel import Binary, KernelSpec
 from ansorlite.plan.plan import Plan
 from ansorlite.plan.target import Target
-from ansorlite.runtime.device import Run, resolved
+from ansorlite.runtime.device import Work, current_tensor
 from ansorlite.runtime.machine import open_device
 from ansorlite.runtime.memory import Memory, Workspace
 from ansorlite.runtime.tensors import Array, concrete, from_numpy, ready, to_numpy, torch_type
@@ -29,7 +29,7 @@ _ROUND_US = 1000  # Each timing of a network covers about this much.
 _LEAST_PACED = 4
 
 
-class Runner:
+class GpuWorker:
     def __init__(self, wanted: str | None) -> None:
         """`wanted` is the name of the only model of GPU that it may work on."""
         self._wanted = wanted
@@ -62,7 +62,7 @@ class Runner:
         return result
 
     @cached_property
-    def _flush(self) -> Run:
+    def _flush(self) -> Work:
         """Reading, not writing, leaves nothing in the cache that must be written back."""
         filler = torch.zeros(self._target.l2_bytes // 2, dtype=torch.int32, device="cuda")
 
@@ -74,16 +74,16 @@ class Runner:
     def load_network(self, plan: Plan, inputs: Mapping[str, Array]) -> None:
         where = self._device.where
         self._memory = Memory(Weights(plan.constants, where), Workspace(self._device))
-        self._bound: dict[object, Run] = {}
+        self._bound: dict[object, Work] = {}
         for name, buffer in plan.inputs.items():
-            self._memory.ports[buffer].attach(ready(from_numpy(inputs[name]), where))
+            self._memory.caller_tensors[buffer].attach(ready(from_numpy(inputs[name]), where))
         for buffer in plan.outputs.values():
             shape, dtype = concrete(plan.buffers[buffer].shape, {}), plan.buffers[buffer].dtype
-            self._memory.ports[buffer].attach(
+            self._memory.caller_tensors[buffer].attach(
                 torch.empty(shape, dtype=torch_type(dtype), device=where)
             )
 
-    def _graph(self, plan: Plan, binaries: Mapping[str, Binary]) -> Run:
+    def _graph(self, plan: Plan, binaries: Mapping[str, Binary]) -> Work:
         runs, memory = [], self._memory
         for launch, slot in zip(plan.launches, plan.slots, strict=True):
             digest, names = launch.spec.digest, launch.inputs + launch.outputs
@@ -97,7 +97,10 @@ class Runner:
         """The outputs of a version of the loaded network."""
         self._memory.workspace.make_room(plan)
         self._graph(plan, binaries)()
-        return {name: to_numpy(resolved(self._memory.ports[b])) for name, b in plan.outputs.items()}
+        return {
+            name: to_numpy(current_tensor(self._memory.caller_tensors[b]))
+            for name, b in plan.outputs.items()
+        }
 
     def time_networks(
         self, versions: Sequence[Plan], binaries: Mapping[str, Binary], rounds: int
