@@ -17,7 +17,7 @@ def search_all(workers: Workers, searches: Iterable[tuple[Tuner, int]], deadline
             is_hungry = all(tuner.is_hungry for tuner in active)
             is_busy = is_hungry and any(tuner.offer(trials) for tuner, trials in active.items())
             if is_hungry and not is_busy:
-                for tuner in [each for each in active if each.started == len(each.history)]:
+                for tuner in [each for each in active if each.started == len(each.run.history)]:
                     tuner.close()
                     del active[tuner]
                 if is_busy := (following := next(waiting, None)) is not None:
