@@ -42,7 +42,7 @@ def call_us(call: Callable[[], object], wait: Callable[[], None], calls: int) ->
 
 
 def measure(name: str, way: str, options: argparse.Namespace, ready: Any, turn: Any) -> float:
-    """All processes compile at once, and then take turns to be timed."""
+    """Time one network compiled one way. All processes compile at once, then take turns."""
     try:
         example = networks.example(name)
         module = example.module.to(options.device, torch.float16)

@@ -75,7 +75,7 @@ STUDIES = {
 def relative_errors(
     models: Mapping[str, al.Model], example: networks.Example, inputs: Sequence[Any]
 ) -> dict[str, float]:
-    """Each one's relative L2 error against the PyTorch module, in fp32 on the CPU."""
+    """Each model's relative L2 error against the PyTorch module, in fp32 on the CPU."""
     with torch.no_grad():
         expected = {"y": example.module(*map(torch.from_numpy, inputs)).numpy()}
     errors = {name: relative_error({"y": m(*inputs)}, expected) for name, m in models.items()}

@@ -24,7 +24,10 @@ _BATCH = 48  # Tasks that are tuned together.
 def searches(
     tasks: Sequence[Task], trials: int, workers: Workers, log: Log
 ) -> Iterator[tuple[Tuner, int]]:
-    """By turns as kernels on their own, and as those of a network with large weights."""
+    """Tuners and their trials.
+
+    Batches alternate: lone kernels, then kernels as in a network with large weights.
+    """
     for first in range(0, len(tasks), _BATCH):
         if not (batch := [t for t in tasks[first:][:_BATCH] if len(log.trials[t.key]) < trials]):
             continue

@@ -92,7 +92,7 @@ def operator_of(case: TestCase) -> str:
 
 
 def _mismatch(case: TestCase, got: Sequence[Any], expected: Sequence[Any]) -> str | None:
-    """By the comparison of ONNX's test runner, at the case's own tolerances."""
+    """How the results differ, by ONNX's own test runner at the case's tolerances; else None."""
     try:
         Runner.assert_similar_outputs(_arrays(expected), _arrays(got), case.rtol, case.atol)
     except AssertionError as error:

@@ -44,7 +44,7 @@ class _Draw:
         return stored.transpose(0, rank + 1, *range(1, rank + 1))
 
     def add_epilogue(self, y: Tensor) -> Tensor:
-        """With a bias along its last dimension, perhaps a residual, and an activation."""
+        """Add a bias along the last dimension, perhaps a residual, and an activation."""
         y = y + self.data(highest(y.shape[-1]), weight=True)
         if self.pick((False, False, True)):
             y = y + self.data(*map(highest, y.shape))
@@ -183,7 +183,7 @@ def held_out_keys() -> set[str]:
 
 
 def training_tasks(count: int) -> list[al.Task]:
-    """That many of the kinds that the held-out tasks have, and a sixth as many grouped ones."""
+    """`count` tasks of the held-out kinds, and a sixth as many grouped convolutions."""
     banned, tasks = held_out_keys(), draw_tasks("training", count)
     tasks += draw_tasks("grouped", count // 6, [grouped])
     return [task for task in tasks if task.key not in banned]

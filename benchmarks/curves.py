@@ -87,7 +87,7 @@ def _mean(ratios: Sequence[Array] | Array) -> Array:
 
 
 def trials_to_come_within(runs: Array, share: float) -> int | None:
-    """For the geometric mean of the runs. None if it never does."""
+    """The trials until the runs' geometric mean is within `share`; None if never."""
     near = np.flatnonzero(_mean(runs) <= 1 + share)
     return int(near[0]) + 1 if len(near) else None
 

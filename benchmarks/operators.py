@@ -23,7 +23,7 @@ _LAUNCHES = 20
 def convolution(
     image: tuple[int, ...], weight: tuple[int, ...], *, transposed: bool = False, **options: int
 ) -> tuple[Callable[[], al.Task], Vendor]:
-    """Both sides get channels-last images and weights."""
+    """A convolution as a task and in PyTorch, both with channels-last images and weights."""
     rank = len(image) - 2
     first, last = (0, rank + 1, *range(1, rank + 1)), (0, *range(2, rank + 2), 1)
 

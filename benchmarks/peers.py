@@ -88,7 +88,7 @@ def on_provider(
 def onnxruntime_peers(
     example: networks.Example, like: torch.Tensor
 ) -> dict[str, Callable[[], torch.Tensor] | str]:
-    """For each provider: a run on the current stream, or why there is none."""
+    """Each provider's run on the current stream, or why there is none."""
     import onnxruntime
 
     found: dict[str, Callable[[], torch.Tensor] | str] = dict.fromkeys(PROVIDERS, "not installed")

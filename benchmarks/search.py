@@ -60,7 +60,7 @@ class _Cold(Run):
 
 
 def logs_in(folder: Path) -> dict[str, Log]:
-    """By run. A compressed log can be read, but must be unpacked to resume it."""
+    """A folder's logs, by run. A compressed log can be read, but must be unpacked to resume it."""
     return {path.name.split(".")[0]: Log(path) for path in sorted(folder.glob("*.jsonl*"))}
 
 
@@ -162,7 +162,7 @@ def timed_afresh(task: Task, workers: Workers, logs: Mapping[str, Log]) -> dict[
 
 
 def losses(tasks: Mapping[str, Mapping[str, Any]]) -> dict[str, float]:
-    """For each kind of pick, the geometric mean of its fresh times over the best."""
+    """The geometric mean of each kind of pick's fresh times over the best."""
     ratios = {
         pick: [(us or math.inf) / row["best"] for row in tasks.values() for us in row[pick]]
         for pick in ("default", "no trials", "short")

@@ -71,7 +71,7 @@ def _picture(size: int, channels: int = 3) -> torch.Tensor:
 
 
 def _sentences(batch: int, length: int) -> Inputs:
-    """In BERT's vocabulary; all but the first are padded."""
+    """Token inputs in BERT's vocabulary; all sentences but the first are padded."""
     ids = torch.randint(2000, 9000, (batch, length))
     mask = (torch.arange(length) < length - 3 * torch.arange(batch)[:, None]).long()
     ids[:, 0], ids[torch.arange(batch), mask.sum(1) - 1] = 101, 102
@@ -83,7 +83,10 @@ def _model(kind: Any, name: str, published: bool, **configuration: Any) -> Any:
 
 
 def _calibrate(model: nn.Module, x: torch.Tensor) -> nn.Module:
-    """Without this, seeded activations vanish, or layers that start at zero hide the others."""
+    """Calibrate a seeded model.
+
+    Otherwise activations vanish, or layers that start at zero hide the others.
+    """
     for layer in model.modules():
         if isinstance(layer, nn.modules.batchnorm._BatchNorm):
             layer.momentum = 1.0
@@ -247,7 +250,7 @@ def _seeded_case(make: Callable[[], nn.Module], shape: Sequence[int], path: Path
 
 
 def ssdlite(path: Path, _: bool) -> Case:
-    """With its anchors, score threshold, top-k for each class and non-maximum suppression."""
+    """SSDLite with its anchors, score threshold, top-k per class and non-maximum suppression."""
     make = torchvision.models.detection.ssdlite320_mobilenet_v3_large
     model, x = make(weights_backbone=None), _picture(320).sigmoid()
     heads = _Calling(model, lambda images: model.head(list(model.backbone(images).values())))

@@ -29,7 +29,10 @@ def hill_climb(
     starts: Iterable[Candidate] = (),
     fixed: Mapping[str, Answer] | None = None,
 ) -> list[Scored]:
-    """All that it came across, the most promising first. The `fixed` knobs are not turned."""
+    """Hill-climb on predicted cost, and return every candidate seen, the best first.
+
+    The `fixed` knobs are not changed.
+    """
     seen: dict[Schedule, Scored] = {}
     frontier: dict[Schedule, Scored] = {}
     found = [space.candidate(), *starts, *(space.sample(random) for _ in range(_DRAWS))]

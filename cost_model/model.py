@@ -21,7 +21,7 @@ _MOST_EXAMPLES = 8000
 
 class CostModel:
     def __init__(self, seed: int = 0, trained: Trained | None = None) -> None:
-        """Without a trained model, it starts from the analytical estimate."""
+        """If `trained` is None, predictions start from the analytical estimate."""
         self._seed, self._trained = seed, trained
         self._examples: list[Example] = []
         self._booster: xgboost.Booster | None = None
@@ -30,7 +30,7 @@ class CostModel:
 
     @staticmethod
     def on(target: Target, seed: int = 0, own: Trained | None = None) -> CostModel:
-        """With a user's own model, or the shipped one if that has seen the architecture."""
+        """A target's cost model: the user's own, or the shipped one if it knows the architecture."""
         if own is None and not target.interpreted and target.arch in shipped_model().architectures:
             own = shipped_model()
         return CostModel(seed, own)
@@ -61,7 +61,7 @@ class CostModel:
         return np.asarray(np.exp(logs), np.float32)
 
     def risks(self, rows: Sequence[Array]) -> Array:
-        """Each one's chance of failing to compile, fit, run or answer right."""
+        """Each candidate's chance of failing to compile, fit, run or answer right."""
         if self._trained is None:
             return np.zeros(len(rows), np.float32)
         return self._trained.risks(np.stack(rows))

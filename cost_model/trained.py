@@ -98,7 +98,7 @@ class Trained:
 
 
 def _sign(content: bytes) -> bytes:
-    """With the right digest, if it has a place for one."""
+    """Write the right digest into a model file's bytes, if they have a place for one."""
     digest = hashlib.sha256(_DIGEST.sub(_UNSIGNED, content, count=1)).hexdigest()
     return _DIGEST.sub(f"sha256:{digest}".encode(), content, count=1)
 

@@ -45,7 +45,7 @@ class Read(Expr):
 
 @dataclass(frozen=True, eq=False)
 class TmaCopy(Expr):
-    """A block that the copy engine moves; `lanes` run down and across the window."""
+    """A block moved through a TMA descriptor; `lanes` run down and across its matrix."""
 
     tensor: Tensor
     window: TmaDescriptor

@@ -55,5 +55,5 @@ def round_up(number: int) -> int:
 
 
 def powers_of_two(low: int, high: int) -> list[int]:
-    """From `low` to `high`; never empty."""
+    """The powers of two from `low` to `high`; never empty."""
     return [low << shift for shift in range(max((high // low).bit_length(), 1))]

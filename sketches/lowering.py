@@ -115,7 +115,10 @@ class Lowering:
         return Lowering(self._shared, {**self._digits, **digits}, places, guard)
 
     def half(self, tile: Tile, number: int) -> Lowering:
-        """The same place, on one half of a tile's lanes. Reductions are still done whole."""
+        """This lowering on half of a tile's lanes (epilogue subtiling).
+
+        Reductions are done whole.
+        """
         whole, lane = lane_of(tile), Lane(f"{tile.name}_half", tile.block // 2, tile.rank)
         narrow = substituter({whole: lane.index + number * lane.extent})
         places = {place: narrow(position) for place, position in self._places.items()}
@@ -140,7 +143,7 @@ class Lowering:
         return reduce(lambda a, b: apply(scalars.COMBINERS[op], a, b), slots)
 
     def operand(self, value: Expr) -> Expr:
-        """A lowered operand of a product, moved by the copy engine if the nest asks for that."""
+        """A lowered operand of a product, moved by TMA if the nest asks for that."""
         transfer, windows = as_tma_copy(value), self.nest.windows
         if transfer is None or windows == "none":
             return value

@@ -121,13 +121,13 @@ class Nest:
     persistent: int = 0
     #: Whether packed weights are contiguous along the reduction, or else along the result.
     reduction_last: bool = True
-    #: Which transfers the copy engine takes where it can: "none", "weights", "loads" or "all".
+    #: What goes through TMA descriptors where it can: "none", "weights", "loads" or "all".
     windows: str = "none"
-    #: Whether the epilogue takes the columns in two halves, and so stages half as much.
+    #: Epilogue subtiling: whether it takes the columns in two halves, and stages half as much.
     halved: bool = False
     #: Whether what the epilogue reads is loaded ahead of the loops.
     early_loads: bool = False
-    #: When the next kernel may start: "off", "first", "early" or "late".
+    #: When the next kernel may start (PDL): "off", "first", "early" or "late".
     overlap: str = "off"
     prefetch: bool = False
     warps: int = 4

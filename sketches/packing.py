@@ -13,7 +13,7 @@ from ansorlite.sketches.nest import Nest
 
 
 def packed_loads(nest: Nest) -> dict[Load, tuple[Load, Packing | None]]:
-    """For each weight read in one regular pattern: the load of its packed copy, and how."""
+    """Map each weight read in one regular pattern to its packed load and its packing."""
     results = [axis for tile in nest.tiles for axis in tile.axes]
     summed = [axis for sweep in nest.sweeps.values() for axis in sweep.tile.axes]
     order = list(dict.fromkeys(results + summed if nest.reduction_last else summed + results))

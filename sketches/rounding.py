@@ -33,14 +33,14 @@ def _operands(definition: Definition) -> frozenset[str]:
 
 
 def usual_rounding(definition: Definition) -> Rounding:
-    """That of a kernel in the middle of a network, which is what tuning times."""
+    """The rounding of a kernel in the middle of a network, which is what tuning times."""
     return Rounding(_operands(definition), definition.precision == "tf32")
 
 
 def roundings_of(
     calls: Sequence[Call | Launch], outputs: Container[str], foreign: Container[int]
 ) -> list[Rounding]:
-    """For each call. Those numbered in `foreign` are not printed by us, and round nothing.
+    """Each call's tf32 rounding. Calls in `foreign` are not printed by us, and round nothing.
 
     A result is rounded if it is an operand, and neither an output nor read at another precision.
     """

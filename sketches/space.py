@@ -107,7 +107,7 @@ class Candidate:
         return self.spec.source
 
     def with_rounding(self, rounding: Rounding) -> Candidate:
-        """The same schedule, for a call whose neighbours round to tf32 in other places."""
+        """This candidate, for a call whose neighbours round to tf32 in other places."""
         if rounding == self.nest.rounding or self.schedule.is_library:
             return self
         if rounding not in self._variants:
@@ -127,7 +127,7 @@ class Candidate:
         return [option for option in near if option != answer]
 
     def neighbours(self, knobs: Iterable[str] | None = None) -> list[Schedule]:
-        """Those that differ in one of these knobs, or in any one."""
+        """The schedules that differ from this one in one knob: of `knobs`, or by default any."""
         return [
             self.schedule.changed(**{knob: value})
             for knob in (self.options if knobs is None else knobs)
@@ -138,7 +138,7 @@ class Candidate:
 
 @dataclass(frozen=True, eq=False)
 class _Library(Candidate):
-    """It has no knobs, and its nest is only the task's default."""
+    """A vendor baseline: a cuBLAS or cuDNN call. It has no knobs, and the task's default nest."""
 
     made: KernelSpec
 

@@ -1,4 +1,4 @@
-"""Which reads and writes the copy engine (TMA) can take over."""
+"""Which reads and writes can go through a TMA (Tensor Memory Accelerator) descriptor."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ _LONGEST_SIDE = 256
 
 
 def as_tma_copy(read: Expr) -> TmaCopy | None:
-    """The same access as a block of a matrix, if its mask is exactly that matrix's edges."""
+    """A read as a TMA block of a matrix, if its mask is exactly that matrix's edges."""
     if not isinstance(read, Read) or read.fill.value != 0 or len(lanes_of(read)) != 2:
         return None
     steps, size = terms(read.offset), read.tensor.size

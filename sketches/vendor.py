@@ -53,7 +53,7 @@ class _Window:
 
 
 def library_kernels(nest: Nest) -> dict[str, KernelSpec]:
-    """By library, for a nest that no rule has cut yet."""
+    """The cuBLAS and cuDNN calls, by library, that can compute a nest not yet tiled."""
     if nest.definition.symbols or len(nest.outermost) != 1 or not span(nest.axes):
         return {}
     (total,) = nest.outermost
@@ -90,7 +90,7 @@ def _flat(axes: Axes) -> Ix:
 
 
 def _view(nest: Nest, load: Load, *groups: Axes) -> View:
-    """With a dimension for each group of axes."""
+    """The strided view that a load reads, with a dimension for each group of axes."""
     axes, steps = [axis for group in groups for axis in group], terms(load.offset)
     return View(
         nest.definition.inputs.index(load.tensor),

@@ -45,7 +45,7 @@ def buckets_of(definition: Definition) -> list[tuple[Definition, Bucket]]:
 
 
 def _largest(tensors: Sequence[Tensor], box: Box, raised: Container[Symbol]) -> int:
-    """Its size, with some symbols at their highest and the rest at their lowest."""
+    """The largest tensor's size, with the `raised` symbols at their highest and the rest lowest."""
     sizes = {symbol.name: symbol.high if symbol in raised else symbol.low for symbol in box}
     return max([1, *(evaluate(x.size, sizes) for x in tensors if not x.constant)])
 
@@ -87,7 +87,7 @@ def _rename_symbols(definition: Definition) -> tuple[Definition, dict[Symbol, Ix
 
 
 def _in_rows(definition: Definition) -> tuple[Definition, Ix] | None:
-    """With one symbol for a product such as `batch * sequence`, if that is all it needs."""
+    """Rewrite a definition with one symbol for a product such as `batch * sequence`, if it can be."""
     runs = {}
     for tensor in definition.inputs + definition.stages:
         if dims := [dim for dim, extent in enumerate(tensor.shape) if not isinstance(extent, int)]:

@@ -154,7 +154,7 @@ NETWORKS: dict[str, Callable[..., Example]] = {
 
 
 def dimensions(name: str) -> tuple[str, ...]:
-    """Those of a named network's inputs that can be chosen, in order."""
+    """The dimensions of a built-in network's inputs that can be chosen, in order."""
     return ("batch", "sequence") if NETWORKS[name] in (bert, gpt2) else ("batch",)
 
 

@@ -39,7 +39,7 @@ class Power:
 
     @property
     def is_square(self) -> bool:
-        """Or a higher power, or the reciprocal of one."""
+        """Whether this is a square or a higher power, or the reciprocal of one."""
         return abs(self.degree) > 1
 
 

@@ -16,7 +16,10 @@ from ansorlite.tasks.fusion import MAX_STAGES
 
 
 def optional_fusions(calls: Sequence[Call], outputs: Collection[str]) -> dict[int, Fusion]:
-    """By the number of each product that could take over the call whose result only it reads."""
+    """The prologue fusions on offer, by the number of the product's call.
+
+    A product can take over a call whose result only it reads.
+    """
     readers = Counter(name for call in calls for name in call.inputs)
     writers = {call.outputs[0]: number for number, call in enumerate(calls)}
     fused: dict[tuple[Definition, Definition, int], Definition | None] = {}

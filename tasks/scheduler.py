@@ -14,7 +14,7 @@ from ansorlite.tasks.task import Task
 STRATEGIES = ("gradient", "round-robin")
 
 _ALPHA = 0.2  # The weight of recent progress against hope.
-_BETA = 2.0  # A task is expected to get within this factor of its best relative's speed.
+_BETA = 2.0  # A task is expected to get within this factor of the speed of the best similar task.
 _WINDOW = 24  # The trials over which recent progress is taken.
 _WARM_UP = 8  # Every task gets this many trials before any gradient counts.
 _NOISE = 0.005  # A smaller gain does not put off early stopping.
@@ -119,7 +119,7 @@ class TaskScheduler:
         return max(live, key=lambda s: (self._gain(s, weights[s.task.key]), -s.granted)).task
 
     def _weights(self) -> dict[str, float]:
-        """By how much each task's time changes what is to be made small."""
+        """How much each task's time counts in the objective."""
         states, mixed = self.progress, defaultdict[str, float](float)
         for mix in self._mixes:
             times = (calls * states[key].best for key, calls in mix.items())
@@ -142,7 +142,7 @@ class TaskScheduler:
             for key, other in self.progress.items()
             if self._kinds[key] == self._kinds[state.task.key]
         )
-        # Both hopes fade as trials pass; small tasks never reach a large relative's speed.
+        # Both hopes fade as trials pass; small tasks never reach a large similar one's speed.
         lag = best - _BETA * state.task.flops / fastest if fastest else 0.0
         hope = (best + max(lag, 0.0) / 2) / trials
         return weight * (_ALPHA * recent + (1 - _ALPHA) * hope)

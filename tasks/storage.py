@@ -180,7 +180,7 @@ class ResultTypes:
 
 
 def _products(stage: Tensor) -> list[Reduce]:
-    """Its sums over several operands: those that tensor cores might compute."""
+    """A stage's sums over several operands, which tensor cores might compute."""
     return [total for total in stage.reductions if total.op == "sum" and len(loads_in(total)) > 1]
 
 

@@ -167,7 +167,7 @@ def _shape_entries(setting: str) -> Iterator[tuple[str, str]]:
 
 
 def read_arguments(settings: list[str] | None) -> dict[str, Any]:
-    """Of a catalogue operator: sizes, and true or false."""
+    """A catalogue operator's arguments from the command line: sizes, and true or false."""
     words = [s for s in settings or () if s.rpartition("=")[2].lower() in _WORDS]
     flags = {name: _WORDS[word.lower()] for name, _, word in (s.rpartition("=") for s in words)}
     sizes = read_shapes([setting for setting in settings or () if setting not in words])

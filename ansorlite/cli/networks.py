@@ -43,7 +43,7 @@ class NamedNetwork:
 
     @cached_property
     def digest(self) -> str:
-        """Of its graph and weights. Those of a built-in network follow from PyTorch's version."""
+        """A hash of the graph and weights. A built-in network's follow from PyTorch's version."""
         if self._is_built_in:
             return f"{self.name}, built by torch {metadata.version('torch')}"
         return files.digest(self.source)

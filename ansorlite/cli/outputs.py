@@ -84,7 +84,7 @@ class Destination:
         check_writable(self._free_path())
 
     def save(self, model: Model, *, from_log: bool = False) -> Path:
-        """The name is settled only now, since another command may have taken one meanwhile."""
+        """The name is chosen only now, since another command may have taken one meanwhile."""
         from ansorlite.runtime import archive
 
         stored, origin = (

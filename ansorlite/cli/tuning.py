@@ -258,7 +258,7 @@ def _destinations(
 
 
 def _claims(request: Request, settings: Settings, named: Sequence[NamedNetwork]) -> outputs.Claims:
-    """All that the run reads, its log and its report. --load-log may name the log itself."""
+    """The files that the run reads and writes. --load-log may name the log itself."""
     read = [path for network in named for path in network.paths]
     claims = outputs.Claims([*read, cast(Path | None, settings.cost_model)], request.inputs)
     claims.add_log(cast(Path | None, settings.log))

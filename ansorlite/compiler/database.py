@@ -37,6 +37,7 @@ class Choice(NamedTuple):
     candidates: tuple[Candidate, ...]
     flags: tuple[LaunchFlags, ...]
     #: How many graph branches may run side by side.
+    #: The number of graph branches.
     tracks: int = 1
 
     @staticmethod
@@ -46,12 +47,12 @@ class Choice(NamedTuple):
         return Choice(candidates, (UNTUNED,) * len(candidates))
 
     def with_flags(self, calls: Container[int], **flags: bool) -> Choice:
-        """With these flags for those calls."""
+        """A copy of this choice in which the given calls have the given launch flags."""
         changed = (x._replace(**flags) if n in calls else x for n, x in enumerate(self.flags))
         return self._replace(flags=tuple(changed))
 
     def of_calls(self, calls: Sequence[int]) -> Choice:
-        """For a program of those calls alone."""
+        """This choice, cut down to a program of the given calls alone."""
         candidates = tuple(self.candidates[n] for n in calls)
         return Choice(candidates, tuple(self.flags[n] for n in calls), self.tracks)
 
@@ -105,7 +106,7 @@ class Database:
         return [record for record in ordered if not space.lacks_rule(record.schedule)]
 
     def valid_records(self, space: Space) -> Iterator[tuple[Candidate, Record]]:
-        """From the fastest down, the records whose times count: same source, GPU and toolchain."""
+        """The records with today's source, GPU and toolchain, the fastest first."""
         stale = 0
         for record in self.by_speed(space):
             if not self.counts(record) or stale == _STALE_LIMIT:
@@ -124,7 +125,7 @@ class Database:
         return [(c, latest[c.spec.digest]) for c in offered if c.spec.digest in latest]
 
     def transfers(self, space: Space) -> list[Schedule]:
-        """For transfer tuning: the fastest schedule of each of the nearest tasks, on any GPU."""
+        """The fastest schedule of each of the nearest tasks, on any GPU (transfer tuning)."""
         own, near = _measures(space.definition), []
         for record in self.log.fastest.values():
             if record.schedule.sketch in space.sketches and record.definition != space.definition:

@@ -97,7 +97,7 @@ def import_network(network: Network) -> Imported:
 
 
 def import_whole(network: Network) -> Fused:
-    """For what needs one program, as tuning does."""
+    """Import a network as one program, which tuning needs, or raise why it cannot be."""
     imported = import_network(network)
     if isinstance(imported, Segments):
         raise imported.cause

@@ -62,7 +62,7 @@ class Network:
         return not self.is_open and bool(source.open_dimensions(self.ports))
 
     def with_open_sizes(self, shapes: Mapping[str, Sequence[int]]) -> Network:
-        """With these inputs' sizes for the dimensions that have no range."""
+        """A copy in which dimensions without a range take their sizes from `shapes`."""
         sizes = source.sizes_from(self.ports, shapes, self.ranges)
         ranges = {name: (size, size) for name, size in sizes.items() if "+" not in name}
         ranges |= self.ranges
@@ -71,7 +71,7 @@ class Network:
         return replace(self._given_if(shapes), ports=ports, ranges=ranges, seen=shapes)
 
     def with_all_sizes(self, shapes: Mapping[str, Sequence[int]] | None = None) -> Network:
-        """With these inputs' sizes, or else the samples', for every dimension."""
+        """A copy in which every dimension is fixed, by `shapes` or else by the samples."""
         if shapes is None and not self.has_ranges:
             return self
         sizes = source.sizes_from(self.ports, shapes or self.sample_shapes, self.ranges)
@@ -87,7 +87,7 @@ class Network:
         return {name: concrete(shape, {}) for name, shape in shapes.items()}
 
     def _given_if(self, shapes: Mapping[str, Sequence[int]]) -> Network:
-        """Without its samples, unless they have these shapes."""
+        """This network, with its samples dropped unless they have the given shapes."""
         if self.seen is None or all(tuple(self.seen[x]) == tuple(shapes[x]) for x in shapes):
             return self
         return replace(self, given=None, has_own_samples=False, expected=None)
@@ -142,7 +142,7 @@ def open_network(
 
 
 def _kept_nodes(model: onnx.ModelProto, names: Sequence[str]) -> frozenset[str]:
-    """With a batch norm goes the convolution that it may be folded into."""
+    """The nodes that `keep_fp32` names, and each convolution that one may be folded into."""
     expect("keep_fp32", names, list | tuple, "a list of the names of nodes")
     nodes = live_nodes(model.graph.node, [y.name for y in model.graph.output])
     known = [node.name for node in nodes]
@@ -158,7 +158,7 @@ def _kept_nodes(model: onnx.ModelProto, names: Sequence[str]) -> frozenset[str]:
 def _built_in(
     name: str, inputs: Mapping[str, Any] | None, shapes: dict[str, Any]
 ) -> tuple[bytes, Mapping[str, Any], dict[str, Any]]:
-    """Its dimensions are `batch` and, if it reads text, `sequence`."""
+    """A built-in network's file and samples. Its dimensions are `batch` and maybe `sequence`."""
     first = getattr(next(iter(inputs.values())), "shape", ()) if inputs else ()
     sizes = dict(zip(networks.dimensions(name), first, strict=False))
     ranges = {d: source.as_range(d, shapes[d]) for d in networks.dimensions(name) if d in shapes}

@@ -66,7 +66,7 @@ class Parts:
 
 
 def partition_network(network: Network) -> Parts | None:
-    """None if there is no fallback, or nothing to hand over to it."""
+    """Split a network between our kernels and the fallback, or None if no need."""
     if network.providers is None:
         return None
     wanted = wanted_outputs(network.model, network.outputs)

@@ -46,7 +46,7 @@ class Pipeline:
     _weights: WeightPool = field(default_factory=WeightPool)
 
     def compile(self, network: Network, *, is_one_of_many: bool = False) -> Executable:
-        """With one plan, if that can serve every input. Otherwise it compiles as it runs."""
+        """Compile one plan if that can serve every input, or else a model that compiles lazily."""
         if network.is_open:
             return self.specializing(network, network.with_open_sizes)
         warm_up(self.machine.device)
@@ -79,11 +79,11 @@ class Pipeline:
         return self.machine.device.where
 
     def _has_samples(self, fused: Fused) -> bool:
-        """Without a GPU, evaluating a network is slow, and is done only for the user's samples."""
+        """Whether there are samples to check on. A CPU is slow, so takes only the user's."""
         return fused.network.has_own_samples or (self.machine.has_gpu and _is_modest(fused.program))
 
     def with_precision(self, fused: Fused, *, on_samples: bool = False) -> Fused:
-        """With fp32 for the nodes that the log names, and for those that its samples need.
+        """Keep in fp32 the nodes that the log names, and those that the samples need.
 
         It also reads the log for the resulting tasks. `on_samples` makes some up if need be.
         """

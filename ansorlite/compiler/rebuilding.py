@@ -44,7 +44,7 @@ def print_for(plan: Plan, target: Target) -> Plan:
 
 
 def renew_kernels(package: Package, name: str) -> Package:
-    """With today's kernel for each schedule, and binaries only for those that have not changed.
+    """Print each schedule's kernel again, and keep the binaries of unchanged ones.
 
     Edits and users' rules cannot be printed again. They are compiled again, which refuses a race.
     """

@@ -14,7 +14,7 @@ Either = TypeVar("Either", Fused, Segments)
 
 
 def widen(imported: Either, nodes: Mapping[str, str]) -> Either:
-    """With these nodes in fp32 too. `nodes` has the cause for each."""
+    """Keep more nodes in fp32. `nodes` maps each one's name to the cause."""
     known = imported.network.widened
     if nodes.keys() <= known.keys():
         return imported

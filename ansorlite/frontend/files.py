@@ -70,7 +70,7 @@ def outline(source: str | bytes) -> Outline:
 
 
 def digest(source: str | bytes) -> str:
-    """Of the graph and the weights, wherever those are stored. The model's metadata is left out."""
+    """A hash of the graph and the weights, wherever those are stored, without the metadata."""
     model, total = _parse_without_external_data(source), hashlib.sha256()
     for tensor in _tensors(model):
         if _is_external(tensor) and isinstance(source, str):

@@ -74,7 +74,7 @@ def integers(given: Tensor | list[int] | None, what: str) -> list[int]:
 
 
 def extents(given: Tensor | Sequence[Ix] | None, what: str) -> list[Ix]:
-    """The same, for an operator that can take expressions of symbols."""
+    """Sizes from an input or an attribute, which may be expressions of ranged dimensions."""
     if not isinstance(given, Tensor):
         return list(given or ())
     found = None if is_known(given) else sizes_in(given)

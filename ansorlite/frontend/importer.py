@@ -1,4 +1,4 @@
-"""From an ONNX model with settled shapes to a graph of stages."""
+"""From an ONNX model, whose dimensions have sizes or ranges, to a graph of stages."""
 
 from __future__ import annotations
 
@@ -62,7 +62,7 @@ class Importer:
         self._segmenter = Segmenter(lambda: [t for name, t in values.items() if reads[name]])
 
     def graph(self, answers: Sequence[Array] | None = None) -> Graph:
-        """With `answers`, it is the segment that follows them: see `segments.py`."""
+        """The imported graph, or with `answers` the segment after them: see `segments.py`."""
         if not self._segmenter.resume(answers or ()):
             self._restart()
             self._segmenter.resume(answers or ())

@@ -24,7 +24,7 @@ _lowered: ContextVar[list[int] | None] = ContextVar("lowered", default=None)
 
 
 class TooLarge(Error):
-    """It ends the import at once, where other refusals are collected."""
+    """A size limit was passed. This ends the import at once; other refusals are collected."""
 
 
 def check_nodes(count: int) -> None:

@@ -43,7 +43,7 @@ class Node:
 
     @cached_property
     def reads(self) -> tuple[str, ...]:
-        """Its inputs, and what its subgraphs take from outside."""
+        """The node's inputs, and the values that its subgraphs take from outside."""
         return (*filter(None, self.inputs), *_captured_names(self.proto))
 
     def __str__(self) -> str:

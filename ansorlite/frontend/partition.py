@@ -45,7 +45,7 @@ class Partition:
         self._given = {x.name for x in model.graph.input} - self._weights
 
     def following(self, earlier: Sequence[Cut]) -> Cut | None:
-        """All that can run next on one engine, ours if possible."""
+        """The largest set of nodes that can run next on one engine, ours if possible."""
         known = self._given.union(*(cut.outputs for cut in earlier))
         light, done = self._light(), {node.key for cut in earlier for node in cut.nodes}
         waiting = [node for node in self._nodes if node.key in light or node.key not in done]

@@ -112,7 +112,7 @@ def sorting_order(x: Tensor, descending: bool = False) -> Tensor:
 
 
 def count_up_to(x: Tensor, limits: int) -> Tensor:
-    """For each number below `limits`, how many integers of an ascending row do not exceed it."""
+    """Count, for each number below `limits`, the integers of an ascending row up to it."""
     x, shape, (length,) = materialize(x), [*x.shape[:-1], limits], static_sizes(x.shape[-1:])
 
     def count_at_most(*i: Ix) -> Expr:

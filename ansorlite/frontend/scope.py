@@ -34,11 +34,11 @@ class Refusals:
 
     @property
     def nodes(self) -> dict[tuple[str, ...], str]:
-        settled = ((node, error) for node, error in self.causes if type(error) is not Undecided)
-        return {node.key: str(error) for node, error in settled if isinstance(node, Node)}
+        certain = ((node, error) for node, error in self.causes if type(error) is not Undecided)
+        return {node.key: str(error) for node, error in certain if isinstance(node, Node)}
 
     def check(self) -> None:
-        """Raise all at once: as `Undecided`, if a run could settle every one."""
+        """Raise all at once: as `Undecided`, if a run could decide every one."""
         if count := len(self.causes):
             lines = (f"{subject}: {error}".replace("\n", "\n  ") for subject, error in self.causes)
             noun = "node" if all(isinstance(s, Node) for s, _ in self.causes) else "part"
@@ -51,7 +51,7 @@ class Refusals:
 
 
 def lowering_of(node: Node, library: functions.Library) -> registry.Lowering | None:
-    """None stands for a function's body. Refuses what is not supported."""
+    """The node's lowering, or None to expand its function. Refuses what is unsupported."""
     if library.local(node) is not None:
         return None
     opset = library.opset(node)

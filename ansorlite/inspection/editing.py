@@ -32,7 +32,7 @@ from ansorlite.runtime.tensors import pack_weight, wait_until_written
 
 
 def with_kernel(planned: Planned, number: int, path: Path) -> tuple[Planned, float | None]:
-    """With the file's kernel as launch `number`, and on a GPU that kernel's time alone."""
+    """Replace launch `number` by the file's kernel. On a GPU, also time that kernel alone."""
     package, machine = planned.package, planned.machine
     plan, launches = package.plan, package.plan.launches
     if type(number) is not int or number not in range(len(launches)):
@@ -117,7 +117,7 @@ def _check_and_time(
 
 
 def _check_in_network(old: Planned, new: Planned, launch: Launch) -> None:
-    """Only here does it overlap with other kernels."""
+    """Check an edited kernel inside the network, where it overlaps with others (PDL)."""
     plan = old.package.plan
     samples = network_inputs(plan.at(next(filter(launch.runs_at, probes(plan.symbols)), None)))
     limit = 2 * tolerance_of(x.definition for x in plan.launches)

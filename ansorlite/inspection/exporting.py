@@ -118,7 +118,10 @@ if __name__ == "__main__":
 
 
 def export_text(launch: Launch) -> str:
-    """It begins with the kernel's own source, so an unchanged file gives the same kernel back."""
+    """The text of an exported file.
+
+    It begins with the kernel's own source, so an unchanged file gives the same kernel back.
+    """
     definition, spec = launch.definition, launch.spec
     if spec.library:
         raise Error(f"it calls {spec.library.name}, and only generated kernels can be exported")

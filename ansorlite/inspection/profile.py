@@ -51,6 +51,7 @@ class Row:
     inputs: tuple[str, ...]
     outputs: tuple[str, ...]
     schedule: str
+    #: The graph branch that it runs on.
     track: int
     flops: int
     bytes: int
@@ -189,7 +190,7 @@ def _profile(package: Package, machine: Machine, given: Mapping[str, torch.Tenso
 
 
 def static_profile(package: Package) -> Profile:
-    """All that is known without running."""
+    """A profile without times: what is known of each launch without running it."""
     plan, binaries = package.plan, package.binaries
     rows = (
         Row(

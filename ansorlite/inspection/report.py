@@ -47,7 +47,7 @@ class TaskReport:
     before_spread_us: float | None = None
     after_spread_us: float | None = None
     key: str = ""
-    #: With `vendor`: each library that was tried, and its time alone or None if it failed.
+    #: Vendor baselines: each library that was tried, and its time alone or None if it failed.
     rivals: tuple[tuple[str, float | None], ...] = ()
 
 
@@ -95,7 +95,7 @@ class Report:
 
 
 def join_reports(reports: Sequence[Report]) -> Report:
-    """Of the parts of one network, tuned in one run. Times are sums, and have no spread."""
+    """One report for the parts of a partitioned network. Times are sums, without spread."""
 
     def total(values: Iterable[float | None]) -> float | None:
         known = list(values)

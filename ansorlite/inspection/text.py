@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 
 
 def printable(text: object) -> str:
-    """On one line, and without the characters that steer a terminal."""
+    """The text on one line, without a terminal's control characters."""
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in str(text))
 
 

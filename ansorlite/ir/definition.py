@@ -222,7 +222,7 @@ def inliner(stages: Iterable[Tensor]) -> Visit:
 
 
 def redirect_loads(body: Expr | None, copies: Mapping[Tensor, Tensor]) -> Any:
-    """The same formula, reading each tensor's copy."""
+    """Rewrite a formula so that it reads each tensor's entry in `copies`."""
 
     def rule(node: Any, visit: Visit) -> Any:
         if isinstance(node, Load):

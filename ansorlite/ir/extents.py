@@ -68,7 +68,7 @@ def probes(symbols: Sequence[Symbol]) -> list[dict[str, int]]:
 
 @lru_cache(maxsize=1024)
 def specialize(definition: Definition, bucket: Bucket) -> Definition:
-    """Without symbols, for a bucket whose values are numbers."""
+    """A definition with its symbols replaced by the numbers that a bucket gives them."""
     return rebuilt(definition, dict(bucket)) if bucket else definition
 
 
@@ -78,7 +78,7 @@ def rebuilt(
     runs: Mapping[Tensor, slice] = {},
     rows: Ix = 1,
 ) -> Definition:
-    """With other values for its symbols, and each run of dimensions as one of `rows`."""
+    """A definition with `values` for its symbols, and each run of dimensions as one of `rows`."""
     copies: dict[Tensor, Tensor] = {}
     axes: dict[Axis, Ix] = {}
 

@@ -124,7 +124,7 @@ class Program:
 
     @property
     def task_keys(self) -> set[str]:
-        """Of every definition that it may call."""
+        """The keys of every definition that the program may call."""
         calls = (*self.calls, *(fusion.call for fusion in self.fusions.values()))
         return {call.definition.key for call in calls}
 

@@ -54,7 +54,7 @@ class Node(metaclass=_Interned):
         return ()
 
     def rebuild(self, visit: Visit) -> Any:
-        """This node, simplified anew, with `visit` applied to what it contains."""
+        """Apply `visit` to what this node contains, and simplify the node anew."""
         return self
 
     def __reduce__(self) -> tuple[Any, ...]:

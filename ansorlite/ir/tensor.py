@@ -87,7 +87,7 @@ class Tensor(Arithmetic):
 
     @cached_property
     def has_symbols(self) -> bool:
-        """In its shape or its own formula."""
+        """Whether a symbol occurs in the tensor's shape or in its own formula."""
         return bool(symbols_in(self.shape, self.body))
 
     @cached_property
@@ -255,7 +255,10 @@ def parameter(number: int) -> Expr:
 
 
 def materialize(tensor: Tensor) -> Tensor:
-    """The same elements, stored: one pass of an algorithm, which no reader may compute again."""
+    """Force a tensor to be stored, so that no reader recomputes it.
+
+    Each pass of a scan or a sort ends with this.
+    """
     if tensor.body is None or tensor.value is not None or tensor.kept:
         return tensor
     return Tensor("t", tensor.shape, tensor.dtype, tensor.axes, tensor.body, kept=True)

@@ -40,7 +40,10 @@ class Bench:
     """One definition's sample inputs and right answers, on a device."""
 
     def __init__(self, definition: Definition, device: Device, sizes: Sizes | None = None) -> None:
-        """Without `sizes`, kernels are timed at the highest, and checked at some others too."""
+        """Kernels run at `sizes`.
+
+        By default they are timed at the highest, and checked at some others too.
+        """
         self._definition, self._device = definition, device
         self._oracle = Oracle(definition, device.where, sizes)
         self._copies: dict[tuple[int, Packing | None], list[torch.Tensor]] = {}
@@ -67,7 +70,7 @@ class Bench:
         return None
 
     def check_sample(self, spec: KernelSpec, tiles: int) -> str | None:
-        """The same in the interpreter, for the first and last tiles and some between."""
+        """Check a kernel in the interpreter, on the first and last tiles and some between."""
         from ansorlite.runtime.interpreter import interpret
 
         oracle, count = self._oracle, grid_of(spec, self._oracle.sizes)[0]

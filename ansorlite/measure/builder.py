@@ -58,7 +58,7 @@ class Builder:
 
     @contextmanager
     def _own_folder(self) -> Iterator[None]:
-        """It takes Triton's temporary files too, which a compiler that is killed leaves behind."""
+        """Send temporary files, Triton's too, to our own folder: a killed compiler leaves them."""
         with ExitStack() as stack:
             folder = stack.enter_context(files.scratch_folder(self._scratch_folder))
             stack.callback(setattr, tempfile, "tempdir", tempfile.tempdir)

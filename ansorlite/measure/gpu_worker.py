@@ -30,6 +30,8 @@ _LEAST_PACED = 4
 
 
 class GpuWorker:
+    """A Ray actor with one GPU, and a `Bench` for each task that it has lately measured."""
+
     def __init__(self, wanted: str | None) -> None:
         """`wanted` is the name of the only model of GPU that it may work on."""
         self._wanted = wanted

@@ -1,4 +1,4 @@
-"""Catching a kernel that writes beside its buffers, which a GPU lets pass without a fault."""
+"""Guard bands around buffers catch out-of-bounds writes, which a GPU lets pass unnoticed."""
 
 from __future__ import annotations
 

@@ -65,7 +65,7 @@ class _Worker:
 
     @property
     def takes_jobs(self) -> bool:
-        """On a cluster, an actor may wait long for its turn, or never get one."""
+        """Whether to send it jobs. On a cluster, an actor may start late, or never."""
         if any(isinstance(call, Job) and call.is_retry for _, call in self.running):
             return False  # A crash of the next job could take this one's answer with it.
         return self.node is None or _START.key in self.prepared

@@ -25,7 +25,7 @@ MASK_VALUES = 1e30
 
 
 def index_limits(definition: Definition) -> dict[Tensor, int]:
-    """For each input that indices are made from, the size of the smallest table they go into."""
+    """Map each input that indices are made from to the size of their smallest table."""
     limits: dict[Tensor, int] = {}
     for node in walk(*definition.formulas):
         if isinstance(node, Loaded):
@@ -83,7 +83,7 @@ def float_masks(definition: Definition) -> set[Tensor]:
 
 
 def spreads(definition: Definition) -> list[float]:
-    """For each input, the deviation of its floats, or the number that its integers stay below."""
+    """Each input's standard deviation if it is of floats, or its upper bound if of integers."""
     limits, scales = index_limits(definition), _scales(definition)
     # Beside floats, integers that index nothing are masks. On their own they are numbers.
     plain = 2 if any(y.dtype in dtypes.FLOATS for y in definition.outputs) else 12

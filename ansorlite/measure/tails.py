@@ -74,7 +74,7 @@ def _set_integers(values: torch.Tensor, places: torch.Tensor, op: str, bound: in
 
 
 def _own_loads(value: Any) -> list[Load]:
-    """Those that no further reduction encloses."""
+    """The loads in a value that no further reduction encloses."""
     nodes = walk(value, stop=lambda node: isinstance(node, Reduce))
     return [node for node in nodes if isinstance(node, Load)]
 

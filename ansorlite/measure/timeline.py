@@ -80,7 +80,7 @@ def replays(
 
 
 def _waits(looks: Sequence[Look], slots: Sequence[Slot]) -> dict[int, set[int]]:
-    """For each launch that has tiles, those that must end before it can do its work."""
+    """Map each launch that has tiles to the launches that must end before it can work."""
     waits, tails = {}, dict[int, set[int]]()
     ends: list[set[int]] = []
     for number, (look, slot) in enumerate(zip(looks, slots, strict=True)):
@@ -95,7 +95,7 @@ def _waits(looks: Sequence[Look], slots: Sequence[Slot]) -> dict[int, set[int]]:
 def _match_events(
     events: Sequence[Event], looks: Sequence[Look], waits: Mapping[int, set[int]]
 ) -> dict[int, Event] | None:
-    """Whose each event is: a launch starts after those that it waits for have started.
+    """Find each launch's trace event: a launch starts after those that it waits for.
 
     Where two tracks have launches that look alike, the one that could start first is tried first.
     """
@@ -121,7 +121,11 @@ def _match_events(
 def _attribute_time(
     events: Mapping[int, Event], waits: Mapping[int, set[int]], period: float
 ) -> Replay:
-    """With dependent launch a kernel starts early and waits. That time is the earlier kernel's."""
+    """Share out a replay's time among its kernels.
+
+    With programmatic dependent launch (PDL) a kernel starts early and waits; that time counts as
+    the earlier kernel's.
+    """
     spans = {
         n: (min(max([e.start, *(events[other].end for other in waits[n])]), e.end), e.end)
         for n, e in events.items()

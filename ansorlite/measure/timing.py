@@ -15,7 +15,7 @@ _LONGEST_HEAD_START = 128 * _HEAD_START_CYCLES
 def time_us(
     runs: Sequence[Work], rounds: int, repeats: int = 1, before: Work | None = None
 ) -> list[list[float]]:
-    """For each run, its time in each round. Runs take turns, so that drift hits all alike.
+    """The GPU time of each piece of work in each round. They take turns, to share any drift.
 
     `before` precedes each timing, and is not counted.
     """
@@ -26,7 +26,7 @@ def time_us(
 
 
 def paced_us(runs: Sequence[Work], rounds: int, repeats: int) -> list[list[float]]:
-    """The same without a head start, so that a run which the host cannot keep up with is slow."""
+    """Like `time_us`, but the host gets no head start, so its launch overhead counts too."""
     times: list[list[float]] = [[] for _ in runs]
     for run, own in list(zip(runs, times, strict=True)) * rounds:
         start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))

@@ -32,7 +32,7 @@ class Workers:
     def __init__(
         self, ray: Any, target: Target, gpus: int | None, limits: Limits, folder: str
     ) -> None:
-        """Without a number of GPUs, it works on whatever nodes the cluster has at each moment."""
+        """With `gpus` None, the pool uses whatever nodes the cluster has at each moment."""
         self.ray, self.target, self.limits = ray, target, limits
         #: Every binary that was built and fits, by its kernel's digest.
         self.binaries: dict[str, Binary] = {}

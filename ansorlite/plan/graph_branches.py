@@ -1,4 +1,7 @@
-"""Independent branches side by side: each launch goes on a track, which runs in order."""
+"""Graph branches: independent launches run side by side, as parallel paths of a CUDA graph.
+
+Logs, saved models and profiles call a branch a *track*. The launches on one track run in order.
+"""
 
 from __future__ import annotations
 

@@ -41,7 +41,7 @@ class Packing:
 
 @dataclass(frozen=True)
 class TmaDescriptor:
-    """A tensor seen as a matrix, from which the copy engine (TMA) moves whole blocks."""
+    """A tensor seen as a matrix, from which the Tensor Memory Accelerator moves whole blocks."""
 
     #: None if it depends on a symbol: the tensor that is bound then says.
     rows: int | None
@@ -62,6 +62,7 @@ class Argument:
     role: str
     dtype: str
     slot: int = 0
+    #: Set if the tensor is passed as a TMA descriptor. The name is a key of saved models.
     window: TmaDescriptor | None = None
 
 
@@ -77,7 +78,7 @@ class KernelSpec:
     packings: tuple[Packing | None, ...]
     #: Bytes of scratch for each tile.
     partial_bytes: int = 0
-    #: Whether it may start before the kernel ahead of it has ended.
+    #: Programmatic dependent launch (PDL): it may start before the kernel ahead has ended.
     overlapped: bool = False
     #: It goes first, and its result is one more input. Without `arguments`, it writes the output.
     library: LibraryCall | None = None
@@ -133,7 +134,7 @@ class Binary:
     shared_memory: int
     registers: int
     spilled_bytes: int
-    #: For each window argument: its swizzle mode and the box that one copy moves.
+    #: For each TMA descriptor: its swizzle mode and the box that one copy moves.
     boxes: tuple[tuple[int, int, int], ...] = ()
     #: Columns of Blackwell's tensor memory, which holds the accumulators there.
     tensor_memory: int = 0

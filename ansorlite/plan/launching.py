@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 
 class LaunchFlags(NamedTuple):
-    #: An occupancy cap, should the kernel start before the one ahead ends. See `spacing.py`.
+    #: An occupancy cap, should the kernel start early under PDL. See `occupancy_cap.py`.
     spaced: bool = False
 
 

@@ -79,7 +79,7 @@ class Log:
         tasks: Collection[str] | None = None,
         earlier: PathLike | None = None,
     ) -> None:
-        """It reads the trials of `tasks` now, or of all tasks; with none, it reads nothing yet.
+        """Open a log and read the trials of `tasks`, or of all tasks. An empty `tasks` reads nothing yet.
 
         `earlier` is another log, which is only read.
         """
@@ -148,7 +148,7 @@ class Log:
                 return
 
     def create(self) -> None:
-        """For a run that writes no record: the commands that follow it will name the file."""
+        """Make the file even if no record is written, since later commands will name it."""
         if self.path is not None and not self.path.exists():
             self._write("")
 

@@ -1,4 +1,4 @@
-"""Keeping a launch's programs spread evenly over the multiprocessors.
+"""The occupancy cap (stored as `spaced`), which spreads programs evenly over multiprocessors.
 
 A launch that starts early finds room first on the few multiprocessors that the kernel ahead has
 left idle, and its programs pile up there. Shared memory that they ask for and never use stops that.
@@ -19,6 +19,6 @@ def crowding_out(share: int, target: Target) -> int:
 
 
 def padded_bytes(programs: int, occupancy: int, target: Target) -> int:
-    """What a spaced launch asks for, if `occupancy` programs would fit; 0 if those are too few."""
+    """The shared memory that caps a launch of which `occupancy` programs fit; 0 if no need."""
     share = max(-(-programs // target.multiprocessors), 1)
     return crowding_out(share, target) if occupancy > share else 0

@@ -67,6 +67,7 @@ class Plan:
     constants: Mapping[str, np.ndarray[Any, Any]]
     launches: tuple[Launch, ...]
     #: How many launches may run side by side, in a plan without symbols or libraries.
+    #: The number of graph branches.
     tracks: int = 1
 
     @property

@@ -30,7 +30,7 @@ class Summary:
 
 
 def summaries(records: Iterable[AnyRecord]) -> dict[tuple[str, str, str, str], Summary]:
-    """By task or network, GPU, toolchain and how the times were taken."""
+    """Summarise records by task or network, GPU, toolchain and method of timing."""
     found: dict[tuple[str, str, str, str], Summary] = defaultdict(Summary)
     for record in records:
         if isinstance(record, PrecisionRecord):

@@ -74,7 +74,7 @@ class Origin:
 
 
 def origin_of(path: Path) -> Origin | None:
-    """None unless the file is a saved model of a known format that states its origin."""
+    """The origin that a saved model states, or None for any other file."""
     if not path.is_file():
         return None
     try:

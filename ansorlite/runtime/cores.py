@@ -18,7 +18,10 @@ def cores() -> int:
 
 
 def _quotas() -> Iterator[int]:
-    """In cores, of its cgroup and of each above it. A container sees its own as the root."""
+    """The CPU quotas, in cores, of this process's cgroup and of each above it.
+
+    A container sees its own cgroup as the root.
+    """
     groups = _groups()
     for controller, names in _QUOTA_FILES.items():
         group = PurePosixPath(groups.get(controller, "").lstrip("/"))

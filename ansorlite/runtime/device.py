@@ -52,7 +52,7 @@ class Scratch:
         self.faults = torch.zeros(0, dtype=torch.int32, device=where)
 
     def reporting_to(self, flags: torch.Tensor | None) -> Scratch:
-        """The same memory, but with these flags, if any, for a kernel's bounds checks."""
+        """A view of this scratch memory whose kernels report index faults to `flags`."""
         if flags is None:
             return self
         other = copy.copy(self)

@@ -50,7 +50,7 @@ def _encoder() -> Any:
 
 
 class TensorMap:
-    """The parameter through which the copy engine finds a window's blocks."""
+    """A TMA descriptor as the driver encodes it (`CUtensorMap`), to pass as a kernel parameter."""
 
     def __init__(
         self, dtype: str, window: TmaDescriptor, height: int, box: tuple[int, int, int]

@@ -66,7 +66,7 @@ class Executable(ABC):
     @property
     @abstractmethod
     def packages(self) -> list[Package]:
-        """All that has been compiled for it and is still held."""
+        """The packages that have been compiled for this executable and are still held."""
 
     @abstractmethod
     def contents(self) -> Package | Partitioning:

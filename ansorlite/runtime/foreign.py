@@ -70,7 +70,7 @@ class Foreign:
 
     @cached_property
     def session(self) -> Any:
-        """No provider takes part that was not named, though onnxruntime would add its CPU."""
+        """An onnxruntime session with the named providers only; by default it would add its CPU."""
         providers, options = resolve_providers(self.providers), onnxruntime().SessionOptions()
         options.log_severity_level, options.intra_op_num_threads = 4, cores()
         if f"CPU{_SUFFIX}" not in providers:

@@ -56,6 +56,6 @@ class IndexFaults:
 
 
 def _suspects(launch: Launch) -> tuple[str, ...]:
-    """For each of the kernel's flags, the node that it stands for."""
+    """The node that each of a kernel's index-fault flags stands for."""
     count = launch.spec.fault_flags
     return launch.lookups[:count] + ("the kernel",) * (count - len(launch.lookups))

@@ -51,7 +51,10 @@ def open_device(name: str | None) -> Device:
 
 
 def machine_for(device: str | None, target: str | None, *, untuned: bool = False) -> Machine:
-    """Without a GPU or a target, an untuned model gets the huge tiles that interpret quickest."""
+    """Where to run and what to compile for.
+
+    Without a GPU or a target, an untuned model gets the huge tiles that interpret quickest.
+    """
     opened = open_device(device)
     present: Target | None = getattr(opened, "target", None)
     if present is None:

@@ -115,7 +115,7 @@ def nearest_tf32(x: torch.Tensor) -> torch.Tensor:
 
 
 def wait_until_written(weight: torch.Tensor) -> torch.Tensor:
-    """The weight, once it is written: an overlapped kernel reads it without waiting."""
+    """Synchronise on a weight, since a kernel under PDL reads it before its own wait."""
     if weight.is_cuda:
         torch.cuda.current_stream(weight.device).synchronize()
     return weight

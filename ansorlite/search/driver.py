@@ -114,7 +114,10 @@ def _task_keys(tunable: Task | Fused) -> set[str]:
 
 
 def _network_job(fused: Fused, pipeline: Pipeline) -> NetworkJob:
-    """With the precision that its samples need. Its reference is computed meanwhile."""
+    """A network's job, in the precision that its samples need.
+
+    The reference is computed meanwhile.
+    """
     wide = pipeline.with_precision(fused, on_samples=True)
     pipeline.database.add_widened(fused.program, wide.network.widened)
     return NetworkJob(wide, Comparison(wide, pipeline.machine.device.where))

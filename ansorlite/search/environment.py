@@ -45,7 +45,11 @@ class Environment:
 
 @contextmanager
 def environment_for(settings: Settings) -> Iterator[Environment]:
-    """On a cluster, tuning is for the GPU here, or else `target`, or else its commonest model."""
+    """Set up the machines that a run uses.
+
+    On a cluster, tuning is for the GPU here, or else for `target`, or else for the commonest model
+    of GPU.
+    """
     device, target, address = settings.device, settings.target, settings.address
     machine = machine_for(device, target)
     if address is None:

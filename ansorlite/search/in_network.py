@@ -39,7 +39,7 @@ class NetworkTuner:
     def __init__(
         self, tuner: Tuner, program: Program, chosen: Choice, inputs: Mapping[str, Array]
     ) -> None:
-        """Of a network with ranges, it times the calls that run at the sizes of these inputs."""
+        """With ranges, only the calls that run at the sizes of `inputs` are timed."""
         self.chosen, self._tuner, self._program = chosen, tuner, program
         self.sizes = sizes_for(program, inputs)
         self._running = [n for n, call in enumerate(program.calls) if call.runs_at(self.sizes)]
@@ -77,7 +77,7 @@ class NetworkTuner:
                 if number % 2:
                     self._contest_sites(task)
                 elif number and self._overlaps:
-                    self._contest_spacing(task)
+                    self._contest_occupancy_cap(task)
                 challengers[task.key] = self._neighbours(task, trials)
 
     def _is_ready(self, task: Task, until: float) -> bool:
@@ -136,7 +136,7 @@ class NetworkTuner:
         return sorted(set(self._running) - self._fused_calls())
 
     def _calls(self, task: Task) -> list[int]:
-        """Those that the task's kernels can serve."""
+        """The numbers of the calls that the task's kernels can serve."""
         program, taken = self._program, self._fused_calls()
         offers = [(n, program.calls[n]) for n in self._running]
         offers += [(n, fusion.call) for n, fusion in program.fusions.items()]
@@ -163,8 +163,13 @@ class NetworkTuner:
                 self.times_us = final[0]
 
     def _contest_whole(self) -> None:
-        """Branches that run side by side cost some overlap, and so does spacing."""
-        counts = [1] if self.sizes else range(MOST_TRACKS, 0, -1)  # With ranges there is one track.
+        """Try each number of graph branches, with and without occupancy caps.
+
+        Both can cost some of the overlap that PDL gives.
+        """
+        counts = (
+            [1] if self.sizes else range(MOST_TRACKS, 0, -1)
+        )  # With ranges there is one branch.
         versions = [self.chosen._replace(tracks=tracks) for tracks in counts]
         distinct = {tuple(self._plan(version).slots): version for version in versions}
         distinct[tuple(self._plan(self.chosen).slots)] = self.chosen
@@ -195,8 +200,11 @@ class NetworkTuner:
             variants = list(map(space.candidate, incumbent.neighbours(_NEIGHBOURLY)))
             self._contest(self._with_kernels(task, site, variants))
 
-    def _contest_spacing(self, task: Task) -> None:
-        """A kernel can wait beside the one ahead only if neither is spaced, and both are small."""
+    def _contest_occupancy_cap(self, task: Task) -> None:
+        """Try a task's launches without occupancy caps.
+
+        A kernel can wait beside the one ahead only if neither is capped, and both are small.
+        """
         following = dict(itertools.pairwise(self._launched_calls()))
         finalists = self._tuner.finalists(task, _FINALISTS)
         for site in self._sites(task):

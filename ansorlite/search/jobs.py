@@ -108,7 +108,7 @@ class NetworkJob:
         return plan_of(self.program, run.database.target, self.chosen)
 
     def build(self, run: Run, machine: Machine, seconds: float) -> Planned:
-        """With every kernel compiled and, on a GPU, checked."""
+        """Build the chosen plan, with every kernel compiled and, on a GPU, checked."""
         plan, known = self.plan(run), (run.database, run.binaries)
         try:
             return Planned(build_package(plan, machine, *known, seconds=seconds), machine)
@@ -118,8 +118,7 @@ class NetworkJob:
         return Planned(build_package(plan, elsewhere, *known), machine)
 
     def draft(self, run: Run, machine: Machine) -> Planned:
-        """For saving at once. Its kernels are checked, and any that are not built yet are built,
-        when it is loaded."""
+        """A model to save at once. Loading it builds any missing kernels, and checks them all."""
         plan = self.plan(run)
         found = {
             x.spec.digest: run.binaries.get(x.spec.digest)
@@ -129,7 +128,7 @@ class NetworkJob:
         return Planned(Package(plan, {digest: b for digest, b in found.items() if b}), machine)
 
     def compare(self, planned: Planned, seconds: float) -> Agreement:
-        """With the reference: on a GPU if there is one, or in the interpreter if it is small."""
+        """Compare the model with the reference, on a GPU or, if it is small, in the interpreter."""
         assert self.chosen is not None and self.agreement is not None
         if self.outputs is not None:
             return self.comparison.check_outputs(self.outputs, self.program.weights)
@@ -141,7 +140,7 @@ class NetworkJob:
     def report(
         self, run: Run, tasks: Sequence[Task], describe: Describer, measured: bool
     ) -> Report:
-        """All but the comparison with the reference. `tasks` are those of the whole run."""
+        """The report, less the comparison with the reference. `tasks` are the whole run's."""
         plan = self.plan(run)
         used = {launch.definition: launch for launch in plan.launches}
         weights = Counter(launch.definition for launch in plan.at().launches)

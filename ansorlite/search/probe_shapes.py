@@ -19,7 +19,7 @@ class ProbeShape(NamedTuple):
 
 
 def probe_shapes(program: Program, times: Mapping[str, float]) -> list[ProbeShape]:
-    """From small to large: wherever tasks that have had no turn take a fair share of the time.
+    """The sizes at which a ranged network is timed, from small to large. One is added wherever tasks that have had no turn take a fair share of the time.
 
     `times` are by task. The last is at the highest sizes, where the closing times are taken.
     """
@@ -39,5 +39,5 @@ def probe_shapes(program: Program, times: Mapping[str, float]) -> list[ProbeShap
 
 
 def _order(sizes: Sizes) -> tuple[int, ...]:
-    """Of those with the same product, a small batch of long inputs comes first."""
+    """A sort key: the product of the sizes, then a small batch of long inputs first."""
     return math.prod(sizes.values()), *sizes.values()

@@ -58,7 +58,7 @@ class Settings:
 
     @staticmethod
     def among(arguments: Mapping[str, Any]) -> Settings:
-        """From those of a function's arguments that are settings."""
+        """Build settings from those of a function's arguments that name a setting."""
         return Settings(
             **{x.name: arguments[x.name] for x in fields(Settings) if x.name in arguments}
         )

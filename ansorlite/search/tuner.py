@@ -163,7 +163,7 @@ class Tuner:
         )
 
     def give_up(self, task: Task, cause: str) -> None:
-        """No kernel is to blame, so nothing is logged."""
+        """Stop tuning a task whose set-up failed. No kernel is to blame, so nothing is logged."""
         if task.key not in self.unprepared:
             warnings.warn(f"{task.name} cannot be tuned: its set-up failed: {cause}", stacklevel=2)
         self.unprepared.add(task.key)
@@ -189,7 +189,7 @@ class Tuner:
         )
 
         def works(drawn: Candidate) -> bool:
-            """Also true once nothing can be tried any more."""
+            """Whether the candidate passes its trial, or nothing can be tried any more."""
             candidate = self.run.within_limits(drawn)
             known = self._failures(task).get(candidate.spec.digest)
             if known is None or limits.have_risen(known.message):
@@ -251,7 +251,7 @@ class Tuner:
             self.advance()
 
     def binaries_of(self, specs: Iterable[KernelSpec], patience: float = 1.0) -> dict[str, Binary]:
-        """By digest, of those that can be built. Any that are missing go ahead of the trials."""
+        """The binaries that can be built, by digest. Missing ones go ahead of the trials."""
         workers, results = self.workers, list[object]()
         wanted = {spec.digest: spec for spec in specs}
         missing = [spec for digest, spec in wanted.items() if digest not in workers.binaries]

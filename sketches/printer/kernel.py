@@ -96,7 +96,7 @@ class _Printer(ValuePrinter):
         return "\n\n\n".join(["\n".join(head), *functions])
 
     def _prologue(self) -> None:
-        """Until the kernel before has ended, only constants may be touched."""
+        """Print what precedes the PDL wait. Until then, only constants may be touched."""
         reads = [
             node
             for node in walk(*(write.value for write in self.writes))

@@ -30,7 +30,7 @@ class Value:
         return f"({self.text})" if self.loose else self.text
 
     def over(self, lanes: tuple[Lane, ...]) -> Value:
-        """The same value, ready to broadcast over more lanes."""
+        """Reshape this value so that it broadcasts over more lanes."""
         if not self.lanes or self.lanes == lanes:
             return self
         dims = ", ".join(":" if lane in self.lanes else "None" for lane in lanes)

@@ -187,7 +187,7 @@ def depth_tile(nest: Nest, choose: Choices, total: Reduce, rows: Tile, columns: 
 
 
 def choose_transfers(nest: Nest, choose: Choices) -> Nest:
-    """How operands travel: the packing of weights, and what the copy engine takes."""
+    """Choose weight packing, TMA descriptors and epilogue subtiling (`halve_epilogue`)."""
     products = [(t, sweep) for t, sweep in nest.sweeps.items() if sweep.product_block]
     has_weights = any(_has_weights(operand) for _, sweep in products for operand, _ in sweep.staged)
     all_fast = all(on_tensor_cores(nest, total) for total, _ in products)

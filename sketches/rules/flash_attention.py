@@ -1,4 +1,7 @@
-"""The streaming softmax rule: `sum(softmax(score) * value)` in one pass, with no stored weights."""
+"""Flash attention: `sum(softmax(score) * value)` in one pass, by an online softmax.
+
+The softmax's weights are never stored. Schedules call this sketch `stream`.
+"""
 
 from __future__ import annotations
 

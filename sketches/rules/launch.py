@@ -1,4 +1,4 @@
-"""The last rule of every sketch: threads, pipeline depth, and overlap with the next kernel."""
+"""The last rule of every sketch: warps, pipeline stages, programmatic dependent launch (PDL)."""
 
 from __future__ import annotations
 
@@ -88,7 +88,10 @@ def _direction(nest: Nest, choose: Choices) -> Nest:
 
 
 def _overlap(nest: Nest, choose: Choices) -> Nest:
-    """With programmatic dependent launch, a kernel fetches weights while the one before ends."""
+    """Choose programmatic dependent launch (PDL, the knob `overlap`).
+
+    With it, a kernel fetches its weights while the one before ends.
+    """
     if nest.sweeps and not nest.persistent:
         small = nest.programs <= 2 * nest.target.multiprocessors
         nest = nest.but(early_loads=choose.whether("early_loads", default=small))

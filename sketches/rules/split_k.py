@@ -1,4 +1,4 @@
-"""The split rule: share long reductions among programs, when too few tiles leave the GPU idle."""
+"""Split-K (the knob `split`): share a long reduction among programs, if tiles are too few."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""A graph shared with onnxruntime: what runs where, and that the answers are its own."""
+"""A graph partitioned with onnxruntime: what runs where, and that the answers are its own."""
 
 import json
 import subprocess

@@ -1,4 +1,4 @@
-"""What a task gets when nobody has measured it: predictions, and hints from its relatives."""
+"""What a task gets when nobody has measured it: predictions, and transfer tuning from similar tasks."""
 
 from dataclasses import replace
 from random import Random
@@ -87,7 +87,7 @@ def logged(log, task, times, gpu="another card"):
     return schedules[np.argmin(times)]
 
 
-def test_relatives_are_near_in_shape_and_of_one_kind_and_survive_a_filtered_read(tmp_path):
+def test_similar_tasks_are_near_in_shape_and_of_one_kind_and_survive_a_filtered_read(tmp_path):
     log, task = Log(tmp_path / "log"), al.tasks.matmul(256, 256, 256)
     logged(log, al.tasks.softmax(256, 256), [1.0])
     logged(log, al.tasks.matmul(8192, 8192, 8192), [1.0])
@@ -98,9 +98,7 @@ def test_relatives_are_near_in_shape_and_of_one_kind_and_survive_a_filtered_read
         assert Database(H100, each).transfers(Space(task.definition, H100)) == [nearest, further]
 
 
-def test_a_search_tries_its_nearest_relatives_best_right_after_the_default(
-    ray, monkeypatch, tmp_path
-):
+def test_a_search_tries_the_nearest_tasks_best_right_after_the_default(ray, monkeypatch, tmp_path):
     stand_ins.pretend_to_have_a_gpu(monkeypatch)
     log, task = Log(tmp_path / "log"), al.tasks.matmul(64, 64, 64)
     best, space = logged(log, al.tasks.matmul(64, 64, 96), [2.0, 1.0]), Space(task.definition, H100)

@@ -1,4 +1,4 @@
-"""However launches on several tracks interleave, each finds its inputs whole."""
+"""However launches on several graph branches interleave, each finds its inputs whole."""
 
 from itertools import combinations
 

@@ -1,4 +1,4 @@
-"""Spaced launches: an even share of the programs fits on a multiprocessor, and no more."""
+"""Occupancy caps: an even share of the programs fits on a multiprocessor, and no more."""
 
 import pytest
 import torch

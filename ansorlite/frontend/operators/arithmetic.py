@@ -163,7 +163,10 @@ def modulo(a: Tensor, b: Tensor, *, fmod: int = 0) -> Tensor:
 
 
 def _by_squaring(x: Expr, y: Expr) -> Expr:
-    """No float holds every 64-bit power. Past 63, only 0, 1 and -1 have powers that fit."""
+    """An integer power by repeated squaring, since no float holds every 64-bit power.
+
+    Past an exponent of 63, only 0, 1 and -1 have powers that fit.
+    """
     bits = where((y < 0) | (y > 63), 62 + apply("bitwise_and", y, 1), y)
     result: Expr = const(1, x.dtype)
     square = x

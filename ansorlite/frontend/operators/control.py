@@ -132,7 +132,7 @@ def scan_in_batches(
     num_scan_inputs: int,
     directions: Sequence[int] = (),
 ) -> list[Tensor]:
-    """In opset 8, every input and output has a batch in front."""
+    """Scan as opset 8 defines it, with a batch in front of every input and output."""
     if lengths is not None:
         raise Unsupported("sequence lengths are not supported")
     batch, length = static(inputs[-1])[:2]

@@ -100,7 +100,10 @@ def log_softmax_from(x: Tensor, *, axis: int = 1) -> Tensor:
 
 
 def standardise(x: Tensor, axes: Iterable[int], epsilon: float) -> tuple[Tensor, Tensor, Tensor]:
-    """With the mean and the inverse deviation. Two passes keep a large mean from eating digits."""
+    """The standardised tensor, its mean and its inverse deviation.
+
+    Two passes keep a large mean from cancelling digits.
+    """
     dims = list(axes)
     mean = x.mean(dims, keepdims=True)
     centred = x - mean
@@ -117,7 +120,7 @@ def per_channel(parameter: Tensor, x: Tensor) -> Tensor:
 def mean_variance_norm(
     x: Tensor, *, axes: Sequence[int] = (0, 2, 3), epsilon: float = 1e-9
 ) -> Tensor:
-    """In two passes, where ONNX's definition before opset 29 subtracts two large squares."""
+    """Normalise in two passes; ONNX before opset 29 subtracts two large squares."""
     centred = x - x.mean(axes or None, keepdims=True)
     result: Tensor = centred / (sqrt((centred * centred).mean(axes or None, True)) + epsilon)
     return result

@@ -74,7 +74,7 @@ def scatter_rows(x: Tensor, targets: Tensor, updates: Tensor, reduction: str) ->
 
 
 def _mean(total: Expr, count: Expr) -> Expr:
-    """That of integers is rounded down."""
+    """The total over the count, rounded down for integers."""
     if total.dtype in dtypes.FLOATS:
         return total / count
     return apply("idiv", total, count) - cast(apply("rem", total, count) < 0, total.dtype)

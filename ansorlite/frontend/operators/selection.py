@@ -16,7 +16,7 @@ from ansorlite.ir.index import Ix, strides
 from ansorlite.ir.tensor import Tensor, compute, elementwise, materialize, reduce_over
 
 _WIDEST_SLICE = 64  # Unique sorts once for each element of a slice.
-_ROUNDS = 8  # Of suppression, between two looks at whether it has settled.
+_ROUNDS = 8  # Of suppression, between two looks at whether it has converged.
 
 
 def places_where(flags: Tensor, keep: Sequence[Tensor] = ()) -> Tensor:

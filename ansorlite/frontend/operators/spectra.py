@@ -16,7 +16,7 @@ _LONGEST = 4096  # The matrix grows with the square of the length.
 
 
 def _fourier_transform(x: Tensor, length: int, inverse: bool, onesided: bool) -> Tensor:
-    """Along the dimension before the last, which has the real part and maybe the imaginary one."""
+    """A DFT along the last dimension but one. The last holds real and imaginary parts."""
     if length > _LONGEST:
         raise Unsupported(f"a transform is a matrix product, of at most {_LONGEST} points")
     *_, given, parts = static(x)
