@@ -30,7 +30,7 @@ class CostModel:
 
     @staticmethod
     def on(target: Target, seed: int = 0, own: Trained | None = None) -> CostModel:
-        """A target's cost model: the user's own, or the shipped one if it knows the architecture."""
+        """A target's cost model: the user's, or the shipped one if it knows the architecture."""
         if own is None and not target.interpreted and target.arch in shipped_model().architectures:
             own = shipped_model()
         return CostModel(seed, own)

@@ -87,7 +87,7 @@ def _rename_symbols(definition: Definition) -> tuple[Definition, dict[Symbol, Ix
 
 
 def _in_rows(definition: Definition) -> tuple[Definition, Ix] | None:
-    """Rewrite a definition with one symbol for a product such as `batch * sequence`, if it can be."""
+    """The definition with one symbol for a product such as `batch * sequence`, or None."""
     runs = {}
     for tensor in definition.inputs + definition.stages:
         if dims := [dim for dim, extent in enumerate(tensor.shape) if not isinstance(extent, int)]:

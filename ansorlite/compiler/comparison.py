@@ -87,7 +87,8 @@ class Comparison:
         except IndexFault as fault:
             if self._imported.network.given is not None:
                 raise
-            return Agreement(None, ONNXRUNTIME, f"on generated inputs, {fault}; give sample inputs")
+            advice = "give sample inputs of these shapes"
+            return Agreement(None, ONNXRUNTIME, f"on generated inputs, {fault}; {advice}")
         if isinstance(executable, Planned) and self._where.type == "cuda":
             _check_repeats(executable, self._samples, seconds)
         plans = (package.plan for package in executable.packages)

@@ -87,9 +87,8 @@ def import_network(network: Network) -> Imported:
         return Fused(network, graph, fuse(network, graph))
     except Error as error:
         if network.has_ranges:
-            import_network(
-                network.with_all_sizes()
-            )  # If that fails too, the ranges are not to blame.
+            # If fixed sizes fail too, the ranges are not to blame.
+            import_network(network.with_all_sizes())
             raise Unranged(f"one set of kernels cannot serve the ranges: {error}") from error
         if not isinstance(error, Undecided):
             raise

@@ -20,6 +20,7 @@ from ansorlite.compiler.widening import widen, widen_for_samples
 from ansorlite.cost_model.model import CostModel
 from ansorlite.frontend.importer import wanted_outputs
 from ansorlite.frontend.segments import MOST_QUESTIONS, QUESTION
+from ansorlite.frontend.source import has_range, open_dimensions
 from ansorlite.ir.graph import Program
 from ansorlite.ir.index import highest, product
 from ansorlite.measure.isolation import warm_up
@@ -137,7 +138,9 @@ class Pipeline:
             return made.setdefault(key, known or self.compile(narrowed, is_one_of_many=True))
 
         names = wanted_outputs(network.model, network.outputs)
-        executable = Specializing(network.types, names, self.machine, specialize, first)
+        executable = Specializing(
+            network.types, names, self.machine, specialize, first, _how_to_save(network)
+        )
         if network.has_own_samples:
             executable.at(network.sample_shapes)
         return executable
@@ -171,3 +174,11 @@ def _is_modest(program: Program) -> bool:
     """Whether inputs can be made up for it. With ranges, they are of modest sizes anyway."""
     shapes = (b.shape for name, b in program.buffers.items() if name not in program.constants)
     return bool(program.symbols) or all(highest(product(s)) <= _MOST_GENERATED for s in shapes)
+
+
+def _how_to_save(network: Network) -> str:
+    """The shapes to give, so that a model which compiles each new size could be saved."""
+    names = open_dimensions(network.ports)
+    if missing := [name for name in names if not has_range(name, network.ranges)]:
+        return f"give a size or a range for {', '.join(missing)}"
+    return f"one set of kernels cannot serve its ranges, so give one size for {', '.join(names)}"

@@ -47,7 +47,9 @@ def unless_it_spills(
     space: Space,
     build: Callable[[list[KernelSpec]], Mapping[str, object]] | None = None,
 ) -> Candidate:
-    """The guess, or the default if the guess spills registers. Spills slow a kernel manyfold, and only the compiler knows of them.
+    """The guess, or the default schedule if the guess spills registers.
+
+    Spills slow a kernel manyfold, and only the compiler knows of them.
 
     `build` gives binaries by digest. Without it, this process compiles.
     """

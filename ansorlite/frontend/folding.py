@@ -18,6 +18,7 @@ from ansorlite.ir.checks import BoundsCheck
 from ansorlite.ir.expr import Apply, Const, Load, Loaded, NotNegative, Position, Reduce
 from ansorlite.ir.index import Axis, Div, Index, Ix, Mod, Product, highest, on_arrays
 from ansorlite.ir.node import Visit, rewriter
+from ansorlite.ir.size_text import dimension_names
 from ansorlite.ir.structure import span
 from ansorlite.ir.tensor import Tensor, constant, topological
 
@@ -56,14 +57,21 @@ def value_of(tensor: Tensor, what: str = "this input", keep: Sequence[Tensor] = 
         return np.zeros(static_sizes(tensor.shape), dtypes.to_numpy(tensor.dtype))
     if not is_known(tensor):
         if (ask := ASK.get()) is None:
-            raise Undecided(
-                f"{what} must be known when the model is built, but depends on an input"
-            )
+            cause = _what_decides(tensor)
+            raise Undecided(f"{what} must be known when the model is built, but depends on {cause}")
         return ask(tensor, keep)
     values: dict[Tensor, Array] = {}
     for stage in _cone(tensor):
         values[stage] = _evaluate(stage, values) if stage.value is None else stage.value
     return values[tensor]
+
+
+def _what_decides(tensor: Tensor) -> str:
+    """What keeps a tensor from being known: an input's values, or else ranged dimensions."""
+    stages = list(topological([tensor], stop=lambda t: t.value is not None))
+    if any(stage.body is None and stage.value is None for stage in stages):
+        return "an input"
+    return f"the size of {dimension_names(*((stage.shape, stage.body) for stage in stages))}"
 
 
 def integers(given: Tensor | list[int] | None, what: str) -> list[int]:

@@ -10,6 +10,7 @@ import onnx
 
 from ansorlite.errors import Error
 from ansorlite.ir.index import Ix, highest, product
+from ansorlite.ir.size_text import shape_text
 
 #: With functions expanded and loops written out.
 MOST_NODES = 500_000
@@ -38,7 +39,9 @@ def check_shape(shape: Sequence[Ix]) -> None:
     if len(shape) > MOST_DIMENSIONS:
         raise Error(f"a tensor can have {MOST_DIMENSIONS} dimensions, not {len(shape)}")
     if highest(product(extent for extent in shape if extent != 0)) > MOST_ELEMENTS:
-        raise Error(f"a tensor can have {MOST_ELEMENTS:,} elements, not the shape {list(shape)}")
+        raise Error(
+            f"a tensor can have {MOST_ELEMENTS:,} elements, not the shape {shape_text(shape)}"
+        )
 
 
 def check_folded(elements: int, given: int = 0) -> None:

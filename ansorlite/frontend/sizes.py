@@ -15,6 +15,7 @@ from ansorlite.ir.expr import Apply, Const, Expr, Load, Position, Reduce, apply,
 from ansorlite.ir.expr import position as as_value
 from ansorlite.ir.index import Ix, bounds, flatten
 from ansorlite.ir.node import Visit, rewriter, substitute
+from ansorlite.ir.size_text import dimension_names
 from ansorlite.ir.structure import span
 from ansorlite.ir.tensor import Tensor, compute, constant
 
@@ -27,14 +28,14 @@ class SizeDependent(Unsupported):
 
 def static_sizes(extents: Iterable[Ix]) -> list[int]:
     sizes = list(extents)
-    if varying := [str(size) for size in sizes if not isinstance(size, int)]:
-        raise SizeDependent(f"it needs one size for {', '.join(varying)}")
+    if varying := [size for size in sizes if not isinstance(size, int)]:
+        raise SizeDependent(f"it needs one size for {dimension_names(*varying)}")
     return [size for size in sizes if isinstance(size, int)]
 
 
 def is_less(a: Ix, b: Ix) -> bool:
     if not isinstance(answer := less(a, b), Const):
-        raise SizeDependent(f"{a} is less than {b} for only some of the sizes")
+        raise SizeDependent(f"which of two sizes is larger depends on {dimension_names(a - b)}")
     return bool(answer.value)
 
 
@@ -49,7 +50,7 @@ def larger(a: Ix, b: Ix) -> Ix:
 def is_equal(a: Ix, b: Ix) -> bool:
     low, high = bounds(a - b)
     if a != b and low <= 0 <= high:
-        raise SizeDependent(f"{a} equals {b} for only some of the sizes")
+        raise SizeDependent(f"whether two sizes are equal depends on {dimension_names(a - b)}")
     return a == b
 
 

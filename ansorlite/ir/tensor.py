@@ -40,12 +40,14 @@ from ansorlite.ir.index import (
     Shape,
     bounds,
     flatten,
+    highest,
     product,
     symbols_in,
     unflatten,
     written_steps,
 )
 from ansorlite.ir.node import free, substitute, walk
+from ansorlite.ir.size_text import dimension_names, shape_text
 
 _MOST_OPERANDS = 64
 _serial = itertools.count()
@@ -122,7 +124,7 @@ class Tensor(Arithmetic):
         raise Error(f"{self!r} is one tensor, and cannot be taken for a list")
 
     def __repr__(self) -> str:
-        return f"{self.name}: {self.dtype}[{', '.join(map(str, self.shape))}]"
+        return f"{self.name}: {self.dtype}{shape_text(self.shape)}"
 
     @classmethod
     def operate(cls, op: str, *operands: Any) -> Any:
@@ -139,7 +141,7 @@ class Tensor(Arithmetic):
 
     def reshape(self, shape: Sequence[Ix]) -> Tensor:
         if product(shape) != self.size:
-            raise Error(f"cannot reshape {list(self.shape)} to {list(shape)}")
+            raise Error(f"cannot reshape {shape_text(self.shape)} to {shape_text(shape)}")
         return compute(shape, lambda *i: self[unflatten(flatten(i, shape), self.shape)])
 
     def transpose(self, *order: int) -> Tensor:
@@ -205,8 +207,14 @@ def _is_view(body: Expr, paddings: int = 4) -> bool:
 def _checked_shape(shape: Iterable[Ix]) -> Shape:
     expect("a shape", shape, Iterable, "a list of sizes")
     extents = tuple(int(e) if isinstance(e, np.integer) else e for e in shape)
-    if not all(isinstance(e, int | Index) and not free(e) and bounds(e)[0] >= 0 for e in extents):
-        raise Error(f"{list(extents)} is not a shape: sizes are integers or symbols, from 0 up")
+    if not all(isinstance(e, int | Index) and not free(e) and highest(e) >= 0 for e in extents):
+        text = shape_text(extents)
+        raise Error(f"{text} is not a shape: sizes are integers or symbols, from 0 up")
+    if doubtful := [e for e in extents if bounds(e)[0] < 0]:
+        raise Error(
+            f"a size in {shape_text(extents)} cannot be shown to be 0 or more "
+            f"for every {dimension_names(*doubtful)} in range"
+        )
     return extents
 
 
@@ -294,7 +302,7 @@ def broadcast_shape(*shapes: Sequence[Ix]) -> Shape:
     for extents in itertools.zip_longest(*(shape[::-1] for shape in shapes), fillvalue=1):
         long = set(extents) - {1}
         if len(long) > 1:
-            raise Error(f"the shapes {', '.join(str(list(s)) for s in shapes)} do not broadcast")
+            raise Error(f"the shapes {', '.join(map(shape_text, shapes))} do not broadcast")
         result.append(long.pop() if long else 1)
     return tuple(reversed(result))
 

@@ -50,7 +50,7 @@ class Limits:
         return found is not None and float(f"{getattr(self, found[1]):g}") > float(found[2])
 
     def relax(self) -> Limits:
-        """These limits, raised to at least the defaults, except those on what the result may use."""
+        """These limits raised to at least the defaults, except on what the result may use."""
         usual = Limits()
         changes = {name: max(getattr(self, name), getattr(usual, name)) for name in _NAMES[:3]}
         return replace(self, **changes)

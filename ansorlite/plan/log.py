@@ -79,7 +79,7 @@ class Log:
         tasks: Collection[str] | None = None,
         earlier: PathLike | None = None,
     ) -> None:
-        """Open a log and read the trials of `tasks`, or of all tasks. An empty `tasks` reads nothing yet.
+        """Open a log and read the trials of `tasks`: by default all, and none if it is empty.
 
         `earlier` is another log, which is only read.
         """

@@ -66,8 +66,7 @@ class Plan:
     buffers: Mapping[str, Buffer]
     constants: Mapping[str, np.ndarray[Any, Any]]
     launches: tuple[Launch, ...]
-    #: How many launches may run side by side, in a plan without symbols or libraries.
-    #: The number of graph branches.
+    #: The most graph branches that run side by side, in a plan without symbols or libraries.
     tracks: int = 1
 
     @property

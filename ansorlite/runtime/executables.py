@@ -157,8 +157,13 @@ class Specializing(Executable):
         machine: Machine,
         specialize: Callable[[Shapes], Executable],
         first: tuple[Shapes, Executable] | None = None,
+        how_to_save: str = "",
     ) -> None:
-        """`first` is for some shapes of the inputs. It is always kept, and is what is saved."""
+        """`first` is for some shapes of the inputs. It is always kept, and is what is saved.
+
+        Without it nothing can be saved, and the refusal ends with the advice `how_to_save`.
+        """
+        self._how_to_save = how_to_save
         self.inputs, self.outputs, self.machine = inputs, outputs, machine
         self._specialize, self._first, self._recent = specialize, first, _Recent(_SIZES_KEPT)
 
@@ -178,7 +183,7 @@ class Specializing(Executable):
 
     def contents(self) -> Package | Partitioning:
         if self._first is None:
-            raise Error("a model with open dimensions cannot be saved; give each a size or a range")
+            raise Error(f"a model with open dimensions cannot be saved; {self._how_to_save}")
         return self._first[1].contents()
 
     def __str__(self) -> str:

@@ -19,7 +19,9 @@ class ProbeShape(NamedTuple):
 
 
 def probe_shapes(program: Program, times: Mapping[str, float]) -> list[ProbeShape]:
-    """The sizes at which a ranged network is timed, from small to large. One is added wherever tasks that have had no turn take a fair share of the time.
+    """The sizes at which a ranged network is timed, from small to large.
+
+    One is added wherever tasks that have had no turn take a fair share of the time.
 
     `times` are by task. The last is at the highest sizes, where the closing times are taken.
     """

@@ -1,4 +1,4 @@
-"""What a task gets when nobody has measured it: predictions, and transfer tuning from similar tasks."""
+"""What a task gets when nobody has measured it: predictions, and transfer tuning."""
 
 from dataclasses import replace
 from random import Random

@@ -26,6 +26,7 @@ from ansorlite.ir import dtypes
 from ansorlite.ir.define import equal, where
 from ansorlite.ir.expr import Expr, apply, const, less, position
 from ansorlite.ir.index import Ix
+from ansorlite.ir.size_text import shape_text, size_text
 from ansorlite.ir.tensor import Tensor, compute
 
 Maybe = Tensor | None
@@ -162,7 +163,7 @@ def _rows_of(table: Tensor, width: int) -> Tensor:
     """onnxruntime steps through a rotary table by the width that it uses, whatever the table's."""
     rows, columns = static(table)
     if columns < width:
-        raise Error(f"the table {table!r} needs {width} columns")
+        raise Error(f"the table {table!r} needs {size_text(width)} columns")
     flat = table.reshape([rows * columns])
     return table if columns == width else compute([rows, width], lambda r, c: flat[r * width + c])
 
@@ -185,7 +186,7 @@ def rotary_embedding(
     half = rotary_embedding_dim // 2 or static(cosines)[1]
     heads = split_heads(x, num_heads or static_sizes(x.shape[-1:])[0] // (2 * half))
     if not rotary_embedding_dim and heads.shape[3] != 2 * half:
-        raise Error(f"the tables {cosines!r} do not fit heads of {heads.shape[3]}")
+        raise Error(f"the tables {cosines!r} do not fit heads of {size_text(heads.shape[3])}")
     cosines, sines = (_rows_of(table, half) for table in (cosines, sines))
 
     def element(b: Ix, h: Ix, s: Ix, d: Ix) -> Expr:
@@ -214,7 +215,7 @@ def _visible(mask: Tensor, batch: Ix, queries: Ix, keys: Ix) -> Tensor:
         return compute(shape, lambda b, _, k: mask[b, k] > 0)
     if list(mask.shape) == shape:
         return mask > 0
-    raise Unsupported(f"a mask of the shape {list(mask.shape)} is not supported")
+    raise Unsupported(f"a mask of the shape {shape_text(mask.shape)} is not supported")
 
 
 def _masked_attention(

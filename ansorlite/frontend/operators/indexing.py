@@ -17,6 +17,7 @@ from ansorlite.ir.checks import bounds_check
 from ansorlite.ir.define import equal
 from ansorlite.ir.expr import Expr, Position, all_of, apply, cast, const, position
 from ansorlite.ir.index import Ix, bounds, ceiling, highest
+from ansorlite.ir.size_text import shape_text
 from ansorlite.ir.tensor import Tensor, compute
 
 
@@ -24,7 +25,7 @@ def check_known(indices: Tensor, extents: Sequence[Ix]) -> None:
     if indices.size != 0 and is_known(indices):
         values, limit = value_of(indices), np.array(list(map(highest, extents)))
         if ((values < -limit) | (values >= limit)).any():
-            raise Error(f"an index is out of range for a size of {list(extents)}")
+            raise Error(f"an index is out of range for a size of {shape_text(extents)}")
 
 
 def look_up(x: Tensor, indices: Sequence[Ix | Expr]) -> Expr:
@@ -63,7 +64,9 @@ def gather_elements(x: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
     check_known(indices, [x.shape[dim]])
     sizes = enumerate(zip(indices.shape, x.shape, strict=True))
     if any(is_less(extent, wanted) for other, (wanted, extent) in sizes if other != dim):
-        raise Error(f"indices of the shape {list(indices.shape)} do not fit in {list(x.shape)}")
+        raise Error(
+            f"indices of the shape {shape_text(indices.shape)} do not fit in {shape_text(x.shape)}"
+        )
     return compute(indices.shape, lambda *i: look_up(x, with_index(i, dim, indices[i])))
 
 

@@ -20,6 +20,7 @@ from ansorlite.ir import dtypes, scalars
 from ansorlite.ir.define import equal, exp, isnan, maximum
 from ansorlite.ir.expr import Expr, apply, cast, const, position
 from ansorlite.ir.index import Ix
+from ansorlite.ir.size_text import size_text
 from ansorlite.ir.tensor import Tensor, compute, materialize
 
 
@@ -106,7 +107,7 @@ def top_k(
 ) -> tuple[Tensor, Tensor]:
     (count,), dim = [k] if isinstance(k, int) else integers(k, "k"), x.dim(axis)
     if count < 0 or is_less(x.shape[dim], count):
-        raise Error(f"there are no top {count} of {x.shape[dim]} elements")
+        raise Error(f"there are no top {count} of {size_text(x.shape[dim])} elements")
     rows = materialize(move_dim(x, dim, -1))
     if count == 1 and largest:
         order = materialize(place_of("max", rows, -1, keepdims=True))

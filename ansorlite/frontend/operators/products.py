@@ -15,6 +15,7 @@ from ansorlite.ir import dtypes
 from ansorlite.ir.define import equal, exp, tanh, where
 from ansorlite.ir.expr import Expr, apply, const, position
 from ansorlite.ir.index import Ix
+from ansorlite.ir.size_text import shape_text, size_text
 from ansorlite.ir.structure import multiply
 from ansorlite.ir.tensor import Tensor, broadcast_shape, compute, elementwise, materialize, sum_over
 
@@ -72,7 +73,7 @@ def _contract(
 @lowers("MatMul")
 def matmul(a: Tensor, b: Tensor) -> Tensor:
     if a.shape[-1] != b.shape[-min(b.rank, 2)]:
-        raise Error(f"cannot multiply {list(a.shape)} by {list(b.shape)}")
+        raise Error(f"cannot multiply {shape_text(a.shape)} by {shape_text(b.shape)}")
     m, n = "m" * (a.rank > 1), "n" * (b.rank > 1)
     return einsum(a, b, equation=f"...{m}k,...k{n}->...{m}{n}")
 
@@ -163,7 +164,7 @@ def attend(
 
 def check_broadcasts(x: Tensor, shape: tuple[Ix, ...]) -> None:
     if broadcast_shape(x.shape, shape) != shape:
-        raise Error(f"{x!r} does not broadcast to {list(shape)}")
+        raise Error(f"{x!r} does not broadcast to {shape_text(shape)}")
 
 
 def _pad_mask(mask: Tensor, length: Ix) -> Tensor:
@@ -174,7 +175,7 @@ def _pad_mask(mask: Tensor, length: Ix) -> Tensor:
         raise Unsupported("a mask of one key could be meant to broadcast, or to hide the others")
     hidden = const(0 if mask.dtype == "bool" else -math.inf, mask.dtype)
     if is_less(length, mask.shape[-1]):
-        raise Error(f"{mask!r} is longer than the {length} keys")
+        raise Error(f"{mask!r} is longer than the {size_text(length)} keys")
     return compute([*mask.shape[:-1], length], lambda *i: at_or(mask, i, hidden))
 
 

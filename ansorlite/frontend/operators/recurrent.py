@@ -18,6 +18,7 @@ from ansorlite.frontend.sizes import static_sizes
 from ansorlite.ir.define import equal, maximum, minimum, tanh, where
 from ansorlite.ir.expr import const
 from ansorlite.ir.index import Ix
+from ansorlite.ir.size_text import shape_text
 from ansorlite.ir.tensor import Tensor, compute, materialize, parameter
 
 Activation = Callable[[Tensor], Tensor]
@@ -99,7 +100,7 @@ def _layer(
 
     def or_zeros(tensor: Tensor | None, *shape: Ix) -> Tensor:
         if tensor is not None and tensor.shape != shape:
-            raise Error(f"{tensor!r} must have the shape {list(shape)}")
+            raise Error(f"{tensor!r} must have the shape {shape_text(shape)}")
         return compute(shape, lambda *_: const(0, x.dtype)) if tensor is None else tensor
 
     w, r = or_zeros(w, ways, gates * size, depth), or_zeros(r, ways, gates * size, size)

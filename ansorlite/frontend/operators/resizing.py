@@ -25,6 +25,7 @@ from ansorlite.ir import dtypes
 from ansorlite.ir.define import where
 from ansorlite.ir.expr import Expr, cast, const
 from ansorlite.ir.index import Ix
+from ansorlite.ir.size_text import shape_text
 from ansorlite.ir.tensor import Tensor, compute, constant, fold_by_halves, sum_over
 
 #: NumPy's float32 or float64.
@@ -104,7 +105,7 @@ def _axes(
     if not all(0 < scale < math.inf for scale in scales):
         raise Error(f"the scales must be positive, not {list(scales)}")
     if any(size < 0 or (size and not n) for size, n in zip(sizes, given, strict=False)):
-        raise Error(f"the sizes {given} cannot be resized to {list(sizes)}")
+        raise Error(f"the sizes {shape_text(given)} cannot be resized to {shape_text(sizes)}")
     if scales:
         sizes = [
             math.floor(_scaled_length(n, scale)) for n, scale in zip(given, scales, strict=True)

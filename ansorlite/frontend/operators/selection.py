@@ -13,6 +13,7 @@ from ansorlite.frontend.registry import lowers
 from ansorlite.ir.define import equal, maximum, minimum, where
 from ansorlite.ir.expr import TRUE, Expr, apply, less, position
 from ansorlite.ir.index import Ix, strides
+from ansorlite.ir.size_text import size_text
 from ansorlite.ir.tensor import Tensor, compute, elementwise, materialize, reduce_over
 
 _WIDEST_SLICE = 64  # Unique sorts once for each element of a slice.
@@ -62,7 +63,9 @@ def unique(x: Tensor, *, axis: int | None = None, sorted: int = 1) -> tuple[Tens
     x, dim = (x.reshape([x.size]), 0) if axis is None else (x, x.dim(axis))
     length, *rest = static(move_dim(x, dim, 0))
     if (width := math.prod(rest)) > _WIDEST_SLICE:
-        raise Unsupported(f"slices of up to {_WIDEST_SLICE} elements can be compared, not {width}")
+        raise Unsupported(
+            f"slices of up to {_WIDEST_SLICE} elements can be compared, not {size_text(width)}"
+        )
     slices, order = (
         materialize(move_dim(x, dim, 0).reshape([length, width])),
         compute([length], position),

@@ -25,6 +25,7 @@ from ansorlite.frontend.source import dtype_of
 from ansorlite.ir import dtypes
 from ansorlite.ir.expr import Expr, Operand, apply, cast, const, inside, less, position
 from ansorlite.ir.index import Ix, ceil_div, product
+from ansorlite.ir.size_text import shape_text, size_text
 from ansorlite.ir.tensor import Tensor, broadcast_shape, compute, constant, few
 
 Ints = Tensor | list[int] | None
@@ -41,7 +42,7 @@ def with_index(indices: Sequence[Ix], dim: int, index: Ix | Expr) -> list[Ix | E
 
 def scalar(x: Tensor) -> Expr:
     if x.size != 1:
-        raise Error(f"one number is needed, not a tensor of the shape {list(x.shape)}")
+        raise Error(f"one number is needed, not a tensor of the shape {shape_text(x.shape)}")
     return x[[0] * x.rank]
 
 
@@ -211,7 +212,7 @@ def split(
         larger(smaller(share, extent - n * share), 0) for n in range(outputs)
     ]
     if sum(sizes) != extent:
-        raise Error(f"parts of {sizes} do not add up to {extent}")
+        raise Error(f"parts of {shape_text(sizes)} do not add up to {size_text(extent)}")
     edges = itertools.pairwise(itertools.accumulate(sizes, initial=0))
     return [strided_slice(x, [first], [last], [axis]) for first, last in edges]
 

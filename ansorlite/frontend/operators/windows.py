@@ -15,6 +15,7 @@ from ansorlite.ir import scalars
 from ansorlite.ir.define import equal, isnan
 from ansorlite.ir.expr import Expr, all_of, apply, as_index, const, inside, less, position
 from ansorlite.ir.index import Ix, ceil_div, flatten, product, unflatten
+from ansorlite.ir.size_text import size_text
 from ansorlite.ir.tensor import Tensor, compute, materialize, placeholder, reduce_over, sum_over
 
 Sizes = Sequence[int]
@@ -161,7 +162,9 @@ def conv_transpose(
         full = (extent - 1) * stride + (taps - 1) * dilation + 1 + extra
         if wanted >= 0:
             if not is_less(wanted - full, stride):
-                raise Error(f"an input of {extent} cannot give an output of {wanted}")
+                raise Error(
+                    f"an input of {size_text(extent)} cannot give an output of {size_text(wanted)}"
+                )
             before = _halves(larger(full - wanted, 0), auto_pad)[0]
             after = full - wanted - before
         elif auto_pad.startswith("SAME"):

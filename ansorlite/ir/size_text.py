@@ -1,0 +1,32 @@
+"""Sizes as error messages show them: by the user's own dimensions, not by our arithmetic."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any
+
+from ansorlite.ir.index import Index, Product, Symbol, symbols_in
+
+
+def dimension_names(*roots: Any) -> str:
+    """The ranged dimensions that occur in some sizes or formulas, as `height, width`."""
+    return ", ".join(dict.fromkeys(symbol.name for symbol in symbols_in(*roots)))
+
+
+def size_text(size: Any) -> str:
+    """A simple size as it is (`past + 1`), and any other by what it depends on: `f(height)`."""
+    if not isinstance(size, Index) or size.free or _is_simple(size):
+        return str(size)
+    return f"f({dimension_names(size)})"
+
+
+def shape_text(shape: Iterable[Any]) -> str:
+    return f"[{', '.join(size_text(x) if isinstance(x, Index) else repr(x) for x in shape)}]"
+
+
+def _is_simple(size: Index) -> bool:
+    """Whether it is a sum of dimensions, or one product of them, with no division."""
+    atoms = [atom for atom, _ in size.terms]
+    if len(atoms) == 1 and isinstance(atoms[0], Product):
+        atoms = list(atoms[0].factors)
+    return all(isinstance(atom, Symbol) for atom in atoms) and size.terms[0][1] > 0
