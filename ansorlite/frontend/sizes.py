@@ -47,6 +47,17 @@ def larger(a: Ix, b: Ix) -> Ix:
     return a + b - smaller(a, b)
 
 
+def maximum_size(a: Ix, b: Ix) -> Ix:
+    """The larger of two extents, as an extent, even if which one that is depends on the sizes."""
+    low, high = bounds(a - b)
+    if low >= 0 or high <= 0:
+        return a if low >= 0 else b
+    period = max(high, -low) + 1
+    is_a, is_b = (a - b + period) // period, (b - a - 1 + period) // period  # Each is 0 or 1.
+    # The remainder changes no value. It gives tight bounds, by which memory is reserved.
+    return (a * is_a + b * is_b) % (max(bounds(a)[1], bounds(b)[1]) + 1)
+
+
 def is_equal(a: Ix, b: Ix) -> bool:
     low, high = bounds(a - b)
     if a != b and low <= 0 <= high:

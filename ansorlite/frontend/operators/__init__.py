@@ -4,6 +4,7 @@ from ansorlite.frontend.operators import (  # noqa: F401
     arithmetic,
     control,
     fused,
+    grouped_query,
     indexing,
     ordering,
     products,

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 from ansorlite.errors import Error, Unsupported
@@ -168,6 +169,27 @@ def _rows_of(table: Tensor, width: int) -> Tensor:
     return table if columns == width else compute([rows, width], lambda r, c: flat[r * width + c])
 
 
+def rotate_heads(
+    heads: Tensor, time: Callable[[Ix, Ix], Expr], cosines: Tensor, sines: Tensor, interleaved: int
+) -> Tensor:
+    """The rotary embedding of [batch, head, token, depth], by the tables' row `time(batch, token)`.
+
+    Each column of the tables turns one pair of elements. The rest of a head stays as it is.
+    """
+    (half,), (depth,) = static_sizes(cosines.shape[1:]), static_sizes(heads.shape[3:])
+    if sines.shape[1] != half or 2 * half > depth:
+        raise Error(f"the tables {cosines!r} and {sines!r} do not fit heads of {depth}")
+
+    def element(b: Ix, h: Ix, s: Ix, d: Ix) -> Expr:
+        pair, side = (d // 2, d % 2) if interleaved else (d % half, d // half % 2)
+        other = heads[b, h, s, pair * 2 + 1 - side if interleaved else pair + (1 - side) * half]
+        cosine, sine = (look_up(table, [time(b, s), pair]) for table in (cosines, sines))
+        turned = heads[b, h, s, d] * cosine + where(less(side, 1), -other, other) * sine
+        return apply("where", less(d, 2 * half), turned, heads[b, h, s, d])
+
+    return compute(heads.shape, element)
+
+
 @lowers("com.microsoft.RotaryEmbedding")
 def rotary_embedding(
     x: Tensor,
@@ -189,16 +211,10 @@ def rotary_embedding(
         raise Error(f"the tables {cosines!r} do not fit heads of {size_text(heads.shape[3])}")
     cosines, sines = (_rows_of(table, half) for table in (cosines, sines))
 
-    def element(b: Ix, h: Ix, s: Ix, d: Ix) -> Expr:
-        is_offset = position_ids.rank < 2
-        time = scalar(position_ids) + position(s) if is_offset else position_ids[b, s]
-        pair, side = (d // 2, d % 2) if interleaved else (d % half, d // half % 2)
-        other = heads[b, h, s, pair * 2 + 1 - side if interleaved else pair + (1 - side) * half]
-        cosine, sine = (look_up(table, [time, pair]) for table in (cosines, sines))
-        turned = heads[b, h, s, d] * cosine + where(less(side, 1), -other, other) * sine
-        return apply("where", less(d, 2 * half), turned, heads[b, h, s, d])
+    def time(b: Ix, s: Ix) -> Expr:
+        return scalar(position_ids) + position(s) if position_ids.rank < 2 else position_ids[b, s]
 
-    y = compute(heads.shape, element)
+    y = rotate_heads(heads, time, cosines, sines, interleaved)
     return merged_heads(y) if x.rank == 3 else y
 
 
