@@ -13,8 +13,9 @@ import torch
 
 from ansorlite.errors import Error, expect
 from ansorlite.frontend import files, modules, source
+from ansorlite.frontend.dimension_names import resolve_sums
 from ansorlite.frontend.functions import Operators
-from ansorlite.frontend.importer import refusals_of
+from ansorlite.frontend.importer import import_graph, refusals_of
 from ansorlite.frontend.nodes import live_nodes
 from ansorlite.ir import dtypes
 from ansorlite.ir.extents import modest_size
@@ -128,16 +129,28 @@ def open_network(
     if providers is None:
         refusals_of(model, outputs, operators).check()
     ports = source.ports(model, skipping=providers is not None)
-    opened = Network(model, path, *source.apply_shapes(ports, shapes or {}), precision, outputs)
+    ports, ranges = source.apply_shapes(ports, shapes or {})
+    tensors = {}
+    if inputs is not None:
+        calling.check_names(source.input_names(model), inputs)
+        types = {port.name: port.dtype for port in ports}
+        tensors = calling.tensors_for(types, {name: inputs[name] for name in types})
+    seen = {name: x.shape for name, x in tensors.items()}
+    ports, ranges = resolve_sums(
+        ports,
+        ranges,
+        seen,
+        lambda tried, ends: import_graph(model, tried, outputs, ends, operators),
+    )
+    ports = source.with_single_sizes(ports, ranges)
+    opened = Network(model, path, ports, ranges, precision, outputs)
     opened = replace(opened, operators=operators, providers=providers)
     if keep_fp32 is not None:
         opened = replace(opened, keep_fp32=_kept_nodes(model, keep_fp32))
     if inputs is None:
         return opened
-    calling.check_names(source.input_names(model), inputs)
-    tensors = calling.tensors_for(opened.types, {name: inputs[name] for name in opened.types})
     given = {**inputs, **{name: to_numpy(x) for name, x in tensors.items()}}
-    opened = opened.with_open_sizes({name: x.shape for name, x in tensors.items()})
+    opened = opened.with_open_sizes(seen)
     return replace(opened, given=given, has_own_samples=has_own_samples, expected=expected)
 
 

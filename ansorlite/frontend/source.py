@@ -84,7 +84,7 @@ def ports(model: onnx.ModelProto, *, skipping: bool = False) -> list[Port]:
 def apply_shapes(
     inputs: Sequence[Port], shapes: Mapping[str, Any]
 ) -> tuple[list[Port], dict[str, Range]]:
-    """The inputs with the user's `shapes` filled in, and the ranges of what is still open."""
+    """The inputs with the names that the user's `shapes` gives, and its range for each name."""
     by_name = {port.name: port for port in inputs}
     settings: dict[str, Any] = {}
     for name, entries in shapes.items():
@@ -111,12 +111,16 @@ def apply_shapes(
             f"unknown names in shapes: {unknown}; the file has the inputs {list(by_name)} "
             f"and the dimensions {sorted(symbols)}"
         )
-    ranges = {name: as_range(name, setting) for name, setting in settings.items()}
+    return list(by_name.values()), {name: as_range(name, each) for name, each in settings.items()}
+
+
+def with_single_sizes(inputs: Sequence[Port], ranges: Mapping[str, Range]) -> list[Port]:
+    """With a number for each dimension whose range holds one size, and for each sum of such."""
     sizes = {name: low for name, (low, high) in ranges.items() if low == high}
-    for name in symbols.difference(ranges):
-        if "+" in name and all(isinstance(p, int) or p in sizes for p in _summands(name)):
-            sizes[name] = sum(sizes[p] if isinstance(p, str) else p for p in _summands(name))
-    return with_sizes(list(by_name.values()), sizes), ranges
+    for name in set(open_dimensions(inputs)).difference(ranges):
+        if "+" in name and all(isinstance(p, int) or p in sizes for p in summands(name)):
+            sizes[name] = sum(sizes[p] if isinstance(p, str) else p for p in summands(name))
+    return with_sizes(inputs, sizes)
 
 
 def sizes_from(
@@ -172,7 +176,7 @@ def symbolic_shapes(inputs: Sequence[Port], ranges: Mapping[str, Range]) -> dict
             return dim
         if dim in ranges:
             return Symbol(words[dim], *ranges[dim]).index
-        return sum(map(extent, _summands(dim)))
+        return sum(map(extent, summands(dim)))
 
     shapes = {port.name: tuple(map(extent, port.dims)) for port in inputs}
     for shape in shapes.values():
@@ -182,16 +186,17 @@ def symbolic_shapes(inputs: Sequence[Port], ranges: Mapping[str, Range]) -> dict
 
 def has_range(name: str, ranges: Mapping[str, Range]) -> bool:
     """A name such as `past + sequence` has one if its parts do."""
-    return name in ranges or all(isinstance(p, int) or p in ranges for p in _summands(name))
+    return name in ranges or all(isinstance(p, int) or p in ranges for p in summands(name))
 
 
 def varies(name: str, ranges: Mapping[str, Range]) -> bool:
-    parts = [name] if name in ranges else _summands(name)
+    parts = [name] if name in ranges else summands(name)
     ends = (ranges[part] for part in parts if isinstance(part, str))
     return has_range(name, ranges) and any(low < high for low, high in ends)
 
 
-def _summands(name: str) -> list[int | str]:
+def summands(name: str) -> list[int | str]:
+    """The numbers and names in a dimension's name such as `past + 1`."""
     return [int(part) if part.isdecimal() else part for part in map(str.strip, name.split("+"))]
 
 
