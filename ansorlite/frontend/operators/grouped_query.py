@@ -7,6 +7,7 @@ keys go in the cache, but decides no shape, so one plan serves all lengths.
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from ansorlite.errors import Error, Unsupported
@@ -102,11 +103,11 @@ def _heads(q: Tensor, k: Maybe, v: Maybe, heads: int, kv_heads: int) -> tuple[Te
     return split_heads(q, heads), split_heads(k, kv_heads), split_heads(v, kv_heads)
 
 
-def _rotary_positions(given: Maybe, lengths: _Lengths, rows: int) -> Tensor:
+def _rotary_positions(given: Maybe, lengths: _Lengths, rows: int) -> Callable[[Ix, Ix], Expr]:
     """A prompt counts on from the first position given. A negative one is outside the table."""
     shape = lengths.last.shape[0], lengths.new
     if given is None:
-        return compute(shape, lambda b, s: lengths.start(b) + s)
+        return lambda b, s: lengths.start(b) + s
     if given.shape != shape:
         raise Error(f"position_ids must have the shape {list(shape)}, not {list(given.shape)}")
 
@@ -114,7 +115,7 @@ def _rotary_positions(given: Maybe, lengths: _Lengths, rows: int) -> Tensor:
         time = apply("where", lengths.is_prompt, given[0, 0] + s, given[b, s])
         return apply("where", time < 0, rows, time)
 
-    return compute(shape, element)
+    return element
 
 
 def _updated_cache(past: Maybe, new: Tensor, lengths: _Lengths, bias: Maybe) -> Tensor:
@@ -206,10 +207,7 @@ def group_query_attention(
         if cosines is None or sines is None:
             raise Error("do_rotary needs cos_cache and sin_cache")
         times = _rotary_positions(position_ids, lengths, static(cosines)[0])
-        q, k = (
-            rotate_heads(x, lambda b, s: times[b, s], cosines, sines, rotary_interleaved)
-            for x in (q, k)
-        )
+        q, k = (rotate_heads(x, times, cosines, sines, rotary_interleaved) for x in (q, k))
     if head_sink is None and smooth_softmax == 1:
         head_sink = compute([num_heads], lambda _: const(0, query.dtype))
     keys, values = (
