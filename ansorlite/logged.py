@@ -21,10 +21,10 @@ def logged_tasks(log: PathLike) -> list[Task]:
     """Each is made anew if its workload is registered, and else from its logged definition."""
     trials = Log(log, must_exist=True).trials.values()
     named = (next((r for r in reversed(each) if r.workload), each[-1]) for each in trials)
-    return list({task.key: task for task in map(_rebuilt, named)}.values())
+    return list({task.key: task for task in map(_rebuild_task, named)}.values())
 
 
-def _rebuilt(record: Record) -> Task:
+def _rebuild_task(record: Record) -> Task:
     stored = Task(record.definition, record.title, workload=record.workload)
     if not record.workload or (call := json.loads(record.workload))["name"] not in WORKLOADS:
         return stored

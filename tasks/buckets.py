@@ -7,7 +7,7 @@ from collections.abc import Container, Sequence
 from functools import lru_cache
 
 from ansorlite.ir.definition import Definition
-from ansorlite.ir.extents import Bucket, rebuilt
+from ansorlite.ir.extents import Bucket, rebuild_definition
 from ansorlite.ir.index import Ix, Symbol, bounds, evaluate, product, symbols_in
 from ansorlite.ir.node import rewriter
 from ansorlite.ir.tensor import Tensor
@@ -37,7 +37,9 @@ def buckets_of(definition: Definition) -> list[tuple[Definition, Bucket]]:
         boxes[place : place + 1] = _cut(general, boxes[place])
     return [
         (
-            rebuilt(general, {old: new.index for old, new in zip(values, box, strict=True)}),
+            rebuild_definition(
+                general, {old: new.index for old, new in zip(values, box, strict=True)}
+            ),
             tuple(zip(box, values.values(), strict=True)),
         )
         for box in boxes
@@ -82,7 +84,7 @@ def _rename_symbols(definition: Definition) -> tuple[Definition, dict[Symbol, Ix
         old: Symbol(f"n{number + 1}" if number else "n", old.low, old.high)
         for number, old in enumerate(dict.fromkeys([*seen, *definition.symbols]))
     }
-    general = rebuilt(definition, {old: new.index for old, new in own.items()})
+    general = rebuild_definition(definition, {old: new.index for old, new in own.items()})
     return general, {new: old.index for old, new in own.items()}
 
 
@@ -97,5 +99,5 @@ def _in_rows(definition: Definition) -> tuple[Definition, Ix] | None:
         return None
     (count,) = counts
     rows = Symbol("rows", *bounds(count))
-    merged = rebuilt(definition, {}, runs, rows.index)
+    merged = rebuild_definition(definition, {}, runs, rows.index)
     return (merged, count) if merged.symbols == (rows,) else None

@@ -126,7 +126,7 @@ class _Extraction:
             {name: value for name, value in self.constants.items() if name in used},
             tuple(calls),
             {} if is_ranged else optional_fusions(calls, set(outputs.values())),
-            self.precisions.widened(),
+            self.precisions.wide_nodes(),
         )
 
     def _type(self, root: Tensor) -> str:
@@ -190,7 +190,7 @@ class _Extraction:
     def _home(self, tensor: Tensor) -> _Home:
         if tensor not in self.homes:
             assert tensor.value is not None
-            dtype = storage.constant_type(tensor, self.precisions.stored(tensor))
+            dtype = storage.constant_type(tensor, self.precisions.storage_precision(tensor))
             self.homes[tensor] = _Home(self._weight(tensor.value, dtype))
         return self.homes[tensor]
 
@@ -226,7 +226,9 @@ class _Extraction:
             part = Placement(order.index(place.dim), place.start, highest(whole.shape[place.dim]))
         shape, axes = (tuple(each[dim] for dim in order) for each in (root.shape, root.axes))
         output = Tensor("y", shape, self._type(whole), axes, result.body)  # type: ignore[arg-type]
-        definition = canonical(list(inputs), [output], self.precisions.computed(root), part)
+        definition = canonical(
+            list(inputs), [output], self.precisions.compute_precision(root), part
+        )
         label = self._label(root, definition)
         return _Kernel(root, definition, tuple(inputs), order, label, tuple(lookups))
 

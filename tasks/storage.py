@@ -74,13 +74,13 @@ class Precisions:
         self._unfit = {root for root, group in groups.items() if not seen.isdisjoint(group)}
         self._in_unfit = {stage for root in self._unfit for stage in groups[root]}
 
-    def stored(self, tensor: Tensor) -> str | None:
+    def storage_precision(self, tensor: Tensor) -> str | None:
         if any(tensor in each for each in (self._kept, self._read, self._extreme, self._unfit)):
             return "fp32"
         return None if tensor in self._upcast else self._precision
 
-    def computed(self, root: Tensor) -> str | None:
-        """A product would round a kept result on its way to the tensor cores."""
+    def compute_precision(self, root: Tensor) -> str | None:
+        """A kernel's precision: fp32 where tensor cores would round a result kept in fp32."""
         group = self._groups[root]
         rounds = any(stage.reductions for stage in group) and any(
             source in self._kept for stage in group for source in stage.sources
@@ -93,7 +93,7 @@ class Precisions:
             return precision
         return "fp32" if precision is None and _any_fp32(products) else "tf32"
 
-    def widened(self) -> dict[str, str]:
+    def wide_nodes(self) -> dict[str, str]:
         """The cause for each node whose product or result leaves fp16 unasked, by its name."""
         causes: dict[Tensor, str | None] = {}
         for root, group in self._groups.items():
@@ -158,7 +158,7 @@ class ResultTypes:
 
     def of(self, stage: Tensor, formula: Expr) -> str:
         """`formula` is the stage's body in terms of stored tensors."""
-        narrow = stored_type(stage.dtype, self._precisions.stored(stage))
+        narrow = stored_type(stage.dtype, self._precisions.storage_precision(stage))
         if narrow not in dtypes.HALVES:
             return narrow
         power = self._powers[stage]

@@ -12,7 +12,7 @@ import numpy as np
 
 from ansorlite.errors import Unsupported
 from ansorlite.frontend.limits import check_folded
-from ansorlite.frontend.sizes import holding, sizes_in, static_sizes
+from ansorlite.frontend.sizes import sizes_in, static_sizes, tensor_of_sizes
 from ansorlite.ir import dtypes, scalars
 from ansorlite.ir.checks import BoundsCheck
 from ansorlite.ir.expr import Apply, Const, Load, Loaded, NotNegative, Position, Reduce
@@ -97,7 +97,11 @@ def fold_constant(tensor: Tensor) -> Tensor:
         return tensor
     if any(stage.has_symbols for stage in (tensor, *tensor.sources)):
         sizes = sizes_in(tensor)
-        return tensor if sizes is None else holding(sizes, static_sizes(tensor.shape), tensor.dtype)
+        return (
+            tensor
+            if sizes is None
+            else tensor_of_sizes(sizes, static_sizes(tensor.shape), tensor.dtype)
+        )
     work = span(_axes(tensor))
     given = sum(highest(source.size) for source in tensor.sources)
     if work > SMALL and (tensor.is_view or work > given):

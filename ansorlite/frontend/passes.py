@@ -44,7 +44,7 @@ def scan_by_doubling(x: Tensor, join: Join, longest: int | None = None) -> Tenso
     return x
 
 
-def running(op: str, x: Tensor) -> Tensor:
+def cumulative(op: str, x: Tensor) -> Tensor:
     """The sum or the product of each prefix, in the type of arithmetic."""
     x = x.astype(dtypes.in_registers(x.dtype))
     if _length(x) > SHORT:

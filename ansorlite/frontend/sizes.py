@@ -65,7 +65,7 @@ def is_equal(a: Ix, b: Ix) -> bool:
     return a == b
 
 
-def holding(sizes: Sequence[Ix], shape: Sequence[int], dtype: str = "int64") -> Tensor:
+def tensor_of_sizes(sizes: Sequence[Ix], shape: Sequence[int], dtype: str = "int64") -> Tensor:
     """A tensor with these elements, in row-major order."""
     if all(isinstance(size, int) for size in sizes):
         return constant(np.array(sizes).astype(dtype).reshape(shape))
@@ -87,7 +87,7 @@ def sizes_in(tensor: Tensor) -> list[Ix] | None:
         return None
     if tensor.size > _MOST_SIZES or not all(isinstance(extent, int) for extent in tensor.shape):
         return None
-    visit = rewriter(_worked_out)
+    visit = rewriter(_evaluate_sizes)
     try:
         return [_size(visit(Load(tensor, at))) for at in np.ndindex(*static_sizes(tensor.shape))]
     except SizeDependent:
@@ -102,7 +102,7 @@ def _size(value: Expr) -> Ix:
     raise SizeDependent
 
 
-def _worked_out(node: Any, visit: Visit) -> Any:
+def _evaluate_sizes(node: Any, visit: Visit) -> Any:
     match node:
         case Load(tensor, indices):
             at, shape = static_sizes(map(visit, indices)), tensor.shape

@@ -69,10 +69,10 @@ def probes(symbols: Sequence[Symbol]) -> list[dict[str, int]]:
 @lru_cache(maxsize=1024)
 def specialize(definition: Definition, bucket: Bucket) -> Definition:
     """A definition with its symbols replaced by the numbers that a bucket gives them."""
-    return rebuilt(definition, dict(bucket)) if bucket else definition
+    return rebuild_definition(definition, dict(bucket)) if bucket else definition
 
 
-def rebuilt(
+def rebuild_definition(
     definition: Definition,
     values: Mapping[Symbol, Ix],
     runs: Mapping[Tensor, slice] = {},

@@ -246,8 +246,8 @@ class NetworkTuner:
                 taken.append(candidate)
                 if tuner.started < trials and search.claim(candidate):
                     self._waiting[task.key] += 1
-                    tuner.attempt(task, candidate, lambda: self._arrived(task))
+                    tuner.attempt(task, candidate, lambda: self._note_arrival(task))
         return taken
 
-    def _arrived(self, task: Task) -> None:
+    def _note_arrival(self, task: Task) -> None:
         self._waiting[task.key] -= 1

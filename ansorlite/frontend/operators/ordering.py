@@ -13,7 +13,7 @@ from ansorlite.frontend.operators.shapes import (
     move_dim,
     strided_slice,
 )
-from ansorlite.frontend.passes import running, scan_by_doubling, sorting_order
+from ansorlite.frontend.passes import cumulative, scan_by_doubling, sorting_order
 from ansorlite.frontend.registry import lowers
 from ansorlite.frontend.sizes import is_equal, is_less
 from ansorlite.ir import dtypes, scalars
@@ -31,7 +31,7 @@ def _cumulative(op: str) -> Callable[..., Tensor]:
         def flip_if_reverse(rows: Tensor) -> Tensor:
             return strided_slice(rows, [-1], [-(2**63)], [-1], [-1]) if reverse else rows
 
-        totals = running(op, flip_if_reverse(move_dim(x, dim, -1)))
+        totals = cumulative(op, flip_if_reverse(move_dim(x, dim, -1)))
         nothing = const(scalars.identity(op, totals.dtype), totals.dtype)
         shifted = compute(
             totals.shape, lambda *i: at_or(totals, [*i[:-1], i[-1] - bool(exclusive)], nothing)

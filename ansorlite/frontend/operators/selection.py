@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from ansorlite.errors import Error, Unsupported
 from ansorlite.frontend.folding import value_of
 from ansorlite.frontend.operators.shapes import move_dim, scalar, static, strided_slice, with_index
-from ansorlite.frontend.passes import count_up_to, running, sorting_order, stack
+from ansorlite.frontend.passes import count_up_to, cumulative, sorting_order, stack
 from ansorlite.frontend.registry import lowers
 from ansorlite.ir.define import equal, maximum, minimum, where
 from ansorlite.ir.expr import TRUE, Expr, apply, less, position
@@ -24,7 +24,7 @@ def places_where(flags: Tensor, keep: Sequence[Tensor] = ()) -> Tensor:
     """The places of a vector's true elements."""
     if flags.size == 0:
         return compute([0], lambda _: 0)
-    totals = running("sum", flags.astype("int64"))
+    totals = cumulative("sum", flags.astype("int64"))
     last = strided_slice(totals, [-1], static(totals))
     return count_up_to(
         totals, int(value_of(last, "the size of the result", [totals, *keep]).item())
@@ -82,7 +82,7 @@ def unique(x: Tensor, *, axis: int | None = None, sorted: int = 1) -> tuple[Tens
 
     heads = materialize(compute([length], is_new))
     starts = places_where(heads, [order, heads])
-    count, groups = starts.shape[0], running("sum", heads.astype("int64")) - 1
+    count, groups = starts.shape[0], cumulative("sum", heads.astype("int64")) - 1
     counts = compute(
         [count], lambda g: where(less(g + 1, count), starts[g + 1], length) - starts[g]
     )
@@ -161,7 +161,7 @@ def non_max_suppression(
     corners = materialize(compute([*order.shape, 4], corner))
     valid = materialize(compute(order.shape, lambda b, c, n: passing[b, c, order[b, c, n]]))
     alive = _survivors(valid, clash, [order, corners])
-    chosen = alive & (running("sum", alive.astype("int64")) <= most.reshape([]))
+    chosen = alive & (cumulative("sum", alive.astype("int64")) <= most.reshape([]))
     places = places_where(chosen.reshape([chosen.size]), [order])
     images, kinds, _ = _coordinates(places, [batch, classes, length])
     return stack([images, kinds, _take(order.reshape([order.size]), places)]).transpose(1, 0)

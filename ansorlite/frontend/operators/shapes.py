@@ -13,13 +13,13 @@ from ansorlite.errors import Error
 from ansorlite.frontend.folding import extents, integers, is_known, value_of
 from ansorlite.frontend.registry import lowers
 from ansorlite.frontend.sizes import (
-    holding,
     is_equal,
     is_less,
     larger,
     sizes_in,
     smaller,
     static_sizes,
+    tensor_of_sizes,
 )
 from ansorlite.frontend.source import dtype_of
 from ansorlite.ir import dtypes
@@ -104,12 +104,12 @@ def eye_like(x: Tensor, *, dtype: int | None = None, k: int = 0) -> Tensor:
 
 @lowers("Shape")
 def shape_of(x: Tensor, *, start: int = 0, end: int | None = None) -> Tensor:
-    return holding(x.shape[start:end], [len(x.shape[start:end])])
+    return tensor_of_sizes(x.shape[start:end], [len(x.shape[start:end])])
 
 
 @lowers("Size")
 def size_of(x: Tensor) -> Tensor:
-    return holding([x.size], [])
+    return tensor_of_sizes([x.size], [])
 
 
 @lowers("Reshape")
