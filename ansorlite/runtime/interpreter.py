@@ -148,6 +148,7 @@ def _via_numpy(function: Callable[..., Any]) -> Callable[..., Any]:
 @contextmanager
 def _patch_interpreter(kernel: Any, memory: _Memory) -> Iterator[None]:
     builder, handle = interpreter.interpreter_builder, interpreter.TensorHandle
+    binary_op = builder.binary_op
     load, store = builder.create_masked_load, builder.create_masked_store
     cast, reduce, patch_tensor = (
         builder.cast_impl,
@@ -170,6 +171,10 @@ def _patch_interpreter(kernel: Any, memory: _Memory) -> Iterator[None]:
             source = handle(_numbers(source), tl.float32)
         return cast(source, kind)
 
+    def typed_op(left: Any, right: Any, op: Any) -> Any:
+        result = binary_op(left, right, op)  # A comparison gets the type of its operands.
+        return handle(result.data, tl.int1) if result.data.dtype == bool else result
+
     def dot(a: Any, b: Any, plus: Any, *_: Any) -> Any:
         left, right = (_numbers(operand).astype(np.float32) for operand in (a, b))
         return handle(left @ right + plus.data, plus.dtype.scalar)
@@ -190,6 +195,7 @@ def _patch_interpreter(kernel: Any, memory: _Memory) -> Iterator[None]:
         (builder, "create_masked_load", checked_load),
         (builder, "create_masked_store", checked_store),
         (builder, "cast_impl", exact_cast),
+        (builder, "binary_op", typed_op),
         (builder, "create_dot", dot),
         (interpreter.ReduceOps, "apply_impl", quick_reduce),
         (tl.extra.cuda, "gdc_wait", lambda: None),
