@@ -36,11 +36,11 @@ TASKS = {
 }
 #: The region in which searches end. Most other kernels wait for memory, and so hide the race.
 _FAST_KNOBS = {
-    "descriptors": ("none", "loads", "all"),
-    "block_m": (64, 128, 128),
-    "block_n": (64, 128),
-    "block_k": (32, 64),
-    "stages": (2, 3, 4),
+    "descriptors": ("none", "loads", "loads", "all", "all"),
+    "block_m": (128,),
+    "block_n": (128,),
+    "block_k": (32, 64, 64, 64),
+    "stages": (2, 3, 3, 3, 4),
     "warps": (4, 8),
 }
 _LONG_RUNS = 2000
@@ -107,7 +107,7 @@ def measure(definition: Definition, count: int, pool: ProcessPoolExecutor) -> Ro
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--kernels", type=int, default=40, help="drawn for each task")
+    parser.add_argument("--kernels", type=int, default=24, help="drawn for each task")
     parser.add_argument("--results", type=Path, required=True)
     options, rows = parser.parse_args(), {}
     with ProcessPoolExecutor(cores(), multiprocessing.get_context("spawn")) as pool:
