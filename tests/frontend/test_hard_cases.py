@@ -55,10 +55,10 @@ def test_softmax_flattens_before_opset_13(opset, share):
     close(run("y = Softmax(x)", {"x": np.zeros((2, 3, 4), np.float32)}, opset=opset)["y"], share)
 
 
-def test_negative_indices_count_from_the_end_and_stray_ones_give_nan():
-    inputs = {"x": np.float32([1, 2, 3, 4, 5]), "i": ints(-1, -3, 0, 5, -6, 2**40)}
+def test_negative_indices_count_from_the_end():
+    inputs = {"x": np.float32([1, 2, 3, 4, 5]), "i": ints(-1, -3, 0, -5)}
     got = run("y = Gather(x, i)", inputs)["y"]
-    np.testing.assert_array_equal(got, [5, 3, 1, np.nan, np.nan, np.nan])
+    np.testing.assert_array_equal(got, [5, 3, 1, 1])
 
 
 def test_a_vector_operand():

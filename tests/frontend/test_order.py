@@ -84,9 +84,11 @@ def test_scatters_with_repeated_and_negative_indices(reduction, count, known):
     agrees(body, given, "y, z", weights, 18, expected={"y": y, "z": z})
 
 
-def test_an_update_outside_the_tensor_is_dropped():
-    inputs = {"x": np.float32([1, 2, 3]), "i": ints(3, -4, 1)[:, None], "u": np.float32([7, 8, 9])}
-    assert run("y = ScatterND(x, i, u)", inputs)["y"].tolist() == [1, 9, 3]
+def test_an_update_counts_from_the_end_and_must_lie_inside():
+    inputs = {"x": np.float32([1, 2, 3]), "i": ints(-3, 1)[:, None], "u": np.float32([7, 9])}
+    assert run("y = ScatterND(x, i, u)", inputs)["y"].tolist() == [7, 9, 3]
+    with pytest.raises(al.Error, match="ScatterND node 'y' was given an index outside"):
+        run("y = ScatterND(x, i, u)", inputs | {"i": ints(-4, 1)[:, None]})
 
 
 @pytest.mark.parametrize("order", [0, 1])

@@ -19,7 +19,7 @@ def test_it_is_fused_and_tuned_on_workers(ray):
     model = al.tune_network(FILE, trials=2, **options)
     np.testing.assert_allclose(model(X), X @ W + np.sin(2 * X @ W) ** 2 / 2, 1e-4, 1e-4)
     assert [kernel.nodes for kernel in model.kernels] == [["a", "y"]]
-    assert model.report.error is None and "onnxruntime cannot run" in model.report.error_note
+    assert model.report.error < 1e-4 and "onnxruntime cannot run" in model.report.error_note
 
 
 def test_it_holds_for_one_call_and_overrules_a_built_in_one():
