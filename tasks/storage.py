@@ -11,7 +11,7 @@ from ansorlite.ir.expr import Apply, Const, Expr, Load, Loaded, Reduce
 from ansorlite.ir.graph import Graph
 from ansorlite.ir.index import highest
 from ansorlite.ir.node import walk
-from ansorlite.ir.structure import contraction, loads_in, operands, stride
+from ansorlite.ir.structure import contraction, factors, loads_in, operands, stride
 from ansorlite.ir.tensor import Tensor, topological
 from ansorlite.tasks.magnitudes import is_matrix, out_of_range, overflows
 from ansorlite.tasks.powers import Powers
@@ -118,6 +118,11 @@ class Precisions:
                 return True
         return False
 
+    def _is_product(self, operand: Expr) -> bool:
+        """Whether it multiplies several tensors, as in an Einsum of three."""
+        loads = (factor for factor in factors(operand) if isinstance(factor, Load))
+        return sum(bool(self._powers.of(load).degree) for load in loads) > 1
+
     def _range_fault(self, tensor: Tensor, subject: str = "its weights") -> str:
         return f"{subject} would {'overflow' if self._extreme[tensor] > 1 else 'underflow'} in fp16"
 
@@ -137,6 +142,8 @@ class Precisions:
             sides = (roles and operands(total, roles.rows, roles.columns)) or ()
             if any(self._powers.of(operand).is_square for operand in (*loads, *sides[:2])):
                 return "an operand is a square, which may overflow in fp16"
+            if any(self._is_product(side) for side in sides[:2]):
+                return "an operand is a product, which may overflow in fp16"
         return None
 
 

@@ -73,7 +73,9 @@ class Comparison:
     def check_formulas(self) -> Agreement:
         """Before any kernel exists: the import and the precision, by a simulation."""
         simulation = simulate_samples(self._imported, self._where)
-        found = self.check_outputs(simulation.outputs, simulation.definitions)
+        if simulation.bad_lookups and self._imported.network.given is not None:
+            raise IndexFault(f"{simulation.bad_lookups[0]} was given an index outside its table")
+        found = self._check_outputs(simulation.outputs, simulation.definitions)
         note = (
             "the whole network is too large to run in the interpreter; its formulas, rounded as "
             f"its kernels round, differ by {found.error:.1e}"
@@ -92,12 +94,25 @@ class Comparison:
         if isinstance(executable, Planned) and self._where.type == "cuda":
             _check_repeats(executable, self._samples, seconds)
         plans = (package.plan for package in executable.packages)
-        found = self.check_outputs(got, [x.definition for plan in plans for x in plan.launches])
-        if found.note == _MAGNIFIED and isinstance(executable, Planned):
-            discrepancies.check_launches(executable, self._samples, got)
+        found = self._check_outputs(got, [x.definition for plan in plans for x in plan.launches])
+        if found.note == _MAGNIFIED:
+            discrepancies.check_launches(executable, self._samples)
         return found
 
-    def check_outputs(
+    def check_remote(
+        self, got: Mapping[str, Array], definitions: Iterable[Definition]
+    ) -> Agreement:
+        """`got` comes from a GPU elsewhere, whose kernels cannot be run one at a time."""
+        found = self._check_outputs(got, definitions)
+        simulator = partial(simulate_samples, self._imported, self._where)
+        if found.note == _MAGNIFIED and not discrepancies.agrees_up_to_rounding(got, simulator):
+            raise WrongAnswer(
+                f"the network differs from {found.reference} by {found.error:.2g}, and from its "
+                "own formulas too, so a kernel is wrong on the samples; please report it"
+            )
+        return found
+
+    def _check_outputs(
         self, got: Mapping[str, Array], definitions: Iterable[Definition]
     ) -> Agreement:
         """`got` is what these tasks gave on the samples."""
@@ -113,20 +128,21 @@ class Comparison:
         except WrongAnswer as cause:
             raise WrongAnswer(f"{differs}: {cause}") from None
         is_narrow = limit > TOLERANCES["float32"]
-        if is_narrow and discrepancies.precision_error(self._imported, self._where) > limit:
+        if is_narrow and not discrepancies.holds_precision(self._imported, self._where, limit):
             raise WrongAnswer(f"{differs}, as rounding builds up; {self._advice()}")
         return Agreement(error, reference.name, _MAGNIFIED)
 
     def _check_meaning(self, reference: _Reference) -> None:
-        network = self._imported.network
+        network, wanted = self._imported.network, reference.outputs
+        cause = "PyTorch's exporter has changed the meaning of one of its operators"
         if network.expected is None:
-            discrepancies.node_by_node(network, self._samples, self._where, checks=True)
-            return
-        is_narrow = any(y.dtype.name in dtypes.HALVES for y in reference.outputs.values())
+            wanted = discrepancies.node_by_node(network, self._samples, self._where, checks=True)
+            cause = "each node is right alone, but not once they are fused; please report it"
+        is_narrow = any(y.dtype.name in dtypes.HALVES for y in wanted.values())
         wide = self._imported.with_options(precision=None if is_narrow else "fp32")
         simulator = partial(simulate_samples, wide, self._where)
-        if not discrepancies.agrees_up_to_rounding(reference.outputs, simulator):
-            raise WrongAnswer("PyTorch's exporter has changed the meaning of one of its operators")
+        if not discrepancies.agrees_up_to_rounding(wanted, simulator):
+            raise WrongAnswer(cause)
 
     def _advice(self) -> str:
         network = self._imported.network

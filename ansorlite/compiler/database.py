@@ -211,14 +211,15 @@ class Database:
 
     def wide_nodes(self, program: Program) -> dict[str, str]:
         """The nodes that earlier runs kept in fp32 for their samples, each with the cause."""
-        record = self.log.precisions.get(program.key)
+        known = self.log.wide_nodes.get(program.key, {})
         nodes = {node for call in program.calls for node in call.nodes}
-        return {node: why for node, why in record.widened if node in nodes} if record else {}
+        return {node: cause for node, cause in known.items() if node in nodes}
 
     def add_widened(self, program: Program, nodes: Mapping[str, str]) -> None:
         """`program` is the network as it was before they were widened."""
-        if nodes.keys() != self.wide_nodes(program).keys():
-            self.log.append(PrecisionRecord(program.key, tuple(nodes.items())))
+        record = PrecisionRecord(program.key, tuple(sorted(nodes.items())))
+        if nodes and record not in self.log.own_precisions:
+            self.log.append(record)
 
 
 @lru_cache(maxsize=4096)

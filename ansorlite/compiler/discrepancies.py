@@ -4,15 +4,16 @@ A step, such as a rounding, a threshold or a selection, turns a difference in th
 large one, and an ill-conditioned network magnifies any. So outputs that differ are not yet wrong.
 They are accepted if three things hold, in each of which no difference can spread:
 
-1. every node, on the reference's own inputs, gives the reference's outputs;
+1. every node alone gives what the reference gives on the same inputs, and fusion changes nothing;
 2. the precision stays within its limit, once every step decides as it does in fp32;
 3. every kernel, on the inputs that it really had, gives what its definition says.
 """
 
 from __future__ import annotations
 
+import math
 from collections import Counter, deque
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -27,35 +28,61 @@ from ansorlite.frontend import source
 from ansorlite.frontend.folding import value_of
 from ansorlite.frontend.importer import wanted_outputs
 from ansorlite.frontend.nodes import Node, live_nodes, weight
+from ansorlite.frontend.segments import QUESTION
+from ansorlite.ir.definition import Definition
 from ansorlite.ir.expr import Apply
 from ansorlite.ir.graph import Program
+from ansorlite.ir.index import highest
 from ansorlite.ir.tensor import Tensor
 from ansorlite.measure.onnx_oracles import isolate_node, opinions_on
 from ansorlite.measure.simulation import Simulation, simulate
 from ansorlite.measure.stepping import run_one_by_one
-from ansorlite.measure.tolerances import relative_error, tolerance_of
-from ansorlite.runtime.executables import Planned
+from ansorlite.measure.tolerances import errors, relative_error, tolerance_of
+from ansorlite.runtime.executables import Executable, Planned, Segmented
 from ansorlite.runtime.tensors import Array, computed_part, concrete, sizes_for, to_numpy
 
 Outputs = Mapping[str, Array]
-#: Evaluates something by its formulas, given `real` or `at_step` as `simulate` takes them.
+#: Evaluates something by its formulas, given the options of `simulate`.
 Simulator = Callable[..., Simulation]
+
+_FEW = 8  # Elements.
+#: An output with this relative error in fp32 is rounding noise.
+_UNDETERMINED = 0.1
 
 
 def agrees_up_to_rounding(got: Outputs, simulator: Simulator) -> bool:
-    """Whether the outputs are as near the formulas' as rounding could leave them.
+    """Whether each output is as near the formulas' as rounding could leave it.
 
-    That is measured: in double precision, and with every step nudged up and then down.
+    That is measured: in double precision, with every step nudged, and with noise in every sum.
     """
     plain = simulator()
-    limit, error = tolerance_of(plain.definitions), relative_error(got, plain.outputs)
-    if error <= limit:
-        return True
-    nudged = (
-        partial(simulator, at_step=partial(_compute_nudged, sign * limit / 10)) for sign in (1, -1)
+    limit = tolerance_of(plain.definitions)
+    excess = {name: errors(got[name], y)[0] - limit for name, y in plain.outputs.items()}
+    variants: list[dict[str, object]] = [{"real": torch.float64}]
+    variants += (
+        {"at_step": partial(_compute_nudged, share)} for share in (limit / 10, -limit / 10)
     )
-    variants = (each().outputs for each in (partial(simulator, real=torch.float64), *nudged))
-    return any(error <= limit + 4 * relative_error(other, plain.outputs) for other in variants)
+    variants += ({"shake": partial(_shake_sums, limit / 10, seed)} for seed in range(2))
+    for how in variants:
+        if not (excess := {name: error for name, error in excess.items() if error > 0}):
+            return True
+        other = simulator(**how).outputs
+        excess = {
+            name: error
+            for name, error in excess.items()
+            if error > 4 * errors(other[name], plain.outputs[name])[0]
+        }
+    return not excess
+
+
+def _shake_sums(share: float, seed: int, definition: Definition, x: torch.Tensor) -> torch.Tensor:
+    """Equal values stay equal, and whole numbers stay whole."""
+    if not any(total.op == "sum" for stage in definition.stages for total in stage.reductions):
+        return x
+    noise = torch.sin((1 + seed) * 1e7 * torch.frexp(x.double()).mantissa).nan_to_num() * (
+        x != x.round()
+    )
+    return (x * (1 + share * noise)).to(x.dtype)
 
 
 def _compute_nudged(
@@ -74,8 +101,8 @@ def node_by_node(
 ) -> dict[str, Array]:
     """The outputs, with each node run alone by the first implementation that can.
 
-    For an operator that only the user defines, that is their function. If it `checks`, each of
-    our own nodes must agree with one of those implementations.
+    For an operator that only the user defines, that is their function. If it `checks`, each node
+    is run by our own formulas instead, and must agree with those implementations.
     """
     graph, wanted = network.model.graph, wanted_outputs(network.model, network.outputs)
     nodes, values = live_nodes(graph.node, wanted), dict(samples)
@@ -88,14 +115,13 @@ def node_by_node(
 
     for node in nodes:
         file, inputs = isolate_node(network.model, node.proto, {x: value(x) for x in node.reads})
-        ours = partial(_simulate_file, network, file, inputs, where)
-        opinions = opinions_on(file, inputs)
-        if (first := next(opinions, None)) is None:
-            first = ours(real=torch.float64).outputs
-        elif checks and not any(np.isnan(x).any() for x in inputs.values()):
-            first = _agreeing_opinion(node, first, opinions, ours)
+        results = _check_node(network, node, file, inputs, where) if checks else None
+        if results is None:
+            first = next(opinions_on(file, inputs), None)
+            ours = partial(_simulate_file, network, file, inputs, where, real=torch.float64)
+            results = first.outputs if first else ours().outputs
         reads.subtract(node.reads)
-        values = {name: x for name, x in (values | first).items() if reads[name] > 0}
+        values = {name: x for name, x in (values | results).items() if reads[name] > 0}
     return {name: value(name) for name in wanted}
 
 
@@ -108,26 +134,52 @@ def _simulate_file(
     return simulate_samples(import_network(alone), where, **how)  # type: ignore[arg-type]
 
 
-def _agreeing_opinion(
-    node: Node, first: dict[str, Array], others: Iterator[dict[str, Array]], ours: Simulator
-) -> dict[str, Array]:
+def _check_node(
+    whole: Network, node: Node, file: onnx.ModelProto, inputs: Outputs, where: torch.device
+) -> dict[str, Array] | None:
+    """Our outputs for it, or None if we refuse it when it stands alone and in fp32.
+
+    Implementations differ in how NaN spreads, so zeros take its place for the comparison.
+    """
     try:
-        if agrees_up_to_rounding(first, ours):
-            return first
-    except Error:  # Alone and in fp32, it may be a node that we refuse.
-        return first
-    if second := next((other for other in others if agrees_up_to_rounding(other, ours)), None):
-        return second
-    error = relative_error(ours().outputs, first)
+        results = _simulate_file(whole, file, inputs, where).outputs
+    except Error:
+        return None
+    clean = {
+        name: np.where(np.isnan(x), 0, x) if x.dtype.kind == "f" else x
+        for name, x in inputs.items()
+    }
+    ours, dissent = partial(_simulate_file, whole, file, clean, where), None
+    for opinion in opinions_on(file, clean):
+        if agrees_up_to_rounding(opinion.outputs, ours):
+            return results
+        dissent = dissent or (opinion if opinion.is_trusted else None)
+    if dissent is None or _is_negligible(got := ours().outputs, dissent.outputs, clean):
+        return results
     raise WrongAnswer(
-        f"{node} differs from the reference by {error:.2g} on the same inputs, in fp32. If the "
-        "operator is your own, mend it or give it a name that ONNX does not define; if not, "
-        "please report this, and use the fallback for the file meanwhile"
+        f"{node} differs from the reference by {relative_error(got, dissent.outputs):.2g} on the "
+        "same inputs, in fp32. If the operator is your own, mend it or give it a name that ONNX "
+        "does not define; if not, please report this, and use the fallback for the file meanwhile"
     )
 
 
-def precision_error(imported: Imported, where: torch.device) -> float:
-    """How far its precision takes the outputs from those in fp32, if no step decides otherwise."""
+def _is_negligible(got: Outputs, wanted: Outputs, inputs: Outputs) -> bool:
+    """Whether they differ by a few last bits of the input, as approximations do in their tails."""
+    sizes = [np.median(np.abs(x)) for x in inputs.values() if x.dtype.kind == "f" and x.size]
+    bound = 1e-6 * min([16, *sizes]) if sizes else 0
+    return all(
+        got[name].shape == y.shape and np.allclose(got[name], y, 0, bound, equal_nan=True)
+        for name, y in wanted.items()
+    )
+
+
+def holds_precision(imported: Imported, where: torch.device, limit: float) -> bool:
+    """Whether each output stays that near its value in fp32, if no step decides otherwise.
+
+    Two kinds of output may be near zero by cancellation, and have no relative error to speak of:
+    one that fp32 does not determine either, and one of a few elements. For the latter, the limit
+    applies to what its last sums read.
+    """
     decisions = deque[torch.Tensor]()
 
     def record(_: Apply, compute: Callable[..., torch.Tensor], *x: torch.Tensor) -> torch.Tensor:
@@ -142,12 +194,42 @@ def precision_error(imported: Imported, where: torch.device) -> float:
                 return earlier.to(own.device)
         return own
 
-    wide = simulate_samples(imported.with_options(precision="fp32"), where, at_step=record)
-    return relative_error(simulate_samples(imported, where, at_step=replay).outputs, wide.outputs)
+    def shake_last_sums(seed: int, definition: Definition, x: torch.Tensor) -> torch.Tensor:
+        is_last = all(highest(y.size) <= _FEW for y in definition.outputs)
+        return _shake_sums(limit, seed, definition, x) if is_last else x
+
+    in_fp32 = partial(simulate_samples, imported.with_options(precision="fp32"), where)
+    wide = in_fp32(at_step=record).outputs
+    narrow = simulate_samples(imported, where, at_step=replay).outputs
+    off = {name: error for name, y in wide.items() if (error := errors(narrow[name], y)[0]) > limit}
+    if not off or math.inf in off.values():
+        return not off
+    exact = in_fp32(real=torch.float64).outputs
+    shaken = [in_fp32(shake=partial(shake_last_sums, seed)).outputs for seed in range(3)]
+    return all(
+        errors(wide[name], exact[name])[0] > _UNDETERMINED
+        or (
+            wide[name].size <= _FEW and error <= max(errors(y[name], wide[name])[0] for y in shaken)
+        )
+        for name, error in off.items()
+    )
 
 
-def check_launches(planned: Planned, samples: Outputs, got: Outputs) -> None:
-    """Run the kernels one at a time. Each must be right, and together give the bits in `got`."""
+def check_launches(executable: Executable, samples: Outputs) -> None:
+    """Run the kernels one at a time. Each must be right, and they must give the model's bits."""
+    known, answers = dict(samples), tuple[Array, ...]()
+    while True:
+        planned = executable.segment(answers) if isinstance(executable, Segmented) else executable
+        assert isinstance(planned, Planned)
+        inputs = {name: known[name] for name in planned.inputs}
+        _check_plan(planned, inputs, got := planned.run_once(inputs))
+        if QUESTION not in got:
+            return
+        known |= got
+        answers += (got[QUESTION],)
+
+
+def _check_plan(planned: Planned, samples: Outputs, got: Outputs) -> None:
     plan, device = planned.package.plan, planned.machine.device
     plan = plan.at(sizes_for(plan, samples))
     buffers = run_one_by_one(replace(planned.package, plan=plan), device, samples)

@@ -17,7 +17,7 @@ from ansorlite.frontend.segments import QUESTION
 from ansorlite.ir.graph import Graph, Program
 from ansorlite.measure.reference import StepHook
 from ansorlite.measure.samples import network_inputs
-from ansorlite.measure.simulation import Simulation, simulate
+from ansorlite.measure.simulation import Shake, Simulation, simulate
 from ansorlite.runtime.tensors import Array, symbol_sizes
 from ansorlite.tasks.extract import extract
 
@@ -112,14 +112,18 @@ def simulate_samples(
     where: torch.device,
     real: torch.dtype = torch.float32,
     at_step: StepHook | None = None,
+    shake: Shake | None = None,
 ) -> Simulation:
     """The network on its samples, by its formulas alone."""
     whole, known = Simulation(), dict(imported.samples)
     answers: tuple[Array, ...] = ()
     while True:
-        part = simulate(imported.program_after(answers), known, where, real, at_step)
+        part = simulate(imported.program_after(answers), known, where, real, at_step, shake)
         whole = Simulation(
-            part.outputs, part.unfit | whole.unfit, whole.definitions | part.definitions
+            part.outputs,
+            part.unfit | whole.unfit,
+            whole.definitions | part.definitions,
+            whole.bad_lookups + part.bad_lookups,
         )
         if QUESTION not in part.outputs:
             return whole

@@ -48,6 +48,8 @@ class Network:
     expected: Mapping[str, Array] | None = None
     #: The nodes whose values fp16 could not hold on some samples, each with the cause.
     widened: Mapping[str, str] = field(default_factory=dict)
+    #: Those that the user's samples or log have shown so far. Its copies for other sizes share it.
+    known_wide: dict[str, str] = field(default_factory=dict)
 
     @property
     def types(self) -> dict[str, str]:

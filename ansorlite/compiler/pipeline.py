@@ -89,9 +89,13 @@ class Pipeline:
         It also reads the log for the resulting tasks. `on_samples` makes some up if need be.
         """
         self.database.log.read(fused.program.task_keys)
-        fused = widen(fused, self.database.wide_nodes(fused.program))
+        known = fused.network.known_wide
+        known |= self.database.wide_nodes(fused.program)
+        fused = widen(fused, known)
         if on_samples or self._has_samples(fused):
             fused = widen_for_samples(fused, self._where)
+        if fused.network.has_own_samples:
+            known |= fused.network.widened
         self.database.log.read(fused.program.task_keys)
         return fused
 
@@ -148,8 +152,10 @@ class Pipeline:
     def _build_segments(self, segments: Segments) -> Segmented:
         self.database.log.read(None)
         network = segments.network
+        segments = widen(segments, network.known_wide)
         if network.given is not None:
             segments = widen_for_samples(segments, self._where)
+            network.known_wide.update(segments.network.widened)
 
         def segment_after(answers: tuple[Array, ...]) -> Planned:
             program = segments.program_after(answers)

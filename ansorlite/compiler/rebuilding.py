@@ -22,8 +22,10 @@ def rebuild_for(machine: Machine, package: Package, name: str) -> Package:
     """Print again what cannot run there or is outdated, and check what was not checked there."""
     plan, target = package.plan, machine.target
     if plan.target.interpreted or plan.target.arch != target.arch:
+        has_edits = any("edited" in x.schedule.knobs for x in plan.launches)
         warnings.warn(
-            f"{name} was built for {plan.target.name}; rebuilding it for {target.name}",
+            f"{name} was built for {plan.target.name}; rebuilding it for {target.name}"
+            + ", with generated kernels in place of the edited ones" * has_edits,
             stacklevel=4,
         )
         return build_package(print_for(plan, target), machine)

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from typing import NamedTuple
 
 import numpy as np
 import onnx
@@ -15,6 +17,7 @@ from ansorlite.runtime import foreign
 from ansorlite.runtime.cores import cores
 from ansorlite.runtime.tensors import Array
 
+_IR_VERSION = 10  # Every supported onnxruntime reads it.
 _SMALL = 64  # Elements. Such integers are shapes, axes and counts.
 
 
@@ -59,8 +62,8 @@ def isolate_node(
 
     16-bit floats become fp32, for which onnxruntime has every operator.
     """
-    model = onnx.ModelProto(ir_version=max(whole.ir_version, 4))
-    model.opset_import.extend(whole.opset_import)
+    model = onnx.ModelProto(ir_version=_IR_VERSION)
+    model.opset_import.extend(_oldest_opset(node, opset) for opset in whole.opset_import)
     model.functions.extend(whole.functions)
     model.graph.name = "node"
     model.graph.node.append(node)
@@ -76,11 +79,52 @@ def isolate_node(
     return model, inputs
 
 
-def opinions_on(model: onnx.ModelProto, inputs: Mapping[str, Array]) -> Iterator[dict[str, Array]]:
-    """The outputs by each implementation that can run the file, onnxruntime's first."""
+def _oldest_opset(node: onnx.NodeProto, opset: onnx.OperatorSetIdProto) -> onnx.OperatorSetIdProto:
+    """The oldest in which the node means the same, as onnxruntime lags behind the newest."""
+    has_graphs = any(attribute.HasField("g") for attribute in node.attribute)
+    if opset.domain or node.domain or has_graphs or not onnx.defs.has(node.op_type, opset.version):
+        return opset
+    since = onnx.defs.get_schema(node.op_type, opset.version).since_version
+    return helper.make_opsetid("", min(max(since, 7), opset.version))  # It begins at 7.
+
+
+class Opinion(NamedTuple):
+    outputs: dict[str, Array]
+    #: Whether a node that differs from it is wrong. ONNX's evaluator ignores many attributes.
+    is_trusted: bool
+
+
+def opinions_on(model: onnx.ModelProto, inputs: Mapping[str, Array]) -> Iterator[Opinion]:
+    """The outputs of a file of one node, by each implementation that can run it."""
     names = [y.name for y in model.graph.output]
-    for oracle in by_onnxruntime, by_evaluator:
-        try:
-            yield oracle(model, names, inputs)
-        except Error:
-            continue
+    is_trusted = not _misleads_onnxruntime(model.graph.node[0])
+    try:
+        yield Opinion(by_onnxruntime(model, names, inputs), is_trusted)
+    except Error:
+        with suppress(Error):
+            yield Opinion(_by_onnxruntime_in_fp32(model, names, inputs), is_trusted)
+    with suppress(Error):
+        yield Opinion(by_evaluator(model, names, inputs), is_trusted=False)
+
+
+def _by_onnxruntime_in_fp32(
+    model: onnx.ModelProto, names: Sequence[str], inputs: Mapping[str, Array]
+) -> dict[str, Array]:
+    """It lacks many operators for float64."""
+    narrow = onnx.ModelProto()
+    narrow.CopyFrom(model)
+    for port in narrow.graph.input:
+        if inputs[port.name].dtype == np.float64:
+            port.type.tensor_type.elem_type = onnx.TensorProto.FLOAT
+    given = {n: x.astype(np.float32) if x.dtype == np.float64 else x for n, x in inputs.items()}
+    results = by_onnxruntime(narrow, names, given)
+    return {n: y.astype(np.float64) if y.dtype == np.float32 else y for n, y in results.items()}
+
+
+def _misleads_onnxruntime(node: onnx.NodeProto) -> bool:
+    """It ignores a past without a present, and takes 0 for a recurrent threshold's default."""
+    if node.op_type == "MultiHeadAttention":
+        return any(node.input[6:8]) and not any(node.output[1:])
+    given = {attribute.name: attribute for attribute in node.attribute}
+    names = given["activations"].strings if "activations" in given else ()
+    return b"thresholdedrelu" in map(bytes.lower, names) and "activation_alpha" not in given

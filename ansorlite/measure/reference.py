@@ -6,6 +6,7 @@ It shares nothing with the sketches: no inlining, no tiles, no packed weights, n
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial, reduce
 from typing import Any
@@ -53,13 +54,17 @@ def evaluate(
     where: torch.device,
     real: torch.dtype = torch.float64,
     at_step: StepHook | None = None,
+    failed: set[int] | None = None,
 ) -> list[torch.Tensor]:
-    """The outputs, with floats in the type `real` and integers in 64 bits."""
+    """The outputs, with floats in the type `real` and integers in 64 bits.
+
+    The numbers of the bounds checks that fail are added to `failed`.
+    """
     values = {
         x: _indexable(given.to(where)) for x, given in zip(definition.inputs, inputs, strict=True)
     }
     for stage in definition.stages:
-        values[stage] = _Stage(stage, values, sizes, where, real, at_step).whole()
+        values[stage] = _Stage(stage, values, sizes, where, real, at_step, failed).whole()
     return [values[output] for output in definition.outputs]
 
 
@@ -99,9 +104,10 @@ class _Stage:
         where: torch.device,
         real: torch.dtype,
         at_step: StepHook | None,
+        failed: set[int] | None,
     ) -> None:
         self.stage, self.values, self.sizes = stage, values, sizes
-        self.where, self.real, self.at_step = where, real, at_step
+        self.where, self.real, self.at_step, self.failed = where, real, at_step, failed
         summed = (axis for total in stage.reductions for axis in total.axes)
         self.axes = list(dict.fromkeys([*stage.axes, *summed]))
         self.ranges: dict[Axis, range] = {}
@@ -161,7 +167,11 @@ class _Stage:
                 return self._grid(torch.tensor(number, dtype=_working_type(dtype, self.real)))
             case Position(index):
                 return self._grid(visit(index))
-            case BoundsCheck(condition):
+            case BoundsCheck(condition, domain, number):
+                if self.failed is not None:
+                    inside = ((visit(i) >= 0) & (visit(i) < visit(extent)) for i, extent in domain)
+                    if reduce(operator.and_, inside, ~visit(condition)).any():
+                        self.failed.add(number)
                 return visit(condition)
             case NotNegative(index):
                 return self._grid(visit(index) >= 0)

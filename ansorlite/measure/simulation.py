@@ -6,7 +6,7 @@ It rounds where the kernels would, so it shows what a precision does before anyt
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
 import torch
@@ -32,6 +32,9 @@ _HIGHEST_FP16 = dtypes.limits("float16")[1]
 #: A relative L2 error of four roundings. Only values below fp16's normal range lose so much.
 _MOST_LOST = 2**-9
 
+#: Changes a float input of a task as the task reads it.
+Shake = Callable[[Definition, torch.Tensor], torch.Tensor]
+
 
 @dataclass
 class Simulation:
@@ -39,6 +42,8 @@ class Simulation:
     #: By their names, the nodes whose values fp16 could not hold, and why. Those were not rounded.
     unfit: dict[str, str] = field(default_factory=dict)
     definitions: set[Definition] = field(default_factory=set)
+    #: The nodes that were given an index outside their tables.
+    bad_lookups: list[str] = field(default_factory=list)
 
 
 def simulate(
@@ -47,6 +52,7 @@ def simulate(
     where: torch.device,
     real: torch.dtype = torch.float32,
     at_step: StepHook | None = None,
+    shake: Shake | None = None,
 ) -> Simulation:
     """Arithmetic is in the type `real`. With float64, nothing is rounded but what a cast rounds."""
     program = program.at(sizes_for(program, inputs))
@@ -70,10 +76,14 @@ def simulate(
         for x, name in zip(definition.inputs, call.inputs, strict=True):
             value = buffers[name] if name in buffers else from_numpy(program.constants[name])
             value = value.to(where).reshape(concrete(x.shape, {}))
+            if shake and value.is_floating_point() and name in buffers:
+                value = shake(definition, value)
             # A buffer of that very type was rounded when it was stored, unless it was unfit then.
             kind = operands.get(x, "") if operands.get(x) != x.dtype else ""
             given.append(narrow(value, kind, "an operand", call.nodes))
-        results = evaluate(definition, given, {}, where, real, at_step)
+        failed: set[int] = set()
+        results = evaluate(definition, given, {}, where, real, at_step, failed)
+        found.bad_lookups += (node for n, node in enumerate(call.lookups) if n in failed)
         for y, name, result in zip(definition.stored, call.outputs, results, strict=True):
             if name not in program.outputs.values():
                 result = narrow(result, y.dtype, "its result", call.nodes)

@@ -88,8 +88,10 @@ class Log:
         self.path = None if path is None else Path(path)
         self.trials: dict[str, list[Record]] = defaultdict(list)
         self.networks: dict[str, list[NetworkRecord]] = defaultdict(list)
-        #: The latest for each network.
-        self.precisions: dict[str, PrecisionRecord] = {}
+        #: By network, every node that a record keeps in fp32, with the cause.
+        self.wide_nodes: dict[str, dict[str, str]] = defaultdict(dict)
+        #: The records of precision in this file itself, and not only in the earlier one.
+        self.own_precisions: set[PrecisionRecord] = set()
         #: By task, on whatever GPU. It also has some that were not asked for.
         self.fastest: dict[str, Record] = {}
         self._sources = [self.path] if self.path and (must_exist or self.path.exists()) else []
@@ -112,7 +114,7 @@ class Log:
             for record in read(source, tasks):
                 if not isinstance(record, Record):
                     if is_first:
-                        self._keep(record)
+                        self._keep(record, is_own=source == self.path)
                 elif (key := record.definition.key) not in known:
                     (self._keep if tasks is None or key in tasks else self._compare)(record)
         self._asked = known.union(tasks or ())
@@ -181,14 +183,16 @@ class Log:
         except OSError as error:
             raise Error(f"cannot write to the log {self.path}: {error.strerror}") from error
 
-    def _keep(self, record: AnyRecord) -> None:
+    def _keep(self, record: AnyRecord, *, is_own: bool = True) -> None:
         if isinstance(record, Record):
             self.trials[record.definition.key].append(record)
             self._compare(record)
         elif isinstance(record, NetworkRecord):
             self.networks[record.network].append(record)
         else:
-            self.precisions[record.network] = record
+            self.wide_nodes[record.network].update(record.widened)
+            if is_own:
+                self.own_precisions.add(record)
 
     def _compare(self, record: Record) -> None:
         key, time = record.definition.key, record.latency_us

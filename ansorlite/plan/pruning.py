@@ -55,7 +55,7 @@ def _kernel(record: Record) -> tuple[str, str, str]:
 def prune_records(
     records: Sequence[AnyRecord], keep: int, is_current: Callable[[Record], bool]
 ) -> list[AnyRecord]:
-    """Each network's last precision, choice and kernels, each task's fastest, and every failure.
+    """Each network's precisions, last choice and kernels, each task's fastest, and every failure.
 
     Kernels for networks, lone ones and libraries do not compete, and stale ones push out no
     current one.
@@ -65,7 +65,7 @@ def prune_records(
     failed = {_kernel(record) for record in trials if record.outcome != "ok"}
     chosen = {(r.gpu, r.toolchain, kernel) for r in networks.values() for kernel in r.kernels}
     kept: set[AnyRecord] = {*networks.values(), *(r for r in trials if _kernel(r) in failed)}
-    kept.update({r.network: r for r in records if isinstance(r, PrecisionRecord)}.values())
+    kept.update(r for r in records if isinstance(r, PrecisionRecord))
     groups: dict[object, list[Record]] = defaultdict(list)
     for record in {(_kernel(r), r.timed): r for r in trials if _kernel(r) not in failed}.values():
         kind = "overlap" in record.schedule.knobs, record.schedule.is_library

@@ -212,13 +212,13 @@ class Segmented(Executable):
     def run(self, engines: Engines, inputs: Mapping[str, Any], out: Targets) -> dict[str, Any]:
         known = {name: ready(inputs[name], self.machine.device.where) for name in self.inputs}
         answers: tuple[Array, ...] = ()
-        while self._question in (segment := self._segment(answers)).outputs:
+        while self._question in (segment := self.segment(answers)).outputs:
             known |= segment.run(engines, known, {})
             answers += (to_numpy(known[self._question]),)
             engines.raise_faults()
         return segment.run(engines, known, out)
 
-    def _segment(self, answers: tuple[Array, ...]) -> Executable:
+    def segment(self, answers: tuple[Array, ...]) -> Executable:
         key = tuple(answer.tobytes() for answer in answers)
         return self._recent.get(key, lambda: self._segment_after(answers))
 

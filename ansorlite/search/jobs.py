@@ -131,7 +131,7 @@ class NetworkJob:
         """Compare the model with the reference, on a GPU or, if it is small, in the interpreter."""
         assert self.chosen is not None and self.agreement is not None
         if self.outputs is not None:
-            return self.comparison.check_outputs(self.outputs, self.program.weights)
+            return self.comparison.check_remote(self.outputs, self.program.weights)
         candidates, samples = self.chosen.candidates, self.fused.samples
         if planned.machine.has_gpu or suits_interpreter(self.program, candidates, samples):
             return self.comparison.check_model(planned, seconds)

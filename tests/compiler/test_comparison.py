@@ -1,6 +1,7 @@
 """The whole network against its reference: wrong answers are refused, and honest ones never."""
 
 import json
+from dataclasses import replace
 
 import ml_dtypes
 import numpy as np
@@ -8,7 +9,9 @@ import pytest
 import torch
 
 import ansorlite as al
-from ansorlite.compiler import pipeline
+from ansorlite.compiler import importing, pipeline
+from ansorlite.compiler.comparison import Comparison
+from ansorlite.compiler.network import open_network
 from ansorlite.errors import WrongAnswer
 from ansorlite.frontend import modules
 from ansorlite.sketches.printer import spelling
@@ -164,6 +167,92 @@ def test_among_steps_a_wrong_kernel_is_still_found(monkeypatch):
         al.compile(file, inputs=x, device="cpu")
 
 
+def test_among_sizes_that_depend_on_data_a_wrong_kernel_is_found(monkeypatch):
+    monkeypatch.setitem(spelling.FUNCTIONS, "round", "tl.floor")
+    file = model_of("r = Round(x); y = NonZero(r)", X)
+    with pytest.raises(WrongAnswer, match=r"the kernel for .* is wrong on the samples"):
+        al.compile(file, inputs=X, device="cpu")
+
+
+def test_nodes_that_are_right_alone_and_wrong_once_fused_are_found(monkeypatch):
+    def negating(graph, *options, extract=importing.extract):
+        program = extract(graph, *options)
+        negated = {name: -w for name, w in program.constants.items()}
+        return replace(program, constants=negated) if len(program.calls) > 1 else program
+
+    monkeypatch.setattr(importing, "extract", negating)
+    with pytest.raises(WrongAnswer, match="not once they are fused"):
+        al.compile(model_of(LAYERS, X, weights=W), inputs=X, device="cpu")
+
+
+def test_wrong_outputs_from_another_machine_are_found():
+    fused = importing.import_network(open_network(file := model_of(LAYERS, X, weights=W), X))
+    comparison, right = Comparison(fused, torch.device("cpu")), by_onnxruntime(file, X)
+    assert comparison.check_remote(right, fused.program.weights).error < 1e-6
+    with pytest.raises(WrongAnswer, match="from its own formulas too"):
+        comparison.check_remote({"y": right["y"] * 1.01}, fused.program.weights)
+
+
+def test_a_nan_among_the_samples_hides_no_wrong_operator():
+    x = {"x": np.float32([np.nan, 1, -2, 3])}
+    with pytest.raises(WrongAnswer, match="Neg node 'y'"):
+        al.compile(model_of("y = Neg(x)", x), inputs=x, operators={"Neg": abs}, device="cpu")
+
+
+def test_tuning_refuses_samples_with_a_bad_index_before_any_trial(monkeypatch):
+    pretend_everything(monkeypatch)
+    trials, i = [], {"i": ints(0, 16)}
+    with pytest.raises(al.Error, match="Gather node 'y' was given an index outside"):
+        file = model_of("y = Gather(a, i)", i, weights=W)
+        al.tune_network(file, inputs=i, trials=50, device="cpu", on_trial=trials.append)
+    assert not trials
+
+
+STEPS = {"x": normal(3, 2, 4), "n": np.int32([1, 3])}
+CELL = {"w": normal(1, 12, 4), "r": normal(1, 12, 4, seed=1)}
+ORTHOGONAL = np.linalg.qr(W["a"])[0].astype(np.float32)
+
+
+def as_float64(arrays):
+    return {n: x.astype(np.float64) if x.dtype.kind == "f" else x for n, x in arrays.items()}
+
+
+@pytest.mark.parametrize(
+    ("body", "x", "weights", "precision"),
+    [
+        ('y = GRU<hidden_size=4>(x, w, r, "", n)', as_float64(STEPS), as_float64(CELL), None),
+        (
+            'y = RNN<hidden_size=4, activations=["ThresholdedRelu"]>(x, w, r)',
+            {"x": STEPS["x"]},
+            {name: w[:, :4] for name, w in CELL.items()},
+            None,
+        ),
+        ("y = com.microsoft.QuickGelu(x)", {"x": np.float32([-8, -9, -10, -12])}, {}, None),
+        (
+            "h = MatMul(x, a); k = MatMul(h, b); y = Sub(k, x)",
+            X,
+            {"a": ORTHOGONAL, "b": ORTHOGONAL.T.copy()},
+            "tf32",
+        ),
+        (
+            "h = MatMul(x, a); r = Relu(h); y = Gemm(r, b, c)",
+            {"x": X["x"][:1]},
+            {
+                "a": W["a"],
+                "b": W["b"][:, :1].copy(),
+                "c": 0.02 - np.maximum(X["x"][:1] @ W["a"], 0) @ W["b"][:, :1],
+            },
+            "fp16",
+        ),
+    ],
+    ids=["no-float64", "oracle-is-wrong", "tail", "zero", "logit-near-zero"],
+)
+def test_a_weak_reference_or_an_output_near_zero_refuses_nothing(body, x, weights, precision):
+    file = model_of(body, x, weights=weights)
+    fused = importing.import_network(open_network(file, x, precision=precision))
+    assert "differ by" in Comparison(fused, torch.device("cpu")).check_formulas().note
+
+
 LARGE, SMALL = {"x": X["x"] * np.float32(1e4)}, {"x": X["x"] * np.float32(1e-7)}
 
 
@@ -175,6 +264,33 @@ def test_what_fp16_cannot_hold_on_the_samples_stays_wide(x, device):
     got = al.compile(file, inputs=x, precision="fp16", device=device).run(x)["y"]
     wanted = by_onnxruntime(file, x)["y"]
     assert np.linalg.norm(got - wanted) < 2e-3 * np.linalg.norm(wanted)
+
+
+def test_an_einsum_of_three_does_not_overflow_between_them(device):
+    weights = {"a": 10 * W["a"], "b": W["b"] / 1000}
+    file = model_of('y = Einsum<equation="ij,jk,kl->il">(x, a, b)', X, weights=weights)
+    got = al.compile(file, precision="fp16", device=device).run(LARGE)["y"]
+    assert relative_error(got, by_onnxruntime(file, LARGE)["y"]) < 2e-3
+
+
+@pytest.mark.parametrize(
+    ("last", "warning", "fallback"),
+    [
+        ("u = Unsqueeze(k, one); y = RNN<hidden_size=16>(u, w, w)", "each new size", None),
+        ("d = Det(m); y = Mul(k, d)", "onnxruntime runs", "onnxruntime"),
+    ],
+    ids=["each-size", "part"],
+)
+def test_what_the_samples_widened_stays_wide_at_other_sizes(last, warning, fallback):
+    weights = {"a": W["a"], "b": W["b"] / 1e5, "w": W["b"][None] / 8, "one": ints(1)}
+    x = {"x": 2 * LARGE["x"][:3], "m": np.eye(2, dtype=np.float32)}
+    file = model_of(f"{LAYERS.replace('y =', 'k =')}; {last}", x, weights=weights)
+    file.graph.input[0].type.tensor_type.shape.dim[0].dim_param = "n"
+    options = {"shapes": {"n": (1, 4)}, "precision": "fp16", "fallback": fallback}
+    with pytest.warns(UserWarning, match=warning):
+        model = al.compile(file, inputs=x, device="cpu", **options)
+    other = x | {"x": 2 * LARGE["x"][:4]}
+    assert relative_error(model.run(other)["y"], by_onnxruntime(file, other)["y"]) < 5e-3
 
 
 def test_samples_that_fit_widen_nothing():
@@ -205,6 +321,19 @@ def test_the_report_names_wide_nodes_and_the_log_brings_them_back(measures, monk
     again = al.compile(file, **options)
     assert relative_error(again.run(LARGE)["y"], by_onnxruntime(file, LARGE)["y"]) < 2e-3
     assert not measures or again.sources == tuned.sources
+
+
+def test_each_log_keeps_the_wide_nodes_of_each_network(monkeypatch, tmp_path):
+    pretend_everything(monkeypatch)
+    file = model_of(LAYERS, X, weights=W)
+    twin = model_of(LAYERS.replace("r =", "q =").replace("(r,", "(q,"), X, weights=W)
+    options = {"precision": "fp16", "device": "cpu", "trials": 0}
+    first, second = tmp_path / "first", tmp_path / "second"
+    al.tune_network(file, inputs=LARGE, log=first, **options)
+    al.tune_network(file, log=second, load_log=first, **options)
+    al.tune_network(twin, inputs=LARGE, log=second, **options)
+    assert "r" in al.tune_network(file, log=second, **options).report.kept_fp32
+    assert "q" in al.tune_network(twin, log=second, **options).report.kept_fp32
 
 
 def test_measurements_outlive_a_late_failure_without_a_log(monkeypatch, tmp_path):

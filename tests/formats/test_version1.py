@@ -71,5 +71,5 @@ def test_that_model_gives_the_right_bits_every_time():
 
 
 def test_a_log_with_nodes_that_were_kept_in_fp32():
-    (record,) = Log(HERE / "version1-precision.jsonl").precisions.values()
-    assert [node for node, _ in record.widened] == ["r"]
+    (nodes,) = Log(HERE / "version1-precision.jsonl").wide_nodes.values()
+    assert list(nodes) == ["r"]
