@@ -6,6 +6,7 @@ For each task it counts the kernels whose bits vary, and how many of those each 
 from __future__ import annotations
 
 import argparse
+import itertools
 import json
 import multiprocessing
 import statistics
@@ -13,7 +14,6 @@ import time
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
 from pathlib import Path
-from random import Random
 
 import torch
 
@@ -36,11 +36,11 @@ TASKS = {
 }
 #: The region in which searches end. Most other kernels wait for memory, and so hide the race.
 _FAST_KNOBS = {
-    "descriptors": ("none", "loads", "loads", "all", "all"),
+    "descriptors": ("none", "loads", "all"),
     "block_m": (128,),
     "block_n": (128,),
-    "block_k": (32, 64, 64, 64),
-    "stages": (2, 3, 3, 3, 4),
+    "block_k": (32, 64),
+    "stages": (2, 3, 4),
     "warps": (4, 8),
 }
 _LONG_RUNS = 2000
@@ -66,11 +66,11 @@ def _build(spec: KernelSpec, arch: int) -> tuple[Binary, bool]:
     return binary_of(compiled, arch), races(compiled.asm["cubin"])
 
 
-def measure(definition: Definition, count: int, pool: ProcessPoolExecutor) -> Row:
-    device, random, drawn = gpu(0), Random(0), {}
+def measure(definition: Definition, pool: ProcessPoolExecutor) -> Row:
+    device, drawn = gpu(0), {}
     space = Space(definition, device.target, chained=True)
-    while len(drawn) < count:
-        knobs = {knob: random.choice(values) for knob, values in _FAST_KNOBS.items()}
+    for values in itertools.product(*_FAST_KNOBS.values()):
+        knobs = dict(zip(_FAST_KNOBS, values, strict=True))
         candidate = space.candidate(Schedule.of("contract", knobs))
         drawn[candidate.spec] = candidate.schedule.knobs["descriptors"]
     versions = {"fenced": list(drawn), "unfenced": list(map(without_fence, drawn))}
@@ -107,12 +107,11 @@ def measure(definition: Definition, count: int, pool: ProcessPoolExecutor) -> Ro
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--kernels", type=int, default=24, help="drawn for each task")
     parser.add_argument("--results", type=Path, required=True)
     options, rows = parser.parse_args(), {}
     with ProcessPoolExecutor(cores(), multiprocessing.get_context("spawn")) as pool:
         for name, task in TASKS.items():
-            rows[name] = measure(product_of(*task), options.kernels, pool)
+            rows[name] = measure(product_of(*task), pool)
             print(name, json.dumps(rows[name]), flush=True)
             options.results.write_text(json.dumps(rows, indent=1) + "\n")
 
