@@ -94,8 +94,6 @@ def _deploying() -> str:
 
 
 def _races() -> str:
-    if not (RESULTS / "races.json").exists():
-        return ""
     counts = {
         "kernels": "kernels",
         "racing": "racing",
@@ -137,16 +135,16 @@ def tables() -> dict[str, str]:
     """A tuned network's time stands in `speed` alone. Other runs give ratios within themselves."""
     networks, operators, first = read("networks"), read("operators"), "network, batch"
     speed = [[_title(name), *_times(row, "fp16", *_PEERS)] for name, row in networks.items()]
-    titled = [(_title(name), row) for name, row in read("retimed").items()]
+    on_h100, on_h200 = read("retimed"), read("retimed-h200")
     details = [
         [
-            title,
+            _title(name),
             f"{row['times']['untuned']['us'] / row['times']['fp16']['us']:.2f}×",
             f"{row['roofline']['us'] / row['times']['fp16']['us']:.0%}",
             "{fp16:.0f} / {eager:.0f}".format(**row["peak_mib"]),
             f"{row['host_us']:.0f} / {row['host_us_moving']:.0f}",
         ]
-        for title, row in titled
+        for name, row in on_h200.items()
     ]
     tuning = [
         [
@@ -160,11 +158,11 @@ def tables() -> dict[str, str]:
     ]
     effort = "tuning, s", "trials", "kernels", "defaults over tuned"
     memory = "peak MiB, ours / eager", "host µs, same / moving"
-    others = "bf16", "tf32", "fp32"
+    others = {"bf16": on_h100, "fp32": on_h100, "tf32": on_h200}
     precisions = [
-        [title, *(_error(row["error"][name]) for name in ("eager", "fp16"))]
-        + [f"{_error(row['error'][p])}, {_times(row, p)[0]} µs" for p in others]
-        for title, row in titled
+        [_title(name), *(_error(row["error"][who]) for who in ("eager", "fp16"))]
+        + [f"{_error(r[name]['error'][p])}, {_times(r[name], p)[0]} µs" for p, r in others.items()]
+        for name, row in on_h100.items()
     ]
     single = [
         [name, *_times(row, "ansorlite"), _us(_vendor_us(row))] for name, row in operators.items()
@@ -176,7 +174,9 @@ def tables() -> dict[str, str]:
         ),
         "details": _table([first, "untuned over tuned", "roofline", *memory], details),
         "tuning": _table([first, *effort], tuning),
-        "precisions": _table([first, "eager fp16", "fp16", *others], precisions),
+        "precisions": _table(
+            [first, "eager fp16", "fp16", "bf16", "fp32", "tf32, H200"], precisions
+        ),
         "operators": _with_mean(["operator", "ansorlite, µs", "vendor, µs"], single, operators),
         "ranges": _ranges(),
         "deploying": _deploying(),
