@@ -32,6 +32,7 @@ def extract_tasks(
     precision: str | None = None,
     outputs: Sequence[str] | None = None,
     keep_fp32: Sequence[str] | None = None,
+    state: str | Mapping[str, str] | None = None,
     operators: Operators | None = None,
     target: str | None = None,
 ) -> list[Task]:
@@ -41,7 +42,9 @@ def extract_tasks(
     """
     named_target(target or DEFAULT_TARGET)
     with memory_for("import the network"):
-        opened = open_network(network, inputs, shapes, precision, outputs, keep_fp32, operators)
+        opened = open_network(
+            network, inputs, shapes, precision, outputs, keep_fp32, operators, state=state
+        )
         fused = import_whole(opened)
         if opened.has_own_samples:
             fused = widen_for_samples(fused, torch.device("cpu"))
@@ -62,6 +65,7 @@ def compile(
     precision: str | None = None,
     outputs: Sequence[str] | None = None,
     keep_fp32: Sequence[str] | None = None,
+    state: str | Mapping[str, str] | None = None,
     operators: Operators | None = None,
     fallback: str | None = None,
     providers: Sequence[str] | None = None,
@@ -79,7 +83,9 @@ def compile(
     pipeline, others = pipeline_for(device, target, log, vendor), providers_for(fallback, providers)
     with memory_for("compile the network"):
         opened = open_network(
-            network, inputs, shapes, precision, outputs, keep_fp32, operators, others
+            network, inputs, shapes, precision, outputs, keep_fp32, operators, others, state
         )
         parts = partition_network(opened)
-        return Model(parts.join(pipeline) if parts else pipeline.compile(opened))
+        return Model(
+            parts.join(pipeline) if parts else pipeline.compile(opened), state=opened.state
+        )

@@ -46,6 +46,13 @@ KeepFp32 = Annotated[
         "--keep-fp32", metavar="NODE", help="An ONNX node to keep in fp32; may be repeated."
     ),
 ]
+State = Annotated[
+    list[str] | None,
+    typer.Option(
+        metavar="OUTPUT=INPUT",
+        help="An output that is the next call's input; may be repeated. Or `auto`.",
+    ),
+]
 Fallback = Annotated[
     bool, typer.Option("--fallback", help="Let onnxruntime run the nodes that are not supported.")
 ]
@@ -175,3 +182,11 @@ def read_arguments(settings: list[str] | None) -> dict[str, Any]:
         if not isinstance(size, int) or not (size or name == "padding"):
             raise Error(f"an operator takes one positive size for each name, not {name}={size}")
     return sizes | flags
+
+
+def read_state(given: list[str] | None) -> str | dict[str, str] | None:
+    if not given or given == ["auto"]:
+        return "auto" if given else None
+    if malformed := [text for text in given if "=" not in text]:
+        raise typer.BadParameter(f"--state takes OUTPUT=INPUT, or auto alone, not {malformed[0]!r}")
+    return {y.strip(): x.strip() for y, _, x in (text.partition("=") for text in given)}

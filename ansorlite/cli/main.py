@@ -27,6 +27,7 @@ from ansorlite.cli.arguments import (
     Precision,
     Providers,
     Shapes,
+    State,
     Target,
     Vendor,
 )
@@ -89,6 +90,7 @@ def tune(
     ] = None,
     precision: Precision = None,
     keep_fp32: KeepFp32 = None,
+    state: State = None,
     fallback: Fallback = False,
     providers: Providers = None,
     vendor: Vendor = False,
@@ -173,6 +175,7 @@ def tune(
             precision=precision,
             output=output,
             keep_fp32=keep_fp32,
+            state=arguments.read_state(state),
             report=report,
             providers=providers_for("onnxruntime" if fallback else None, providers),
         )
@@ -187,6 +190,7 @@ def compile_network(
     network: Network,
     precision: Precision = None,
     keep_fp32: KeepFp32 = None,
+    state: State = None,
     fallback: Fallback = False,
     providers: Providers = None,
     vendor: Vendor = False,
@@ -214,6 +218,7 @@ def compile_network(
             shapes=named.read_shapes(shapes),
             precision=precision,
             keep_fp32=keep_fp32,
+            state=arguments.read_state(state),
             fallback="onnxruntime" if fallback else None,
             providers=providers,
             vendor=vendor,
@@ -270,6 +275,7 @@ def tasks(
     network: Network,
     precision: Precision = None,
     keep_fp32: KeepFp32 = None,
+    state: State = None,
     inputs: Inputs = None,
     shapes: Shapes = None,
     as_json: Json = False,
@@ -284,7 +290,12 @@ def tasks(
     with display.results_only():
         given, sizes = named.read_inputs(inputs), named.read_shapes(shapes)
         found = al.extract_tasks(
-            named.source, inputs=given, shapes=sizes, precision=precision, keep_fp32=keep_fp32
+            named.source,
+            inputs=given,
+            shapes=sizes,
+            precision=precision,
+            keep_fp32=keep_fp32,
+            state=arguments.read_state(state),
         )
     if as_json:
         fields = "name", "weight", "flops", "key"

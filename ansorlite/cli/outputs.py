@@ -88,7 +88,7 @@ class Destination:
         from ansorlite.runtime import archive
 
         stored, origin = (
-            model.executable.contents(),
+            model.contents(),
             archive.Origin(self._network, self._tunes or from_log),
         )
         if self._named is not None:

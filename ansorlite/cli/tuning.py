@@ -42,6 +42,7 @@ class Request:
     precision: str | None
     output: str | None
     keep_fp32: list[str] | None
+    state: str | dict[str, str] | None
     report: Path | None
     providers: tuple[str, ...] | None
 
@@ -65,8 +66,10 @@ def tune(request: Request, settings: Settings, curve: Curve) -> Outcome:
     if not any(name in WORKLOADS and not os.path.isfile(name) for name in request.names):
         request = replace(request, names=list(map(_known_as, request.names)))
         return _networks(request, settings, curve)
-    if len(request.names) > 1 or request.inputs or request.keep_fp32:
-        raise Error("an operator is tuned on its own, with --shape but no --inputs or --keep-fp32")
+    if len(request.names) > 1 or request.inputs or request.keep_fp32 or request.state:
+        raise Error(
+            "an operator is tuned on its own, with --shape but no --inputs, --keep-fp32 or --state"
+        )
     return _operator(request, settings, curve)
 
 
@@ -240,6 +243,7 @@ def _subject(named: NamedNetwork, request: Request) -> Fused | Parts:
             request.precision,
             keep_fp32=request.keep_fp32,
             providers=request.providers,
+            state=request.state,
         )
         return driver.subject_of(opened)
     except Error as error:

@@ -15,6 +15,7 @@ from ansorlite.frontend.folding import Undecided
 from ansorlite.frontend.importer import Importer, import_graph
 from ansorlite.frontend.segments import QUESTION
 from ansorlite.ir.graph import Graph, Program
+from ansorlite.ir.size_text import size_text
 from ansorlite.measure.reference import StepHook
 from ansorlite.measure.samples import network_inputs
 from ansorlite.measure.simulation import Shake, Simulation, simulate
@@ -84,7 +85,7 @@ def import_network(network: Network) -> Imported:
     given = network.model, network.ports, network.outputs
     try:
         graph = import_graph(*given, network.ranges, network.operators)
-        return Fused(network, graph, fuse(network, graph))
+        fused = Fused(network, graph, fuse(network, graph))
     except Error as error:
         if network.has_ranges:
             # If fixed sizes fail too, the ranges are not to blame.
@@ -93,6 +94,10 @@ def import_network(network: Network) -> Imported:
         if not isinstance(error, Undecided):
             raise
         return Segments(network, Importer(*given, None, network.operators), error)
+    for pair in network.state:
+        y = graph.outputs[pair.output]
+        pair.check_output(y.dtype, [x if isinstance(x, int) else size_text(x) for x in y.shape])
+    return fused
 
 
 def import_whole(network: Network) -> Fused:

@@ -15,13 +15,17 @@ from ansorlite.errors import Error, expect
 from ansorlite.frontend import files, modules, source
 from ansorlite.frontend.dimension_names import resolve_sums
 from ansorlite.frontend.functions import Operators
-from ansorlite.frontend.importer import import_graph, refusals_of
+from ansorlite.frontend.importer import import_graph, refusals_of, wanted_outputs
 from ansorlite.frontend.nodes import live_nodes
+from ansorlite.frontend.state_pairs import find_pairs
 from ansorlite.ir import dtypes
 from ansorlite.ir.extents import modest_size
 from ansorlite.runtime import calling
+from ansorlite.runtime.state import StateDim, StatePair
 from ansorlite.runtime.tensors import Array, concrete, to_numpy
 from ansorlite.tasks import networks
+
+_CPU = torch.device("cpu")
 
 
 @dataclass(frozen=True)
@@ -50,6 +54,7 @@ class Network:
     widened: Mapping[str, str] = field(default_factory=dict)
     #: Those that the user's samples or log have shown so far. Its copies for other sizes share it.
     known_wide: dict[str, str] = field(default_factory=dict)
+    state: tuple[StatePair, ...] = ()
 
     @property
     def types(self) -> dict[str, str]:
@@ -105,6 +110,7 @@ def open_network(
     keep_fp32: Sequence[str] | None = None,
     operators: Operators | None = None,
     providers: tuple[str, ...] | None = None,
+    state: str | Mapping[str, str] | None = None,
 ) -> Network:
     """A string that is no file's path may be the name of a built-in network."""
     dtypes.checked_precision(precision)
@@ -132,8 +138,13 @@ def open_network(
         refusals_of(model, outputs, operators).check()
     ports = source.ports(model, skipping=providers is not None)
     ports, ranges = source.apply_shapes(ports, shapes or {})
+    pairs = {} if state is None else find_pairs(model, ports, wanted_outputs(model, outputs), state)
     tensors = {}
     if inputs is not None:
+        starts = (
+            pair for pair in _describe_state(pairs, ports, ranges) if pair.input not in inputs
+        )
+        inputs = {**inputs, **{p.input: to_numpy(p.start(inputs, _CPU)) for p in starts}}
         calling.check_names(source.input_names(model), inputs)
         types = {port.name: port.dtype for port in ports}
         tensors = calling.tensors_for(types, {name: inputs[name] for name in types})
@@ -149,11 +160,29 @@ def open_network(
     opened = replace(opened, operators=operators, providers=providers)
     if keep_fp32 is not None:
         opened = replace(opened, keep_fp32=_kept_nodes(model, keep_fp32))
-    if inputs is None:
-        return opened
-    given = {**inputs, **{name: to_numpy(x) for name, x in tensors.items()}}
-    opened = opened.with_open_sizes(seen)
-    return replace(opened, given=given, has_own_samples=has_own_samples, expected=expected)
+    if inputs is not None:
+        given = {**inputs, **{name: to_numpy(x) for name, x in tensors.items()}}
+        opened = opened.with_open_sizes(seen)
+        opened = replace(opened, given=given, has_own_samples=has_own_samples, expected=expected)
+    return replace(opened, state=_describe_state(pairs, opened.ports, opened.ranges))
+
+
+def _describe_state(
+    pairs: Mapping[str, str], ports: Sequence[source.Port], ranges: Mapping[str, source.Range]
+) -> tuple[StatePair, ...]:
+    by_name, held = {port.name: port for port in ports}, set(pairs.values())
+    callers = [port for port in reversed(ports) if port.name not in held]
+    places = {dim: (port.name, axis) for port in callers for axis, dim in enumerate(port.dims)}
+
+    def describe(dim: int | str) -> StateDim:
+        if isinstance(dim, int):
+            return StateDim(dim)
+        return StateDim(None, places.get(dim), ranges[dim][1] if dim in ranges else None)
+
+    return tuple(
+        StatePair(output, name, by_name[name].dtype, tuple(map(describe, by_name[name].dims)))
+        for output, name in pairs.items()
+    )
 
 
 def _kept_nodes(model: onnx.ModelProto, names: Sequence[str]) -> frozenset[str]:

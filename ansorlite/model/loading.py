@@ -22,7 +22,8 @@ def load(path: str | os.PathLike[str], *, device: str | None = None) -> Model:
     """
     expect("path", path, str | os.PathLike, "a path")
     with memory_for(f"load {path}"):
-        return Model(_executable(archive.load(Path(path)), machine_for(device, None), Path(path)))
+        stored = archive.load(Path(path))
+        return Model(_executable(stored, machine_for(device, None), Path(path)), state=stored.state)
 
 
 def _executable(stored: Package | Partitioning, machine: Machine, path: Path) -> Executable:

@@ -19,6 +19,7 @@ from ansorlite.runtime import archive
 from ansorlite.runtime.executables import Executable, Planned
 from ansorlite.runtime.foreign import Part
 from ansorlite.runtime.shortage import memory_for
+from ansorlite.runtime.state import StatePair
 
 if TYPE_CHECKING:
     from ansorlite.inspection.profile import Profile
@@ -28,19 +29,24 @@ if TYPE_CHECKING:
 class Model:
     """Made by `compile`, `tune_network` and `load`."""
 
-    def __init__(self, executable: Executable, report: Report | None = None) -> None:
-        self.executable = executable
+    def __init__(
+        self,
+        executable: Executable,
+        report: Report | None = None,
+        state: tuple[StatePair, ...] = (),
+    ) -> None:
+        self.executable, self._pairs = executable, state
         #: What tuning did and found; None for a model that was only compiled or loaded.
         self.report = report
         self._default = self.session()
 
     @property
     def inputs(self) -> list[str]:
-        return list(self.executable.inputs)
+        return list(self._default.inputs)
 
     @property
     def outputs(self) -> list[str]:
-        return list(self.executable.outputs)
+        return list(self._default.outputs)
 
     @property
     def sources(self) -> list[str]:
@@ -55,7 +61,20 @@ class Model:
 
     def session(self) -> Session:
         """A way to run the model beside its other sessions. It shares their weights."""
-        return Session(self.executable)
+        return Session(self.executable, self._pairs)
+
+    @property
+    def state(self) -> dict[str, Any]:
+        """That of the default session. See `Session.state`."""
+        return self._default.state
+
+    @state.setter
+    def state(self, values: Mapping[str, Any]) -> None:
+        self._default.state = values
+
+    def reset(self) -> None:
+        """Empty the default session's state."""
+        self._default.reset()
 
     def run(
         self, inputs: Mapping[str, Any], out: Mapping[str, Any] | None = None
@@ -70,7 +89,11 @@ class Model:
     def save(self, path: str | os.PathLike[str]) -> None:
         expect("path", path, str | os.PathLike, "a path")
         with memory_for("save the model"):
-            archive.save(self.executable.contents(), Path(path))
+            archive.save(self.contents(), Path(path))
+
+    def contents(self) -> archive.Package | archive.Partitioning:
+        """What `save` writes. The values of the state belong to sessions, and are left out."""
+        return replace(self.executable.contents(), state=self._pairs)
 
     @cached_property
     def kernels(self) -> tuple[Kernel, ...]:
@@ -99,7 +122,7 @@ class Model:
         edited, latency_us = with_kernel(
             self._require_plan("replacing a kernel"), launch, Path(path)
         )
-        model = Model(edited)
+        model = Model(edited, state=self._pairs)
         model.kernels[launch].latency_us = latency_us
         return model
 

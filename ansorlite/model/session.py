@@ -2,23 +2,30 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 from ansorlite.runtime import calling
 from ansorlite.runtime.engine import Engine
 from ansorlite.runtime.executables import Engines, Executable, Planned
 from ansorlite.runtime.shortage import raise_if_out_of_memory
+from ansorlite.runtime.state import State, StatePair
 
 
 class Session:
-    """Scratch memory and a stream order of its own, over a model's code and weights.
+    """State, scratch memory and a stream order of its own, over a model's code and weights.
 
     Calls of one session take turns. Those of different sessions can run side by side.
     """
 
-    def __init__(self, executable: Executable) -> None:
+    def __init__(self, executable: Executable, state: Sequence[StatePair] = ()) -> None:
         self._executable, self._engines = executable, Engines(executable.machine.device)
+        self._state, self._has_state = State(state, executable.machine.device.where), bool(state)
+        fed, kept = {pair.input for pair in state}, {pair.output for pair in state}
+        #: The type of each input that the caller gives, and the outputs that the caller gets.
+        self.inputs = {name: x for name, x in executable.inputs.items() if name not in fed}
+        self.outputs = [name for name in executable.outputs if name not in kept]
         #: Once a model of one plan has run, tensors that lie ready go straight to its engine.
         self._direct: Engine | None = None
 
@@ -29,28 +36,46 @@ class Session:
         try:
             if out is None and self._direct is not None and self._direct.takes(inputs):
                 return self._direct.run(inputs, {})
-            return self._convert_and_run(inputs, {} if out is None else out)
+            with self._state.step() if self._has_state else nullcontext():
+                return self._convert_and_run(inputs, {} if out is None else out)
         except (MemoryError, RuntimeError) as error:
             raise_if_out_of_memory(error, "run the model")
             raise
 
     def __call__(self, *inputs: Any) -> Any:
         """Inputs by position. One output comes back as it is, several as a tuple."""
-        return calling.unwrap(self.run(calling.by_name(self._executable.inputs, inputs)))
+        return calling.unwrap(self.run(calling.by_name(self.inputs, inputs)))
+
+    @property
+    def state(self) -> dict[str, Any]:
+        """A copy of the state, by the inputs' names. Assign it to any session to resume from it."""
+        return self._state.read()
+
+    @state.setter
+    def state(self, values: Mapping[str, Any]) -> None:
+        self._state.assign(values)
+
+    def reset(self) -> None:
+        """Return to the state before the first call: empty, or zeros where its size is fixed."""
+        self._state.reset()
 
     def _convert_and_run(self, inputs: Mapping[str, Any], out: Mapping[str, Any]) -> dict[str, Any]:
         executable, engines = self._executable, self._engines
-        tensors = calling.tensors_for(executable.inputs, inputs)
-        targets = calling.targets_for(executable.outputs, out)
+        tensors = calling.tensors_for(self.inputs, inputs)
+        targets = calling.targets_for(self.outputs, out)
         if self._direct is None:  # Otherwise its one engine sees to that.
             engines.raise_faults(earlier=True)
+        if self._has_state:
+            tensors |= self._state.inputs_for(tensors)
         results = executable.run(engines, tensors, targets)
         if self._direct is None and isinstance(executable, Planned) and inputs:
-            self._direct = engines.of(executable)
-        fresh = {name: y for name, y in results.items() if name not in out}
+            self._direct = None if self._has_state else engines.of(executable)
+        fresh = {name: results[name] for name in self.outputs if name not in out}
         home = calling.home_of(inputs.values())
         fresh = calling.results_on(home, fresh)
-        is_fetched = fresh and (home is None or home.type == "cpu")
-        if is_fetched or any(target.is_cpu for target in targets.values()):  # The run has ended.
+        is_fetched = bool(fresh) and (home is None or home.type == "cpu")
+        if has_ended := is_fetched or any(target.is_cpu for target in targets.values()):
             engines.raise_faults()
-        return {name: out[name] if name in out else fresh[name] for name in results}
+        if self._has_state:
+            self._state.advance(results, is_confirmed=has_ended or not executable.machine.has_gpu)
+        return {name: out[name] if name in out else fresh[name] for name in self.outputs}

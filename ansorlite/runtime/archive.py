@@ -26,6 +26,7 @@ from ansorlite.plan.target import Target
 from ansorlite.runtime.build import describe, restore
 from ansorlite.runtime.files import replacing
 from ansorlite.runtime.foreign import Foreign, Part
+from ansorlite.runtime.state import StatePair, pair_from_json
 from ansorlite.runtime.tensors import concrete
 
 FORMAT = 1
@@ -44,6 +45,7 @@ class Package:
     checked_on: str | None = None
     #: The `KERNEL_REVISION` of the generator that printed its kernels.
     revision: int = KERNEL_REVISION
+    state: tuple[StatePair, ...] = ()
 
     def is_checked_for(self, target: Target) -> bool:
         """Whether it can run on that GPU as it is."""
@@ -61,6 +63,7 @@ class Partitioning:
     outputs: tuple[str, ...]
     coverage: tuple[Part, ...]
     parts: tuple[Package | Partitioning | Foreign, ...] = ()
+    state: tuple[StatePair, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -92,6 +95,7 @@ def save(stored: Package | Partitioning, path: Path, origin: Origin | None = Non
     try:
         with replacing(path) as file, zipfile.ZipFile(file, "w") as archive:
             manifest = {"ansorlite": FORMAT, **_write(stored, archive, "")}
+            manifest["state"] = list(map(asdict, stored.state))
             if origin is not None:
                 manifest["origin"] = asdict(origin)
             archive.writestr(_MANIFEST, json.dumps(manifest), zipfile.ZIP_DEFLATED)
@@ -141,7 +145,8 @@ def load(path: Path) -> Package | Partitioning:
         with zipfile.ZipFile(path) as archive:
             manifest = json.loads(archive.read(_MANIFEST))
             if manifest["ansorlite"] <= FORMAT:
-                return _read(manifest, archive, "")
+                state = tuple(map(pair_from_json, manifest.get("state", ())))
+                return replace(_read(manifest, archive, ""), state=state)
     except OSError as error:
         raise Error(f"cannot read the model {path}: {error.strerror or error}") from error
     except MemoryError:

@@ -34,6 +34,7 @@ def tune_network(
     precision: str | None = None,
     outputs: Sequence[str] | None = None,
     keep_fp32: Sequence[str] | None = None,
+    state: str | Mapping[str, str] | None = None,
     operators: Operators | None = None,
     fallback: str | None = None,
     providers: Sequence[str] | None = None,
@@ -67,7 +68,7 @@ def tune_network(
 
     def read() -> list[Subject]:
         options = precision, outputs, keep_fp32, operators, providers_for(fallback, providers)
-        return [subject_of(open_network(network, inputs, shapes, *options))]
+        return [subject_of(open_network(network, inputs, shapes, *options, state))]
 
     return cast(Model, _only_result(tune(read, settings)))
 

@@ -173,7 +173,8 @@ class _Closing:
     ) -> Model:
         found = agreement or Agreement(None, Report.reference, "the run was interrupted")
         facts = {"error": found.error, "error_note": found.note, "reference": found.reference}
-        return Model(planned, replace(self._report(job), **facts))  # type: ignore[arg-type]
+        report = replace(self._report(job), **facts)  # type: ignore[arg-type]
+        return Model(planned, report, job.fused.network.state)
 
     def _for_each_subject(self, model: Callable[[NetworkJob], Model]) -> list[Kernel | Model]:
         run, machine = self.runner.run, self.pipeline.machine
@@ -190,4 +191,4 @@ class _Closing:
         tuned: dict[int, Model] = {number: next(made) for number in numbers}
         whole = parts.join(self.pipeline, {n: model.executable for n, model in tuned.items()})
         reports = [model.report for model in tuned.values() if model.report]
-        return Model(whole, join_reports(reports) if reports else None)
+        return Model(whole, join_reports(reports) if reports else None, parts.network.state)

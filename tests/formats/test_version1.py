@@ -73,3 +73,10 @@ def test_that_model_gives_the_right_bits_every_time():
 def test_a_log_with_nodes_that_were_kept_in_fp32():
     (nodes,) = Log(HERE / "version1-precision.jsonl").wide_nodes.values()
     assert list(nodes) == ["r"]
+
+
+def test_a_saved_model_with_state():
+    model = al.load(HERE / "version1-state.ansor", device="cpu")
+    assert [model(np.float32([[x]])).item() for x in (1, 2, 4)] == [1, 3, 7]
+    with pytest.raises(al.Error, match="is full"):
+        model(np.float32([[8]]))
