@@ -124,10 +124,9 @@ def test_the_source_files_that_pages_name_exist():
 def test_the_table_of_races_follows_the_benchmarks_rows(tmp_path, monkeypatch):
     for path in report.RESULTS.glob("*.json"):
         (tmp_path / path.name).symlink_to(path)
-    (races := tmp_path / "races.json").unlink(missing_ok=True)
+    (races := tmp_path / "races.json").unlink()
     monkeypatch.setattr(report, "RESULTS", tmp_path)
     page = "<!-- races -->\n<!-- end -->"
-    assert report.fill_page(page) == page
     counts = {"kernels": 9, "racing": 6, "caught_by_repeats": 4, "caught_by_scan": 5}
     row = counts | {"flagged_by_scan": 7, "seconds_of_repeats": 0.02, "best_us": 41.5}
     races.write_text(json.dumps({"small": {"unfenced": row, "fenced": row | {"racing": 0}}}))

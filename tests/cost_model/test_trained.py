@@ -152,7 +152,7 @@ def test_the_training_tasks_have_narrow_groups_and_nothing_held_out():
 def test_collecting_resumes_and_gives_every_task_its_trials(monkeypatch, tmp_path):
     stand_ins.pretend_everything(monkeypatch)
     monkeypatch.setattr(
-        corpus, "drawn", lambda _, n, *kinds: [al.tasks.softmax(64, 99 + i) for i in range(n)]
+        corpus, "draw_tasks", lambda _, n, *kinds: [al.tasks.softmax(64, 99 + i) for i in range(n)]
     )
     for count in "2", "3":
         collect.main(
