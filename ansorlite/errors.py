@@ -41,3 +41,8 @@ def expect(name: str, value: object, kind: type | UnionType, wanted: str) -> Non
 
 def quantity(number: int, noun: str) -> str:
     return f"{number} {noun}{'s' * (number != 1)}"
+
+
+def first_line(error: BaseException) -> str:
+    """What another library's error says, short enough to go into one of ours."""
+    return next(iter(str(error).strip().splitlines()), type(error).__name__)

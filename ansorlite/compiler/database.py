@@ -37,7 +37,6 @@ class Choice(NamedTuple):
     candidates: tuple[Candidate, ...]
     flags: tuple[LaunchFlags, ...]
     #: How many graph branches may run side by side.
-    #: The number of graph branches.
     tracks: int = 1
 
     @staticmethod

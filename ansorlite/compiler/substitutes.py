@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import itertools
+import warnings
 from collections.abc import Callable, Iterable
 from random import Random
 
+from ansorlite.plan.schedule import Schedule
 from ansorlite.sketches.space import Candidate, Space
 
 #: How many schedules are tried beyond those that the caller prefers: the default, then random ones.
@@ -25,3 +27,8 @@ def first_working(
             return candidate
         tried.add(candidate.spec.digest)
     return None
+
+
+def warn_of_last_resort(problem: str, space: Space, schedule: Schedule) -> None:
+    kept = "its default schedule" if schedule == space.candidate().schedule else schedule
+    warnings.warn(f"{problem}; it keeps {kept}, which was checked", stacklevel=3)

@@ -17,8 +17,7 @@ from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from ansorlite.dynamo.aliases import Overlap, span
 from ansorlite.dynamo.building import TRACING, Build
 from ansorlite.dynamo.splitting import SplitGraph
-from ansorlite.errors import Error, Unsupported
-from ansorlite.frontend import modules
+from ansorlite.errors import Error, Unsupported, first_line
 from ansorlite.frontend.aten import trusted
 from ansorlite.frontend.aten.rules import aten
 
@@ -63,7 +62,7 @@ class Trace:
         except Error:
             raise
         except Exception as error:  # The program's own code runs, and PyTorch raises many kinds.
-            line = modules.first_line(error)
+            line = first_line(error)
             raise Unsupported(f"PyTorch cannot functionalize the graph: {line}") from error
         (split,), self._returned = splits, closed.returned
         writes = zip(reversed(self._alone), reversed(split.writes), strict=False)

@@ -61,7 +61,8 @@ def resolve_sums(
     trials: dict[tuple[Port, ...], Reading] = {}
     for reading in itertools.islice(readings, _MOST_READINGS):
         totals = {
-            old: _total(new, sizes) if "+" in new else seen[old] for old, new in reading.items()
+            old: source.size_of_sum(new, sizes) if "+" in new else seen[old]
+            for old, new in reading.items()
         }
         trials.setdefault(tuple(source.with_sizes(inputs, sizes | totals)), reading)
     chosen = trials[_best_trial(list(trials), attempt)]
@@ -74,10 +75,6 @@ def resolve_sums(
 
 def _parts(name: str) -> set[str]:
     return {part for part in source.summands(name) if isinstance(part, str)}
-
-
-def _total(name: str, sizes: Mapping[str, int]) -> int:
-    return sum(sizes[p] if isinstance(p, str) else p for p in source.summands(name))
 
 
 def _meanings(
@@ -93,12 +90,12 @@ def _meanings(
         names += [" + ".join([*words, dim]) for dim in free]
     if not seen.keys() >= set(source.open_dimensions(inputs)):  # There are no samples.
         return names
-    if fitting := [each for each in names if _total(each, seen) == seen[name]]:
+    if fitting := [each for each in names if source.size_of_sum(each, seen) == seen[name]]:
         return fitting
     place = owners[0].dims.index(name)
     if not any(source.varies(word, ranges) for word in words):
         return [f"{owners[0].name}[{place}]"]  # No sum at all: it takes the sample's size.
-    sums = ", ".join(f"{each} is {_total(each, seen)}" for each in names)
+    sums = ", ".join(f"{each} is {source.size_of_sum(each, seen)}" for each in names)
     raise Error(
         f"dimension {place} of {owners[0].name!r} is {seen[name]} in the sample, but {sums}; "
         f"if it is no such sum, give {name!r} a size or a range of its own in shapes"

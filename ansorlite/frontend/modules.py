@@ -15,7 +15,7 @@ import torch
 from torch import nn
 from torch.utils import _pytree as pytree
 
-from ansorlite.errors import Error, Unsupported
+from ansorlite.errors import Error, Unsupported, first_line
 from ansorlite.frontend.aten.decompose import decompose
 from ansorlite.frontend.aten.rules import aten
 from ansorlite.ir import dtypes
@@ -80,10 +80,6 @@ def to_onnx(module: nn.Module, inputs: Mapping[str, Any], by_position: int) -> o
         optimizer.remove_unused_nodes(program.model)
     model: onnx.ModelProto = program.model_proto
     return model
-
-
-def first_line(error: BaseException) -> str:
-    return next(iter(str(error).strip().splitlines()), type(error).__name__)
 
 
 def _refuse_writes(program: torch.export.ExportedProgram) -> None:

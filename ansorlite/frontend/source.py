@@ -119,7 +119,7 @@ def with_single_sizes(inputs: Sequence[Port], ranges: Mapping[str, Range]) -> li
     sizes = {name: low for name, (low, high) in ranges.items() if low == high}
     for name in set(open_dimensions(inputs)).difference(ranges):
         if "+" in name and all(isinstance(p, int) or p in sizes for p in summands(name)):
-            sizes[name] = sum(sizes[p] if isinstance(p, str) else p for p in summands(name))
+            sizes[name] = size_of_sum(name, sizes)
     return with_sizes(inputs, sizes)
 
 
@@ -198,6 +198,10 @@ def varies(name: str, ranges: Mapping[str, Range]) -> bool:
 def summands(name: str) -> list[int | str]:
     """The numbers and names in a dimension's name such as `past + 1`."""
     return [int(part) if part.isdecimal() else part for part in map(str.strip, name.split("+"))]
+
+
+def size_of_sum(name: str, sizes: Mapping[str, int]) -> int:
+    return sum(sizes[part] if isinstance(part, str) else part for part in summands(name))
 
 
 def as_range(name: str, setting: Any) -> Range:

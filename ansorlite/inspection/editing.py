@@ -16,7 +16,7 @@ from ansorlite.ir.definition import Definition
 from ansorlite.ir.extents import probes, sizes_to_check
 from ansorlite.measure.bench import Bench
 from ansorlite.measure.checking import HANG_SECONDS
-from ansorlite.measure.guard_bands import GuardBands
+from ansorlite.measure.guard_bands import guarded_memory
 from ansorlite.measure.isolation import call_isolated
 from ansorlite.measure.oracle import Oracle
 from ansorlite.measure.repeats import find_race
@@ -26,7 +26,7 @@ from ansorlite.plan.kernel import Binary, KernelSpec
 from ansorlite.plan.plan import Launch
 from ansorlite.runtime.archive import Package
 from ansorlite.runtime.build import build
-from ansorlite.runtime.device import Device, Scratch
+from ansorlite.runtime.device import Device
 from ansorlite.runtime.executables import Planned
 from ansorlite.runtime.tensors import pack_weight, wait_until_written
 
@@ -75,13 +75,9 @@ def _build_edit(spec: KernelSpec, package: Package) -> Binary | None:
 def _check(definition: Definition, spec: KernelSpec, binary: Binary | None, device: Device) -> None:
     """An edit can do what no generated kernel does: write an input, or leave a counter set."""
     for sizes in sizes_to_check(definition.symbols):
-        oracle, scratch = Oracle(definition, device.where, sizes), Scratch(device.where)
+        oracle = Oracle(definition, device.where, sizes)
         before, inputs = (list(map(pack_weight, oracle.inputs, spec.packings)) for _ in range(2))
-        scratch.make_room(spec)
-        guard_bands = GuardBands()
-        scratch.partials, scratch.arrivals, *outputs = map(
-            guard_bands.around, (scratch.partials, scratch.arrivals, *oracle.poisoned_outputs())
-        )
+        outputs, scratch, guard_bands = guarded_memory(spec, oracle.poisoned_outputs(), device)
         run = device.bind(
             spec, binary, [*map(wait_until_written, inputs), *outputs], oracle.sizes, scratch
         )

@@ -8,7 +8,7 @@ from typing import Any
 
 from ansorlite.ir.expr import TRUE, Expr
 from ansorlite.ir.index import Ix
-from ansorlite.ir.node import Visit, walk
+from ansorlite.ir.node import Visit
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,7 +43,3 @@ def _bounds_check(condition: Expr, domain: Iterable[tuple[Ix, Ix]], number: int)
     if condition is TRUE:
         return TRUE
     return BoundsCheck(condition, tuple(sorted(set(domain), key=str)), number)
-
-
-def checks_in(*roots: Any) -> list[BoundsCheck]:
-    return [node for node in walk(*roots) if isinstance(node, BoundsCheck)]

@@ -14,7 +14,7 @@ from ansorlite.errors import WrongAnswer
 from ansorlite.ir import dtypes
 from ansorlite.ir.definition import Definition
 from ansorlite.ir.extents import Sizes, sizes_to_check
-from ansorlite.measure.guard_bands import GuardBands, same_bytes
+from ansorlite.measure.guard_bands import GuardBands, guarded_memory, same_bytes
 from ansorlite.measure.oracle import Oracle
 from ansorlite.measure.timing import time_us
 from ansorlite.plan.kernel import Binary, KernelSpec, Packing
@@ -54,7 +54,9 @@ class Bench:
 
     def check(self, spec: KernelSpec, binary: Binary | None) -> str | None:
         """What is wrong with the kernel, if anything."""
-        outputs, scratch, guard_bands = self._guarded_memory(spec)
+        outputs, scratch, guard_bands = guarded_memory(
+            spec, self._oracle.poisoned_outputs(), self._device
+        )
         try:
             self._bind(spec, binary, outputs, scratch)()
         except (WrongAnswer, LibraryError) as error:  # The interpreter checks each access.
@@ -110,7 +112,9 @@ class Bench:
         With `flush`, each launch finds its weights in memory, not in the cache, as it would in a
         network whose weights outgrow the cache. Without `only_weights`, so it does every input.
         """
-        outputs, scratch, guard_bands = self._guarded_memory(spec)
+        outputs, scratch, guard_bands = guarded_memory(
+            spec, self._oracle.poisoned_outputs(), self._device
+        )
         once = self._bind(spec, binary, outputs, scratch)
         once()
         complaint = self._complaint(spec, outputs, guard_bands) or self._elsewhere(
@@ -133,15 +137,6 @@ class Bench:
         if complaint := self._complaint(spec, outputs, guard_bands):
             return Measurement("wrong", message=f"when launched again and again, {complaint}")
         return Measurement("ok", tuple(round(time / count, 3) for time in times[0][1:]))
-
-    def _guarded_memory(self, spec: KernelSpec) -> tuple[list[torch.Tensor], Scratch, GuardBands]:
-        """Fresh memory for all that the kernel may write."""
-        guard_bands, scratch = GuardBands(), Scratch(self._device.where)
-        scratch.make_room(spec)
-        scratch.partials, scratch.arrivals = map(
-            guard_bands.around, (scratch.partials, scratch.arrivals)
-        )
-        return list(map(guard_bands.around, self._oracle.poisoned_outputs())), scratch, guard_bands
 
     def _complaint(
         self, spec: KernelSpec, outputs: Sequence[torch.Tensor], guard_bands: GuardBands

@@ -2,7 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import torch
+
+from ansorlite.plan.kernel import KernelSpec
+from ansorlite.runtime.device import Device, Scratch
 
 _BYTES = 64 << 10  # On each side. A multiple of any alignment that could change a time.
 _PATTERN = 0xA5
@@ -24,6 +29,16 @@ class GuardBands:
     @property
     def are_intact(self) -> bool:
         return not self._bands or bool((torch.cat(self._bands) == _PATTERN).all())
+
+
+def guarded_memory(
+    spec: KernelSpec, outputs: Sequence[torch.Tensor], device: Device
+) -> tuple[list[torch.Tensor], Scratch, GuardBands]:
+    """Fresh memory for all that the kernel may write: copies of `outputs`, and its scratch."""
+    bands, scratch = GuardBands(), Scratch(device.where)
+    scratch.make_room(spec)
+    scratch.partials, scratch.arrivals = map(bands.around, (scratch.partials, scratch.arrivals))
+    return list(map(bands.around, outputs)), scratch, bands
 
 
 def same_bytes(first: torch.Tensor, second: torch.Tensor) -> bool:

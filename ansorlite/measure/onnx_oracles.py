@@ -11,7 +11,7 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from ansorlite.errors import Error
+from ansorlite.errors import Error, first_line
 from ansorlite.ir import dtypes
 from ansorlite.runtime import foreign
 from ansorlite.runtime.cores import cores
@@ -35,7 +35,7 @@ def by_onnxruntime(
         session = onnxruntime.InferenceSession(file, options, ["CPUExecutionProvider"])
         return dict(zip(names, session.run(names, dict(inputs)), strict=True))
     except Exception as error:  # Its errors have no common base.
-        raise Error(f"onnxruntime cannot run the file: {_first_line(error)}") from error
+        raise Error(f"onnxruntime cannot run the file: {first_line(error)}") from error
 
 
 def by_evaluator(
@@ -48,11 +48,7 @@ def by_evaluator(
             results = ReferenceEvaluator(model).run(list(names), dict(inputs))
         return dict(zip(names, map(np.asarray, results), strict=True))
     except Exception as error:  # It raises whatever NumPy does.
-        raise Error(f"ONNX's evaluator cannot run the file: {_first_line(error)}") from error
-
-
-def _first_line(error: Exception) -> str:
-    return str(error).partition("\n")[0] or type(error).__name__
+        raise Error(f"ONNX's evaluator cannot run the file: {first_line(error)}") from error
 
 
 def isolate_node(

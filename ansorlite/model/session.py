@@ -68,8 +68,13 @@ class Session:
         if self._has_state:
             tensors |= self._state.inputs_for(tensors)
         results = executable.run(engines, tensors, targets)
-        if self._direct is None and isinstance(executable, Planned) and inputs:
-            self._direct = None if self._has_state else engines.of(executable)
+        if (
+            self._direct is None
+            and isinstance(executable, Planned)
+            and inputs
+            and not self._has_state
+        ):
+            self._direct = engines.of(executable)
         fresh = {name: results[name] for name in self.outputs if name not in out}
         home = calling.home_of(inputs.values())
         fresh = calling.results_on(home, fresh)

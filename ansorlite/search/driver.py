@@ -16,6 +16,7 @@ from ansorlite.compiler.pipeline import Pipeline
 from ansorlite.errors import Interrupted
 from ansorlite.inspection.report import Report, join_reports
 from ansorlite.measure.isolation import warm_up
+from ansorlite.measure.repeats import MOST_SECONDS
 from ansorlite.measure.workers import worker_pool
 from ansorlite.model.kernel import Kernel
 from ansorlite.model.model import Model
@@ -152,7 +153,9 @@ class _Closing:
                 return self._model(job, job.build(run, machine, self._seconds / 2))
             run.tell(CHECKING, self._report(job).after_us, measured=self.runner.measures)
             planned = job.build(run, machine, self._seconds * 0.8)
-            return self._model(job, planned, job.compare(planned, min(self._seconds * 0.2, 1.0)))
+            return self._model(
+                job, planned, job.compare(planned, min(self._seconds * 0.2, MOST_SECONDS))
+            )
 
         return self._for_each_subject(model)
 

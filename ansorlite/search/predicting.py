@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from ansorlite.compiler.database import Choice
-from ansorlite.compiler.substitutes import first_working
+from ansorlite.compiler.substitutes import first_working, warn_of_last_resort
 from ansorlite.cost_model.examples import describe
 from ansorlite.errors import Error
 from ansorlite.inspection.report import TaskReport, Trial
@@ -162,12 +162,7 @@ class PredictingRunner(Runner):
         problem, queue = f"all {len(queue)} trials of {task.name} failed", ()
         if (found := first_working(space, (), works)) is None:
             raise Error(f"no schedule works for {task.name}; the last that was tried: {last}")
-        kept = (
-            "its default schedule"
-            if found.schedule == space.candidate().schedule
-            else found.schedule
-        )
-        warnings.warn(f"{problem}; it keeps {kept}, which was checked", stacklevel=2)
+        warn_of_last_resort(problem, space, found.schedule)
         return run.within_limits(found)
 
     def _try(

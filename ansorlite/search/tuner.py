@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
 
-from ansorlite.compiler.substitutes import first_working
+from ansorlite.compiler.substitutes import first_working, warn_of_last_resort
 from ansorlite.compiler.untuned import first_choice, unless_it_spills
 from ansorlite.errors import Error, WrongAnswer
 from ansorlite.inspection.report import Trial
@@ -200,11 +200,7 @@ class Tuner:
 
         if found := first_working(space, (), works):
             if task.key not in self.unprepared:
-                schedule = self.run.within_limits(found).schedule
-                kept = (
-                    "its default schedule" if schedule == space.candidate().schedule else schedule
-                )
-                warnings.warn(f"{problem}; it keeps {kept}, which was checked", stacklevel=2)
+                warn_of_last_resort(problem, space, self.run.within_limits(found).schedule)
             return
         kind = WrongAnswer if causes[0][0] == "wrong" else Error
         raise kind(f"{problem}, and so did its default schedule and others with looser limits")
