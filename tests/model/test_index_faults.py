@@ -42,6 +42,23 @@ def test_it_is_raised_at_once_for_arrays_and_the_model_goes_on(name, device):
     np.testing.assert_array_equal(model.run(GOOD)["y"], by_onnxruntime(file, GOOD)["y"])
 
 
+@pytest.mark.parametrize(
+    ("body", "dtype"),
+    [
+        ('y, m = com.microsoft.EmbedLayerNormalization(i, "", table, table, "", g, g)', np.int32),
+        ("y = com.microsoft.RotaryEmbedding(x, i, table, table)", np.int64),
+    ],
+)
+def test_onnxruntimes_own_operators_do_not_count_from_the_end(body, dtype, device):
+    good = {"i": np.array([[4, 0]], dtype)}
+    file = file_of(body, good, g=normal(8), x=normal(1, 1, 2, 16))
+    model = al.compile(file, device=device)
+    for bad in -1, 5:
+        with pytest.raises(al.Error, match="was given an index outside its table"):
+            model(np.array([[0, bad]], dtype))
+    np.testing.assert_allclose(model.run(good)["y"], by_onnxruntime(file, good)["y"], 1e-5, 1e-5)
+
+
 def test_of_several_tables_in_one_kernel_the_right_one_is_named(device, tmp_path):
     body = "words = Gather(table, i); kinds = Gather(rows, j); y = Add(words, kinds)"
     al.compile(file_of(body, GOOD | {"j": GOOD["i"]}), device=device, target="h100").save(

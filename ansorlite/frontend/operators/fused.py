@@ -8,7 +8,7 @@ from typing import Any
 
 from ansorlite.errors import Error, Unsupported
 from ansorlite.frontend.operators.arithmetic import gelu, swish
-from ansorlite.frontend.operators.indexing import gather, look_up
+from ansorlite.frontend.operators.indexing import gather, look_up, without_wrapping
 from ansorlite.frontend.operators.products import (
     attend,
     check_broadcasts,
@@ -28,7 +28,7 @@ from ansorlite.ir.define import equal, where
 from ansorlite.ir.expr import Expr, apply, const, less, position
 from ansorlite.ir.index import Ix
 from ansorlite.ir.size_text import shape_text, size_text
-from ansorlite.ir.tensor import Tensor, compute
+from ansorlite.ir.tensor import Tensor, compute, elementwise
 
 Maybe = Tensor | None
 
@@ -149,11 +149,14 @@ def embed_layer_norm(
     epsilon: float = 1e-12,
     mask_index_type: int = 1,
 ) -> tuple[Tensor, ...]:
+    def embed(table: Tensor, rows: Tensor) -> Tensor:
+        return gather(table, elementwise(lambda row: without_wrapping(row, table.shape[0]), rows))
+
     if position_ids is None:
         position_ids = compute(ids.shape[1:], position)
-    total = gather(words, ids) + gather(positions, position_ids)
+    total = embed(words, ids) + embed(positions, position_ids)
     if segments is not None and segment_ids is not None:
-        total += gather(segments, segment_ids)
+        total += embed(segments, segment_ids)
     lengths = compute(ids.shape[:1], lambda _: const(0, "int32"))
     if mask is not None:
         lengths = equal(mask, 1).astype("int32").sum(1)
@@ -212,7 +215,8 @@ def rotary_embedding(
     cosines, sines = (_rows_of(table, half) for table in (cosines, sines))
 
     def time(b: Ix, s: Ix) -> Expr:
-        return scalar(position_ids) + position(s) if position_ids.rank < 2 else position_ids[b, s]
+        row = scalar(position_ids) + position(s) if position_ids.rank < 2 else position_ids[b, s]
+        return without_wrapping(row, cosines.shape[0])
 
     y = rotate_heads(heads, time, cosines, sines, interleaved)
     return merged_heads(y) if x.rank == 3 else y

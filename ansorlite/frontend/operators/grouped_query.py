@@ -12,6 +12,7 @@ from dataclasses import dataclass
 
 from ansorlite.errors import Error, Unsupported
 from ansorlite.frontend.operators.fused import rotate_heads
+from ansorlite.frontend.operators.indexing import without_wrapping
 from ansorlite.frontend.operators.products import attend, merged_heads, split_heads
 from ansorlite.frontend.operators.reductions import rms_norm
 from ansorlite.frontend.operators.shapes import at_or, scalar, split, static
@@ -113,7 +114,7 @@ def _rotary_positions(given: Maybe, lengths: _Lengths, rows: int) -> Callable[[I
 
     def element(b: Ix, s: Ix) -> Expr:
         time = apply("where", lengths.is_prompt, given[0, 0] + s, given[b, s])
-        return apply("where", time < 0, rows, time)
+        return without_wrapping(time, rows)
 
     return element
 

@@ -42,6 +42,12 @@ def look_up(x: Tensor, indices: Sequence[Ix | Expr]) -> Expr:
     return apply("where", found if is_safe else bounds_check(found), x[resolved], missing)
 
 
+def without_wrapping(index: Expr, extent: Ix) -> Expr:
+    """For operators that do not count from the end: a negative index is outside the table."""
+    wide = cast(index, "int64")
+    return apply("where", wide < 0, position(extent), wide)
+
+
 def _is_inside(index: Expr, extent: Ix) -> bool:
     """Whether it is made of positions alone, and provably in range at all sizes."""
     if not isinstance(index, Position) or bounds(index.index)[0] < 0:
