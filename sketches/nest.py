@@ -133,6 +133,8 @@ class Nest:
     warps: int = 4
     stages: int = 1
     rounding: Rounding = field(default_factory=Rounding)
+    #: The names of the tensors whose addresses the kernel loads, since they move between calls.
+    indirect: frozenset[str] = frozenset()
 
     def but(self, **changes: Any) -> Self:
         return replace(self, **changes)

@@ -106,17 +106,18 @@ class Candidate:
     def source(self) -> str:
         return self.spec.source
 
-    def with_rounding(self, rounding: Rounding) -> Candidate:
-        """This candidate, for a call whose neighbours round to tf32 in other places."""
-        if rounding == self.nest.rounding or self.schedule.is_library:
+    def for_call(self, rounding: Rounding, indirect: frozenset[str] = frozenset()) -> Candidate:
+        """This candidate for one call, with that call's tf32 rounding and moving tensors."""
+        key = rounding, indirect
+        if key == (self.nest.rounding, self.nest.indirect) or self.schedule.is_library:
             return self
-        if rounding not in self._variants:
-            nest = self.nest.but(rounding=rounding)
-            self._variants[rounding] = Candidate(self.schedule, self.options, nest)
-        return self._variants[rounding]
+        if key not in self._variants:
+            nest = self.nest.but(rounding=rounding, indirect=indirect)
+            self._variants[key] = Candidate(self.schedule, self.options, nest)
+        return self._variants[key]
 
     @cached_property
-    def _variants(self) -> dict[Rounding, Candidate]:
+    def _variants(self) -> dict[object, Candidate]:
         return {}
 
     def alternatives(self, knob: str) -> list[Answer]:

@@ -54,10 +54,12 @@ def extract(
     precision: str | None = None,
     keep_fp32: Collection[str] = (),
     unfit: Mapping[str, str] = {},
+    state: Mapping[str, str] = {},
 ) -> Program:
     """Fuse the graph's stages, choose each stored tensor's layout and type, and list the calls.
 
     `unfit` has the nodes whose values left fp16's range on samples, each with the cause.
+    `state` has the name of the input that each of some outputs becomes.
     """
     return _Extraction(graph, dtypes.checked_precision(precision), keep_fp32, unfit).program()
 
@@ -127,6 +129,7 @@ class _Extraction:
             tuple(calls),
             {} if is_ranged else optional_fusions(calls, set(outputs.values())),
             self.precisions.wide_nodes(),
+            size_rules=self.graph.size_rules,
         )
 
     def _type(self, root: Tensor) -> str:

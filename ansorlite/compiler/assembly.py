@@ -37,11 +37,12 @@ def plan_of(program: Program, target: Target, choice: Choice) -> Plan:
     libraries = {place for place, n in enumerate(calls) if choice.candidates[n].schedule.is_library}
     roundings = roundings_of(list(calls.values()), set(program.outputs.values()), libraries)
     launches = (
-        _launch(call, choice.candidates[n].with_rounding(rounding), choice.flags[n])
+        _launch(call, choice.candidates[n].for_call(rounding), choice.flags[n])
         for (n, call), rounding in zip(calls.items(), roundings, strict=True)
     )
     ends = program.inputs, program.outputs
-    return Plan(target, *ends, program.buffers, program.constants, tuple(launches), choice.tracks)
+    plan = Plan(target, *ends, program.buffers, program.constants, tuple(launches), choice.tracks)
+    return replace(plan, caches=program.caches, size_rules=program.size_rules)
 
 
 def _launch(call: Call, candidate: Candidate, flags: LaunchFlags) -> Launch:
@@ -59,7 +60,7 @@ def with_kernels(plan: Plan, change: Callable[[Launch], Candidate | None]) -> Pl
     def change_launch(launch: Launch, rounding: Rounding) -> Launch:
         if (other := change(launch)) is None:
             return launch
-        return replace(launch, schedule=other.schedule, spec=other.with_rounding(rounding).spec)
+        return replace(launch, schedule=other.schedule, spec=other.for_call(rounding).spec)
 
     return replace(plan, launches=tuple(map(change_launch, plan.launches, _roundings(plan))))
 
@@ -105,7 +106,7 @@ def build_package(
 
     def substitute(launch: Launch, rounding: Rounding, cause: str) -> Candidate:
         def works(candidate: Candidate) -> bool:
-            spec = candidate.with_rounding(rounding).spec
+            spec = candidate.for_call(rounding).spec
             return spec != launch.spec and not complaint(launch.definition, spec)
 
         problem = f"the kernel for {launch.label or 'the task'} cannot be used: {cause}"

@@ -23,7 +23,8 @@ from ansorlite.measure.tolerances import TOLERANCES, relative_error, tolerance_o
 from ansorlite.runtime import calling
 from ansorlite.runtime.executables import Engines, Executable, Planned
 from ansorlite.runtime.index_faults import IndexFault
-from ansorlite.runtime.tensors import Array, ready, sizes_for
+from ansorlite.runtime.sizes import sizes_for
+from ansorlite.runtime.tensors import Array, ready
 from ansorlite.sketches.space import Candidate
 
 #: Beyond these, the interpreter would take minutes for a network.

@@ -39,7 +39,8 @@ from ansorlite.measure.simulation import Simulation, simulate
 from ansorlite.measure.stepping import run_one_by_one
 from ansorlite.measure.tolerances import errors, relative_error, tolerance_of
 from ansorlite.runtime.executables import Executable, Planned, Segmented
-from ansorlite.runtime.tensors import Array, computed_part, concrete, sizes_for, to_numpy
+from ansorlite.runtime.sizes import sizes_for
+from ansorlite.runtime.tensors import Array, computed_part, concrete, to_numpy
 
 Outputs = Mapping[str, Array]
 #: Evaluates something by its formulas, given the options of `simulate`.

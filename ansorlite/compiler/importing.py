@@ -19,7 +19,8 @@ from ansorlite.ir.size_text import size_text
 from ansorlite.measure.reference import StepHook
 from ansorlite.measure.samples import network_inputs
 from ansorlite.measure.simulation import Shake, Simulation, simulate
-from ansorlite.runtime.tensors import Array, symbol_sizes
+from ansorlite.runtime.sizes import symbol_sizes
+from ansorlite.runtime.tensors import Array
 from ansorlite.tasks.extract import extract
 
 
@@ -109,7 +110,8 @@ def import_whole(network: Network) -> Fused:
 
 
 def fuse(network: Network, graph: Graph) -> Program:
-    return extract(graph, network.precision, network.keep_fp32, network.widened)
+    state = {pair.output: pair.input for pair in network.state}
+    return extract(graph, network.precision, network.keep_fp32, network.widened, state)
 
 
 def simulate_samples(

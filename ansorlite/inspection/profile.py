@@ -33,7 +33,8 @@ from ansorlite.runtime.archive import Package
 from ansorlite.runtime.device import grid_of
 from ansorlite.runtime.executables import Engines, Planned
 from ansorlite.runtime.machine import Machine
-from ansorlite.runtime.tensors import ready, sizes_for
+from ansorlite.runtime.sizes import sizes_for
+from ansorlite.runtime.tensors import ready
 
 #: Nominal TFLOP/s of one multiprocessor in fp32, without its tensor cores, by architecture.
 _PLAIN_TFLOPS = {80: 0.18, 86: 0.43, 89: 0.65, 90: 0.51}

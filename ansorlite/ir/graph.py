@@ -15,6 +15,7 @@ import numpy as np
 from ansorlite.ir.definition import Definition
 from ansorlite.ir.extents import Bucket, Sizes, bucket_at, own_sizes
 from ansorlite.ir.index import Shape, Symbol, evaluate, symbols_in
+from ansorlite.ir.size_rules import NO_RULES, SizeRules
 from ansorlite.ir.tensor import Tensor, topological
 
 
@@ -26,6 +27,7 @@ class Graph:
     outputs: Mapping[str, Tensor]
     #: The operator and the name of the node that each stage comes from.
     origins: Mapping[Tensor, tuple[str, str]] = field(default_factory=dict)
+    size_rules: SizeRules = NO_RULES
 
     @cached_property
     def tensors(self) -> list[Tensor]:
@@ -51,8 +53,21 @@ class Buffer:
         return Buffer(tuple(evaluate(extent, sizes) for extent in self.shape), self.dtype)
 
 
-def symbols_of(buffers: Iterable[Buffer]) -> tuple[Symbol, ...]:
-    return symbols_in(*(buffer.shape for buffer in buffers))
+def symbols_of(inputs: Iterable[Buffer], rules: SizeRules) -> tuple[Symbol, ...]:
+    return symbols_in(*(buffer.shape for buffer in inputs), rules.readings)
+
+
+@dataclass(frozen=True)
+class Cache:
+    """An input that is updated in place to become an output. Both are named by their buffers.
+
+    No kernel touches those two, which give the file's shapes and type. Kernels use a third buffer,
+    of a fixed shape and the model's precision. Before a run its leading corner holds the input,
+    and afterwards the output. What lies outside that corner is never read, and may be anything.
+    """
+
+    input: str
+    output: str
 
 
 @dataclass(frozen=True)
@@ -96,6 +111,9 @@ class Program:
     fusions: Mapping[int, Fusion] = field(default_factory=dict)
     #: Why each of these ONNX nodes stays in fp32 although 16 bits were asked for, by its name.
     widened: Mapping[str, str] = field(default_factory=dict)
+    #: By the buffer that holds each.
+    caches: Mapping[str, Cache] = field(default_factory=dict)
+    size_rules: SizeRules = NO_RULES
 
     @cached_property
     def weights(self) -> Counter[Definition]:
@@ -104,8 +122,8 @@ class Program:
 
     @cached_property
     def symbols(self) -> tuple[Symbol, ...]:
-        """The dimensions of its inputs that have a range."""
-        return symbols_of(self.buffers[buffer] for buffer in self.inputs.values())
+        """The dimensions of its inputs that have a range, and the values read from its inputs."""
+        return symbols_of((self.buffers[x] for x in self.inputs.values()), self.size_rules)
 
     def at(self, sizes: Sizes) -> Program:
         """The calls that run at these sizes, on buffers of those sizes."""
@@ -116,6 +134,7 @@ class Program:
             self,
             buffers={name: buffer.at(sizes) for name, buffer in self.buffers.items()},
             calls=tuple(replace(call, bucket=bucket_at(call.bucket, sizes)) for call in running),
+            size_rules=NO_RULES,
         )
 
     def mix_at(self, sizes: Sizes) -> Counter[str]:

@@ -17,13 +17,13 @@ from ansorlite.ir.extents import specialize
 from ansorlite.ir.graph import Program
 from ansorlite.measure.reference import StepHook, evaluate
 from ansorlite.measure.samples import MASK_VALUES
+from ansorlite.runtime.sizes import sizes_for
 from ansorlite.runtime.tensors import (
     Array,
     computed_part,
     concrete,
     from_numpy,
     nearest_tf32,
-    sizes_for,
     to_numpy,
     torch_type,
 )

@@ -19,14 +19,8 @@ from ansorlite.runtime.files import replacing
 from ansorlite.runtime.index_faults import IndexFaults
 from ansorlite.runtime.machine import Machine
 from ansorlite.runtime.shortage import memory_for
-from ansorlite.runtime.tensors import (
-    computed_part,
-    concrete,
-    pack_weight,
-    ready,
-    symbol_sizes,
-    torch_type,
-)
+from ansorlite.runtime.sizes import symbol_sizes
+from ansorlite.runtime.tensors import computed_part, concrete, pack_weight, ready, torch_type
 
 if TYPE_CHECKING:
     from ansorlite.inspection.report import Trial

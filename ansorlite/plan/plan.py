@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -12,8 +12,9 @@ import numpy as np
 from ansorlite.ir import dtypes
 from ansorlite.ir.definition import Definition
 from ansorlite.ir.extents import Bucket, Sizes, bucket_at, highest_sizes, own_sizes, specialize
-from ansorlite.ir.graph import Buffer, symbols_of
+from ansorlite.ir.graph import Buffer, Cache, symbols_of
 from ansorlite.ir.index import Symbol, highest, product
+from ansorlite.ir.size_rules import NO_RULES, SizeRules
 from ansorlite.plan.arena import Block, assign_offsets
 from ansorlite.plan.graph_branches import Slot, assign
 from ansorlite.plan.kernel import KernelSpec
@@ -68,6 +69,9 @@ class Plan:
     launches: tuple[Launch, ...]
     #: The most graph branches that run side by side, in a plan without symbols or libraries.
     tracks: int = 1
+    #: By the buffer that holds each.
+    caches: Mapping[str, Cache] = field(default_factory=dict)
+    size_rules: SizeRules = NO_RULES
 
     @property
     def calls_libraries(self) -> bool:
@@ -75,8 +79,8 @@ class Plan:
 
     @cached_property
     def symbols(self) -> tuple[Symbol, ...]:
-        """The dimensions of its inputs that have a range."""
-        return symbols_of(self.buffers[buffer] for buffer in self.inputs.values())
+        """The dimensions of its inputs that have a range, and the values read from its inputs."""
+        return symbols_of((self.buffers[x] for x in self.inputs.values()), self.size_rules)
 
     def at(self, sizes: Sizes | None = None) -> Plan:
         """The launches that run at these sizes, or else the highest, on buffers of those sizes."""
@@ -88,6 +92,7 @@ class Plan:
             self,
             buffers={name: buffer.at(sizes) for name, buffer in self.buffers.items()},
             launches=tuple(replace(x, bucket=bucket_at(x.bucket, sizes)) for x in running),
+            size_rules=NO_RULES,
         )
 
     @cached_property
@@ -110,7 +115,7 @@ class Plan:
             for name in launch.outputs:
                 first[name] = min(first.get(name, time), slot.ended)
             last |= dict.fromkeys(launch.inputs + launch.outputs, time)
-        for name in self.outputs.values():
+        for name in (*self.outputs.values(), *self.caches):
             first.pop(name, None)
         return assign_offsets(
             {n: Block(capacity(self.buffers[n]), first[n], last[n]) for n in first}

@@ -15,7 +15,8 @@ import safetensors.numpy
 from ansorlite.errors import Error
 from ansorlite.ir import dtypes, serial
 from ansorlite.ir.definition import Definition
-from ansorlite.ir.graph import Buffer
+from ansorlite.ir.graph import Buffer, Cache
+from ansorlite.ir.size_rules import SizeRules
 from ansorlite.plan.graph_branches import checked_tracks
 from ansorlite.plan.kernel import Argument, Binary, KernelSpec, Packing, TmaDescriptor
 from ansorlite.plan.launching import LaunchFlags
@@ -137,6 +138,8 @@ def _manifest(package: Package) -> dict[str, Any]:
         "binaries": {digest: describe(binary) for digest, binary in package.binaries.items()},
         "steps": [_step_to_json(step) for step in plan.launches],
         "tracks": plan.tracks,
+        "caches": {name: asdict(cache) for name, cache in plan.caches.items()},
+        "size_rules": plan.size_rules.to_json(),
     }
 
 
@@ -210,6 +213,9 @@ def _package(manifest: dict[str, Any], archive: zipfile.ZipFile, folder: str) ->
     steps = tuple(map(step, manifest["steps"]))
     target, ends = Target(**manifest["target"]), (manifest["inputs"], manifest["outputs"])
     plan = Plan(target, *ends, buffers, constants, steps, checked_tracks(manifest.get("tracks", 1)))
+    if "caches" in manifest:
+        caches = {name: Cache(**ends) for name, ends in manifest["caches"].items()}
+        plan = replace(plan, caches=caches, size_rules=SizeRules.from_json(manifest["size_rules"]))
     used = (name for x in plan.launches for name in x.inputs + x.outputs)
     if unknown := {*plan.inputs.values(), *plan.outputs.values(), *used} - buffers.keys():
         raise Error(f"it has no buffer named {unknown.pop()!r}")

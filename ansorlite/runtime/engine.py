@@ -16,7 +16,8 @@ from ansorlite.runtime.calling import check_target
 from ansorlite.runtime.device import CallerTensor, Work
 from ansorlite.runtime.index_faults import IndexFaults
 from ansorlite.runtime.memory import Memory, Workspace
-from ansorlite.runtime.tensors import concrete, is_plain, is_ready, symbol_sizes, torch_type
+from ansorlite.runtime.sizes import symbol_sizes
+from ansorlite.runtime.tensors import concrete, is_plain, is_ready, torch_type
 from ansorlite.runtime.weights import Weights
 
 _SHAPES_KEPT = 64

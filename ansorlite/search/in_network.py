@@ -21,7 +21,8 @@ from ansorlite.ir.graph import Program
 from ansorlite.measure.pool import Failure, Job, SetUp
 from ansorlite.plan.graph_branches import MOST_TRACKS
 from ansorlite.plan.plan import Plan
-from ansorlite.runtime.tensors import Array, sizes_for
+from ansorlite.runtime.sizes import sizes_for
+from ansorlite.runtime.tensors import Array
 from ansorlite.search.tuner import Tuner
 from ansorlite.sketches.space import Candidate
 from ansorlite.tasks.task import Task

@@ -25,7 +25,6 @@ from ansorlite.ir.index import (
 )
 from ansorlite.ir.node import Node, walk
 from ansorlite.ir.tensor import Tensor
-from ansorlite.plan.kernel import Argument
 from ansorlite.sketches.blocks import (
     Lane,
     Read,
@@ -33,6 +32,7 @@ from ansorlite.sketches.blocks import (
     lanes_of,
 )
 from ansorlite.sketches.lowering import Lowered, lane_of
+from ansorlite.sketches.printer.parameters import Parameters
 from ansorlite.sketches.printer.scopes import Scopes, Value
 
 
@@ -48,7 +48,6 @@ class AddressPrinter:
         self.uses = Counter(part for node in self.nodes for part in node.parts)
         self.uses.update(write.value for write in self.writes)
         self.scratch = [write.place.tensor for write in lowered.partials]
-        self.arguments: dict[Any, Argument] = {}
         self.tile_numbers = dict(lowered.grid.values())
         self.tile_of = {lane_of(tile): number for tile, (number, _) in lowered.grid.items()}
         reach = (
@@ -57,6 +56,7 @@ class AddressPrinter:
             if isinstance(node, Index)
         )
         self.index_type = "int64" if max(reach, default=0) >= 2**31 else "int32"
+        self.parameters = Parameters(self.nest, self.scopes, self.index_type)
 
     def value(self, node: Expr) -> Value:
         """Indices and masks may be made from values."""
@@ -80,27 +80,12 @@ class AddressPrinter:
         text = f"tl.broadcast_to({value.over(lanes).text}, {shape_of(lanes)})"
         return Value(text, lanes, value.dtype)
 
-    # Parameters.
-
-    def _slot(self, tensor: Tensor) -> int:
-        definition = self.nest.definition
-        return [t.name for t in definition.inputs + definition.outputs].index(tensor.name)
-
     def _pointer(self, tensor: Tensor) -> str:
-        if tensor in self.scratch:
-            self.arguments["partials"] = Argument("partials_ptr", "partials", "float32")
-            before = sum(t.size for t in self.scratch[: self.scratch.index(tensor)])
-            return f"partials_ptr + {self.index(before).tight}" if before else "partials_ptr"
-        argument = Argument(f"{tensor.name}_ptr", "tensor", tensor.dtype, self._slot(tensor))
-        return self.arguments.setdefault(tensor.name, argument).name
-
-    def _descriptor(self, transfer: TmaCopy) -> str:
-        tensor, key = transfer.tensor, (transfer.tensor.name, transfer.window)
-        if key not in self.arguments:
-            name = self.scopes.name(f"{tensor.name}_blocks")
-            slot = self._slot(tensor)
-            self.arguments[key] = Argument(name, "tensor", tensor.dtype, slot, transfer.window)
-        return self.arguments[key].name
+        if tensor not in self.scratch:
+            return self.parameters.pointer(tensor)
+        start = self.parameters.scratch("partials", "float32")
+        before = sum(t.size for t in self.scratch[: self.scratch.index(tensor)])
+        return f"{start} + {self.index(before).tight}" if before else start
 
     # Indices.
 
@@ -156,10 +141,8 @@ class AddressPrinter:
             case Axis(name):
                 dimension = (self.lowered.program, self.lowered.part).index(atom)
                 return assign(name, self._widened_index(f"tl.program_id({dimension})"))
-            case Symbol(name):
-                slot = self.nest.definition.symbols.index(atom)
-                self.arguments[atom] = Argument(f"size_{name}", "size", self.index_type, slot)
-                return Value(f"size_{name}")
+            case Symbol():
+                return Value(self.parameters.size(atom))
             case Product(factors):
                 lanes = lanes_of(atom)
                 texts = (self.index(factor.index).over(lanes).tight for factor in factors)

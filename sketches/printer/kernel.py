@@ -8,12 +8,13 @@ import textwrap
 from ansorlite.ir import dtypes
 from ansorlite.ir.expr import TRUE
 from ansorlite.ir.index import (
+    bounds,
     highest,
     product,
 )
 from ansorlite.ir.node import Node, walk
 from ansorlite.ir.tensor import Tensor
-from ansorlite.plan.kernel import ENTRY, Argument, KernelSpec
+from ansorlite.plan.kernel import ENTRY, KernelSpec
 from ansorlite.sketches.blocks import (
     Across,
     Dot,
@@ -47,6 +48,9 @@ class _Printer(ValuePrinter):
 
     def kernel(self) -> KernelSpec:
         nest, definition = self.nest, self.nest.definition
+        if not isinstance(tiles := self.grid[0], int):
+            count = self.index(tiles).text
+            self.scopes.lines.extend(self.parameters.exit_past(count, bounds(tiles)[0] < 1))
         self._prologue()
         if nest.persistent:
             self._tiles_in_turn()
@@ -58,11 +62,11 @@ class _Printer(ValuePrinter):
                 self._gather_parts()
             self._store_results()
         tensors = definition.inputs + definition.outputs
-        arguments = sorted(self.arguments.values(), key=lambda a: (a.role != "tensor", a.slot))
+        arguments = self.parameters.arguments
         partial_bytes = sum(4 * highest(product(t.shape[1:])) for t in self.scratch)
         return KernelSpec(
             self._source([argument.name for argument in arguments]),
-            tuple(arguments),
+            arguments,
             self.grid,
             nest.warps,
             nest.stages,
@@ -72,7 +76,8 @@ class _Printer(ValuePrinter):
         )
 
     def _source(self, parameters: list[str]) -> str:
-        body = textwrap.indent("\n".join(self.scopes.lines or ["pass"]), "    ")
+        lines = self.parameters.opening() + self.scopes.lines
+        body = textwrap.indent("\n".join(lines or ["pass"]), "    ")
         comment = self.nest.definition.header
         comment += [
             f"{name} is packed as {list(packing.shape)}, with strides {list(packing.strides)}."
@@ -156,8 +161,8 @@ class _Printer(ValuePrinter):
     def _gather_parts(self) -> None:
         for write in self.lowered.partials:
             self._store(write)
-        self.arguments["arrivals"] = Argument("arrivals_ptr", "arrivals", "int32")
-        counter = f"arrivals_ptr + {self.index(self.lowered.program.index).text}"
+        arrivals = self.parameters.scratch("arrivals", "int32")
+        counter = f"{arrivals} + {self.index(self.lowered.program.index).text}"
         self.scopes.lines.extend(
             [
                 "tl.debug_barrier()",
@@ -193,7 +198,7 @@ class _Printer(ValuePrinter):
             value = Value(f"round_to_tf32({whole.text})", lanes, stored)
         if isinstance(place, TmaCopy):
             block = self._filling(value, lanes).tight + ".T" * (place.lanes != lanes)
-            line = f"{self._descriptor(place)}.store({self._corner(place)}, {block})"
+            line = f"{self.parameters.descriptor(place)}.store({self._corner(place)}, {block})"
         else:
             mask = "" if place.mask is TRUE else f", mask={self._mask(place.mask, lanes)}"
             line = f"tl.store({self._address(place, lanes)}, {value.over(lanes).text}{mask})"

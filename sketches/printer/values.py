@@ -9,7 +9,6 @@ from ansorlite.ir.expr import TRUE, Apply, Const, Expr, NotNegative, Position
 from ansorlite.ir.formula import INFIX, inequality
 from ansorlite.ir.node import Node, walk
 from ansorlite.ir.structure import is_step
-from ansorlite.plan.kernel import Argument
 from ansorlite.sketches.blocks import (
     Across,
     Carried,
@@ -89,7 +88,7 @@ class ValuePrinter(AddressPrinter):
                 loaded = Value(f"tl.load({', '.join(options)})", lanes, stored)
                 return self._convert(loaded, tensor.dtype)
             case TmaCopy():
-                text = f"{self._descriptor(node)}.load({self._corner(node)})"
+                text = f"{self.parameters.descriptor(node)}.load({self._corner(node)})"
                 return Value(text + ".T" * (node.lanes != lanes), lanes, node.dtype)
             case Apply():
                 return self._apply(node, lanes)
@@ -148,12 +147,12 @@ class ValuePrinter(AddressPrinter):
     def _report(self, node: Reported, lanes: tuple[Lane, ...]) -> Value:
         """Nothing is stored unless an index is outside its table."""
         count = 1 + max(each.number for each in self.nodes if isinstance(each, Reported))
-        self.arguments["faults"] = Argument("faults_ptr", "faults", "int32", count)
+        flags = self.parameters.scratch("faults", "int32", count)
         holds = self.scopes.assign("in_table", self._filling(self.value(node.condition), lanes))
         mask = f"~{holds.text}"
         if node.live is not TRUE:
             mask += f" & ({self._mask(node.live, lanes)})"
-        flag = self._filling(Value(f"faults_ptr + {node.number}"), lanes)
+        flag = self._filling(Value(f"{flags} + {node.number}"), lanes)
         self.scopes.lines.append(f"tl.store({flag.text}, 1, mask={mask})")
         return holds
 

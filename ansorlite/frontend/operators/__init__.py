@@ -2,6 +2,7 @@
 
 from ansorlite.frontend.operators import (  # noqa: F401
     arithmetic,
+    caches,
     control,
     fused,
     grouped_query,

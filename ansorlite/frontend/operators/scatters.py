@@ -10,13 +10,13 @@ import numpy as np
 from ansorlite.errors import Error
 from ansorlite.frontend.folding import integers, is_known, value_of
 from ansorlite.frontend.operators.indexing import check_known
-from ansorlite.frontend.operators.shapes import at_or, move_dim, static, with_index
+from ansorlite.frontend.operators.shapes import at_or, move_dim, static
 from ansorlite.frontend.passes import count_up_to, scan_by_doubling, sorting_order
 from ansorlite.frontend.registry import lowers
 from ansorlite.ir import dtypes
 from ansorlite.ir.checks import bounds_check
 from ansorlite.ir.define import equal, where
-from ansorlite.ir.expr import Expr, all_of, apply, cast, const, inside, position
+from ansorlite.ir.expr import Expr, all_of, apply, cast, const, inside
 from ansorlite.ir.index import Ix, strides
 from ansorlite.ir.tensor import Tensor, compute, constant, materialize
 
@@ -134,35 +134,6 @@ def scatter_elements(
         data.reshape([rows, places, 1]), targets.reshape([rows, count]), spread, reduction
     )
     return move_dim(y.reshape(data.shape), -1, axis)
-
-
-@lowers("TensorScatter", since=24)
-def write_into_cache(
-    cache: Tensor,
-    update: Tensor,
-    starts: Tensor | None = None,
-    *,
-    axis: int = -2,
-    mode: str = "linear",
-) -> Tensor:
-    dim, wraps = cache.dim(axis), {"linear": False, "circular": True}[mode]
-    room, length = static(cache)[dim], static(update)[dim]
-    if (
-        dim == 0
-        or length > room
-        or with_index(cache.shape, dim, 0) != with_index(update.shape, dim, 0)
-    ):
-        raise Error(f"{update!r} does not fit {cache!r} along axis {axis}")
-
-    def element(*i: Ix) -> Expr:
-        step = position(i[dim]) - (0 if starts is None else starts[i[0]])
-        step = apply("rem", apply("rem", step, room) + room, room) if wraps else step
-        is_new = (step >= 0) & (step < length)
-        if starts is not None and not wraps:
-            is_new &= bounds_check((starts[i[0]] >= 0) & (starts[i[0]] <= room - length))
-        return apply("where", is_new, update[with_index(i, dim, step)], cache[i])
-
-    return compute(cache.shape, element) if update.size else cache
 
 
 @lowers("MaxUnpool", since=9)
