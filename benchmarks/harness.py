@@ -78,6 +78,9 @@ class Results:
     def lacking(self, field: str) -> list[str]:
         return [name for name in self._wanted if field not in self._rows.get(name, {})]
 
+    def row(self, name: str) -> Row:
+        return dict(self._rows.get(name, {}))
+
     def add(self, name: str, fields: Row) -> None:
         self._rows[name] = self._rows.get(name, {}) | fields | self._setting
         self._rows = {n: self._rows[n] for n in [*self._names, *self._rows] if n in self._rows}

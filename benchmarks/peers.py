@@ -39,11 +39,8 @@ def eager(example: networks.Example) -> partial[torch.Tensor]:
     return partial(module.half().to(**layout).cuda(), *inputs)
 
 
-def max_autotune(
-    plain: partial[torch.Tensor], turn: Callable[[], AbstractContextManager[None]]
-) -> partial[torch.Tensor]:
-    """Compile with freezing. Inductor times each of its candidates during a `turn`."""
-    from torch._inductor import config
+def benchmark_in_turns(turn: Callable[[], AbstractContextManager[None]]) -> None:
+    """From now on, Inductor times each of its candidates during a `turn`."""
     from torch._inductor.runtime.benchmarking import benchmarker
 
     timed = benchmarker.benchmark_gpu
@@ -53,7 +50,17 @@ def max_autotune(
         with turn():
             return timed(candidate, *arguments, **options)
 
-    config.freezing, benchmarker.benchmark_gpu = True, in_turn
+    benchmarker.benchmark_gpu = in_turn
+
+
+def max_autotune(
+    plain: partial[torch.Tensor], turn: Callable[[], AbstractContextManager[None]]
+) -> partial[torch.Tensor]:
+    """Compile with freezing."""
+    from torch._inductor import config
+
+    config.freezing = True
+    benchmark_in_turns(turn)
     module = torch.compile(copy.deepcopy(plain.func), mode="max-autotune-no-cudagraphs")
     module(*plain.args)
     return partial(module, *plain.args)
