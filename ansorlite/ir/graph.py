@@ -125,6 +125,16 @@ class Program:
         """The dimensions of its inputs that have a range, and the values read from its inputs."""
         return symbols_of((self.buffers[x] for x in self.inputs.values()), self.size_rules)
 
+    @cached_property
+    def highest_sizes(self) -> dict[str, int]:
+        """The highest sizes that its guards allow."""
+        return self.size_rules.highest(self.symbols)
+
+    @cached_property
+    def probes(self) -> list[dict[str, int]]:
+        """Sizes that its guards allow, spread over the ranges and over every branch."""
+        return self.size_rules.probes(self.symbols)
+
     def at(self, sizes: Sizes) -> Program:
         """The calls that run at these sizes, on buffers of those sizes."""
         if not self.symbols:

@@ -6,13 +6,13 @@ operand of a `Div` or `Mod` is never negative, so a language that truncates comp
 
 from __future__ import annotations
 
+import itertools
 import math
 import operator
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache, reduce
-from itertools import accumulate
 from typing import Any, TypeAlias
 
 from ansorlite.errors import Error
@@ -22,6 +22,7 @@ Bounds = tuple[int, int]
 
 #: The most `written_steps` in the indices of one read. A longer chain is cut by storing a result.
 MAX_INDEX_STEPS = 32
+_MOST_CORNER_ATOMS = 6
 
 
 class Atom(Node):
@@ -141,7 +142,7 @@ class Index(Node):
         for atom, coefficient in self.terms:
             least, most = atom.bounds if coefficient > 0 else atom.bounds[::-1]
             low, high = low + least * coefficient, high + most * coefficient
-        return low, high
+        return _bounds_at_corners(self) or (low, high)
 
     def rebuild(self, visit: Visit) -> Any:
         scaled = ((_as_index(visit(atom)), coefficient) for atom, coefficient in self.terms)
@@ -214,6 +215,28 @@ Ix: TypeAlias = "int | Index"
 Shape: TypeAlias = "tuple[Ix, ...]"
 
 
+def _bounds_at_corners(index: Index) -> Bounds | None:
+    """Tight bounds of `(h - 2) * (w - 2)` and its like, whose terms pull in opposite directions.
+
+    What is linear in each atom has its extremes where every atom is at an end of its range.
+    """
+    products = [atom.factors for atom, _ in index.terms if isinstance(atom, Product)]
+    if not products or len({c > 0 for _, c in index.terms}) == 1:
+        return None
+    shared = list(dict.fromkeys(factor for factors in products for factor in factors))
+    is_linear = all(len(set(factors)) == len(factors) for factors in products)
+    if not is_linear or len(shared) > _MOST_CORNER_ATOMS or all(atom.free for atom in shared):
+        return None
+    alone = [(a, c) for a, c in index.terms if not isinstance(a, Product) and a not in shared]
+    tied = [(_factors(a), c) for a, c in index.terms if isinstance(a, Product) or a in shared]
+    values = []
+    for corner in itertools.product(*(atom.bounds for atom in shared)):
+        at = dict(zip(shared, corner, strict=True))
+        values.append(sum(c * math.prod(map(at.__getitem__, factors)) for factors, c in tied))
+    low, high = bounds(affine(dict(alone), index.offset))
+    return low + min(values), high + max(values)
+
+
 def _on_values(op: str, *operands: Any) -> Any:
     """What is not index arithmetic makes an expression."""
     from ansorlite.ir.expr import apply
@@ -268,8 +291,41 @@ def ceil_div(a: Ix, b: int) -> Ix:
     return (a + (b - 1)) // b
 
 
+def indicator(index: Ix) -> Ix:
+    """1 where `index >= 0`, and 0 elsewhere."""
+    low, high = bounds(index)
+    if low >= 0 or high < 0:
+        return int(low >= 0)
+    period = max(high + 1, -low)
+    return (index + period) // period
+
+
+def larger_of(a: Ix, b: Ix) -> Ix:
+    """The larger of two sizes, as a size, even if which one that is depends on their symbols."""
+    low, high = bounds(a - b)
+    if low >= 0 or high <= 0:
+        return a if low >= 0 else b
+    ends = map(max, bounds(a), bounds(b))
+    return with_bounds(b + (a - b) * indicator(a - b), *ends)
+
+
+def smaller_of(a: Ix, b: Ix) -> Ix:
+    low, high = bounds(a - b)
+    if low >= 0 or high <= 0:
+        return b if low >= 0 else a
+    ends = map(min, bounds(a), bounds(b))
+    return with_bounds(a - (a - b) * indicator(a - b), *ends)
+
+
+def with_bounds(index: Ix, low: int, high: int) -> Ix:
+    """An index that is known to lie in a range, written so that its bounds show it."""
+    if isinstance(index, int) or (low <= index.bounds[0] and index.bounds[1] <= high):
+        return index
+    return (index - low) % (high - low + 1) + low
+
+
 def strides(shape: Sequence[Ix]) -> Shape:
-    steps = accumulate(reversed(shape), operator.mul, initial=1)
+    steps = itertools.accumulate(reversed(shape), operator.mul, initial=1)
     return tuple(steps)[-2::-1] if shape else ()
 
 
@@ -295,6 +351,19 @@ def evaluate(index: Ix, sizes: Mapping[str, int]) -> int:
         return index
     visit = rewriter(lambda node, _: sizes[node.name] if isinstance(node, Symbol) else None)
     return int(visit(index))
+
+
+def with_symbols(index: Ix, values: Mapping[Symbol, Ix]) -> Ix:
+    """An index with other values for some of its symbols. A divisor is kept above 0."""
+
+    def rule(node: Any, visit: Visit) -> Any:
+        if isinstance(node, Div | Mod) and isinstance(node.divisor, Index):
+            operand, divisor = visit(node.operand), larger_of(visit(node.divisor), 1)
+            return operand // divisor if isinstance(node, Div) else operand % divisor
+        return values.get(node)
+
+    result: Ix = rewriter(rule)(index)
+    return result
 
 
 def on_arrays(node: Node, visit: Visit) -> Any:

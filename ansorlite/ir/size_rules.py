@@ -2,11 +2,21 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from ansorlite.ir import serial
-from ansorlite.ir.index import Ix, Symbol
+import numpy as np
+
+from ansorlite.ir import extents, serial
+from ansorlite.ir.extents import Sizes
+from ansorlite.ir.index import Ix, Symbol, evaluate, symbols_in
+from ansorlite.ir.size_tables import tabulate
+
+_POWERS = 2 ** np.arange(8, 41)
+#: The changes to one size that the search for valid sizes tries, the smallest first.
+_MOVES = np.outer(np.concatenate([np.arange(1, 256), _POWERS]), [-1, 1]).ravel()
+_MOST_MOVES = 64
 
 
 @dataclass(frozen=True)
@@ -15,16 +25,81 @@ class SizeRules:
     guards: tuple[Ix, ...] = ()
     #: Symbols that are no dimension, each with the name of the input whose one element it is.
     readings: tuple[tuple[Symbol, str], ...] = ()
+    #: For each branch, what is 0 or more where it is taken. Its calls' buckets say the same.
+    branches: tuple[tuple[Ix, ...], ...] = ()
+
+    def allows(self, sizes: Sizes) -> bool:
+        return all(evaluate(guard, sizes) >= 0 for guard in self.guards)
+
+    def nearest(self, symbols: Sequence[Symbol], sizes: Sizes) -> dict[str, int] | None:
+        """These sizes if the guards allow them, or else some nearby that they do."""
+        if self.allows(sizes):
+            return dict(sizes)
+        found = self.on_each_branch(symbols, sizes)
+        return min(found, key=lambda other: _distance(sizes, other), default=None)
+
+    def on_each_branch(self, symbols: Sequence[Symbol], sizes: Sizes) -> list[dict[str, int]]:
+        """For each branch, sizes near these at which it is taken."""
+        found = (satisfy((*self.guards, *own), symbols, sizes) for own in self.branches or [()])
+        return [each for each in found if each is not None]
+
+    def highest(self, symbols: Sequence[Symbol]) -> dict[str, int]:
+        """The highest sizes that the guards allow."""
+        top = extents.highest_sizes(symbols)
+        return self.nearest(symbols, top) or top
+
+    def probes(self, symbols: Sequence[Symbol]) -> list[dict[str, int]]:
+        """Allowed sizes that are spread over the ranges and every branch, the highest first."""
+        read = {symbol.name: symbol.high for symbol, _ in self.readings if symbol.high == 1}
+        spread = extents.probes([symbol for symbol in symbols if symbol.name not in read])
+        found = [self.highest(symbols)]
+        for sizes in spread:
+            found += self.on_each_branch(symbols, {s.name: (sizes | read)[s.name] for s in symbols})
+        return list({tuple(sizes.items()): sizes for sizes in found}.values())
+
+    def with_readings(self, inputs: Mapping[str, Any], sizes: Sizes) -> dict[str, Any]:
+        """These arrays, changed so that each reading finds its value in `sizes`."""
+        read = {name: np.full_like(inputs[name], sizes[s.name]) for s, name in self.readings}
+        return {**inputs, **read}
 
     def to_json(self) -> dict[str, Any]:
         symbols = tuple(symbol for symbol, _ in self.readings)
         inputs = [name for _, name in self.readings]
-        return {"table": serial.encode([], self.guards, symbols), "inputs": inputs}
+        return {"table": serial.encode([], self.guards, symbols, self.branches), "inputs": inputs}
 
     @staticmethod
     def from_json(data: dict[str, Any]) -> SizeRules:
-        guards, symbols = serial.decode(data["table"])
-        return SizeRules(guards, tuple(zip(symbols, map(str, data["inputs"]), strict=True)))
+        guards, symbols, branches = serial.decode(data["table"])
+        readings = tuple(zip(symbols, map(str, data["inputs"]), strict=True))
+        return SizeRules(guards, readings, branches)
 
 
 NO_RULES = SizeRules()
+
+
+def satisfy(
+    conditions: Sequence[Ix], symbols: Sequence[Symbol], start: Sizes
+) -> dict[str, int] | None:
+    """Sizes near `start` at which no condition is negative, found by changing one at a time."""
+    sizes, used = dict(start), {symbol.name for symbol in symbols_in(*conditions)}
+
+    def shortfall(at: Mapping[str, Any]) -> Any:
+        return sum(np.maximum(-tabulate(condition, at), 0) for condition in conditions)
+
+    for _ in range(_MOST_MOVES):
+        if not (left := shortfall(sizes)):
+            return sizes
+        moves = []
+        for symbol in (symbol for symbol in symbols if symbol.name in used):
+            values = np.clip(sizes[symbol.name] + _MOVES, symbol.low, symbol.high)
+            missing = shortfall(sizes | {symbol.name: values})
+            moved = sizes | {symbol.name: int(values[missing.argmin()])}
+            moves.append((missing.min(), _distance(start, moved), moved))
+        if not moves or (best := min(moves, key=lambda move: move[:2]))[0] >= left:
+            break
+        sizes = best[2]
+    return None
+
+
+def _distance(a: Sizes, b: Sizes) -> float:
+    return sum(abs(a[name] - b[name]) / (a[name] + 1) for name in a)

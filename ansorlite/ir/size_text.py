@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import Any
 
-from ansorlite.ir.index import Index, Product, Symbol, symbols_in
+from ansorlite.ir.index import Index, Ix, Mod, Product, Symbol, affine, lone_atom, symbols_in, terms
 
 
 def dimension_names(*roots: Any) -> str:
@@ -22,6 +22,20 @@ def size_text(size: Any) -> str:
 
 def shape_text(shape: Iterable[Any]) -> str:
     return f"[{', '.join(size_text(x) if isinstance(x, Index) else repr(x) for x in shape)}]"
+
+
+def condition_text(index: Ix) -> str | None:
+    """`index >= 0` as a demand on dimensions, if it is a simple one."""
+    if isinstance(index, int):
+        return None
+    if isinstance(rest := lone_atom(-index), Mod) and _is_simple(rest.operand):
+        return f"{rest.operand} to be a multiple of {size_text(rest.divisor)}"
+    if not all(isinstance(atom, Symbol) for atom in terms(index)):
+        return None
+    more = affine({atom: c for atom, c in index.terms if c > 0}, index.offset)
+    if isinstance(less := more - index, int):
+        return f"{more - index.offset} to be at least {-index.offset}"
+    return f"{less} to be at most {more}"
 
 
 def _is_simple(size: Index) -> bool:

@@ -7,7 +7,9 @@ from typing import Any
 
 from ansorlite.errors import Error
 from ansorlite.ir.graph import Program
-from ansorlite.ir.index import Shape, Symbol, lone_atom
+from ansorlite.ir.index import Shape, Symbol, evaluate, lone_atom, symbols_in
+from ansorlite.ir.size_rules import SizeRules
+from ansorlite.ir.size_text import condition_text
 from ansorlite.plan.plan import Plan
 from ansorlite.runtime.tensors import concrete
 
@@ -44,6 +46,32 @@ def _misshapen(name: str, shape: Shape, given: Sequence[int], sizes: Mapping[str
 
 
 def sizes_for(network: Program | Plan, inputs: Mapping[str, Any]) -> dict[str, int]:
-    """The size of each of a network's symbols, for these arrays."""
+    """The size of each of a network's symbols for these arrays, if the network takes them.
+
+    Reading an input that lies on a GPU waits for it.
+    """
     declared = {name: network.buffers[buffer].shape for name, buffer in network.inputs.items()}
-    return symbol_sizes(declared, {name: inputs[name].shape for name in declared})
+    sizes = symbol_sizes(declared, {name: inputs[name].shape for name in declared})
+    for symbol, name in network.size_rules.readings:
+        value = sizes[symbol.name] = int(inputs[name].item())
+        if not symbol.low <= value <= symbol.high:
+            raise Error(f"{name!r} is {value}, outside its range of {symbol.low} to {symbol.high}")
+    check_guards(network.size_rules, network.symbols, sizes)
+    return sizes
+
+
+def check_guards(rules: SizeRules, symbols: Sequence[Symbol], sizes: Mapping[str, int]) -> None:
+    """Refuse sizes that lie in range, but that the file itself cannot take."""
+    if not (broken := [guard for guard in rules.guards if evaluate(guard, sizes) < 0]):
+        return
+    nearest = rules.nearest(symbols, sizes)
+    blamed = {symbol.name for symbol in symbols_in(*broken)}
+    names = [n for n in sizes if n in blamed or (nearest and nearest[n] != sizes[n])]
+
+    def listed(values: Mapping[str, int]) -> str:
+        return ", ".join(f"{name} = {values[name]}" for name in names)
+
+    message = f"the network cannot take {listed(sizes)}"
+    if demands := list(dict.fromkeys(filter(None, map(condition_text, broken)))):
+        message += f", since it needs {' and '.join(demands)}"
+    raise Error(message + (f"; the nearest that it takes is {listed(nearest)}" if nearest else ""))
