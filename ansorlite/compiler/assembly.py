@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import warnings
-from collections.abc import Callable, Container, Mapping
+from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import replace
 
 from ansorlite.compiler.database import Choice, Database, fused_calls
@@ -26,6 +26,11 @@ from ansorlite.sketches.rounding import Rounding, roundings_of
 from ansorlite.sketches.space import Candidate, Space
 
 _RUNNERS_UP = 6
+#: Updating this many nodes of a graph takes the host as long as writing the table of addresses.
+_FEW_NODES = 3
+
+#: How a kernel is printed for one call: its tf32 rounding, and the tensors that move.
+Variant = tuple[Rounding, frozenset[str]]
 
 
 def plan_of(program: Program, target: Target, choice: Choice) -> Plan:
@@ -35,10 +40,10 @@ def plan_of(program: Program, target: Target, choice: Choice) -> Plan:
         nodes = dict.fromkeys(calls.pop(fusion.producer).nodes + calls[number].nodes)
         calls[number] = replace(fusion.call, nodes=tuple(nodes))
     libraries = {place for place, n in enumerate(calls) if choice.candidates[n].schedule.is_library}
-    roundings = roundings_of(list(calls.values()), set(program.outputs.values()), libraries)
+    variants = _variants(program, list(calls.values()), libraries)
     launches = (
-        _launch(call, choice.candidates[n].for_call(rounding), choice.flags[n])
-        for (n, call), rounding in zip(calls.items(), roundings, strict=True)
+        _launch(call, choice.candidates[n].for_call(*variant), choice.flags[n])
+        for (n, call), variant in zip(calls.items(), variants, strict=True)
     )
     ends = program.inputs, program.outputs
     plan = Plan(target, *ends, program.buffers, program.constants, tuple(launches), choice.tracks)
@@ -51,18 +56,38 @@ def _launch(call: Call, candidate: Candidate, flags: LaunchFlags) -> Launch:
     return Launch(*kernel, *buffers, *names, call.bucket, flags, call.lookups)
 
 
-def _roundings(plan: Plan) -> list[Rounding]:
-    foreign = {n for n, x in enumerate(plan.launches) if x.spec.library}
-    return roundings_of(plan.launches, set(plan.outputs.values()), foreign)
+def _variants(
+    network: Program | Plan, calls: Sequence[Call] | Sequence[Launch], libraries: set[int]
+) -> list[Variant]:
+    """Kernels load the addresses of the caller's tensors, unless only a few kernels use those."""
+    ends = {*network.inputs.values(), *network.outputs.values()}
+
+    def moving(call: Call | Launch) -> frozenset[str]:
+        tensors = call.definition.inputs + call.definition.outputs
+        buffers = call.inputs + call.outputs
+        return frozenset(x.name for x, name in zip(tensors, buffers, strict=True) if name in ends)
+
+    indirect = list(map(moving, calls))
+    is_worth_it = any(call.bucket for call in calls) or sum(map(bool, indirect)) > _FEW_NODES
+    if libraries or not is_worth_it:
+        indirect = [frozenset()] * len(calls)
+    roundings = roundings_of(calls, set(network.outputs.values()), libraries)
+    return list(zip(roundings, indirect, strict=True))
+
+
+def _variants_in(plan: Plan) -> list[Variant]:
+    return _variants(
+        plan, plan.launches, {n for n, x in enumerate(plan.launches) if x.spec.library}
+    )
 
 
 def with_kernels(plan: Plan, change: Callable[[Launch], Candidate | None]) -> Plan:
-    def change_launch(launch: Launch, rounding: Rounding) -> Launch:
+    def change_launch(launch: Launch, variant: Variant) -> Launch:
         if (other := change(launch)) is None:
             return launch
-        return replace(launch, schedule=other.schedule, spec=other.for_call(rounding).spec)
+        return replace(launch, schedule=other.schedule, spec=other.for_call(*variant).spec)
 
-    return replace(plan, launches=tuple(map(change_launch, plan.launches, _roundings(plan))))
+    return replace(plan, launches=tuple(map(change_launch, plan.launches, _variants_in(plan))))
 
 
 def build_package(
@@ -104,9 +129,9 @@ def build_package(
             machine.device, definition, spec, binary, is_right=is_right, seconds=each
         )
 
-    def substitute(launch: Launch, rounding: Rounding, cause: str) -> Candidate:
+    def substitute(launch: Launch, variant: Variant, cause: str) -> Candidate:
         def works(candidate: Candidate) -> bool:
-            spec = candidate.for_call(rounding).spec
+            spec = candidate.for_call(*variant).spec
             return spec != launch.spec and not complaint(launch.definition, spec)
 
         problem = f"the kernel for {launch.label or 'the task'} cannot be used: {cause}"
@@ -119,9 +144,9 @@ def build_package(
         warnings.warn(f"{problem}; another schedule takes its place", stacklevel=3)
         return found
 
-    roundings = {x.spec.digest: r for x, r in zip(plan.launches, _roundings(plan), strict=True)}
+    variants = {x.spec.digest: v for x, v in zip(plan.launches, _variants_in(plan), strict=True)}
     substitutes = {
-        digest: substitute(launch, roundings[digest], cause)
+        digest: substitute(launch, variants[digest], cause)
         for digest, launch in distinct.items()
         if (cause := complaint(launch.definition, launch.spec))
     }

@@ -13,7 +13,7 @@ from ansorlite.compiler.assembly import build_package
 from ansorlite.errors import Error, WrongAnswer
 from ansorlite.inspection.exporting import read_exported
 from ansorlite.ir.definition import Definition
-from ansorlite.ir.extents import probes, sizes_to_check
+from ansorlite.ir.extents import sizes_to_check
 from ansorlite.measure.bench import Bench
 from ansorlite.measure.checking import HANG_SECONDS
 from ansorlite.measure.guard_bands import guarded_memory
@@ -115,7 +115,9 @@ def _check_and_time(
 def _check_in_network(old: Planned, new: Planned, launch: Launch) -> None:
     """Check an edited kernel inside the network, where it overlaps with others (PDL)."""
     plan = old.package.plan
-    samples = network_inputs(plan.at(next(filter(launch.runs_at, probes(plan.symbols)), None)))
+    rules = plan.size_rules
+    sizes = next(filter(launch.runs_at, rules.probes(plan.symbols)), rules.highest(plan.symbols))
+    samples = rules.with_readings(network_inputs(plan.at(sizes)), sizes)
     limit = 2 * tolerance_of(x.definition for x in plan.launches)
     if (error := relative_error(new.run_once(samples), old.run_once(samples))) > limit:
         raise WrongAnswer(f"it is right alone, but changes the network's outputs by {error:.2g}")

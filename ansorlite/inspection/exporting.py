@@ -57,7 +57,13 @@ def prepare(*inputs):
             values[name] = TensorDescriptor.from_tensor(matrix, list(BLOCKS[name]))
         elif values[name].dtype == torch.bool:
             values[name] = values[name].view(torch.uint8)
+    for name, (kept, dtype) in CELLS.items():  # The kernel loads these from memory.
+        number = sizes[kept] if kept in sizes else tensors[kept].data_ptr()
+        values[name] = torch.tensor([number], dtype=getattr(torch, dtype), device=device)
+    if CELLS and torch.device(device).type == "cuda":
+        torch.cuda.synchronize()
     arguments = [values[name] for name in PARAMETERS]
+    values["tensors"] = tensors  # Alive for as long as the launcher is.
     function = triton.jit(kernel.fn, do_not_specialize=list(sizes)) if sizes else kernel
     options = {"num_warps": NUM_WARPS, "num_stages": NUM_STAGES, "launch_pdl": OVERLAP}
 
@@ -128,6 +134,7 @@ def export_text(launch: Launch) -> str:
     parameters = ", ".join(f"size_{symbol.name}" for symbol in definition.symbols)
     windows = {a.name: a.window for a in spec.arguments if a.window}
     blocks = {name: window.block for name, window in windows.items()}
+    fits = _interface(launch, spec.arguments)
 
     def kinds(tensors: Any) -> str:
         each = (f"([{', '.join(map(_python, x.shape))}], torch.{x.dtype})" for x in tensors)
@@ -136,6 +143,11 @@ def export_text(launch: Launch) -> str:
     tables = {
         "PARAMETERS": [a.name for a in spec.arguments],
         "SLOTS": {a.name: a.slot for a in spec.arguments if a.role == "tensor"},
+        "CELLS": {
+            a.name: (a.slot, "int64") if a.role == "address" else (f"size_{a.symbol}", a.dtype)
+            for a in spec.arguments
+            if a.role in ("address", "stored_size")
+        },
         "MATRICES": {name: (window.rows, window.columns) for name, window in windows.items()},
         "PACKINGS": [p and (p.shape, p.strides, p.offset) for p in spec.packings],
         "TF32": [slot for slot, packing in enumerate(spec.packings) if packing and packing.tf32],
@@ -159,7 +171,7 @@ def export_text(launch: Launch) -> str:
         f"OVERLAP = {spec.overlapped}  # Whether it may start before the kernel ahead has ended.",
         f"PARTIAL_BYTES = {spec.partial_bytes}  # Scratch for each tile of a split reduction.",
         f"BLOCKS = {blocks}  # What each tensor descriptor moves at once.",
-        f"FITS = {_interface(launch)!r}  # Stands for the task and its parameters; leave it.\n",
+        f"FITS = {fits!r}  # Stands for the task and its parameters; leave it.\n",
         _LAUNCHER,
         "import torch",
         "from triton.tools.tensor_descriptor import TensorDescriptor\n",
@@ -186,12 +198,20 @@ def _grid(launch: Launch) -> str:
     return f"lambda {sizes}: " * (not isinstance(tiles, int)) + f"({_python(tiles)}, {parts})"
 
 
-def _interface(launch: Launch) -> str:
-    spec = launch.spec
-    taken = [
-        (a.name, a.slot, a.window and (a.window.rows, a.window.columns)) for a in spec.arguments
-    ]
-    text = frozen_text((launch.definition.key, taken, spec.packings))
+def _forms(arguments: tuple[Argument, ...]) -> list[tuple[Argument, ...]]:
+    """A kernel may take its sizes and addresses by value instead, at the cost of graph updates."""
+
+    def by_value(a: Argument) -> Argument:
+        if a.role == "address":
+            return replace(a, name=f"{a.name.removesuffix('_address')}_ptr", role="tensor")
+        return replace(a, name=f"size_{a.symbol}", role="size") if a.role == "stored_size" else a
+
+    return [tuple(map(by_value, arguments)), arguments]
+
+
+def _interface(launch: Launch, arguments: tuple[Argument, ...]) -> str:
+    taken = [(a.name, a.slot, a.window and (a.window.rows, a.window.columns)) for a in arguments]
+    text = frozen_text((launch.definition.key, taken, launch.spec.packings))
     return hashlib.sha256(text.encode()).hexdigest()[:20]
 
 
@@ -221,7 +241,8 @@ def read_exported(path: Path, launch: Launch) -> KernelSpec:
         raise Error(f"in {path}, {name} must be {wanted}")
 
     old = launch.spec
-    setting("FITS", lambda x: x == _interface(launch), "as exported from this kernel of the model")
+    forms = {_interface(launch, each): each for each in _forms(old.arguments)}
+    fits = setting("FITS", lambda x: x in forms, "as exported from this kernel of the model")
     grid = old.grid
     if "GRID" not in settings or ast.dump(settings["GRID"]) != _dump(_grid(launch)):
         grid = tuple(setting("GRID", _is_grid, "two positive integers, written out"))
@@ -233,7 +254,7 @@ def read_exported(path: Path, launch: Launch) -> KernelSpec:
     )
     spec = KernelSpec(
         source.rstrip() + "\n",
-        tuple(_with_block(argument, blocks) for argument in old.arguments),
+        tuple(_with_block(argument, blocks) for argument in forms[fits]),
         grid,
         setting(
             "NUM_WARPS",
@@ -246,7 +267,13 @@ def read_exported(path: Path, launch: Launch) -> KernelSpec:
         setting("OVERLAP", lambda x: type(x) is bool, "True or False"),
     )
     _check_function(path, tree, spec)
-    return spec
+    return spec if spec == old else replace(spec, arguments=tuple(map(_exact, spec.arguments)))
+
+
+def _exact(argument: Argument) -> Argument:
+    """An edit may rely on a descriptor that ends where its tensor does."""
+    window = argument.window
+    return replace(argument, window=window and replace(window, may_overrun=False))
 
 
 def _dump(expression: str) -> str:

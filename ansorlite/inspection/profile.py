@@ -30,8 +30,9 @@ from ansorlite.plan.records import spread_of
 from ansorlite.plan.target import Target
 from ansorlite.runtime import calling
 from ansorlite.runtime.archive import Package
-from ansorlite.runtime.device import grid_of
+from ansorlite.runtime.device import launched_tiles
 from ansorlite.runtime.executables import Engines, Planned
+from ansorlite.runtime.frame import current_value
 from ansorlite.runtime.machine import Machine
 from ansorlite.runtime.sizes import sizes_for
 from ansorlite.runtime.tensors import ready
@@ -178,11 +179,8 @@ def _profile(package: Package, machine: Machine, given: Mapping[str, torch.Tenso
     planned = Planned(package, machine)
     engine = Engines(machine.device).of(planned)
     tensors = {name: ready(x, machine.device.where) for name, x in given.items()}
-    out = engine.run(tensors, {})
-
-    def run() -> None:
-        engine.run(tensors, out)
-
+    tensors |= {f"{name} (output)": y for name, y in engine.run(tensors, {}).items()}  # Kept alive.
+    run = engine.replay()
     with torch.cuda.device(machine.device.where):
         repeats = max(min(round(_ROUND_US / time_us([run], 2)[0][-1]), 50), 5)
         return timed_profile(
@@ -217,8 +215,9 @@ def timed_profile(
     """`latencies_us` are of whole runs, and `trace` has the kernel events of others."""
     plan = package.plan
     looks = [
-        (*grid_of(x.spec, own_sizes(x.bucket, {}) or {}), package.binaries[x.spec.digest].threads)
+        (current_value(tiles), x.spec.grid[1], package.binaries[x.spec.digest].threads)
         for x in plan.launches
+        for tiles in [launched_tiles(x.spec, own_sizes(x.bucket, {}) or {})]
     ]
     runs = sorted(timeline.replays(trace, looks, plan.slots), key=lambda run: run.period)
     if not runs:

@@ -16,9 +16,10 @@ from ansorlite.measure.timing import paced_us, time_us
 from ansorlite.plan.kernel import Binary, KernelSpec
 from ansorlite.plan.plan import Plan
 from ansorlite.plan.target import Target
-from ansorlite.runtime.device import Work, current_tensor
+from ansorlite.runtime.device import Work
+from ansorlite.runtime.frame import Frame
 from ansorlite.runtime.machine import open_device
-from ansorlite.runtime.memory import Memory, Workspace
+from ansorlite.runtime.memory import Memory, Workspace, corner
 from ansorlite.runtime.tensors import Array, concrete, from_numpy, ready, to_numpy, torch_type
 from ansorlite.runtime.weights import Weights
 
@@ -34,7 +35,7 @@ class GpuWorker:
 
     def __init__(self, wanted: str | None) -> None:
         """`wanted` is the name of the only model of GPU that it may work on."""
-        self._wanted = wanted
+        self._wanted, self._weights_key = wanted, ""
         self._benches: OrderedDict[Definition, Bench] = OrderedDict()
 
     def start(self) -> Target:
@@ -73,17 +74,39 @@ class GpuWorker:
 
         return flush
 
-    def load_network(self, plan: Plan, inputs: Mapping[str, Array]) -> None:
+    def load_network(
+        self,
+        plan: Plan,
+        inputs: Mapping[str, Array],
+        weights_key: str = "",
+        constants: Mapping[str, Array] | None = None,
+    ) -> None:
+        """The weights stay on the GPU for as long as `weights_key` is the same.
+
+        A cache that `inputs` lacks is filled with random values.
+        """
         where = self._device.where
-        self._memory = Memory(Weights(plan.constants, where), Workspace(self._device))
+        if not weights_key or weights_key != self._weights_key:
+            self._weights = Weights(plan.constants if constants is None else constants, where)
+            self._weights_key = weights_key
+        self._memory = Memory(self._weights, Workspace(self._device))
         self._bound: dict[object, Work] = {}
-        for name, buffer in plan.inputs.items():
-            self._memory.caller_tensors[buffer].attach(ready(from_numpy(inputs[name]), where))
-        for buffer in plan.outputs.values():
-            shape, dtype = concrete(plan.buffers[buffer].shape, {}), plan.buffers[buffer].dtype
-            self._memory.caller_tensors[buffer].attach(
-                torch.empty(shape, dtype=torch_type(dtype), device=where)
-            )
+        tensors = self._memory.fixed
+        tensors |= {plan.inputs[name]: ready(from_numpy(x), where) for name, x in inputs.items()}
+        for name in set(plan.outputs.values()) - {cache.output for cache in plan.caches.values()}:
+            shape, dtype = concrete(plan.buffers[name].shape, {}), plan.buffers[name].dtype
+            tensors[name] = torch.empty(shape, dtype=torch_type(dtype), device=where)
+        self._fill_caches(plan)
+
+    def _fill_caches(self, plan: Plan) -> None:
+        """Timed runs update the caches in place, as a session does, and so need no copies."""
+        generator = torch.Generator(self._device.where).manual_seed(0)
+        for name, cache in plan.caches.items():
+            holder = self._memory.holder(plan, name)
+            if (past := self._memory.fixed.get(cache.input)) is not None:
+                corner(holder, past.shape).copy_(past)
+            elif holder.is_floating_point():
+                holder.normal_(generator=generator)
 
     def _graph(self, plan: Plan, binaries: Mapping[str, Binary]) -> Work:
         runs, memory = [], self._memory
@@ -91,18 +114,21 @@ class GpuWorker:
             digest, names = launch.spec.digest, launch.inputs + launch.outputs
             places = memory.workspace.arena.data_ptr(), *map(plan.offsets.get, names)
             if (key := (digest, names, places, slot.track, launch.flags)) not in self._bound:
-                self._bound[key] = memory.bind(plan, launch, binaries[digest], {}, slot.track)
+                self._bound[key] = memory.bind(plan, launch, binaries[digest], Frame(), slot.track)
             runs.append(self._bound[key])
         return self._device.record(runs, plan.slots)
 
     def run_network(self, plan: Plan, binaries: Mapping[str, Binary]) -> dict[str, Array]:
         """The outputs of a version of the loaded network."""
         self._memory.workspace.make_room(plan)
+        self._fill_caches(plan)
         self._graph(plan, binaries)()
-        return {
-            name: to_numpy(current_tensor(self._memory.caller_tensors[b]))
-            for name, b in plan.outputs.items()
-        }
+        tensors = dict(self._memory.fixed)
+        for holder, cache in plan.caches.items():
+            present = plan.buffers[cache.output]
+            held = corner(tensors[holder], concrete(present.shape, {}))
+            tensors[cache.output] = held.to(torch_type(present.dtype))
+        return {name: to_numpy(tensors[buffer]) for name, buffer in plan.outputs.items()}
 
     def time_networks(
         self, versions: Sequence[Plan], binaries: Mapping[str, Binary], rounds: int

@@ -9,6 +9,7 @@ import torch
 from ansorlite.ir.extents import own_sizes
 from ansorlite.runtime.archive import Package
 from ansorlite.runtime.device import Device, Scratch
+from ansorlite.runtime.memory import corner
 from ansorlite.runtime.tensors import (
     Array,
     concrete,
@@ -30,10 +31,16 @@ def run_one_by_one(
     plan, where = package.plan, device.where
     given = {plan.inputs[name]: x for name, x in inputs.items()} | dict(plan.constants)
     buffers = {name: from_numpy(x) for name, x in given.items()}
+
+    def zeros(name: str) -> torch.Tensor:
+        buffer = plan.buffers[name]
+        return torch.zeros(concrete(buffer.shape, {}), dtype=torch_type(buffer.dtype))
+
+    for holder, cache in plan.caches.items():
+        buffers[holder] = zeros(holder)
+        corner(buffers[holder], buffers[cache.input].shape).copy_(buffers[cache.input])
     for launch in plan.launches:
-        for name in set(launch.outputs).difference(buffers):
-            shape, dtype = concrete(plan.buffers[name].shape, {}), plan.buffers[name].dtype
-            buffers[name] = torch.zeros(shape, dtype=torch_type(dtype))
+        buffers |= {name: zeros(name) for name in launch.outputs if name not in buffers}
         operands = [
             wait_until_written(pack_weight(ready(buffers[name], where), packing))
             for name, packing in zip(launch.inputs, launch.spec.packings, strict=True)
@@ -44,4 +51,7 @@ def run_one_by_one(
         run = device.bind(launch.spec, binary, operands + results, sizes, Scratch(where))
         run()
         buffers.update(zip(launch.outputs, (y.cpu() for y in results), strict=True))
+    for holder, cache in plan.caches.items():
+        present = buffers[cache.output] = zeros(cache.output)
+        present.copy_(corner(buffers[holder], present.shape))
     return buffers

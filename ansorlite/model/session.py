@@ -4,11 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
+from functools import cached_property
 from typing import Any
 
 from ansorlite.runtime import calling
 from ansorlite.runtime.engine import Engine
 from ansorlite.runtime.executables import Engines, Executable, Planned
+from ansorlite.runtime.resident import ResidentState
 from ansorlite.runtime.shortage import raise_if_out_of_memory
 from ansorlite.runtime.state import State, StatePair
 
@@ -21,21 +23,33 @@ class Session:
 
     def __init__(self, executable: Executable, state: Sequence[StatePair] = ()) -> None:
         self._executable, self._engines = executable, Engines(executable.machine.device)
-        self._state, self._has_state = State(state, executable.machine.device.where), bool(state)
+        self._pairs, self._has_state = state, bool(state)
+        self._copied_state = State(state, executable.machine.device.where)
         fed, kept = {pair.input for pair in state}, {pair.output for pair in state}
         #: The type of each input that the caller gives, and the outputs that the caller gets.
         self.inputs = {name: x for name, x in executable.inputs.items() if name not in fed}
         self.outputs = [name for name in executable.outputs if name not in kept]
-        #: Once a model of one plan has run, tensors that lie ready go straight to its engine.
-        self._direct: Engine | None = None
+
+    @cached_property
+    def _direct(self) -> Engine | None:
+        """The engine of a model of one plan, to which tensors that lie ready go straight."""
+        executable = self._executable
+        return (
+            self._engines.of(executable, self._pairs) if isinstance(executable, Planned) else None
+        )
+
+    @property
+    def _state(self) -> State | ResidentState:
+        return self._copied_state if self._direct is None else self._direct.state
 
     def run(
         self, inputs: Mapping[str, Any], out: Mapping[str, Any] | None = None
     ) -> dict[str, Any]:
         """The outputs by name. Those named in `out` are written into the arrays given there."""
         try:
-            if out is None and self._direct is not None and self._direct.takes(inputs):
-                return self._direct.run(inputs, {})
+            engine = self._direct if out is None else None
+            if engine is not None and (results := engine.run_direct(inputs)) is not None:
+                return results
             with self._state.step() if self._has_state else nullcontext():
                 return self._convert_and_run(inputs, {} if out is None else out)
         except (MemoryError, RuntimeError) as error:
@@ -60,27 +74,23 @@ class Session:
         self._state.reset()
 
     def _convert_and_run(self, inputs: Mapping[str, Any], out: Mapping[str, Any]) -> dict[str, Any]:
-        executable, engines = self._executable, self._engines
+        executable, engines, state = self._executable, self._engines, self._state
         tensors = calling.tensors_for(self.inputs, inputs)
         targets = calling.targets_for(self.outputs, out)
         if self._direct is None:  # Otherwise its one engine sees to that.
             engines.raise_faults(earlier=True)
-        if self._has_state:
-            tensors |= self._state.inputs_for(tensors)
+        if self._has_state and isinstance(state, State):
+            tensors |= state.inputs_for(tensors)
         results = executable.run(engines, tensors, targets)
-        if (
-            self._direct is None
-            and isinstance(executable, Planned)
-            and inputs
-            and not self._has_state
-        ):
-            self._direct = engines.of(executable)
         fresh = {name: results[name] for name in self.outputs if name not in out}
         home = calling.home_of(inputs.values())
         fresh = calling.results_on(home, fresh)
         is_fetched = bool(fresh) and (home is None or home.type == "cpu")
         if has_ended := is_fetched or any(target.is_cpu for target in targets.values()):
             engines.raise_faults()
-        if self._has_state:
-            self._state.advance(results, is_confirmed=has_ended or not executable.machine.has_gpu)
+        is_confirmed = has_ended or not executable.machine.has_gpu
+        if isinstance(state, ResidentState):
+            state.is_unconfirmed = self._has_state and not is_confirmed
+        elif self._has_state:
+            state.advance(tensors | results, is_confirmed=is_confirmed)
         return {name: out[name] if name in out else fresh[name] for name in self.outputs}

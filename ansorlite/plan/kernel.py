@@ -47,15 +47,18 @@ class TmaDescriptor:
     rows: int | None
     columns: int
     block: tuple[int, int]
+    #: Whether it may describe more rows than the tensor has: what lies there reaches no result.
+    may_overrun: bool = False
 
 
 @dataclass(frozen=True)
 class Argument:
     """A parameter of the kernel.
 
-    Its `role` is "tensor" (number `slot` among the definition's inputs and outputs), "size" (a
-    symbol), "partials" (scratch), "arrivals" (counters that are zero before and after a launch) or
-    "faults" (`slot` flags, each of which is set if an index is outside its table).
+    Its `role` is "tensor" (number `slot` among the definition's inputs and outputs), "address" (a
+    pointer to such a tensor's address), "stored_size" (a pointer to a symbol's value), "size" (that
+    value itself), "partials" (scratch), "arrivals" (counters that are zero before and after a
+    launch) or "faults" (`slot` flags, each of which is set if an index is outside its table).
     """
 
     name: str
@@ -64,6 +67,12 @@ class Argument:
     slot: int = 0
     #: Set if the tensor is passed as a TMA descriptor. The name is a key of saved models.
     window: TmaDescriptor | None = None
+
+    @property
+    def symbol(self) -> str:
+        """The name of the symbol that a size stands for."""
+        name = self.name.removeprefix("size_")
+        return name.removesuffix("_ptr") if self.role == "stored_size" else name
 
 
 @dataclass(frozen=True)
@@ -88,6 +97,11 @@ class KernelSpec:
         return sum(argument.slot for argument in self.arguments if argument.role == "faults")
 
     @cached_property
+    def exits_early(self) -> bool:
+        """Whether it loads its sizes, and so can be launched on a larger grid than they need."""
+        return any(argument.role == "stored_size" for argument in self.arguments)
+
+    @cached_property
     def digest(self) -> str:
         """Covers everything that decides what runs. Logs are keyed on it, so its text is frozen."""
         launch = str(self.grid[0]), self.grid[1], self.warps, self.stages, self.overlapped
@@ -101,7 +115,7 @@ class KernelSpec:
 #: ends in "?" is left out unless it is set.
 _SPELLINGS: dict[type, tuple[str, str]] = {
     Packing: ("Packing", "shape strides offset tf32?"),
-    TmaDescriptor: ("Window", "rows columns block"),
+    TmaDescriptor: ("Window", "rows columns block may_overrun?"),
     Argument: ("Argument", "name role dtype slot window"),
     View: ("View", "slot extents strides offset shape"),
     LibraryCall: (

@@ -11,7 +11,7 @@ import numpy as np
 
 from ansorlite.ir import dtypes
 from ansorlite.ir.definition import Definition
-from ansorlite.ir.extents import Bucket, Sizes, bucket_at, highest_sizes, own_sizes, specialize
+from ansorlite.ir.extents import Bucket, Sizes, bucket_at, own_sizes, specialize
 from ansorlite.ir.graph import Buffer, Cache, symbols_of
 from ansorlite.ir.index import Symbol, highest, product
 from ansorlite.ir.size_rules import NO_RULES, SizeRules
@@ -67,7 +67,7 @@ class Plan:
     buffers: Mapping[str, Buffer]
     constants: Mapping[str, np.ndarray[Any, Any]]
     launches: tuple[Launch, ...]
-    #: The most graph branches that run side by side, in a plan without symbols or libraries.
+    #: The most graph branches that run side by side, if it has no symbols, caches or libraries.
     tracks: int = 1
     #: By the buffer that holds each.
     caches: Mapping[str, Cache] = field(default_factory=dict)
@@ -86,7 +86,7 @@ class Plan:
         """The launches that run at these sizes, or else the highest, on buffers of those sizes."""
         if not self.symbols:
             return self
-        sizes = sizes or highest_sizes(self.symbols)
+        sizes = sizes or self.size_rules.highest(self.symbols)
         running = (launch for launch in self.launches if launch.runs_at(sizes))
         return replace(
             self,
@@ -98,7 +98,7 @@ class Plan:
     @cached_property
     def slots(self) -> list[Slot]:
         """One for each launch."""
-        if self.tracks == 1 or self.symbols or self.calls_libraries:
+        if self.tracks == 1 or self.symbols or self.caches or self.calls_libraries:
             return [Slot(0, (), number) for number in range(len(self.launches))]
         return assign(((x.inputs, x.outputs) for x in self.launches), self.tracks)
 

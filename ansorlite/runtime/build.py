@@ -48,6 +48,8 @@ def jit_function(source: str, name: str) -> Any:
 
 
 def _signature(argument: Argument) -> str:
+    if argument.role == "address":
+        return "*i64"
     kind = argument.dtype.rstrip("0123456789")
     short = _SHORT_TYPES.get(argument.dtype) or argument.dtype.replace(kind, _SHORT_KINDS[kind])
     if argument.window is not None:
@@ -64,8 +66,8 @@ def compile_with_triton(spec: KernelSpec, arch: int) -> Any:
     signature = {argument.name: _signature(argument) for argument in spec.arguments}
     aligned = {
         (number,): [["tt.divisibility", 16]]
-        for number, kind in enumerate(signature.values())
-        if kind.startswith("*")
+        for number, argument in enumerate(spec.arguments)
+        if signature[argument.name][0] == "*" and argument.role not in ("address", "stored_size")
     }
     try:
         cache.ensure_triton_cache()

@@ -4,34 +4,28 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 
 from ansorlite.ir.index import evaluate, highest
+from ansorlite.plan.dispatch import tiles_of
 from ansorlite.plan.graph_branches import Slot
-from ansorlite.plan.kernel import Binary, KernelSpec
+from ansorlite.plan.kernel import Argument, Binary, KernelSpec
 from ansorlite.plan.launching import PLAIN, LaunchFlags
+from ansorlite.runtime.frame import Frame, Number, Operand, Variable, Varying, address_of
+from ansorlite.runtime.tensors import torch_type, wait_until_written
 
 Work = Callable[[], None]
 
-
-class CallerTensor:
-    """Stands for a caller's tensor, which may be another one at each run."""
-
-    def __init__(self) -> None:
-        self.tensor: torch.Tensor | None = None
-        self.address = 0
-
-    def attach(self, tensor: torch.Tensor) -> None:
-        self.tensor, self.address = tensor, tensor.data_ptr()
+_CELLS_KEPT = 256
 
 
-Operand = torch.Tensor | CallerTensor
+class Indirect(NamedTuple):
+    """A tensor, and the cell from which a kernel loads its address."""
 
-
-def current_tensor(value: Any) -> Any:
-    return value.tensor if isinstance(value, CallerTensor) else value
+    cell: torch.Tensor
+    operand: Operand
 
 
 def in_turn(runs: Sequence[Work]) -> Work:
@@ -50,6 +44,17 @@ class Scratch:
         self.arrivals = torch.zeros(0, dtype=torch.int32, device=where)
         #: Takes the reports of bounds checks that nobody listens to.
         self.faults = torch.zeros(0, dtype=torch.int32, device=where)
+        self._cells: dict[int, torch.Tensor] = {}
+
+    def cell(self, number: Number, spec: KernelSpec) -> torch.Tensor:
+        """Where a kernel finds a size or an address. One that never changes needs no table."""
+        if isinstance(number, Variable):
+            return number.frame.cell(number.position)
+        if number not in self._cells:
+            if len(self._cells) == _CELLS_KEPT:
+                self._cells.clear()
+            self._cells[number] = self.partials.new_full((1,), number, dtype=torch.int64)
+        return wait_until_written(self._cells[number]) if spec.overlapped else self._cells[number]
 
     def reporting_to(self, flags: torch.Tensor | None) -> Scratch:
         """A view of this scratch memory whose kernels report index faults to `flags`."""
@@ -87,29 +92,55 @@ class Device(Protocol):
         spec: KernelSpec,
         binary: Binary | None,
         tensors: Sequence[Operand],
-        sizes: Mapping[str, int],
+        sizes: Mapping[str, Number],
         scratch: Scratch,
         flags: LaunchFlags = PLAIN,
     ) -> Work:
         """`tensors` are the definition's inputs, already packed, and then its outputs."""
 
-    def record(self, runs: Sequence[Work], slots: Sequence[Slot] = ()) -> Work:
-        """Bound launches as one. Without slots, they run one after another."""
+    def record(
+        self, runs: Sequence[Work], slots: Sequence[Slot] = (), frame: Frame | None = None
+    ) -> Work:
+        """Bound launches as one. Without slots, they run one after another.
+
+        `frame` is the one that they were bound to, if any. Each run first writes its table.
+        """
 
 
 def arguments_of(
-    spec: KernelSpec, tensors: Sequence[Operand], sizes: Mapping[str, int], scratch: Scratch
+    spec: KernelSpec, tensors: Sequence[Operand], sizes: Mapping[str, Number], scratch: Scratch
 ) -> list[Any]:
-    """The tensor or the number for each of a kernel's parameters."""
+    """The operand, the number or the `Indirect` for each of a kernel's parameters."""
+
+    def value(argument: Argument) -> Any:
+        match argument.role:
+            case "tensor":
+                operand = tensors[argument.slot]
+                overruns = argument.window is not None and argument.window.may_overrun
+                is_ours = isinstance(operand, Varying) and torch.is_tensor(operand.home)
+                return operand.home if overruns and is_ours else operand  # type: ignore[union-attr]
+            case "address":
+                operand = tensors[argument.slot]
+                return Indirect(scratch.cell(address_of(operand), spec), operand)
+            case "size":
+                return sizes[argument.symbol]
+            case "stored_size":  # The low half comes first.
+                return scratch.cell(sizes[argument.symbol], spec).view(torch_type(argument.dtype))
+        return getattr(scratch, argument.role)
+
     scratch.make_room(spec)
-    return [
-        tensors[argument.slot] if argument.role == "tensor"
-        else sizes[argument.name.removeprefix("size_")] if argument.role == "size"
-        else getattr(scratch, argument.role)
-        for argument in spec.arguments
-    ]  # fmt: skip
+    return list(map(value, spec.arguments))
 
 
 def grid_of(spec: KernelSpec, sizes: Mapping[str, int]) -> tuple[int, int]:
+    """The tiles that there is work for, and the parts of each."""
     tiles, parts = spec.grid
     return evaluate(tiles, sizes), parts
+
+
+def launched_tiles(spec: KernelSpec, sizes: Mapping[str, Number]) -> Number:
+    """The first dimension of the grid that a kernel is launched on."""
+    formulas = {name: x if isinstance(x, int) else x.formula for name, x in sizes.items()}
+    if isinstance(tiles := tiles_of(spec, formulas), int):
+        return tiles
+    return next(x for x in sizes.values() if isinstance(x, Variable)).frame.number(tiles)

@@ -52,17 +52,16 @@ def _encoder() -> Any:
 class TensorMap:
     """A TMA descriptor as the driver encodes it (`CUtensorMap`), to pass as a kernel parameter."""
 
-    def __init__(
-        self, dtype: str, window: TmaDescriptor, height: int, box: tuple[int, int, int]
-    ) -> None:
+    def __init__(self, dtype: str, window: TmaDescriptor, box: tuple[int, int, int]) -> None:
         swizzle, rows, columns = box
         memory = ctypes.create_string_buffer(2 * _TENSOR_MAP_BYTES)
         padding = -ctypes.addressof(memory) % _TENSOR_MAP_BYTES
         self.parameter = (ctypes.c_char * _TENSOR_MAP_BYTES).from_buffer(memory, padding)
         kind = f"CU_TENSOR_MAP_DATA_TYPE_{dtype.upper()}"
         self._type = int(getattr(driver.CUtensorMapDataType, kind))
+        self._shape = (ctypes.c_uint64 * 2)(window.columns, 0)
         self._layout = (
-            (ctypes.c_uint64 * 2)(window.columns, height),
+            self._shape,
             (ctypes.c_uint64 * 1)(window.columns * dtypes.ITEMSIZE[dtype]),
             (ctypes.c_uint32 * 2)(columns, rows),
             (ctypes.c_uint32 * 2)(1, 1),
@@ -72,7 +71,8 @@ class TensorMap:
             int(driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
         )
 
-    def point_at(self, address: int) -> None:
+    def point_at(self, address: int, rows: int) -> None:
+        self._shape[1] = rows
         status = _encoder()(self.parameter, self._type, 2, ctypes.c_void_p(address), *self._layout)
         if status:
             raise CudaError(f"cuTensorMapEncodeTiled failed with {driver.CUresult(status).name}")

@@ -24,6 +24,7 @@ from ansorlite.runtime.engine import Engine
 from ansorlite.runtime.foreign import OURS, Foreign, Part
 from ansorlite.runtime.machine import Machine
 from ansorlite.runtime.memory import Workspace
+from ansorlite.runtime.state import StatePair
 from ansorlite.runtime.tensors import Array, ready, to_numpy
 from ansorlite.runtime.weights import Weights
 
@@ -40,10 +41,12 @@ class Engines:
         self._workspace, self._lock = Workspace(device), threading.Lock()
         self._engines: WeakKeyDictionary[Planned, Engine] = WeakKeyDictionary()
 
-    def of(self, planned: Planned) -> Engine:
+    def of(self, planned: Planned, state: Sequence[StatePair] = ()) -> Engine:
+        """`state` is what the engine keeps, if this is the first time that it is asked for."""
         with self._lock:
             if planned not in self._engines:
-                self._engines[planned] = Engine(planned.package, planned.weights, self._workspace)
+                parts = planned.package, planned.weights, self._workspace, state
+                self._engines[planned] = Engine(*parts)
             return self._engines[planned]
 
     def raise_faults(self, *, earlier: bool = False) -> None:
@@ -110,8 +113,7 @@ class Planned(Executable):
         self.weights = Weights(plan.constants, machine.device.where)
 
     def run(self, engines: Engines, inputs: Mapping[str, Any], out: Targets) -> dict[str, Any]:
-        where = self.machine.device.where
-        return engines.of(self).run({name: ready(inputs[name], where) for name in self.inputs}, out)
+        return engines.of(self).run(inputs, out)
 
     @property
     def packages(self) -> list[Package]:

@@ -4,33 +4,34 @@ from __future__ import annotations
 
 import ctypes
 import itertools
-import math
+import struct
 import threading
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import cache, cached_property, partial
+from operator import itemgetter
 from typing import Any, cast
 
 import torch
 from cuda.bindings import driver
 
 from ansorlite.plan.graph_branches import Slot
-from ansorlite.plan.kernel import ENTRY, Binary, KernelSpec
+from ansorlite.plan.kernel import ENTRY, Binary, KernelSpec, TmaDescriptor
 from ansorlite.plan.launching import PLAIN, LaunchFlags
 from ansorlite.plan.occupancy_cap import crowding_out, padded_bytes
 from ansorlite.plan.target import Target, peaks_of
-from ansorlite.runtime.device import (
-    CallerTensor,
-    Operand,
-    Scratch,
-    Work,
-    arguments_of,
-    current_tensor,
-    grid_of,
-    in_turn,
-)
+from ansorlite.runtime.device import Indirect, Scratch, Work, arguments_of, in_turn, launched_tiles
 from ansorlite.runtime.driver import TensorMap, call, capture_after, captured_last
+from ansorlite.runtime.frame import (
+    Frame,
+    Number,
+    Operand,
+    Variable,
+    Varying,
+    address_of,
+    current_value,
+)
 from ansorlite.runtime.library import bind_library
 
 _TRITON_SCRATCH_POINTERS = 2  # Triton appends these to every kernel's parameters.
@@ -51,8 +52,8 @@ class Gpu:
         self.context = call(driver.cuDevicePrimaryCtxRetain, call(driver.cuDeviceGet, number))
         with self.current():
             flags = driver.CUstream_flags.CU_STREAM_NON_BLOCKING
-            self._recording = int(call(driver.cuStreamCreate, int(flags)))
-        self._recording_lock = threading.Lock()
+            self.recording = int(call(driver.cuStreamCreate, int(flags)))
+        self.recording_lock = threading.Lock()
         self._functions: weakref.WeakKeyDictionary[Binary, _Function] = weakref.WeakKeyDictionary()
 
     @contextmanager
@@ -87,7 +88,7 @@ class Gpu:
         spec: KernelSpec,
         binary: Binary | None,
         tensors: Sequence[Operand],
-        sizes: Mapping[str, int],
+        sizes: Mapping[str, Number],
         scratch: Scratch,
         flags: LaunchFlags = PLAIN,
     ) -> Work:
@@ -95,24 +96,19 @@ class Gpu:
             return bind_library(self, spec, binary, tensors, sizes, scratch)
         assert binary is not None
         values = arguments_of(spec, tensors, sizes, scratch)
-        return _Launch(self, spec, binary, values, grid_of(spec, sizes), flags)
+        return _Launch(self, spec, binary, values, launched_tiles(spec, sizes), flags)
 
-    def record(self, runs: Sequence[Work], slots: Sequence[Slot] = ()) -> Work:
-        if not all(map(_is_kernel, runs)):  # Libraries are called between graphs.
-            parts: list[Work] = []
+    def record(
+        self, runs: Sequence[Work], slots: Sequence[Slot] = (), frame: Frame | None = None
+    ) -> Work:
+        writer = _TableWriter(self, frame) if frame and frame.loaded else None
+        if not runs or not all(map(_is_kernel, runs)):  # Libraries are called between graphs.
+            parts: list[Work] = [writer] if writer else []
             for is_kernel, group in itertools.groupby(runs, _is_kernel):
                 alike = list(group)
                 parts += [self.record(alike)] if is_kernel else alike
             return in_turn(parts)
-        stream, mode = self._recording, driver.CUstreamCaptureMode
-        launches = cast(Sequence[_Launch], runs)
-        with self._recording_lock, self.current():
-            call(driver.cuStreamBeginCapture, stream, mode.CU_STREAM_CAPTURE_MODE_RELAXED)
-            try:
-                nodes = _capture(launches, slots, stream)
-            finally:
-                graph = call(driver.cuStreamEndCapture, stream)
-        return _Graph(self, graph, launches, slots, nodes)
+        return _Graph(self, cast(Sequence[_Launch], runs), slots, writer)
 
 
 def _is_kernel(run: Work) -> bool:
@@ -152,37 +148,47 @@ class _Launch:
         spec: KernelSpec,
         binary: Binary,
         values: list[Any],
-        grid: tuple[int, int],
+        tiles: Number,
         flags: LaunchFlags,
     ) -> None:
         self._gpu, self._values, self._function = gpu, values, gpu.function(binary)
+        self._binary, self._tiles, self._parts = binary, tiles, spec.grid[1]
+        self._overlapped, self._is_capped = spec.overlapped, flags.spaced and spec.overlapped
+        self.is_empty = tiles == 0
         self._parameters: list[Any] = []
-        #: The caller's tensors that it uses, each with what puts an address in its parameter.
-        self.caller_tensors: list[tuple[CallerTensor, Callable[[int], None]]] = []
+        #: Each number that it takes by value and that can change, and what puts it in its place.
+        self._variables: list[tuple[Callable[..., None], tuple[Number, ...]]] = []
         boxes = iter(binary.boxes)
         for argument, value in zip(spec.arguments, values, strict=True):
-            put: Callable[[int], None]
             if window := argument.window:
-                rows = window.rows or current_tensor(value).numel() // window.columns
-                tensor_map = TensorMap(argument.dtype, window, rows, next(boxes))
-                numbers, put = [rows, window.columns, window.columns, 1], tensor_map.point_at
-                self._parameters += [tensor_map.parameter, *map(ctypes.c_uint64, numbers)]
-            else:  # The driver reads as many low bytes as each parameter has.
-                self._parameters.append(ctypes.c_uint64())
-                put = partial(setattr, self._parameters[-1], "value")
-            if isinstance(value, CallerTensor):
-                self.caller_tensors.append((value, put))
+                tensor_map = TensorMap(argument.dtype, window, next(boxes))
+                rows, columns = _rows(window, value), window.columns
+                self._parameters.append(tensor_map.parameter)
+                self._set(tensor_map.point_at, address_of(value), rows)
+                numbers = [rows, columns, columns, 1]
+            elif argument.role == "size":
+                numbers = [value]
             else:
-                with gpu.current():
-                    put(value if argument.role == "size" else value.data_ptr())
+                numbers = [address_of(value.cell if isinstance(value, Indirect) else value)]
+            for number in numbers:  # The driver reads as many low bytes as each parameter has.
+                self._parameters.append(parameter := ctypes.c_uint64())
+                self._set(partial(setattr, parameter, "value"), number)
         self._parameters += [ctypes.c_uint64(0) for _ in range(_TRITON_SCRATCH_POINTERS)]
         addresses = list(map(ctypes.addressof, self._parameters))
         self._addresses = (ctypes.c_void_p * len(addresses))(*addresses)
-        self._grid, self._binary, self._overlapped = grid, binary, spec.overlapped
-        self.is_empty, self._shared_bytes = not grid[0], binary.shared_memory
-        if flags.spaced and spec.overlapped:
-            padded = padded_bytes(math.prod(grid), self._function.occupancy, gpu.target)
-            self._shared_bytes = max(binary.shared_memory, padded)
+
+    def _set(self, put: Callable[..., None], *numbers: Number) -> None:
+        if any(isinstance(number, Variable) for number in numbers):
+            self._variables.append((put, numbers))
+        else:
+            with self._gpu.current() if len(numbers) > 1 else nullcontext():
+                put(*numbers)
+
+    @property
+    def variables(self) -> list[Variable]:
+        """Its node in a graph must be updated when one of these changes."""
+        numbers = [self._tiles, *(x for _, numbers in self._variables for x in numbers)]
+        return [number for number in numbers if isinstance(number, Variable)]
 
     def __call__(self) -> None:
         if not self.is_empty:
@@ -197,13 +203,15 @@ class _Launch:
             overlap.id = kinds.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
             overlap.value.programmaticStreamSerializationAllowed = 1
             config.attrs, config.numAttrs = [overlap], 1
-        self._follow_ports()
+        self._follow_frame()
         parameters = ctypes.addressof(self._addresses)
         call(driver.cuLaunchKernelEx, config, self._function.handle, parameters, 0)
 
     def update(self, executable: Any, node: Any) -> None:
-        """Point its graph node at the caller's current tensors. Earlier launches are not hit."""
-        self._follow_ports()
+        """Give its graph node the frame's current numbers. Earlier launches are not hit."""
+        self._follow_frame()
+        if not isinstance(self._tiles, int):
+            self._set_dimensions(self._as_node)
         call(driver.cuGraphExecKernelNodeSetParams, executable, node, self._as_node)
 
     @cached_property
@@ -213,14 +221,59 @@ class _Launch:
         return node
 
     def _set_dimensions(self, launch: Any) -> Any:
-        launch.gridDimX, launch.gridDimY, launch.gridDimZ = *self._grid, 1
+        tiles, shared_bytes = current_value(self._tiles), self._binary.shared_memory
+        if self._is_capped:
+            padded = padded_bytes(tiles * self._parts, self._function.occupancy, self._gpu.target)
+            shared_bytes = max(shared_bytes, padded)
+        launch.gridDimX, launch.gridDimY, launch.gridDimZ = tiles, self._parts, 1
         launch.blockDimX, launch.blockDimY, launch.blockDimZ = self._binary.threads, 1, 1
-        launch.sharedMemBytes = self._shared_bytes
+        launch.sharedMemBytes = shared_bytes
         return launch
 
-    def _follow_ports(self) -> None:
-        for caller, put in self.caller_tensors:
-            put(caller.address)
+    def _follow_frame(self) -> None:
+        for put, numbers in self._variables:
+            put(*map(current_value, numbers))
+
+
+def _rows(window: TmaDescriptor, operand: Operand) -> Number:
+    if window.rows:
+        return window.rows
+    if isinstance(operand, Varying):
+        return operand.frame.number(operand.size // window.columns)
+    return operand.numel() // window.columns
+
+
+class _TableWriter:
+    """Writes a frame's numbers to its table in stream order, unless they are already there."""
+
+    def __init__(self, gpu: Gpu, frame: Frame) -> None:
+        assert frame.table is not None
+        self._gpu, self._frame, self._table, self._span = gpu, frame, frame.table, frame.span
+        cells = frame.table.cells[frame.span]
+        self._pack, self._host = (
+            struct.Struct(f"{len(cells)}q").pack_into,
+            (ctypes.c_uint32 * (2 * len(cells)))(),
+        )
+        self._copy = cells.data_ptr(), ctypes.addressof(self._host), cells.nbytes
+
+    def __call__(self) -> None:
+        with self._gpu.current():
+            (self.enqueue if self._gpu.capture is None else self.capture)(self._gpu.stream)
+
+    def enqueue(self, stream: int) -> None:
+        """The driver has read pageable memory by the time that the call returns."""
+        table, numbers = self._table, self._frame.numbers[self._span]
+        if (wanted := (self._span.start, numbers)) != table.written or table.is_shared:
+            self._pack(self._host, 0, *numbers)
+            call(driver.cuMemcpyHtoDAsync, *self._copy, stream)
+            table.written = wanted
+
+    def capture(self, stream: int) -> None:
+        """A captured copy would read the host's memory at each replay, so the values go inline."""
+        self._table.is_shared = True
+        self._pack(self._host, 0, *self._frame.numbers[self._span])
+        for number, word in enumerate(self._host):
+            call(driver.cuMemsetD32Async, self._copy[0] + 4 * number, word, 1, stream)
 
 
 def _capture(launches: Sequence[_Launch], slots: Sequence[Slot], stream: int) -> list[list[Any]]:
@@ -244,54 +297,72 @@ def _capture(launches: Sequence[_Launch], slots: Sequence[Slot], stream: int) ->
 
 
 class _Graph:
+    """Recorded launches. What they take by value is the key to a few instances of the graph."""
+
     def __init__(
         self,
         gpu: Gpu,
-        graph: Any,
         launches: Sequence[_Launch],
         slots: Sequence[Slot],
-        nodes: Sequence[Sequence[Any]],
+        writer: _TableWriter | None,
     ) -> None:
-        self._gpu, self._graph, self._launches, self._slots = gpu, graph, launches, slots
-        weakref.finalize(self, driver.cuGraphDestroy, graph).atexit = False
-        users = [(x, own[0]) for x, own in zip(launches, nodes, strict=True) if not x.is_empty]
-        self._caller_tensors = list(
-            dict.fromkeys(caller for x, _ in users for caller, _ in x.caller_tensors)
-        )
-        self._users = [
-            (x, node, [self._caller_tensors.index(caller) for caller, _ in x.caller_tensors])
-            for x, node in users
-            if x.caller_tensors
-        ]
-        self._captured = tuple(caller.address for caller in self._caller_tensors)
-        #: By the addresses that they point at, oldest first.
-        self._copies: dict[tuple[int, ...], Any] = {}
+        self._gpu, self._launches, self._slots, self._writer = gpu, launches, slots, writer
+        variables = [x for launch in launches if not launch.is_empty for x in launch.variables]
+        self._frame = variables[0].frame if variables else Frame()
+        self._positions = sorted({variable.position for variable in variables})
+        self._key_of = itemgetter(*self._positions or [slice(0)])
+        self._graph: Any = None
+        #: Each with the frame's numbers as its nodes have them, oldest first.
+        self._copies: dict[Any, tuple[Any, tuple[int, ...]]] = {}
+        if not variables:
+            with gpu.current():
+                self._record()
 
     def __call__(self) -> None:
         stream = self._gpu.stream
         call(driver.cuCtxPushCurrent, self._gpu.context)  # A context manager costs a microsecond.
         try:
             if torch.cuda.is_current_stream_capturing():  # A graph cannot be launched into another.
+                if self._writer is not None:
+                    self._writer.capture(stream)
                 _capture(self._launches, self._slots, stream)
             else:
-                addresses = tuple([caller.address for caller in self._caller_tensors])
-                executable = self._copies.get(addresses)
-                if executable is None:
-                    executable = self._pointing_at(addresses)
+                key = self._key_of(self._frame.numbers)
+                executable, _ = self._copies.get(key) or self._copy_for(key)
+                if self._writer is not None:
+                    self._writer.enqueue(stream)
                 call(driver.cuGraphLaunch, executable, stream)
         finally:
             driver.cuCtxPopCurrent()
 
-    def _pointing_at(self, addresses: tuple[int, ...]) -> Any:
+    def _record(self) -> None:
+        """With variables, this is left to the first run, when the frame holds real numbers."""
+        stream, mode = self._gpu.recording, driver.CUstreamCaptureMode
+        with self._gpu.recording_lock:
+            call(driver.cuStreamBeginCapture, stream, mode.CU_STREAM_CAPTURE_MODE_RELAXED)
+            try:
+                nodes = _capture(self._launches, self._slots, stream)
+            finally:
+                graph = call(driver.cuStreamEndCapture, stream)
+        weakref.finalize(self, driver.cuGraphDestroy, graph).atexit = False
+        self._users = [
+            (launch, own[0], positions)
+            for launch, own in zip(self._launches, nodes, strict=True)
+            if not launch.is_empty and (positions := [x.position for x in launch.variables])
+        ]
+        self._graph, self._recorded = graph, self._frame.numbers
+
+    def _copy_for(self, key: Any) -> tuple[Any, tuple[int, ...]]:
+        if self._graph is None:
+            self._record()
         if len(self._copies) < _GRAPH_COPIES:
-            old, executable = self._captured, call(driver.cuGraphInstantiate, self._graph, 0)
+            executable, old = call(driver.cuGraphInstantiate, self._graph, 0), self._recorded
             weakref.finalize(self, driver.cuGraphExecDestroy, executable).atexit = False
         else:
-            old = next(iter(self._copies))
-            executable = self._copies.pop(old)
-        moved = {n for n, address in enumerate(addresses) if address != old[n]}
+            executable, old = self._copies.pop(next(iter(self._copies)))
+        numbers = self._frame.numbers
+        changed = {n for n in self._positions if numbers[n] != old[n]}
         for launch, node, positions in self._users:
-            if not moved.isdisjoint(positions):
+            if not changed.isdisjoint(positions):
                 launch.update(executable, node)
-        self._copies[addresses] = executable
-        return executable
+        return self._copies.setdefault(key, (executable, numbers))

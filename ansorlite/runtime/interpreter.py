@@ -22,19 +22,13 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from ansorlite.errors import WrongAnswer
 from ansorlite.ir import dtypes, scalars
+from ansorlite.ir.index import highest
 from ansorlite.plan.graph_branches import Slot
 from ansorlite.plan.kernel import Binary, KernelSpec
 from ansorlite.plan.launching import PLAIN, LaunchFlags
 from ansorlite.runtime.build import TRITON_LOCK, jit_function
-from ansorlite.runtime.device import (
-    Operand,
-    Scratch,
-    Work,
-    arguments_of,
-    current_tensor,
-    grid_of,
-    in_turn,
-)
+from ansorlite.runtime.device import Indirect, Scratch, Work, arguments_of, grid_of, in_turn
+from ansorlite.runtime.frame import Frame, Number, Operand, current_tensor, current_value
 from ansorlite.runtime.library import bind_library
 
 _BFLOAT16 = dtypes.to_numpy("bfloat16")
@@ -60,25 +54,39 @@ class Interpreter:
         spec: KernelSpec,
         binary: Binary | None,
         tensors: Sequence[Operand],
-        sizes: Mapping[str, int],
+        sizes: Mapping[str, Number],
         scratch: Scratch,
         flags: LaunchFlags = PLAIN,
     ) -> Work:
         if spec.library:
             return bind_library(self, spec, binary, tensors, sizes, scratch)
-        tiles = range(grid_of(spec, sizes)[0])
-        return partial(interpret, spec, arguments_of(spec, tensors, sizes, scratch), tiles)
+        values = arguments_of(spec, tensors, sizes, scratch)
 
-    def record(self, runs: Sequence[Work], slots: Sequence[Slot] = ()) -> Work:
-        return in_turn(runs)
+        def run() -> None:
+            """Of the programs that would exit early, only the first is run."""
+            needed, _ = grid_of(spec, {name: current_value(x) for name, x in sizes.items()})
+            interpret(spec, values, range(min(needed + spec.exits_early, highest(spec.grid[0]))))
+
+        return run
+
+    def record(
+        self, runs: Sequence[Work], slots: Sequence[Slot] = (), frame: Frame | None = None
+    ) -> Work:
+        return in_turn([partial(_write_table, frame), *runs] if frame and frame.loaded else runs)
+
+
+def _write_table(frame: Frame) -> None:
+    assert frame.table is not None
+    frame.table.cells[frame.span] = torch.tensor(frame.numbers[frame.span])
 
 
 def interpret(
     spec: KernelSpec, values: Sequence[Any], tiles: Iterable[int], watcher: Watcher | None = None
 ) -> None:
     """Run every part of the given tiles."""
-    values = list(map(current_tensor, values))
-    tensors = [value for value in values if isinstance(value, torch.Tensor)]
+    tensors = [current_tensor(x.operand) for x in values if isinstance(x, Indirect)]
+    values = [x.cell if isinstance(x, Indirect) else current_tensor(x) for x in values]
+    tensors += [value for value in values if isinstance(value, torch.Tensor)]
     with TRITON_LOCK:
         kernel = _kernel(spec.source, spec.digest)
         with _patch_interpreter(kernel, _Memory(tensors, watcher)), np.errstate(all="ignore"):
@@ -101,9 +109,12 @@ def _plain(function: Any) -> Any:
 
 def _argument(argument: Any, value: Any) -> Any:
     if window := argument.window:
-        matrix = value.view(window.rows or -1, window.columns)
+        rows = window.rows or value.numel() // window.columns
+        matrix = value.view(-1)[: rows * window.columns].view(rows, window.columns)
         value = TensorDescriptor.from_tensor(matrix, list(window.block))
-    elif argument.dtype == "bool":
+    elif argument.role == "size":
+        value = current_value(value)
+    elif argument.dtype == "bool" and argument.role == "tensor":
         value = value.view(torch.uint8)
     return interpreter._implicit_cvt(value)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import threading
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
@@ -12,7 +13,8 @@ import torch
 from ansorlite.errors import Error
 from ansorlite.plan.kernel import Binary, KernelSpec
 from ansorlite.plan.library import CUBLAS, LibraryCall, View
-from ansorlite.runtime.device import CallerTensor, Device, Operand, Scratch, Work, current_tensor
+from ansorlite.runtime.device import Device, Scratch, Work
+from ansorlite.runtime.frame import Frame, Number, Operand, Varying, current_tensor
 from ansorlite.runtime.tensors import torch_type
 
 #: By the operands' type. torch keeps these for the whole process, where anyone may change them.
@@ -35,14 +37,14 @@ def bind_library(
     spec: KernelSpec,
     binary: Binary | None,
     tensors: Sequence[Operand],
-    sizes: Mapping[str, int],
+    sizes: Mapping[str, Number],
     scratch: Scratch,
 ) -> Work:
     """The call, and then the kernel that does the rest, if there is one.
 
     It is made anew at each run and not from a graph, since torch owns the libraries' workspaces.
     """
-    call, count, product = spec.library, len(spec.packings), CallerTensor()
+    call, count, frame = spec.library, len(spec.packings), Frame()
     assert call is not None
     dtype = torch_type(call.dtype)
 
@@ -51,15 +53,15 @@ def bind_library(
 
     if not spec.arguments:
         return alone
-    with_product = [*tensors[:count], product, *tensors[count:]]
+    with_product = [*tensors[:count], Varying(frame, math.prod(call.shape), 0), *tensors[count:]]
     rest = device.bind(replace(spec, library=None), binary, with_product, sizes, scratch)
 
     def both() -> None:
         result = torch.empty(call.shape, dtype=dtype, device=device.where)
         compute(call, tensors, result)
-        product.attach(result)
+        frame.tensors, frame.numbers = [result], (result.data_ptr(),)
         rest()
-        product.tensor = None
+        frame.tensors = ()
 
     return both
 

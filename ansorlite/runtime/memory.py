@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
-import math
 import threading
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Sequence
 
 import torch
 
 from ansorlite.ir import dtypes
-from ansorlite.ir.extents import own_sizes
+from ansorlite.ir.index import highest, product
+from ansorlite.plan.dispatch import own_values
 from ansorlite.plan.kernel import Binary
 from ansorlite.plan.plan import Launch, Plan
-from ansorlite.runtime.device import CallerTensor, Device, Operand, Scratch, Work
+from ansorlite.runtime.device import Device, Scratch, Work
+from ansorlite.runtime.frame import Frame, Operand, Varying
 from ansorlite.runtime.tensors import concrete, torch_type
 from ansorlite.runtime.weights import Weights
 
@@ -22,7 +23,7 @@ class Workspace:
     """An arena and scratch memory, for plans that run one after another."""
 
     def __init__(self, device: Device) -> None:
-        self.device, self.lock = device, threading.Lock()
+        self.device, self.lock = device, threading.RLock()
         self.arena = torch.empty(0, dtype=torch.uint8, device=device.where)
         #: By graph branch.
         self.scratch: dict[int, Scratch] = defaultdict(lambda: Scratch(device.where))
@@ -55,35 +56,52 @@ class Memory:
 
     def __init__(self, weights: Weights, workspace: Workspace) -> None:
         self._weights, self.workspace = weights, workspace
-        #: By the buffers that are inputs or outputs.
-        self.caller_tensors: dict[str, CallerTensor] = defaultdict(CallerTensor)
+        #: By buffer: the holders of caches, and any input or output that never moves.
+        self.fixed: dict[str, torch.Tensor] = {}
 
-    def _buffer(self, plan: Plan, name: str, sizes: Mapping[str, int]) -> Operand:
+    def holder(self, plan: Plan, name: str) -> torch.Tensor:
+        """The buffer in which a cache is updated. It takes no memory until it is needed."""
+        if name not in self.fixed:
+            buffer, where = plan.buffers[name], self.workspace.device.where
+            with torch.inference_mode(False):
+                shape, dtype = concrete(buffer.shape, {}), torch_type(buffer.dtype)
+                self.fixed[name] = torch.zeros(shape, dtype=dtype, device=where)
+        return self.fixed[name]
+
+    def _buffer(self, plan: Plan, name: str, frame: Frame) -> Operand:
+        if name in plan.caches or name in self.fixed:
+            return self.holder(plan, name)
+        buffer = plan.buffers[name]
+        size = product(buffer.shape)
         if name not in plan.offsets:
-            return self.caller_tensors[name]
-        buffer, start = plan.buffers[name], plan.offsets[name]
-        shape = concrete(buffer.shape, sizes)
-        end = start + math.prod(shape) * dtypes.ITEMSIZE[buffer.dtype]
-        return self.workspace.arena[start:end].view(torch_type(buffer.dtype)).view(shape)
+            return Varying(frame, size, frame.buffers[name])
+        start = plan.offsets[name]
+        end = start + highest(size) * dtypes.ITEMSIZE[buffer.dtype]
+        memory = self.workspace.arena[start:end].view(torch_type(buffer.dtype))
+        return memory if isinstance(size, int) else Varying(frame, size, memory)
 
     def bind(
         self,
         plan: Plan,
         launch: Launch,
         binary: Binary | None,
-        sizes: Mapping[str, int],
+        frame: Frame,
         track: int,
         fault_flags: torch.Tensor | None = None,
     ) -> Work:
         operands = [
             self._weights.tensor(name, packing)
             if name in self._weights
-            else self._buffer(plan, name, sizes)
+            else self._buffer(plan, name, frame)
             for name, packing in zip(launch.inputs, launch.spec.packings, strict=True)
         ]
-        operands += [self._buffer(plan, name, sizes) for name in launch.outputs]
-        own = own_sizes(launch.bucket, sizes)
-        assert own is not None
+        operands += [self._buffer(plan, name, frame) for name in launch.outputs]
+        sizes = {symbol.name: frame.number(value) for symbol, value in own_values(launch)}
         scratch = self.workspace.scratch[track].reporting_to(fault_flags)
         device = self.workspace.device
-        return device.bind(launch.spec, binary, operands, own, scratch, launch.flags)
+        return device.bind(launch.spec, binary, operands, sizes, scratch, launch.flags)
+
+
+def corner(holder: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:
+    """The leading part of that shape. One of no elements may be of any shape."""
+    return holder[tuple(map(slice, shape))] if all(shape) else holder.new_empty(shape)

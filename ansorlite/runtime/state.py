@@ -14,6 +14,9 @@ from ansorlite.errors import Error, expect
 from ansorlite.runtime.index_faults import IndexFault
 from ansorlite.runtime.tensors import as_tensor, ready, torch_type, type_name
 
+SPOILED = "the state comes from a call with a bad index; reset it, or assign one"
+NOT_CAPTURED = "a model with state cannot be captured in a CUDA graph"
+
 
 @dataclass(frozen=True)
 class StateDim:
@@ -36,7 +39,11 @@ class StatePair:
     dims: tuple[StateDim, ...]
 
     def start(self, inputs: Mapping[str, Any], where: torch.device) -> torch.Tensor:
-        """Its value before the first call. Without the caller's `inputs`, the batch is 1."""
+        """Its value before the first call."""
+        return torch.zeros(self.starting_shape(inputs), dtype=torch_type(self.dtype), device=where)
+
+    def starting_shape(self, inputs: Mapping[str, Any]) -> tuple[int, ...]:
+        """Without the caller's `inputs`, the batch is 1."""
 
         def size(dim: StateDim) -> int:
             if dim.follows is None:
@@ -45,7 +52,7 @@ class StatePair:
             shape = getattr(inputs.get(name), "shape", ())
             return int(shape[axis]) if axis < len(shape) else 1
 
-        return torch.zeros(list(map(size, self.dims)), dtype=torch_type(self.dtype), device=where)
+        return tuple(map(size, self.dims))
 
     def check_output(self, dtype: str, shape: Sequence[object]) -> None:
         is_grown = dtype == self.dtype and len(shape) == len(self.dims)
@@ -89,8 +96,22 @@ def pair_from_json(data: Mapping[str, Any]) -> StatePair:
     return StatePair(data["output"], data["input"], data["dtype"], tuple(dims))
 
 
+def checked_values(pairs: Sequence[StatePair], given: Mapping[str, Any]) -> dict[str, torch.Tensor]:
+    """What a user assigns as a state, as tensors."""
+    expect("the state", given, Mapping, "a dict of arrays by name")
+    if given.keys() != {pair.input for pair in pairs}:
+        raise Error(f"the state is {[pair.input for pair in pairs]}, not {list(given)}")
+    values = {pair.input: as_tensor(given[pair.input], pair.input) for pair in pairs}
+    for pair in pairs:
+        pair.check("the value", type_name(values[pair.input]), values[pair.input].shape)
+    return values
+
+
 class State:
-    """The values of one session. They change only when a call has succeeded."""
+    """The values of one session of a model that is more than one plan; see also `resident.py`.
+
+    They change only when a call has succeeded.
+    """
 
     def __init__(self, pairs: Sequence[StatePair], where: torch.device) -> None:
         self._pairs, self._where = pairs, where
@@ -102,7 +123,7 @@ class State:
     def inputs_for(self, inputs: Mapping[str, Any]) -> dict[str, torch.Tensor]:
         """What goes with the caller's `inputs`."""
         if self._where.type == "cuda" and torch.cuda.is_current_stream_capturing():
-            raise Error("a model with state cannot be captured in a CUDA graph")
+            raise Error(NOT_CAPTURED)
         if not self._current:
             return self._starts(inputs)
         for pair in self._pairs:
@@ -117,7 +138,7 @@ class State:
     @property
     def _current(self) -> dict[str, torch.Tensor]:
         if self._is_spoiled:
-            raise Error("the state comes from a call with a bad index; reset it, or assign one")
+            raise Error(SPOILED)
         return self._values
 
     @contextmanager
@@ -131,9 +152,15 @@ class State:
                 raise
 
     def advance(self, results: Mapping[str, torch.Tensor], *, is_confirmed: bool) -> None:
+        """`results` may have the inputs too. An output of no elements leaves its input as it is."""
+        values = {}
         for pair in self._pairs:
-            pair.check_output(type_name(results[pair.output]), results[pair.output].shape)
-        self._values = {p.input: ready(results[p.output], self._where) for p in self._pairs}
+            if (y := results[pair.output]).numel() or pair.input not in results:
+                pair.check_output(type_name(y), y.shape)
+            else:
+                y = results[pair.input]
+            values[pair.input] = ready(y, self._where)
+        self._values = values
         self._is_unconfirmed = not is_confirmed
 
     def reset(self) -> None:
@@ -145,15 +172,8 @@ class State:
             return {name: value.clone() for name, value in values.items()}
 
     def assign(self, values: Mapping[str, Any]) -> None:
-        expect("the state", values, Mapping, "a dict of arrays by name")
-        if values.keys() != {pair.input for pair in self._pairs}:
-            raise Error(f"the state is {[p.input for p in self._pairs]}, not {list(values)}")
-        copies = {}
-        for pair in self._pairs:
-            value = as_tensor(values[pair.input], pair.input)
-            pair.check("the value", type_name(value), value.shape)
-            copies[pair.input] = ready(value, self._where).clone()
-        self._replace(copies)
+        checked = checked_values(self._pairs, values)
+        self._replace({name: ready(x, self._where).clone() for name, x in checked.items()})
 
     def _replace(self, values: dict[str, torch.Tensor]) -> None:
         with self._lock:
