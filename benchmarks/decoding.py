@@ -233,7 +233,6 @@ def prepare(
     """A job is a side, or `file`, and the rows that share its model. It gives fields by row."""
     side, *names = job.split()
     workload, began = _EVERY[names[0]], time.monotonic()
-    torch.set_num_threads(2)
     if side == "file":
         write_file(options, workload.decoder)
         return dict

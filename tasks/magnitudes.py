@@ -1,12 +1,14 @@
-"""Weights that fp16 cannot hold, and the results that they make just as small or as large."""
+"""Narrowing weights: which ones fp16 cannot hold, and the results that they make as extreme."""
 
 from __future__ import annotations
 
 import math
+import warnings
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+import torch
 
 from ansorlite.ir import dtypes
 from ansorlite.ir.expr import Apply, Const, Expr, Load, Reduce
@@ -15,6 +17,7 @@ from ansorlite.ir.index import highest
 from ansorlite.ir.node import walk
 from ansorlite.ir.structure import factors
 from ansorlite.ir.tensor import Tensor
+from ansorlite.tasks.memo import cache_by_identity
 
 Array = np.ndarray[Any, Any]
 
@@ -24,6 +27,7 @@ _WEIGHT_RANK = 2
 _ROUNDING_ERROR = 2.0**-10
 _MOST_SPOILT = 0.75  # The share of channels that may suffer more.
 _SMALLEST_NORMAL = 2.0**-14
+_LARGE, _FIRST_FEW = 1 << 16, 32  # Elements.
 #: Estimates of a result's size that leave its elements room on both sides, within fp16's range.
 _LOWEST, _HIGHEST = 2.0**-10, 2.0**10
 #: Operations that return about their operand while it is small.
@@ -37,12 +41,42 @@ def is_matrix(weight: Tensor) -> bool:
 
 def overflows(values: Array, dtype: str) -> bool:
     """Whether a finite value is too large for the type."""
-    extremes = [values.min(initial=0), values.max(initial=0)]
+    return bool(_largest_finite(np.asarray(values)) > dtypes.limits(dtype)[1])
+
+
+@cache_by_identity
+def _largest_finite(values: Array) -> float:
+    if _suits_torch(values):
+        extremes = list(map(float, torch.aminmax(_as_torch(values))))
+    else:
+        extremes = [float(values.min(initial=0)), float(values.max(initial=0))]
     if not np.isfinite(extremes).all():
-        extremes = [np.abs(values[np.isfinite(values)]).max(initial=0)]
-    return max(abs(float(extreme)) for extreme in extremes) > dtypes.limits(dtype)[1]
+        return float(np.abs(values[np.isfinite(values)]).max(initial=0))
+    return max(map(abs, extremes))
 
 
+def cast_weight(values: Array, dtype: str) -> Array:
+    """The values in that type and in C order. They are copied only if they are not so already."""
+    kind = dtypes.to_numpy(dtype)
+    if not (_suits_torch(values) and dtype in dtypes.FLOATS and values.dtype != kind):
+        return values.astype(kind, order="C", copy=False)
+    _as_torch(result := np.empty(values.shape, kind)).copy_(_as_torch(values))
+    return result
+
+
+def _suits_torch(values: Array) -> bool:
+    """On large arrays of floats torch is many times as fast as NumPy, and uses every core."""
+    is_float = values.dtype.name in ("float32", *dtypes.HALVES) and values.dtype.isnative
+    return is_float and values.size >= _LARGE and values.flags.c_contiguous
+
+
+def _as_torch(values: Array) -> torch.Tensor:
+    with warnings.catch_warnings(action="ignore"):  # It warns that the array is read-only.
+        bits = torch.from_numpy(values.view(f"i{values.itemsize}"))
+    return bits.view(getattr(torch, values.dtype.name))
+
+
+@cache_by_identity
 def underflows(values: Array) -> bool:
     """Whether fp16 would cost the weight, or three quarters of its channels, their accuracy.
 
@@ -54,11 +88,9 @@ def underflows(values: Array) -> bool:
         return False
     for rows in values.reshape(len(values), -1), values.reshape(-1, values.shape[-1]).T:
         with np.errstate(all="ignore"):
-            energies = np.einsum("ij,ij->i", rows, rows)
-            low = rows.shape[1] * _SMALLEST_NORMAL**2
-            if (
-                np.quantile(energies, _MOST_SPOILT) > low
-            ):  # As nearly always, which saves the rounding.
+            # Nearly always the first few elements show that the channels are large enough.
+            low, parts = rows.shape[1] * _SMALLEST_NORMAL**2, (rows[:, :_FIRST_FEW], rows)
+            if any(np.quantile(np.einsum("ij,ij->i", x, x), _MOST_SPOILT) > low for x in parts):
                 continue
             exact = rows.astype(np.float64)
             norms = np.linalg.norm(exact, axis=1)

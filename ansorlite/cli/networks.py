@@ -19,40 +19,37 @@ from ansorlite.tasks.networks import NETWORKS, dimensions
 class NamedNetwork:
     def __init__(self, name: str) -> None:
         self.name = name
-        self._is_file = os.path.isfile(name)
-        self._is_built_in = not self._is_file and name in NETWORKS
+        self._is_built_in = not os.path.isfile(name) and name in NETWORKS
+
+    @property
+    def source(self) -> str | files.ModelFile:
+        """What `open_network` takes."""
+        return self.name if self._is_built_in else self._file
 
     @cached_property
-    def source(self) -> str | bytes:
-        """What `open_network` takes. A pipe can be read only once, so its content is kept."""
-        if self._is_file or self._is_built_in:
-            return self.name
+    def _file(self) -> files.ModelFile:
         if not os.path.exists(self.name):
             names = ", ".join(NETWORKS)
             raise Error(f"{self.name!r} is neither a file nor a built-in network ({names})")
-        return files.read_bytes(Path(self.name))
-
-    @cached_property
-    def _outline(self) -> files.Outline:
-        return files.outline(self.source)
+        return files.ModelFile(self.name)
 
     @property
     def paths(self) -> list[Path]:
         """Every file that reading it opens."""
-        return [] if self._is_built_in else [Path(self.name), *self._outline.weight_files]
+        return [] if self._is_built_in else [Path(self.name), *self._file.weight_files]
 
     @cached_property
     def digest(self) -> str:
         """A hash of the graph and weights. A built-in network's follow from PyTorch's version."""
         if self._is_built_in:
             return f"{self.name}, built by torch {metadata.version('torch')}"
-        return files.digest(self.source)
+        return self._file.digest
 
     def read_inputs(self, given: Sequence[str] | None) -> dict[str, Any] | None:
         return arguments.read_inputs(given, self._input_names)
 
     def _input_names(self) -> list[str]:
-        return list(open_network(self.name).types) if self._is_built_in else self._outline.inputs
+        return list(open_network(self.name).types) if self._is_built_in else self._file.inputs
 
     def read_shapes(self, settings: Sequence[str] | None) -> dict[str, Any]:
         """The API takes any pair as a range or as a shape, by its name; here the spelling says."""
@@ -70,4 +67,4 @@ class NamedNetwork:
     def _is_input(self, name: str) -> bool:
         if self._is_built_in:  # Asking for its inputs would build it.
             return name not in dimensions(self.name)
-        return name in self._outline.inputs
+        return name in self._file.inputs

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from dataclasses import dataclass
 from functools import partial
 
@@ -11,6 +11,7 @@ import torch
 
 from ansorlite.compiler import discrepancies
 from ansorlite.compiler.importing import Imported, simulate_samples
+from ansorlite.compiler.widening import simulation_of
 from ansorlite.cost_model.features import features
 from ansorlite.errors import Error, WrongAnswer
 from ansorlite.frontend.importer import wanted_outputs
@@ -71,9 +72,13 @@ class Comparison:
             outputs = discrepancies.node_by_node(network, self._samples, cpu, checks=False)
             return _Reference(outputs, "the node-by-node reference", str(error))
 
+    def has_reference(self, seconds: float = 0.0) -> bool:
+        """Whether a check would have no need to wait, after waiting for at most `seconds`."""
+        return bool(wait([self._reference], seconds).done)
+
     def check_formulas(self) -> Agreement:
-        """Before any kernel exists: the import and the precision, by a simulation."""
-        simulation = simulate_samples(self._imported, self._where)
+        """With no kernel: the import and the precision, by a simulation."""
+        simulation = simulation_of(self._imported, self._where)
         if simulation.bad_lookups and self._imported.network.given is not None:
             raise IndexFault(f"{simulation.bad_lookups[0]} was given an index outside its table")
         found = self._check_outputs(simulation.outputs, simulation.definitions)

@@ -9,6 +9,8 @@ import torch
 
 from ansorlite.compiler.importing import Fused, Segments, simulate_samples
 from ansorlite.ir.graph import Program
+from ansorlite.measure.simulation import Simulation
+from ansorlite.tasks.memo import cache_by_identity
 
 Either = TypeVar("Either", Fused, Segments)
 
@@ -21,12 +23,18 @@ def widen(imported: Either, nodes: Mapping[str, str]) -> Either:
     return imported.with_options(widened={**nodes, **known})
 
 
+@cache_by_identity
+def simulation_of(imported: Fused | Segments, where: torch.device) -> Simulation:
+    """The one that shows that all fits is also compared with the reference, so it is kept."""
+    return simulate_samples(imported, where)
+
+
 def widen_for_samples(imported: Either, where: torch.device) -> Either:
     """Widen until all fits. That changes fusion, and so may store other results than before."""
     if isinstance(imported, Fused) and not _has_fp16(imported.program):
         return imported
     while True:
-        wider = widen(imported, simulate_samples(imported, where).unfit)
+        wider = widen(imported, simulation_of(imported, where).unfit)
         if wider is imported:
             return imported
         imported = wider

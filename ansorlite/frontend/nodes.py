@@ -14,6 +14,7 @@ from onnx import numpy_helper
 
 from ansorlite.errors import Error
 from ansorlite.frontend.folding import Array
+from ansorlite.frontend.large_weights import held_array
 from ansorlite.frontend.limits import check_folded
 from ansorlite.frontend.source import weight_names
 from ansorlite.ir.tensor import Tensor, constant
@@ -95,6 +96,8 @@ def weight(proto: onnx.TensorProto | onnx.SparseTensorProto) -> Tensor:
 
 
 def _array(proto: onnx.TensorProto) -> Array:
+    if (array := held_array(proto)) is not None:
+        return array
     if proto.data_location == onnx.TensorProto.EXTERNAL:
         raise Error(f"weight {proto.name!r} is in an external file: pass the model by its path")
     return numpy_helper.to_array(proto)

@@ -30,6 +30,8 @@ def by_onnxruntime(
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.log_severity_level, options.intra_op_num_threads = 4, min(cores(), 8)
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+    # Packing copies every weight, which a single run does not repay.
+    options.add_session_config_entry("session.disable_prepacking", "1")
     try:
         file = model if isinstance(model, str) else model.SerializeToString()
         session = onnxruntime.InferenceSession(file, options, ["CPUExecutionProvider"])

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import threading
 import zlib
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass, replace
 from weakref import WeakValueDictionary
 
 import numpy as np
@@ -14,20 +14,28 @@ import torch
 from ansorlite.plan.kernel import Packing
 from ansorlite.runtime.tensors import Array, from_numpy, pack_weight, ready, wait_until_written
 
+_FINGERPRINT_BYTES = 256
+
 
 @dataclass(frozen=True, eq=False)
 class _Upload:
     #: Held so that its `id` is not given to another array.
     array: Array
-    tensor: torch.Tensor
+    #: One-dimensional, and shared by all uploads with the same bytes.
+    elements: torch.Tensor
 
 
 _uploads: WeakValueDictionary[tuple[int, Packing | None, torch.device], _Upload]
 _uploads, _lock = WeakValueDictionary(), threading.Lock()
+_by_fingerprint: WeakValueDictionary[Hashable, torch.Tensor] = WeakValueDictionary()
 
 
 class Weights:
-    """A plan's constants, each copied to the device and packed when a kernel first needs it."""
+    """A plan's constants, each copied to the device and packed when a kernel first needs it.
+
+    Weights that are packed to the same bytes share their memory. So do the two copies of a tied
+    embedding, if the product reads its transposed one in the order of the table.
+    """
 
     def __init__(self, constants: Mapping[str, Array], where: torch.device) -> None:
         self._constants, self._where = constants, where
@@ -38,13 +46,40 @@ class Weights:
 
     def tensor(self, name: str, packing: Packing | None) -> torch.Tensor:
         array = self._constants[name]
+        order = packing and _simplest(packing, array.size)
         with _lock:
-            if (upload := _uploads.get(key := (id(array), packing, self._where))) is None:
+            if (upload := _uploads.get(key := (id(array), order, self._where))) is None:
                 plain = ready(from_numpy(array), self._where)
-                tensor = wait_until_written(pack_weight(plain, packing) if packing else plain)
-                upload = _uploads[key] = _Upload(array, tensor)
+                tensor = wait_until_written(pack_weight(plain, order) if order else plain)
+                elements = _first_with_bytes(tensor.as_strided([tensor.numel()], [1]))
+                upload = _uploads[key] = _Upload(array, elements)
             self._held.add(upload)
-        return upload.tensor
+        return upload.elements.view(packing.shape if packing else array.shape)
+
+
+def _simplest(packing: Packing, size: int) -> Packing | None:
+    """The same order of elements in the fewest dimensions; None if it is the weight's own."""
+    shape: list[int] = []
+    strides: list[int] = []
+    for extent, stride in zip(packing.shape, packing.strides, strict=True):
+        if extent != 1 and strides and strides[-1] == extent * stride:
+            shape[-1], strides[-1] = shape[-1] * extent, stride
+        elif extent != 1:
+            shape.append(extent)
+            strides.append(stride)
+    simplest = replace(packing, shape=tuple(shape), strides=tuple(strides))
+    return None if simplest == Packing((size,), (1,), 0) else simplest
+
+
+def _first_with_bytes(elements: torch.Tensor) -> torch.Tensor:
+    """An upload with the same bytes that is still in use, or else this one."""
+    if not len(elements):
+        return elements
+    content = elements.view(torch.uint8)
+    sample = content[:: len(content) // _FINGERPRINT_BYTES | 1].cpu().numpy().tobytes()
+    key = elements.device, elements.dtype, len(elements), sample
+    first = _by_fingerprint.setdefault(key, elements)
+    return first if first is elements or torch.equal(first.view(torch.uint8), content) else elements
 
 
 class WeightPool:

@@ -23,7 +23,7 @@ def test_text_is_read_whatever_it_is_called_and_however_it_was_saved(suffix, tmp
     (edited := tmp_path / "net.onnx").write_bytes(head + path.read_bytes().replace(b"\n", b"\r\n"))
     for source in path, edited, path.read_bytes():
         np.testing.assert_allclose(al.compile(source, device="cpu")(X), X @ W, atol=1e-5)
-        assert files.binary_path(source) is None
+        assert files.ModelFile(source).path is None
     with pytest.raises(al.Error, match="is text, but not an ONNX model"):
         al.extract_tasks(path.read_bytes().rstrip()[:-1])
 
@@ -31,7 +31,7 @@ def test_text_is_read_whatever_it_is_called_and_however_it_was_saved(suffix, tmp
 def test_text_may_have_external_weights(tmp_path):
     apart = {"save_as_external_data": True, "location": "w.data", "size_threshold": 0}
     onnx.save(product(), path := tmp_path / "net.txtpb", **apart)
-    assert files.outline(str(path)).weight_files == [tmp_path / "w.data"]
+    assert files.ModelFile(str(path)).weight_files == [tmp_path / "w.data"]
     np.testing.assert_allclose(al.compile(path, device="cpu")(X), X @ W, atol=1e-5)
 
 
