@@ -34,9 +34,11 @@ class Session:
     def _direct(self) -> Engine | None:
         """The engine of a model of one plan, to which tensors that lie ready go straight."""
         executable = self._executable
-        return (
-            self._engines.of(executable, self._pairs) if isinstance(executable, Planned) else None
-        )
+        if not isinstance(executable, Planned):
+            return None
+        if any(name not in self.inputs for _, name in executable.package.plan.size_rules.readings):
+            return None  # The host reads some of the state, which is therefore passed as an input.
+        return self._engines.of(executable, self._pairs)
 
     @property
     def _state(self) -> State | ResidentState:
