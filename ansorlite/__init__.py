@@ -11,6 +11,7 @@ from ansorlite.errors import Error, Interrupted
 if TYPE_CHECKING:
     from ansorlite import tasks
     from ansorlite.api import compile, extract_tasks, space_of
+    from ansorlite.inference_session import InferenceSession
     from ansorlite.ir import define
     from ansorlite.logged import logged_tasks, logged_trials
     from ansorlite.model.kernel import Kernel
@@ -23,6 +24,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "Error",
+    "InferenceSession",
     "Interrupted",
     "Kernel",
     "Model",
@@ -43,6 +45,7 @@ __all__ = [
 
 _MODULES = {"define": "ir.define", "rules": "sketches.extension", "tasks": "tasks"}
 _HOMES = {
+    "InferenceSession": "inference_session",
     "Kernel": "model.kernel",
     "Model": "model.model",
     "Session": "model.session",

@@ -13,20 +13,25 @@ from ansorlite.runtime.executables import Executable, Partitioned, Planned
 from ansorlite.runtime.foreign import Foreign, resolve_providers
 from ansorlite.runtime.machine import Machine, machine_for
 from ansorlite.runtime.shortage import memory_for
+from ansorlite.runtime.signature import Header
+
+_BYTES = bytes | bytearray | memoryview
 
 
-def load(path: str | os.PathLike[str], *, device: str | None = None) -> Model:
-    """Open a saved model. It holds code, so open only files that you trust.
+def load(path: str | os.PathLike[str] | bytes, *, device: str | None = None) -> Model:
+    """Open a saved model, from its file or its bytes. It holds code, so open only what you trust.
 
     Kernels that were never checked on this GPU are checked now.
     """
-    expect("path", path, str | os.PathLike, "a path")
-    with memory_for(f"load {path}"):
-        stored = archive.load(Path(path))
-        return Model(_executable(stored, machine_for(device, None), Path(path)), state=stored.state)
+    expect("path", path, str | os.PathLike | _BYTES, "a path, or the bytes of a saved model")
+    source = bytes(path) if isinstance(path, _BYTES) else Path(path)
+    with memory_for(f"load {(name := archive.name_of(source))}"):
+        stored = archive.load(source)
+        executable = _executable(stored, machine_for(device, None), name)
+        return Model(executable, state=stored.state, header=Header(metadata=stored.metadata))
 
 
-def _executable(stored: Package | Partitioning, machine: Machine, path: Path) -> Executable:
+def _executable(stored: Package | Partitioning, machine: Machine, path: str) -> Executable:
     if isinstance(stored, Partitioning):
         for part in stored.parts:
             if isinstance(part, Foreign):
@@ -38,5 +43,5 @@ def _executable(stored: Package | Partitioning, machine: Machine, path: Path) ->
     if machine.has_gpu and not stored.is_checked_for(machine.target):
         from ansorlite.compiler.rebuilding import rebuild_for
 
-        stored = rebuild_for(machine, stored, str(path))
+        stored = rebuild_for(machine, stored, path)
     return Planned(stored, machine)

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import io
 import json
 import zipfile
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -47,6 +48,7 @@ class Package:
     #: The `KERNEL_REVISION` of the generator that printed its kernels.
     revision: int = KERNEL_REVISION
     state: tuple[StatePair, ...] = ()
+    metadata: Mapping[str, str] = field(default_factory=dict)
 
     def is_checked_for(self, target: Target) -> bool:
         """Whether it can run on that GPU as it is."""
@@ -65,6 +67,7 @@ class Partitioning:
     coverage: tuple[Part, ...]
     parts: tuple[Package | Partitioning | Foreign, ...] = ()
     state: tuple[StatePair, ...] = ()
+    metadata: Mapping[str, str] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -97,6 +100,7 @@ def save(stored: Package | Partitioning, path: Path, origin: Origin | None = Non
         with replacing(path) as file, zipfile.ZipFile(file, "w") as archive:
             manifest = {"ansorlite": FORMAT, **_write(stored, archive, "")}
             manifest["state"] = list(map(asdict, stored.state))
+            manifest["metadata"] = dict(stored.metadata)
             if origin is not None:
                 manifest["origin"] = asdict(origin)
             archive.writestr(_MANIFEST, json.dumps(manifest), zipfile.ZIP_DEFLATED)
@@ -143,19 +147,34 @@ def _manifest(package: Package) -> dict[str, Any]:
     }
 
 
-def load(path: Path) -> Package | Partitioning:
+def name_of(source: Path | bytes) -> str:
+    return str(source) if isinstance(source, Path) else "the content given"
+
+
+def is_saved_model(source: Path | bytes) -> bool:
+    """Whether it begins as a zip file does, which no ONNX file can."""
     try:
-        with zipfile.ZipFile(path) as archive:
+        with source.open("rb") if isinstance(source, Path) else io.BytesIO(source) as file:
+            return file.read(4) == b"PK\3\4"
+    except (OSError, ValueError):
+        return False
+
+
+def load(source: Path | bytes) -> Package | Partitioning:
+    path = name_of(source)
+    try:
+        with zipfile.ZipFile(source if isinstance(source, Path) else io.BytesIO(source)) as archive:
             manifest = json.loads(archive.read(_MANIFEST))
             if manifest["ansorlite"] <= FORMAT:
                 state = tuple(map(pair_from_json, manifest.get("state", ())))
-                return replace(_read(manifest, archive, ""), state=state)
+                metadata = {key: str(x) for key, x in manifest.get("metadata", {}).items()}
+                return replace(_read(manifest, archive, ""), state=state, metadata=metadata)
     except OSError as error:
         raise Error(f"cannot read the model {path}: {error.strerror or error}") from error
     except MemoryError:
         raise
     except Exception as error:  # Zip, JSON and safetensors each fail in many ways of their own.
-        advice = "; compile or tune an ONNX file first" * (path.suffix.lower() == ".onnx")
+        advice = "; compile or tune an ONNX file first" * path.lower().endswith(".onnx")
         raise Error(f"{path} is not a saved model, or is damaged: {error}{advice}") from error
     raise Error(
         f"{path} has format {manifest['ansorlite']}, and this version of ansorlite "

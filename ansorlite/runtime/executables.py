@@ -24,6 +24,7 @@ from ansorlite.runtime.engine import Engine
 from ansorlite.runtime.foreign import OURS, Foreign, Part
 from ansorlite.runtime.machine import Machine
 from ansorlite.runtime.memory import Workspace
+from ansorlite.runtime.signature import Header, header_of_plan
 from ansorlite.runtime.state import StatePair
 from ansorlite.runtime.tensors import Array, ready, to_numpy
 from ansorlite.runtime.weights import Weights
@@ -79,6 +80,11 @@ class Executable(ABC):
     def __str__(self) -> str: ...
 
     @property
+    def header(self) -> Header:
+        """What is known of its inputs and outputs before any call."""
+        return Header()
+
+    @property
     def coverage(self) -> tuple[Part, ...]:
         """Which engine runs which nodes, in the order in which they run."""
         launches = (x for package in self.packages for x in package.plan.launches)
@@ -118,6 +124,10 @@ class Planned(Executable):
     @property
     def packages(self) -> list[Package]:
         return [self.package]
+
+    @property
+    def header(self) -> Header:
+        return header_of_plan(self.package.plan)
 
     def contents(self) -> Package:
         return self._build() if self._build else self.package
@@ -273,6 +283,15 @@ class Partitioned(Executable):
     @property
     def packages(self) -> list[Package]:
         return [x for part in self._parts if isinstance(part, Executable) for x in part.packages]
+
+    @property
+    def header(self) -> Header:
+        headers = [part.header for part in reversed(self._parts)]
+        return Header(
+            {name: x for header in headers for name, x in header.inputs.items()},
+            {name: y for header in headers for name, y in header.outputs.items()},
+            {name: ends for header in headers for name, ends in header.ranges.items()},
+        )
 
     def contents(self) -> Partitioning:
         parts = [part if isinstance(part, Foreign) else part.contents() for part in self._parts]

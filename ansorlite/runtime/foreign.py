@@ -9,10 +9,14 @@ from functools import cached_property
 from typing import Any
 
 from ansorlite.errors import Error, expect
+from ansorlite.ir import dtypes
 from ansorlite.runtime.cores import cores
+from ansorlite.runtime.signature import Header, TensorType
 
 OURS = "ansorlite"
 _SUFFIX = "ExecutionProvider"
+#: The types whose names in onnxruntime are not NumPy's.
+ONNX_NAMES = {"float32": "float", "float64": "double"}
 
 
 @dataclass(frozen=True)
@@ -31,6 +35,11 @@ def onnxruntime() -> Any:
     import onnxruntime
 
     return onnxruntime
+
+
+def open_session(*arguments: Any) -> Any:
+    """onnxruntime's own session, even where a program has put ours in its place."""
+    return onnxruntime().capi.onnxruntime_inference_collection.InferenceSession(*arguments)
 
 
 def providers_for(fallback: str | None, providers: Sequence[str] | None) -> tuple[str, ...] | None:
@@ -76,13 +85,22 @@ class Foreign:
         if f"CPU{_SUFFIX}" not in providers:
             options.add_session_config_entry("session.disable_cpu_ep_fallback", "1")
         try:
-            session = onnxruntime().InferenceSession(self.file, options, list(providers))
+            session = open_session(self.file, options, list(providers))
         except Exception as error:  # Its errors have no common base.
             raise self._refusal(error) from error
         session.disable_fallback()
         if missing := [name for name in providers if name not in session.get_providers()]:
             raise Error(f"onnxruntime could not load {', '.join(missing)}; check its libraries")
         return session
+
+    @property
+    def header(self) -> Header:
+        numeric = {f"tensor({ONNX_NAMES.get(name, name)})": name for name in dtypes.ALL}
+        inputs, outputs = (
+            {x.name: TensorType(numeric.get(x.type), tuple(x.shape) or None) for x in ends}
+            for ends in (self.session.get_inputs(), self.session.get_outputs())
+        )
+        return Header(inputs, outputs)
 
     def run(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
         session = self.session
