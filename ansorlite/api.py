@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from ansorlite.compiler.headers import header_of
 from ansorlite.compiler.importing import import_whole
 from ansorlite.compiler.network import open_network
 from ansorlite.compiler.partitioning import partition_network
@@ -86,6 +87,5 @@ def compile(
             network, inputs, shapes, precision, outputs, keep_fp32, operators, others, state
         )
         parts = partition_network(opened)
-        return Model(
-            parts.join(pipeline) if parts else pipeline.compile(opened), state=opened.state
-        )
+        executable = parts.join(pipeline) if parts else pipeline.compile(opened)
+        return Model(executable, state=opened.state, header=header_of(opened))

@@ -34,7 +34,7 @@ def by_onnxruntime(
     options.add_session_config_entry("session.disable_prepacking", "1")
     try:
         file = model if isinstance(model, str) else model.SerializeToString()
-        session = onnxruntime.InferenceSession(file, options, ["CPUExecutionProvider"])
+        session = foreign.open_session(file, options, ["CPUExecutionProvider"])
         return dict(zip(names, session.run(names, dict(inputs)), strict=True))
     except Exception as error:  # Its errors have no common base.
         raise Error(f"onnxruntime cannot run the file: {first_line(error)}") from error
