@@ -4,9 +4,12 @@ import os
 import shutil
 import subprocess
 import sys
+import venv
 import zipfile
+from importlib import metadata
 from pathlib import Path
 
+import hatchling
 import pytest
 
 ROOT = Path(__file__).parent.parent
@@ -62,6 +65,37 @@ def test_an_installed_copy_tunes_beside_a_users_own_tasks_module(source, checkou
     done = python(site / "bin" / "tune_network", "tiny", "--trials", 5, "--device", "cpu", **away)
     assert "Error against onnxruntime" in done.stdout, done.stderr
     assert (elsewhere / "tiny.ansor").exists()
+
+
+def requirements(folder):
+    (path,) = folder.glob("*.whl")
+    (own,) = metadata.distributions(path=[str(path)])
+    return [x for x in own.requires if x.startswith(("onnxruntime", "xgboost")) and ";" not in x]
+
+
+def test_pip_requires_the_variants_that_are_installed_and_other_builds_none(checkout, tmp_path):
+    venv.create(home := tmp_path / "venv")
+    (site,) = home.glob("lib/*/site-packages")
+    # As in pip's isolated builds, the tools are on PYTHONPATH and the environment is another.
+    build = "import sys, hatchling.build as b; b.build_wheel(sys.argv[1])"
+    tools = {"PYTHONPATH": str(Path(hatchling.__file__).parent.parent)}
+
+    def built(name, **more):
+        command = [home / "bin" / "python", "-c", build, tmp_path / name]
+        subprocess.run(command, cwd=checkout, env=os.environ | tools | more, check=True)
+        return sorted(requirements(tmp_path / name))
+
+    by_pip = {"PIP_BUILD_TRACKER": str(tmp_path)}
+    assert built("fresh", **by_pip) == ["onnxruntime>=1.30", "xgboost-cpu>=3.1"]
+    modules = {"onnxruntime_genai": "genai", "onnxruntime_gpu": "onnxruntime", "xgboost": "xgboost"}
+    for name, module in modules.items():
+        (about := site / f"{name}-9.dist-info").mkdir()
+        (about / "METADATA").write_text(f"Name: {name.replace('_', '-')}\nVersion: 9\n")
+        (about / "RECORD").write_text(f"{module}/__init__.py,,\n")
+        (site / module).mkdir()
+        (site / module / "__init__.py").touch()
+    assert built("beside", **by_pip) == ["onnxruntime-gpu>=1.30", "xgboost>=3.1"]
+    assert built("elsewhere") == []
 
 
 def test_a_clone_without_links_fails_to_build(checkout):

@@ -13,7 +13,7 @@ from typing import Annotated, Any
 import typer
 
 import ansorlite as al
-from ansorlite.cli import arguments, display, inspecting, logs, outputs
+from ansorlite.cli import arguments, deploying, display, inspecting, logs, outputs
 from ansorlite.cli.arguments import (
     Device,
     Exit,
@@ -51,6 +51,7 @@ Exit status: 0 done, 1 an error, 2 a malformed command line, 3 a wrong answer,
 
 app = typer.Typer(help=_HELP, no_args_is_help=True, **_PLAIN)  # type: ignore[arg-type]
 app.add_typer(inspecting.app)
+app.add_typer(deploying.app)
 app.add_typer(logs.app, name="log")
 
 
@@ -240,7 +241,7 @@ def compile_network(
 
 @app.command()
 def run(
-    model: Annotated[Path, typer.Argument(help="A saved model.")],
+    model: deploying.SavedModel,
     inputs: Inputs = None,
     output: Annotated[
         Path | None, typer.Option("--output", "-o", help="An .npz file, or .npy for one output.")
@@ -325,6 +326,12 @@ def _run(commands: typer.Typer) -> None:
     except al.Error as error:
         display.say(f"error: {error}", stderr=True)
         sys.exit(Exit.WRONG if isinstance(error, WrongAnswer) else Exit.ERROR)
+    except ModuleNotFoundError as error:
+        if error.name not in ("onnxruntime", "xgboost"):
+            raise
+        advice = 'install any variant of it, or ansorlite with its extra "tuning"'
+        display.say(f"error: this command needs {error.name}; {advice}", stderr=True)
+        sys.exit(Exit.ERROR)
     except SystemExit as end:
         if isinstance(end.code, int) and end.code > Exit.SIGNALLED:
             sys.stdout.flush()
