@@ -2,25 +2,29 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import torch
 
-from ansorlite.compiler.network import Network
+from ansorlite.compiler.network import Network, modest_sizes
 from ansorlite.errors import Error, Unsupported
 from ansorlite.frontend.folding import Undecided
-from ansorlite.frontend.importer import Importer, import_graph
+from ansorlite.frontend.importer import Importer
 from ansorlite.frontend.segments import QUESTION
+from ansorlite.ir.extents import Sizes
 from ansorlite.ir.graph import Graph, Program
 from ansorlite.ir.size_text import size_text
+from ansorlite.ir.variants import Variants
 from ansorlite.measure.reference import StepHook
 from ansorlite.measure.samples import network_inputs
 from ansorlite.measure.simulation import Shake, Simulation, simulate
-from ansorlite.runtime.sizes import symbol_sizes
+from ansorlite.runtime.sizes import sizes_for, symbol_sizes
 from ansorlite.runtime.tensors import Array
+from ansorlite.tasks.branches import extract_branches
 from ansorlite.tasks.extract import extract
 
 
@@ -33,13 +37,15 @@ class Fused:
     """A network that is one program."""
 
     network: Network
-    graph: Graph
+    variants: Variants
     program: Program
+    #: Of the samples that are made up, if they are not to be the usual ones.
+    sizes: Sizes | None = None
 
     def with_options(self, **options: Any) -> Fused:
         """Fused again, with another precision or other nodes kept in fp32."""
         network = replace(self.network, **options)
-        return Fused(network, self.graph, fuse(network, self.graph))
+        return replace(self, network=network, program=fuse_variants(network, self.variants))
 
     def program_after(self, answers: tuple[Array, ...]) -> Program:
         return self.program
@@ -50,9 +56,21 @@ class Fused:
         network, program = self.network, self.program
         if network.given is not None:
             return network.given
-        declared = {name: program.buffers[b].shape for name, b in program.inputs.items()}
-        sizes = symbol_sizes(declared, network.sample_shapes)
-        return network_inputs(program.at(sizes), network.seed)
+        sizes = self.sizes or modest_sizes(self.variants)
+        if self.sizes is None and network.seen is not None:
+            seen = {**sizes, **symbol_sizes(self.variants.shapes, network.seen)}
+            sizes = program.size_rules.nearest(program.symbols, seen) or seen
+        made_up = network_inputs(program.at(sizes), network.seed)
+        return program.size_rules.with_readings(made_up, sizes)
+
+    def on_other_branches(self) -> list[Fused]:
+        """A copy with made-up samples for each branch that its own samples do not take."""
+        if not (rules := self.program.size_rules).branches:
+            return []
+        own = sizes_for(self.program, self.samples)
+        network = replace(self.network, given=None, has_own_samples=False, expected=None)
+        found = rules.on_each_branch(self.program.symbols, own)
+        return [replace(self, network=network, sizes=sizes) for sizes in found if sizes != own]
 
 
 @dataclass(frozen=True)
@@ -63,7 +81,7 @@ class Segments:
     network: Network
     importer: Importer
     #: What kept it from being one program.
-    cause: Undecided
+    cause: Error
 
     def with_options(self, **options: Any) -> Segments:
         return replace(self, network=replace(self.network, **options))
@@ -83,20 +101,23 @@ Imported = Fused | Segments
 
 def import_network(network: Network) -> Imported:
     """Raises `Unranged` if only its ranges stand in the way."""
-    given = network.model, network.ports, network.outputs
     try:
-        graph = import_graph(*given, network.ranges, network.operators)
-        fused = Fused(network, graph, fuse(network, graph))
+        if isinstance(variants := network.imported, Error):
+            raise variants
+        fused = Fused(network, variants, fuse_variants(network, variants))
     except Error as error:
         if network.has_ranges:
             # If fixed sizes fail too, the ranges are not to blame.
             import_network(network.with_all_sizes())
             raise Unranged(f"one set of kernels cannot serve the ranges: {error}") from error
-        if not isinstance(error, Undecided):
+        # Branches that cannot be merged can still be compiled one at a time.
+        has_flags = isinstance(variants, Variants) and variants.rules.readings
+        if not isinstance(error, Unsupported if has_flags else Undecided):
             raise
-        return Segments(network, Importer(*given, None, network.operators), error)
-    for pair in network.state:
-        y = graph.outputs[pair.output]
+        importer = Importer(network.model, network.ports, network.outputs, None, network.operators)
+        return Segments(network, importer, error)
+    for pair, variant in itertools.product(network.state, variants.each):
+        y = variant.graph.outputs[pair.output]
         pair.check_output(y.dtype, [x if isinstance(x, int) else size_text(x) for x in y.shape])
     return fused
 
@@ -107,6 +128,10 @@ def import_whole(network: Network) -> Fused:
     if isinstance(imported, Segments):
         raise imported.cause
     return imported
+
+
+def fuse_variants(network: Network, variants: Variants) -> Program:
+    return extract_branches(variants, partial(fuse, network))
 
 
 def fuse(network: Network, graph: Graph) -> Program:

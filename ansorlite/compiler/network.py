@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import difflib
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any
 
 import onnx
@@ -13,13 +14,16 @@ import torch
 
 from ansorlite.errors import Error, expect
 from ansorlite.frontend import files, modules, source
-from ansorlite.frontend.dimension_names import resolve_sums
+from ansorlite.frontend.dimension_names import resolve_names
 from ansorlite.frontend.functions import Operators
-from ansorlite.frontend.importer import import_graph, refusals_of, wanted_outputs
-from ansorlite.frontend.nodes import live_nodes
+from ansorlite.frontend.importer import Importer, refusals_of, wanted_outputs
+from ansorlite.frontend.nodes import Node, live_nodes, subgraphs
 from ansorlite.frontend.state_pairs import find_pairs
+from ansorlite.frontend.variants import import_variants, with_kept_state
 from ansorlite.ir import dtypes
-from ansorlite.ir.extents import modest_size
+from ansorlite.ir.extents import Sizes, modest_size
+from ansorlite.ir.index import Symbol, lone_atom
+from ansorlite.ir.variants import Variants
 from ansorlite.runtime import calling
 from ansorlite.runtime.state import StateDim, StatePair
 from ansorlite.runtime.tensors import Array, concrete, to_numpy
@@ -55,6 +59,8 @@ class Network:
     #: Those that the user's samples or log have shown so far. Its copies for other sizes share it.
     known_wide: dict[str, str] = field(default_factory=dict)
     state: tuple[StatePair, ...] = ()
+    #: The large weights of `model`, which lie outside it and last only while they are held.
+    weights: Sequence[Array] = ()
 
     @property
     def types(self) -> dict[str, str]:
@@ -86,10 +92,30 @@ class Network:
         ports = source.with_sizes(self.ports, sizes)
         return replace(self._given_if(shapes or {}), ports=ports, seen=shapes or self.seen)
 
+    @cached_property
+    def imported(self) -> Variants | Error:
+        """Its graphs, or why it has none."""
+        try:
+            importer = Importer(self.model, self.ports, self.outputs, self.ranges, self.operators)
+            sample = None
+            if self.given is not None:
+                sample = {s.name: int(self.given[x].item()) for s, x in importer.readings.items()}
+                for name, shape in importer.shapes.items():
+                    dims = zip(map(lone_atom, shape), self.given[name].shape, strict=True)
+                    sample |= {dim.name: size for dim, size in dims if isinstance(dim, Symbol)}
+            variants = import_variants(importer, sample)
+        except Error as error:
+            return error
+        return with_kept_state(variants, {pair.output: pair.input for pair in self.state})
+
     @property
     def sample_shapes(self) -> dict[str, tuple[int, ...]]:
+        """Those that were seen, or else modest ones that the file can take."""
         if self.seen is not None:
             return {name: tuple(shape) for name, shape in self.seen.items()}
+        if self.has_ranges and isinstance(variants := self.imported, Variants):
+            sizes = modest_sizes(variants)
+            return {name: concrete(shape, sizes) for name, shape in variants.shapes.items()}
         modest = {name: (modest_size(*ends),) * 2 for name, ends in self.ranges.items()}
         shapes = source.symbolic_shapes(self.ports, modest)
         return {name: concrete(shape, {}) for name, shape in shapes.items()}
@@ -99,6 +125,12 @@ class Network:
         if self.seen is None or all(tuple(self.seen[x]) == tuple(shapes[x]) for x in shapes):
             return self
         return replace(self, given=None, has_own_samples=False, expected=None)
+
+
+def modest_sizes(variants: Variants) -> Sizes:
+    """Sizes that are quick to run, and that the guards allow."""
+    modest = {symbol.name: modest_size(*symbol.bounds) for symbol in variants.symbols}
+    return variants.rules.nearest(variants.symbols, modest) or modest
 
 
 def open_network(
@@ -128,8 +160,8 @@ def open_network(
         elif not os.path.exists(network):
             names = ", ".join(networks.NETWORKS)
             raise Error(f"{network!r} is neither a file nor a built-in network ({names})")
-    model = files.read(network)
-    path = files.binary_path(network)
+    file = files.open_file(network)
+    model, path = file.model, file.path
     expect("operators", operators, Mapping | None, "a dict of functions by the operators' names")
     for name, function in (operators := dict(operators or {})).items():
         if not callable(function):
@@ -149,15 +181,16 @@ def open_network(
         types = {port.name: port.dtype for port in ports}
         tensors = calling.tensors_for(types, {name: inputs[name] for name in types})
     seen = {name: x.shape for name, x in tensors.items()}
-    ports, ranges = resolve_sums(
+    ports, ranges = resolve_names(
         ports,
         ranges,
         seen,
-        lambda tried, ends: import_graph(model, tried, outputs, ends, operators),
+        pairs.values(),
+        lambda tried, ends: Importer(model, tried, outputs, ends, operators),
     )
     ports = source.with_single_sizes(ports, ranges)
     opened = Network(model, path, ports, ranges, precision, outputs)
-    opened = replace(opened, operators=operators, providers=providers)
+    opened = replace(opened, operators=operators, providers=providers, weights=file.weights)
     if keep_fp32 is not None:
         opened = replace(opened, keep_fp32=_kept_nodes(model, keep_fp32))
     if inputs is not None:
@@ -189,6 +222,7 @@ def _kept_nodes(model: onnx.ModelProto, names: Sequence[str]) -> frozenset[str]:
     """The nodes that `keep_fp32` names, and each convolution that one may be folded into."""
     expect("keep_fp32", names, list | tuple, "a list of the names of nodes")
     nodes = live_nodes(model.graph.node, [y.name for y in model.graph.output])
+    nodes += [inner for node in nodes for inner in _in_branches(node)]
     known = [node.name for node in nodes]
     if unknown := [name for name in names if name not in known]:
         near = difflib.get_close_matches(str(unknown[0]), known) or known[:3]
@@ -196,7 +230,14 @@ def _kept_nodes(model: onnx.ModelProto, names: Sequence[str]) -> frozenset[str]:
     norms = (n for n in nodes if n.operator == "BatchNormalization" and n.name in names)
     fed = {x for norm in norms for x in norm.inputs[:1]}
     hosts = (n.name for n in nodes if n.operator == "Conv" and n.outputs[0] in fed)
-    return frozenset([*names, *hosts])
+    inside = (x.name for node in nodes if node.name in names for x in _in_branches(node))
+    return frozenset([*names, *hosts, *inside])
+
+
+def _in_branches(node: Node) -> Iterator[Node]:
+    for graph in subgraphs(node.proto) if node.operator == "If" else ():
+        for inner in live_nodes(graph.node, [y.name for y in graph.output]):
+            yield from (inner, *_in_branches(inner))
 
 
 def _built_in(

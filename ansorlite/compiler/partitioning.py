@@ -54,9 +54,7 @@ class Parts:
         def compile_part(part: OwnPart) -> Executable:
             sampled = part.sampled.network
             first = tuned.get(next(numbers)) or pipeline.compile(sampled, is_one_of_many=True)
-            return pipeline.specializing(
-                part.open, part.open.with_open_sizes, (sampled.sample_shapes, first)
-            )
+            return pipeline.specializing(part.open, (sampled.sample_shapes, first))
 
         inputs = {name: network.types.get(name) for name in source.input_names(network.model)}
         outputs = tuple(wanted_outputs(network.model, network.outputs))

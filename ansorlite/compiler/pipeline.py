@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import cache, partial
-from weakref import WeakValueDictionary
 
 import torch
 
@@ -15,6 +13,7 @@ from ansorlite.compiler.comparison import Comparison, suits_interpreter
 from ansorlite.compiler.database import Choice, Database
 from ansorlite.compiler.importing import Fused, Segments, Unranged, import_network
 from ansorlite.compiler.network import Network
+from ansorlite.compiler.specializing import Specializer
 from ansorlite.compiler.untuned import first_choice, unless_it_spills
 from ansorlite.compiler.widening import widen, widen_for_samples
 from ansorlite.cost_model.model import CostModel
@@ -49,7 +48,7 @@ class Pipeline:
     def compile(self, network: Network, *, is_one_of_many: bool = False) -> Executable:
         """Compile one plan if that can serve every input, or else a model that compiles lazily."""
         if network.is_open:
-            return self.specializing(network, network.with_open_sizes)
+            return self.specializing(network)
         warm_up(self.machine.device)
         try:
             imported = import_network(network)
@@ -57,22 +56,22 @@ class Pipeline:
             warnings.warn(
                 f"each new size will be compiled when it is run, since {cause}", stacklevel=4
             )
-            return self.specializing(network, network.with_all_sizes)
+            return self.specializing(network)
         if isinstance(imported, Segments):
             return self._build_segments(imported)
         fused = self.with_precision(imported)
         is_compared = self.compares and self._has_samples(fused)
-        comparison = Comparison(fused, self._where) if is_compared else None
+        sampled = [fused, *fused.on_other_branches()] if is_compared else []
+        comparisons = [Comparison(each, self._where) for each in sampled]
         choice = self.choose(fused.program)
         planned = self.build(fused.program, choice, shares_weights=is_one_of_many)
-        if comparison is None:
-            return planned
-        if self.machine.has_gpu or suits_interpreter(
-            fused.program, choice.candidates, fused.samples
-        ):
-            comparison.check_model(planned)
-        else:
-            comparison.check_formulas()
+        for each, comparison in zip(sampled, comparisons, strict=True):
+            if self.machine.has_gpu or suits_interpreter(
+                fused.program, choice.candidates, each.samples
+            ):
+                comparison.check_model(planned)
+            else:
+                comparison.check_formulas()
         return planned
 
     @property
@@ -94,6 +93,8 @@ class Pipeline:
         fused = widen(fused, known)
         if on_samples or self._has_samples(fused):
             fused = widen_for_samples(fused, self._where)
+            for other in fused.on_other_branches():
+                fused = widen(fused, widen_for_samples(other, self._where).network.widened)
         if fused.network.has_own_samples:
             known |= fused.network.widened
         self.database.log.read(fused.program.task_keys)
@@ -127,20 +128,11 @@ class Pipeline:
         return Planned(Package(plan, {}), self.machine, package)
 
     def specializing(
-        self,
-        network: Network,
-        narrow: Callable[[Shapes], Network],
-        first: tuple[Shapes, Executable] | None = None,
+        self, network: Network, first: tuple[Shapes, Executable] | None = None
     ) -> Specializing:
-        """`narrow` gives the network for some shapes of its inputs."""
+        """A model that compiles as it meets new shapes. `first` is already there for some."""
         self.database.log.read(None)
-        made: WeakValueDictionary[object, Executable] = WeakValueDictionary()
-
-        def specialize(shapes: Shapes) -> Executable:
-            narrowed = narrow(shapes)  # Many shapes give the same one, if it keeps some ranges.
-            known = made.get(key := tuple(narrowed.ports))
-            return made.setdefault(key, known or self.compile(narrowed, is_one_of_many=True))
-
+        specialize = Specializer(network, partial(self.compile, is_one_of_many=True))
         names = wanted_outputs(network.model, network.outputs)
         executable = Specializing(
             network.types, names, self.machine, specialize, first, _how_to_save(network)

@@ -1,76 +1,118 @@
 """What a dimension with a name such as `past + 1` stands for. Names are hints; the graph decides.
 
 An exporter that traces a decoder's step names the mask's length `past + 1`, although it covers all
-the new tokens. So the number in such a name may stand for a dimension of another input.
+the new tokens, and others call it `total`. Such a dimension is left free, and the graph is imported
+only as far as the first node that compares it with other dimensions.
 """
 
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
 
 from ansorlite.errors import Error
 from ansorlite.frontend import source
-from ansorlite.frontend.folding import Undecided
-from ansorlite.frontend.scope import Refused
+from ansorlite.frontend.cases import Case
+from ansorlite.frontend.importer import Importer
 from ansorlite.frontend.source import Port, Range
-from ansorlite.ir.extents import modest_size
+from ansorlite.frontend.variants import explore
+from ansorlite.ir.index import Ix, Symbol, with_symbols
 
-#: Imports the graph for these inputs and ranges, or raises.
-Import = Callable[[Sequence[Port], Mapping[str, Range]], object]
-#: A name for each dimension that is named as a sum.
-Reading = Mapping[str, str]
+#: Prepares the graph's import for these inputs and ranges.
+Import = Callable[[Sequence[Port], Mapping[str, Range]], Importer]
 
-_MOST_READINGS = 8  # Each costs an import.
 _ANY_SIZE = 1, 64
 
 
-def resolve_sums(
+@dataclass
+class _Found(Exception):
+    name: str
+    meaning: str
+
+
+def resolve_names(
     inputs: Sequence[Port],
     ranges: Mapping[str, Range],
     samples: Mapping[str, Sequence[int]],
-    attempt: Import,
+    state: Collection[str],
+    prepare: Import,
 ) -> tuple[list[Port], dict[str, Range]]:
-    """The inputs, with each sum renamed to one that the samples' shapes and the graph agree with.
+    """The inputs, with each dimension that follows from others renamed to say how.
 
-    A name stays if they allow it. A sum keeps a range of its own unless the graph refuses that.
+    Those are sums without a range, and the batch of an input in `state` if it is named apart.
     """
-    dims = source.open_dimensions(inputs)
+    inputs, ranges = list(inputs), dict(ranges)
     seen = {
         dim: size
         for port in inputs
         for dim, size in zip(port.dims, samples.get(port.name, ()), strict=False)
         if isinstance(dim, str)
     }
+    # Branches may disagree, as on whether a mask covers a past that one of them ignores.
+    is_free = not state and any(source.is_number(p) and p.dtype == "bool" for p in inputs)
+    settled: set[str] = set()
+    while ranges:
+        choices = _unsettled(inputs, ranges, seen, state, is_free)
+        if not (choices := {x: names for x, names in choices.items() if x not in settled}):
+            break
+        obvious = (
+            _Found(x, names[0]) for x, names in choices.items() if "+" in x and not names[1:]
+        )
+        found = next(obvious, None) or _ask_graph(inputs, ranges, seen, choices, prepare)
+        if found is None:
+            break
+        settled |= {found.name, found.meaning} - ranges.keys()
+        if is_free and source.varies(found.meaning, ranges):
+            ranges[found.name] = (
+                0,
+                source.size_of_sum(found.meaning, _highest(inputs, ranges, seen)),
+            )
+            continue
+        ranges.pop(found.name, None)
+        inputs = [
+            Port(p.name, p.dtype, tuple(found.meaning if d == found.name else d for d in p.dims))
+            for p in inputs
+        ]
+        if found.name in seen:
+            seen[found.meaning] = seen[found.name]
+    return inputs, ranges
+
+
+def _highest(
+    inputs: Sequence[Port], ranges: Mapping[str, Range], seen: Mapping[str, int]
+) -> dict[str, int]:
+    dims = source.open_dimensions(inputs)
+    return {d: ranges[d][1] if d in ranges else seen.get(d, _ANY_SIZE[1]) for d in dims}
+
+
+def _unsettled(
+    inputs: Sequence[Port],
+    ranges: Mapping[str, Range],
+    seen: Mapping[str, int],
+    state: Collection[str],
+    is_free: bool,
+) -> dict[str, list[str]]:
+    """The dimensions in doubt, each with the names that it might as well have."""
+    dims = source.open_dimensions(inputs)
     sums = [dim for dim in dims if "+" in dim and _parts(dim) <= set(dims)]
-    known = {dim: (size, size) for dim, size in seen.items() if dim not in sums} | dict(ranges)
-    ranged = [dim for dim in sums if dim in ranges and source.varies(dim, ranges)]
-    sums = [dim for dim in sums if dim not in ranges]
-    if (
-        ranged
-        and all(source.has_range(d, known) for d in dims)
-        and _refusals(attempt, inputs, known)
-    ):
-        sums += ranged
-    if not (sums and ranges):
-        return list(inputs), dict(ranges)
-    others = {name: ends for name, ends in ranges.items() if name not in sums}
-    choices = [_meanings(name, inputs, others, seen) for name in sums]
-    readings = (dict(zip(sums, names, strict=True)) for names in itertools.product(*choices))
-    sizes = _trial_sizes(dims, sums, others, seen)
-    trials: dict[tuple[Port, ...], Reading] = {}
-    for reading in itertools.islice(readings, _MOST_READINGS):
-        totals = {
-            old: source.size_of_sum(new, sizes) if "+" in new else seen[old]
-            for old, new in reading.items()
-        }
-        trials.setdefault(tuple(source.with_sizes(inputs, sizes | totals)), reading)
-    chosen = trials[_best_trial(list(trials), attempt)]
-    renamed = [
-        Port(p.name, p.dtype, tuple(chosen.get(d, d) if isinstance(d, str) else d for d in p.dims))
-        for p in inputs
-    ]
-    return renamed, others
+    ranged = [dim for dim in dims if dim in ranges and dim not in sums]
+    pairs = [" + ".join(pair) for pair in itertools.combinations(ranged, 2)]
+    given = set(source.open_dimensions([port for port in inputs if port.name not in state]))
+    choices = {}
+    for dim in (dim for dim in dims if dim not in ranges):
+        if dim in sums:
+            choices[dim] = _meanings(dim, inputs, ranges, {} if is_free else seen)
+        elif not any(dim in _parts(name) for name in sums):
+            names = [*pairs, *(f"{name} + 1" for name in ranged), *ranged * (dim not in given)]
+            choices[dim] = [
+                x for x in names if not seen or source.size_of_sum(x, seen) == seen[dim]
+            ]
+    for port in (port for port in inputs if port.name in state):
+        if len(own := set(source.open_dimensions([port])) - given) > 1:  # Only one grows.
+            choices |= {dim: [name for name in ranged if name in given] for dim in sorted(own)}
+    return {dim: names for dim, names in choices.items() if names and names != [dim]}
 
 
 def _parts(name: str) -> set[str]:
@@ -102,49 +144,34 @@ def _meanings(
     )
 
 
-def _trial_sizes(
-    dims: Sequence[str], sums: Sequence[str], ranges: Mapping[str, Range], seen: Mapping[str, int]
-) -> dict[str, int]:
-    """Sizes that tell readings apart: each differs from the others if its range lets it.
+def _ask_graph(
+    inputs: Sequence[Port],
+    ranges: Mapping[str, Range],
+    seen: Mapping[str, int],
+    choices: Mapping[str, Sequence[str]],
+    prepare: Import,
+) -> _Found | None:
+    """The first of these meanings that the graph bears out."""
+    highs = _highest(inputs, ranges, seen)
+    lone = (dim for dim in highs if "+" not in dim or not _parts(dim) <= highs.keys())
+    ends = {dim: (seen[dim],) * 2 if dim in seen else _ANY_SIZE for dim in lone} | dict(ranges)
+    ends |= {dim: (1, 2 * sum(highs.values())) for dim in choices if dim not in ranges}
+    words = source.symbol_names(ends)
+    sizes = {name: Symbol(words[name], *ends[name]).index for name in ends}
 
-    A sum's parts are at least 1, since a sum of 1 would broadcast against anything.
-    """
-    ends = {
-        dim: ranges.get(dim, (seen[dim],) * 2 if dim in seen else _ANY_SIZE)
-        for dim in dims
-        if dim not in sums
-    }
-    parts = [part for name in sums for part in source.summands(name)]
-    sizes, taken = {}, {part for part in parts if isinstance(part, int)}
-    for dim in sorted(ends, key=lambda dim: ends[dim][1] - ends[dim][0]):
-        low, high = ends[dim]
-        modest = modest_size(low, high)
-        nearby = itertools.chain(range(modest, high + 1), range(modest, max(low - 1, 0), -1))
-        sizes[dim] = max(next((n for n in nearby if n not in taken), modest), int(dim in parts))
-        taken.add(sizes[dim])
-    return sizes
+    def watch(case: Case, difference: Ix, must_equal: bool) -> None:
+        for name, meanings in choices.items():
+            for meaning in meanings:
+                value = sum(x if isinstance(x, int) else sizes[x] for x in source.summands(meaning))
+                gap = with_symbols(sizes[name] - value, case.values)
+                # A bound is weak evidence, unless it is a sum that is expected.
+                is_sum = "+" in name or ("+" in meaning and not isinstance(value, int))
+                if difference in (gap, -gap) and (must_equal or is_sum):
+                    raise _Found(name, meaning)
 
-
-def _best_trial(trials: Sequence[tuple[Port, ...]], attempt: Import) -> tuple[Port, ...]:
-    """The first that imports. If some nodes are refused in any case, the one that adds fewest."""
-    best, *others = trials
-    refused = _refusals(attempt, best, {}) if others else set()
-    for trial in others:
-        if refused and (own := _refusals(attempt, trial, {})) < refused:
-            best, refused = trial, own
-    return best
-
-
-def _refusals(
-    attempt: Import, inputs: Sequence[Port], ranges: Mapping[str, Range]
-) -> set[tuple[str, ...]]:
-    """The nodes that cannot be imported, by their outputs. No outputs stand for the whole graph."""
     try:
-        attempt(inputs, ranges)
-    except Undecided:
-        pass
-    except Refused as error:
-        return set(error.nodes)
-    except Error:
-        return {()}
-    return set()
+        with suppress(Error):
+            list(explore(prepare(inputs, ends), watch=watch))
+    except _Found as found:
+        return found
+    return None

@@ -141,17 +141,6 @@ def open_file(source: Source) -> ModelFile:
     return source if isinstance(source, ModelFile) else ModelFile(source)
 
 
-def read(source: Source) -> onnx.ModelProto:
-    """The model, with all its weights inside it."""
-    file = open_file(source)
-    model = file.model
-    return large_weights.embed_weights(_copy(model)) if file.weights else model
-
-
-def binary_path(source: Source) -> str | None:
-    return source.path if isinstance(source, ModelFile) else _binary_path(source)
-
-
 def _binary_path(source: object) -> str | None:
     if not isinstance(source, str | os.PathLike) or not os.path.isfile(source):
         return None

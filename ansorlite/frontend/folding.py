@@ -11,8 +11,9 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from ansorlite.errors import Unsupported
+from ansorlite.frontend.assumptions import ASSUMED
 from ansorlite.frontend.limits import check_folded
-from ansorlite.frontend.sizes import sizes_in, static_sizes, tensor_of_sizes
+from ansorlite.frontend.sizes import is_equal, sizes_in, static_sizes, tensor_of_sizes
 from ansorlite.ir import dtypes, scalars
 from ansorlite.ir.checks import BoundsCheck
 from ansorlite.ir.expr import Apply, Const, Load, Loaded, NotNegative, Position, Reduce
@@ -87,6 +88,15 @@ def extents(given: Tensor | Sequence[Ix] | None, what: str) -> list[Ix]:
         return list(given or ())
     found = None if is_known(given) else sizes_in(given)
     return list(integers(given, what)) if found is None else found
+
+
+def is_true(condition: Tensor, keep: Sequence[Tensor] = ()) -> bool:
+    """A condition. If flags or sizes decide it, the graph is imported once for each answer."""
+    if not is_known(condition) and ASSUMED.get():
+        match sizes_in(condition, with_flags=True):
+            case [value]:
+                return not is_equal(value, 0)
+    return bool(value_of(condition, "the condition", keep).item())
 
 
 def fold_constant(tensor: Tensor) -> Tensor:

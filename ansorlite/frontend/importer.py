@@ -10,15 +10,27 @@ import onnx
 import ansorlite.frontend.operators  # noqa: F401  (they register themselves)
 from ansorlite.errors import Error, Unsupported
 from ansorlite.frontend import limits
+from ansorlite.frontend.assumptions import ASSUMED, Assumptions, Watcher
 from ansorlite.frontend.batch_norms import fold_batch_norms
+from ansorlite.frontend.cases import Case
 from ansorlite.frontend.folding import ASK, Array
 from ansorlite.frontend.functions import Library, Operators
 from ansorlite.frontend.nodes import Node, live_nodes, subgraphs
 from ansorlite.frontend.scope import Refusals, Scope, lowering_of
 from ansorlite.frontend.segments import Pause, Segmenter
-from ansorlite.frontend.source import Port, Range, dtype_of, stored_types, symbolic_shapes
+from ansorlite.frontend.sizes import tensor_of_sizes
+from ansorlite.frontend.source import (
+    Port,
+    Range,
+    dtype_of,
+    read_symbols,
+    stored_types,
+    symbolic_shapes,
+)
 from ansorlite.ir import dtypes
+from ansorlite.ir.extents import Sizes
 from ansorlite.ir.graph import Graph
+from ansorlite.ir.index import symbols_in, with_symbols
 from ansorlite.ir.tensor import Tensor, compute, placeholder, topological
 
 
@@ -44,9 +56,19 @@ class Importer:
         ranges: Mapping[str, Range] | None = None,
         operators: Operators | None = None,
     ) -> None:
-        shapes, self._wanted = symbolic_shapes(inputs, ranges or {}), wanted_outputs(model, outputs)
+        #: Of the inputs.
+        self.shapes = symbolic_shapes(inputs, ranges or {})
+        #: The symbols that are an input's value, with its name. `flags` are the conditions.
+        self.readings = read_symbols(inputs, ranges or {})
+        self._types = {port.name: port.dtype for port in inputs}
+        self.flags = [s for s, name in self.readings.items() if self._types[name] == "bool"]
+        extents = (extent for shape in self.shapes.values() for extent in shape)
+        self.symbols = [*dict.fromkeys(s for x in extents for s in symbols_in(x)), *self.readings]
+        self._wanted = wanted_outputs(model, outputs)
         self._declared = {y.name: y.type.tensor_type.elem_type for y in model.graph.output}
-        self._given = {p.name: placeholder(shapes[p.name], p.dtype, name=p.name) for p in inputs}
+        self._given = {
+            p.name: placeholder(self.shapes[p.name], p.dtype, name=p.name) for p in inputs
+        }
         nodes, first = live_nodes(model.graph.node, self._wanted), dict(self._given)
         used = {name for node in nodes for name in node.reads}.union(self._wanted)
         self._start = Scope(first, Library.of(model, operators))
@@ -57,9 +79,37 @@ class Importer:
     def _restart(self) -> None:
         values, names = dict(self._start.values), (n for node in self._nodes for n in node.reads)
         reads = self._reads = Counter([*self._wanted, *names])
-        self._scope, self._next = Scope(values, self._start.library), 0
+        self._scope, self._next = Scope(values, self._start.library, note=self._made_by), 0
         self._origins: dict[Tensor, tuple[str, str]] = {}
         self._segmenter = Segmenter(lambda: [t for name, t in values.items() if reads[name]])
+
+    def graph_in(
+        self, case: Case, sample: Sizes | None = None, watch: Watcher = lambda *_: None
+    ) -> tuple[Case, Graph]:
+        """The graph for the sizes of a case, and the case with what the graph demands of them.
+
+        Raises `Reimport` if the case must be split, or can be written more simply.
+        """
+        for name, shape in self.shapes.items():
+            own = [with_symbols(extent, case.values) for extent in shape]
+            self._given[name] = placeholder(own, self._types[name], name=name)
+        self._start.values.update(self._given)
+        flags = {self._given[self.readings[flag]]: case.values[flag] for flag in self.flags}
+        for symbol, name in self.readings.items():
+            if isinstance(value := case.values[symbol], int) or symbol not in self.flags:
+                x = self._given[name]
+                self._start.values[name] = tensor_of_sizes([value], [1] * x.rank, x.dtype)
+        self._restart()
+        token = ASSUMED.set(assumed := Assumptions(case, flags, sample, watch))
+        try:
+            graph = self.graph()
+        except Error:
+            assumed.settle()
+            raise
+        finally:
+            ASSUMED.reset(token)
+        assumed.settle()
+        return assumed.case.simplified() or assumed.case, graph
 
     def graph(self, answers: Sequence[Array] | None = None) -> Graph:
         """The imported graph, or with `answers` the segment after them: see `segments.py`."""
@@ -71,7 +121,7 @@ class Importer:
             with limits.counting():
                 for node in self._nodes[self._next :]:
                     self._segmenter.mark()
-                    self._made_by(node, self._scope.lower(node))
+                    self._scope.lower(node)
                     self._reads.subtract(node.reads)
                     self._next += 1
         except Pause as pause:
@@ -83,7 +133,7 @@ class Importer:
         finally:
             ASK.reset(token)
         self._scope.refusals.check()
-        graph = self._segmenter.cut(Graph(self._given, results, self._origins))
+        graph = self._segmenter.cut(Graph(dict(self._given), results, self._origins))
         return Graph(graph.inputs, _own_stages(dict(graph.outputs)), graph.origins)
 
     def _made_by(self, node: Node, results: Sequence[Tensor]) -> None:
@@ -140,11 +190,15 @@ def _as_declared(name: str, output: Tensor, element_type: int) -> Tensor:
     return output.astype(dtype)
 
 
+def copy_of(tensor: Tensor) -> Tensor:
+    return compute(tensor.shape, lambda *i: tensor[i])
+
+
 def _own_stages(outputs: dict[str, Tensor]) -> dict[str, Tensor]:
     """Give each output a stage of its own, even one that is an input, a weight or a repeat."""
     taken: set[Tensor] = set()
     for name, tensor in outputs.items():
         if tensor.body is None or tensor.constant or tensor in taken:
-            outputs[name] = compute(tensor.shape, lambda *i, source=tensor: source[i])
+            outputs[name] = copy_of(tensor)
         taken.add(outputs[name])
     return outputs

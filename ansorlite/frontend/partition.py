@@ -15,6 +15,7 @@ from onnx import helper
 from ansorlite.errors import Unsupported
 from ansorlite.frontend.functions import Operators
 from ansorlite.frontend.importer import refusals_of
+from ansorlite.frontend.large_weights import embed_weights
 from ansorlite.frontend.nodes import Node, live_nodes
 from ansorlite.frontend.source import dtype_of, weight_names
 
@@ -103,7 +104,7 @@ class Partition:
             output = graph.output.add(name=name)
             if declared.get(name):
                 output.type.tensor_type.elem_type = declared[name]
-        return model
+        return embed_weights(model)
 
     def _type_of(self, name: str, value: Any) -> onnx.TypeProto:
         if isinstance(value, np.ndarray):

@@ -27,6 +27,8 @@ class Lowering:
     function: Callable[..., Any]
     #: The function that its `**keywords` go on to.
     passing_to: Callable[..., Any] | None = None
+    #: Whether all its inputs are broadcast together.
+    broadcasts: bool = False
 
     @cached_property
     def keywords(self) -> set[str]:
@@ -41,13 +43,17 @@ LOWERINGS: dict[str, list[Lowering]] = {}
 
 
 def lowers(
-    *operators: str, since: int = 1, passing_to: Callable[..., Any] | None = None
+    *operators: str,
+    since: int = 1,
+    passing_to: Callable[..., Any] | None = None,
+    broadcasts: bool = False,
 ) -> Callable[[Function], Function]:
     """Register a function for these operators, from an opset until a later one replaces it."""
 
     def register(function: Function) -> Function:
         for operator in operators:
-            LOWERINGS.setdefault(operator, []).append(Lowering(since, function, passing_to))
+            lowering = Lowering(since, function, passing_to, broadcasts)
+            LOWERINGS.setdefault(operator, []).append(lowering)
         return function
 
     return register

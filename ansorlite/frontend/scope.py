@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import ChainMap
-from collections.abc import Container, Mapping, MutableMapping, Sequence
+from collections.abc import Callable, Container, Mapping, MutableMapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from types import MappingProxyType
@@ -12,6 +12,7 @@ import onnx
 
 from ansorlite.errors import Error, Unsupported, quantity
 from ansorlite.frontend import functions, limits, registry
+from ansorlite.frontend.demands import broadcast_together, with_simplest_shape
 from ansorlite.frontend.folding import Undecided, fold_constant
 from ansorlite.frontend.nodes import Node, live_nodes, weight
 from ansorlite.ir import dtypes
@@ -23,6 +24,12 @@ OLDEST_OPSET, NEWEST_OPSET = 7, 29
 class Refused(Unsupported):
     #: The cause for each node, by its outputs.
     nodes: Mapping[tuple[str, ...], str] = MappingProxyType({})
+    #: Whether a node is not valid at all, as against not supported.
+    is_invalid = False
+
+
+def shows_invalid_file(error: Error) -> bool:
+    return error.is_invalid if isinstance(error, Refused) else not isinstance(error, Unsupported)
 
 
 @dataclass
@@ -47,6 +54,7 @@ class Refusals:
                 raise Undecided(text)
             refused = Refused(text)
             refused.nodes = self.nodes
+            refused.is_invalid = any(shows_invalid_file(error) for _, error in self.causes)
             raise refused
 
 
@@ -100,27 +108,30 @@ class Scope:
     refusals: Refusals = field(default_factory=Refusals)
     #: What the refused nodes would have computed.
     lost: set[str] = field(default_factory=set)
+    #: Is told of each node's results. The nodes of a branch count as the graph's own.
+    note: Callable[[Node, Sequence[Tensor]], None] | None = None
 
     def add_weights(self, graph: onnx.GraphProto, used: Container[str]) -> None:
         self.values.update({w.name: weight(w) for w in graph.initializer if w.name in used})
         sparse = (w for w in graph.sparse_initializer if w.values.name in used)
         self.values.update({w.values.name: weight(w) for w in sparse})
 
-    def lower(self, node: Node) -> list[Tensor]:
-        """The node's results. A refusal is noted, so that later nodes get their turn."""
+    def lower(self, node: Node) -> None:
+        """Add the node's results. A refusal is noted, so that later nodes get their turn."""
         limits.count_lowered(1)
         try:
             lowering = lowering_of(node, self.library)
             if self.lost.isdisjoint(node.reads):
                 results = self._results_of(node, lowering)
                 self.values.update(results)
-                return list(results.values())
+                if self.note is not None:
+                    self.note(node, list(results.values()))
+                return
         except limits.TooLarge:
             raise
         except Error as error:
             self.refusals.add(node, error)
         self.lost.update(filter(None, node.outputs))
-        return []
 
     def results(self, names: Sequence[str]) -> list[Tensor]:
         self.refusals.check()
@@ -135,14 +146,17 @@ class Scope:
         _check_types(node, self.library, inputs)
         if lowering is None:
             return self._expand_function(node, inputs)
+        body = partial(self._subgraph, node.operator == "If")
         attributes = {
-            name: partial(self._subgraph, value) if isinstance(value, onnx.GraphProto) else value
+            name: partial(body, value) if isinstance(value, onnx.GraphProto) else value
             for name, value in node.attributes.items()
         }
         if "outputs" in lowering.keywords:
             attributes["outputs"] = len(node.outputs)
         if "wanted" in lowering.keywords:
             attributes["wanted"] = list(map(bool, node.outputs))
+        if lowering.broadcasts:
+            inputs = broadcast_together(inputs)
         try:
             result = lowering.function(*inputs, **attributes)
         except (TypeError, ValueError, LookupError, AttributeError, ArithmeticError) as error:
@@ -157,14 +171,15 @@ class Scope:
         made = {name: tensor for name, tensor in named.items() if tensor is not None}
         for tensor in made.values():
             limits.check_shape(tensor.shape)
-        return {name: fold_constant(tensor) for name, tensor in made.items()}
+        return {name: fold_constant(with_simplest_shape(y)) for name, y in made.items()}
 
-    def _subgraph(self, graph: onnx.GraphProto, *inputs: Tensor) -> list[Tensor]:
+    def _subgraph(self, is_branch: bool, graph: onnx.GraphProto, *inputs: Tensor) -> list[Tensor]:
         if len(inputs) != len(graph.input):
             raise Error(f"{graph.name!r} takes {len(graph.input)} inputs, not {len(inputs)}")
         wanted = [y.name for y in graph.output]
         nodes = live_nodes(graph.node, wanted)
         inner = Scope(ChainMap({}, self.values), self.library, self.absent)
+        inner.note = self.note if is_branch else None
         inner.add_weights(graph, {name for node in nodes for name in node.reads}.union(wanted))
         inner.values.update(zip((x.name for x in graph.input), inputs, strict=True))
         return inner._run(nodes, wanted)

@@ -4,22 +4,53 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Iterable, Sequence
-from functools import reduce
+from functools import lru_cache, partial, reduce
 from typing import Any
 
 import numpy as np
 
 from ansorlite.errors import Unsupported
+from ansorlite.frontend.assumptions import ASSUMED, Reimport
+from ansorlite.frontend.cases import decide, plainest
 from ansorlite.ir import dtypes, scalars
-from ansorlite.ir.expr import Apply, Const, Expr, Load, Position, Reduce, apply, cast, const, less
+from ansorlite.ir.checks import BoundsCheck
+from ansorlite.ir.expr import (
+    Apply,
+    Const,
+    Expr,
+    Load,
+    NotNegative,
+    Position,
+    Reduce,
+    apply,
+    cast,
+    const,
+    less,
+)
 from ansorlite.ir.expr import position as as_value
-from ansorlite.ir.index import Ix, bounds, flatten
-from ansorlite.ir.node import Visit, rewriter, substitute
+from ansorlite.ir.index import (
+    Div,
+    Ix,
+    Mod,
+    bounds,
+    flatten,
+    indicator,
+    larger_of,
+    smaller_of,
+    symbols_in,
+    terms,
+    with_bounds,
+)
+from ansorlite.ir.node import Visit, rewriter, substitute, walk
+from ansorlite.ir.size_tables import fit_formula, grid_of, tabulate
 from ansorlite.ir.size_text import dimension_names
 from ansorlite.ir.structure import span
 from ansorlite.ir.tensor import Tensor, compute, constant
 
 _MOST_SIZES = 64  # In one tensor.
+_LONGEST_TABLE = 1 << 21
+#: Of a size that is computed in floats, whose rounding may change at each power of two.
+_MOST_PIECES = 48
 
 
 class SizeDependent(Unsupported):
@@ -33,36 +64,81 @@ def static_sizes(extents: Iterable[Ix]) -> list[int]:
     return [size for size in sizes if isinstance(size, int)]
 
 
+def known_sign(index: Ix) -> bool | None:
+    """Whether `index >= 0`, or None if that differs between the sizes being imported."""
+    if isinstance(index, int):
+        return index >= 0
+    assumed = ASSUMED.get()
+    return decide(plainest(index), assumed.case.facts if assumed else ())
+
+
+def is_nonzero(index: Ix) -> Ix:
+    """1 where the index is not 0, and 0 where it is."""
+    return _indicator(index - 1) + _indicator(-index - 1)
+
+
+def _indicator(index: Ix) -> Ix:
+    return indicator(index) if (answer := known_sign(index)) is None else int(answer)
+
+
 def is_less(a: Ix, b: Ix) -> bool:
-    if not isinstance(answer := less(a, b), Const):
+    """If that depends on the sizes, the graph is imported once for each answer."""
+    if (answer := known_sign(b - a - 1)) is not None:
+        return answer
+    if (assumed := ASSUMED.get()) is None:
         raise SizeDependent(f"which of two sizes is larger depends on {dimension_names(a - b)}")
-    return bool(answer.value)
-
-
-def smaller(a: Ix, b: Ix) -> Ix:
-    return a if bounds(b - a)[0] >= 0 or is_less(a, b) else b
-
-
-def larger(a: Ix, b: Ix) -> Ix:
-    return a + b - smaller(a, b)
-
-
-def maximum_size(a: Ix, b: Ix) -> Ix:
-    """The larger of two extents, as an extent, even if which one that is depends on the sizes."""
-    low, high = bounds(a - b)
-    if low >= 0 or high <= 0:
-        return a if low >= 0 else b
-    period = max(high, -low) + 1
-    is_a, is_b = (a - b + period) // period, (b - a - 1 + period) // period  # Each is 0 or 1.
-    # The remainder changes no value. It gives tight bounds, by which memory is reserved.
-    return (a * is_a + b * is_b) % (max(bounds(a)[1], bounds(b)[1]) + 1)
+    assumed.watch(assumed.case, a - b, False)
+    raise Reimport(assumed.case.given(b - a - 1), assumed.case.given(a - b))
 
 
 def is_equal(a: Ix, b: Ix) -> bool:
-    low, high = bounds(a - b)
-    if a != b and low <= 0 <= high:
+    """If that depends on the sizes, the graph is imported once for each answer."""
+    if (differs := known_sign(unequal := is_nonzero(a - b) - 1)) is not None:
+        return not differs
+    if (assumed := ASSUMED.get()) is None:
         raise SizeDependent(f"whether two sizes are equal depends on {dimension_names(a - b)}")
-    return a == b
+    raise Reimport(assumed.case.given(unequal), assumed.case.given(a - b, b - a))
+
+
+def smaller(a: Ix, b: Ix) -> Ix:
+    if known_sign(b - a):
+        return a
+    if known_sign(a - b):
+        return b
+    if assumed := ASSUMED.get():
+        assumed.watch(assumed.case, a - b, False)
+    return simplest(smaller_of(a, b))
+
+
+def larger(a: Ix, b: Ix) -> Ix:
+    if known_sign(b - a):
+        return b
+    return a if known_sign(a - b) else simplest(larger_of(a, b))
+
+
+def maximum_size(a: Ix, b: Ix) -> Ix:
+    """The larger of two extents, as a formula that holds whatever is assumed of them."""
+    return larger_of(a, b)
+
+
+def as_extent(size: Ix) -> Ix:
+    """A size that is known not to be negative, written so that its bounds show it."""
+    return larger_of(simplest(size), 0)
+
+
+@lru_cache(maxsize=4096)
+def simplest(size: Ix) -> Ix:
+    """A function of one symbol in its plainest form: `w + (4 - w % 4) % 4` is a multiple of 4."""
+    divisions = [node for node in walk(size) if isinstance(node, Div | Mod)]
+    is_plain = len(divisions) == len(terms(size)) == 1 and isinstance(divisions[0], Div)
+    if not divisions or is_plain or len(symbols := symbols_in(size)) > 1:
+        return size
+    (symbol,) = symbols
+    if symbol.high - symbol.low > _LONGEST_TABLE:
+        return size
+    values = tabulate(size, grid_of(symbols) or {})
+    found = fit_formula(values, symbol.index, symbol.low)
+    return with_bounds(size, int(values.min()), int(values.max())) if found is None else found
 
 
 def tensor_of_sizes(sizes: Sequence[Ix], shape: Sequence[int], dtype: str = "int64") -> Tensor:
@@ -81,13 +157,16 @@ def tensor_of_sizes(sizes: Sequence[Ix], shape: Sequence[int], dtype: str = "int
     return compute(shape, element)
 
 
-def sizes_in(tensor: Tensor) -> list[Ix] | None:
-    """The elements of a small tensor of integers, if they follow from symbols and weights alone."""
+def sizes_in(tensor: Tensor, *, with_flags: bool = False) -> list[Ix] | None:
+    """The elements of a small tensor of integers, if they follow from symbols and weights alone.
+
+    `with_flags` lets them depend on inputs that are flags too, which the host must then read.
+    """
     if tensor.dtype in dtypes.FLOATS or not isinstance(tensor.size, int):
         return None
     if tensor.size > _MOST_SIZES or not all(isinstance(extent, int) for extent in tensor.shape):
         return None
-    visit = rewriter(_evaluate_sizes)
+    visit = rewriter(partial(_evaluate_sizes, with_flags))
     try:
         return [_size(visit(Load(tensor, at))) for at in np.ndindex(*static_sizes(tensor.shape))]
     except SizeDependent:
@@ -102,36 +181,65 @@ def _size(value: Expr) -> Ix:
     raise SizeDependent
 
 
-def _evaluate_sizes(node: Any, visit: Visit) -> Any:
+def _as_expr(size: Ix, dtype: str) -> Expr:
+    (low, high), (least, most) = bounds(size := simplest(size)), dtypes.limits(dtype)
+    if dtype != "bool" and (low < least or high > most):
+        raise SizeDependent
+    return const(size, dtype) if isinstance(size, int) else Position(size)
+
+
+def _evaluate_sizes(with_flags: bool, node: Any, visit: Visit) -> Any:
+    """Integers and conditions become indices, and floats formulas of those."""
     match node:
         case Load(tensor, indices):
-            at, shape = static_sizes(map(visit, indices)), tensor.shape
-            if any(is_less(i, 0) or not is_less(i, n) for i, n in zip(at, shape, strict=True)):
+            at = static_sizes(map(visit, indices))
+            inside = [
+                i >= 0 and known_sign(n - i - 1) for i, n in zip(at, tensor.shape, strict=True)
+            ]
+            if False in inside:
                 return const(0, tensor.dtype)  # Only ever under a false condition.
             if tensor.value is not None:
                 return const(tensor.value[tuple(at)], tensor.dtype)
-            if tensor.body is None:
+            if with_flags and (assumed := ASSUMED.get()) and tensor in assumed.flags:
+                return _as_expr(assumed.flags[tensor], "bool")
+            if tensor.body is None or None in inside:
                 raise SizeDependent
             return visit(tensor.at(at))
         case Reduce(op, axes, body):
             if span(axes) > _MOST_SIZES:
                 raise SizeDependent
             places = np.ndindex(*static_sizes(axis.extent for axis in axes))
-            terms = [visit(substitute(body, dict(zip(axes, at, strict=True)))) for at in places]
+            parts = [visit(substitute(body, dict(zip(axes, at, strict=True)))) for at in places]
             return reduce(
-                lambda a, b: _apply_to_sizes(scalars.COMBINERS[op], [a, b], a.dtype), terms
+                lambda a, b: _apply_to_sizes(scalars.COMBINERS[op], [a, b], node.dtype), parts
             )
-        case Apply("where", (condition, a, b)):
-            return visit(b if is_equal(_size(visit(condition)), 0) else a)
+        case NotNegative(index):
+            return _as_expr(_indicator(visit(index)), "bool")
+        case BoundsCheck(condition):
+            if not isinstance(passes := visit(condition), Const):
+                raise SizeDependent
+            return passes
+        case Apply("where", (condition, a, b), dtype):
+            if isinstance(chosen := _size(visit(condition)), int):
+                return visit(a if chosen else b)
+            first, second = _size(visit(a)), _size(visit(b))
+            lows, highs = zip(bounds(first), bounds(second), strict=True)
+            size = with_bounds(second + (first - second) * chosen, min(lows), max(highs))
+            return _as_expr(size, dtype)
         case Apply(op, operands, dtype):
             return _apply_to_sizes(op, list(map(visit, operands)), dtype)
     return None
 
 
 def _quotient(a: Ix, b: Ix) -> Ix:
-    if is_less(a, 0) or is_less(b, 1):
+    """Rounded towards zero."""
+    if not known_sign(b - 1):
         raise SizeDependent
-    return a // b
+    return larger(a, 0) // larger_of(b, 1) - larger(-a, 0) // larger_of(b, 1)
+
+
+def _remainder(a: Ix, b: Ix) -> Ix:
+    return a % b if bounds(a)[0] >= 0 and bounds(b)[0] > 0 else a - _quotient(a, b) * b
 
 
 _OPERATIONS: dict[str, Any] = {
@@ -141,25 +249,59 @@ _OPERATIONS: dict[str, Any] = {
     "neg": operator.neg,
     "abs": lambda a: larger(a, -a),
     "idiv": _quotient,
-    "rem": lambda a, b: a - _quotient(a, b) * b,
+    "rem": _remainder,
     "min": smaller,
     "max": larger,
-    "eq": is_equal,
-    "lt": is_less,
-    "le": lambda a, b: is_less(a, b + 1),
+    "eq": lambda a, b: 1 - is_nonzero(a - b),
+    "lt": lambda a, b: _indicator(b - a - 1),
+    "le": lambda a, b: _indicator(b - a),
+    "not": lambda a: 1 - a,
+    "and": operator.mul,
+    "or": lambda a, b: a + b - a * b,
+    "xor": lambda a, b: a + b - 2 * a * b,
     "cast": lambda a: a,
 }
 
 
 def _apply_to_sizes(op: str, operands: Sequence[Expr], dtype: str) -> Expr:
+    if dtype in dtypes.FLOATS or any(operand.dtype in dtypes.FLOATS for operand in operands):
+        value = cast(operands[0], dtype) if op == "cast" else apply(op, *operands)
+        is_done = dtype in dtypes.FLOATS or isinstance(value, Const)
+        return value if is_done else _as_expr(_size_from_floats(value), dtype)
     if all(isinstance(operand, Const) for operand in operands):
         return cast(operands[0], dtype) if op == "cast" else apply(op, *operands)
-    if op not in _OPERATIONS or dtype in dtypes.FLOATS:
+    if op not in _OPERATIONS:
         raise SizeDependent
     result = _OPERATIONS[op](*map(_size, operands))
-    if dtype == "bool":
-        return const(not is_equal(result, 0), "bool")
-    (low, high), (least, most) = bounds(result), dtypes.limits(dtype)
-    if low < least or high > most:
+    return _as_expr(is_nonzero(result) if (op, dtype) == ("cast", "bool") else result, dtype)
+
+
+@lru_cache(maxsize=1024)
+def _size_from_floats(value: Expr) -> Ix:
+    """An integer that floats compute from one size, as an index with the very same values."""
+    leaves = [node.index for node in walk(value) if isinstance(node, Position)]
+    symbols = symbols_in(*leaves)
+    if len(symbols) != 1 and len(leaves) != 1:
         raise SizeDependent
-    return const(result, dtype) if isinstance(result, int) else Position(result)
+    variable = symbols[0].index if len(symbols) == 1 else leaves[0]
+    low, high = bounds(variable)
+    if high - low > _LONGEST_TABLE:
+        raise SizeDependent
+    counted = np.arange(low, high + 1)
+
+    def rule(node: Any, visit: Visit) -> Any:
+        match node:
+            case Position(index):
+                return counted if index == variable else tabulate(index, {symbols[0].name: counted})
+            case Const(number, dtype):
+                return np.array(number).astype(dtypes.in_registers(dtype))
+            case Apply(op, operands, dtype):
+                return scalars.compute(op, list(map(visit, operands)), dtype)
+        raise SizeDependent
+
+    values = rewriter(rule)(value).astype(np.int64)
+    if np.abs(values.astype(float)).max() >= 2**40:  # Such as infinity.
+        raise SizeDependent
+    if (found := fit_formula(values, variable, low, _MOST_PIECES)) is None:
+        raise SizeDependent
+    return with_bounds(found, int(values.min()), int(values.max()))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Container, Iterator, Mapping, Sequence
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Integral
 from typing import Any
@@ -92,6 +92,9 @@ def apply_shapes(
             settings[name] = entries
             continue
         port = by_name[name]
+        if is_number(port) and port.dtype != "bool" and _is_range(entries):
+            settings[name] = entries  # Of its value.
+            continue
         entries = [entries] if isinstance(entries, Integral) else entries
         if not isinstance(entries, Sequence) or len(entries) != len(port.dims):
             raise Error(f"the shape of {name!r} needs {len(port.dims)} entries, not {entries!r}")
@@ -106,12 +109,21 @@ def apply_shapes(
                 raise Error(f"{own!r} cannot be both {settings[own]} and {entry}")
         by_name[name] = Port(name, port.dtype, tuple(dims))
     symbols = {d for port in [*inputs, *by_name.values()] for d in port.dims if isinstance(d, str)}
-    if unknown := sorted(set(settings) - symbols):
+    if unknown := sorted(set(settings) - symbols - set(by_name)):
         raise Error(
             f"unknown names in shapes: {unknown}; the file has the inputs {list(by_name)} "
             f"and the dimensions {sorted(symbols)}"
         )
     return list(by_name.values()), {name: as_range(name, each) for name, each in settings.items()}
+
+
+def is_number(port: Port) -> bool:
+    """Whether an input is one integer or condition, which the host can read as a size."""
+    return port.dims in ((), (1,)) and port.dtype not in dtypes.FLOATS
+
+
+def _is_range(entries: Any) -> bool:
+    return isinstance(entries, Sequence) and not isinstance(entries, str) and len(entries) == 2
 
 
 def with_single_sizes(inputs: Sequence[Port], ranges: Mapping[str, Range]) -> list[Port]:
@@ -164,12 +176,7 @@ def symbolic_shapes(inputs: Sequence[Port], ranges: Mapping[str, Range]) -> dict
             f"the sizes of {missing} are not known; give them in shapes, which on the command "
             "line is --shape NAME=SIZE, or give sample inputs"
         )
-    words: dict[str, str] = {}
-    for name in ranges:  # Kernels and saved models take only plain names.
-        word = re.sub(r"\W|^(?=\d)", "_", name, flags=re.ASCII)
-        while word in words.values():
-            word += "_"
-        words[name] = word
+    words = symbol_names(ranges)
 
     def extent(dim: int | str) -> Ix:
         if isinstance(dim, int):
@@ -182,6 +189,28 @@ def symbolic_shapes(inputs: Sequence[Port], ranges: Mapping[str, Range]) -> dict
     for shape in shapes.values():
         check_shape(shape)
     return shapes
+
+
+def symbol_names(names: Iterable[str]) -> dict[str, str]:
+    """A distinct plain word for each name: kernels and saved models take no others."""
+    words: dict[str, str] = {}
+    for name in names:
+        word = re.sub(r"\W|^(?=\d)", "_", name, flags=re.ASCII)
+        while word in words.values():
+            word += "_"
+        words[name] = word
+    return words
+
+
+def read_symbols(inputs: Sequence[Port], ranges: Mapping[str, Range]) -> dict[Symbol, str]:
+    """A symbol for each input that is a flag, or an integer whose value was given a range."""
+    numbers, dims = [port for port in inputs if is_number(port)], open_dimensions(inputs)
+    ends = {p.name: ranges[p.name] for p in numbers if p.name in ranges and p.name not in dims}
+    words = symbol_names(ranges)
+    found = {Symbol(words[name], *ends[name]): name for name in ends}
+    flags = [port.name for port in numbers if port.dtype == "bool"]
+    words = symbol_names([*ranges, *(keys := [f"{x}_" if x in ranges else x for x in flags])])
+    return found | {Symbol(words[key], 0, 1): x for key, x in zip(keys, flags, strict=True)}
 
 
 def has_range(name: str, ranges: Mapping[str, Range]) -> bool:

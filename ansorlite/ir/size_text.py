@@ -29,7 +29,10 @@ def condition_text(index: Ix) -> str | None:
     if isinstance(index, int):
         return None
     if isinstance(rest := lone_atom(-index), Mod) and _is_simple(rest.operand):
-        return f"{rest.operand} to be a multiple of {size_text(rest.divisor)}"
+        whole = rest.operand.offset // rest.divisor if isinstance(rest.divisor, int) else 0
+        return (
+            f"{rest.operand - whole * rest.divisor} to be a multiple of {size_text(rest.divisor)}"
+        )
     if not all(isinstance(atom, Symbol) for atom in terms(index)):
         return None
     more = affine({atom: c for atom, c in index.terms if c > 0}, index.offset)

@@ -65,6 +65,9 @@ def check_guards(rules: SizeRules, symbols: Sequence[Symbol], sizes: Mapping[str
     if not (broken := [guard for guard in rules.guards if evaluate(guard, sizes) < 0]):
         return
     nearest = rules.nearest(symbols, sizes)
+    for own in rules.branches if nearest else ():
+        if all(evaluate(condition, nearest or {}) >= 0 for condition in own):
+            broken += [condition for condition in own if evaluate(condition, sizes) < 0]
     blamed = {symbol.name for symbol in symbols_in(*broken)}
     names = [n for n in sizes if n in blamed or (nearest and nearest[n] != sizes[n])]
 

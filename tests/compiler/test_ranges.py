@@ -116,13 +116,9 @@ def test_sample_inputs_fix_only_what_has_no_range():
         model(normal(7, 6, 16))
 
 
-@pytest.mark.parametrize(
-    ("body", "weights"),
-    [("y = Squeeze(x)", {}), ("y = Slice(x, a, b)", {"a": ints(0), "b": ints(3)})],
-)
-def test_what_differs_between_sizes_is_compiled_for_each_with_a_warning(body, weights):
-    file = model_of(body, {"x": ["n", 4]}, weights=weights)
-    with pytest.warns(UserWarning, match="each new size will be compiled.*\n.*S(queeze|lice)"):
+def test_what_differs_between_sizes_is_compiled_for_each_with_a_warning():
+    file = model_of("y = Squeeze(x)", {"x": ["n", 4]})
+    with pytest.warns(UserWarning, match="each new size will be compiled.*the rank"):
         model = al.compile(file, shapes={"n": (1, 6)}, device="cpu")
     for n in 1, 2, 6:
         assert_right(model, file, {"x": normal(n, 4)})

@@ -71,7 +71,13 @@ def test_sizes_that_conflict_are_refused():
         task_keys(decoder(ALL_NEW), shapes=sizes(3, 2), inputs=feed(3, 2, mask=9))
     twice = decoder("keys = Concat<axis=1>(cache, x, x); y = Mul(keys, mask)")
     with pytest.raises(al.Error, match=r"Mul.*do not broadcast"):
-        task_keys(twice, shapes=RANGES)
+        task_keys(twice, shapes=RANGES | {"past": (1, 8)})
+
+
+@pytest.mark.parametrize("inputs", [None, feed(3, 5)])
+def test_a_dimension_without_a_range_is_found_to_be_a_sum(inputs):
+    true, plain = decoder(ALL_NEW, "past + new"), decoder(ALL_NEW, "total")
+    assert task_keys(plain, shapes=RANGES, inputs=inputs) == task_keys(true, shapes=RANGES)
 
 
 def test_a_sum_that_the_graph_leaves_free_keeps_its_own_range():

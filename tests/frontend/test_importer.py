@@ -101,10 +101,9 @@ def test_open_dimensions_are_settled_by_shapes_or_by_sample_inputs(options):
 
 def test_dimensions_left_open_are_taken_from_the_inputs_of_each_run():
     model = al.compile(OPEN, shapes={"s72": (0, 4)}, device="cpu")
-    with pytest.warns(UserWarning, match="each new size will be compiled"):
-        for rows in 1, 4, 0:
-            a = normal(rows, 3)
-            np.testing.assert_array_equal(model(a, a), a + a)
+    for rows, others in (1, 1), (4, 4), (1, 4), (4, 1), (0, 0):
+        a, b = normal(rows, 3), normal(others, 3, seed=1)
+        np.testing.assert_array_equal(model(a, b), a + b)
     with pytest.raises(al.Error, match="'s72' is 5, outside its range of 0 to 4"):
         model(normal(5, 3), normal(5, 3))
     with pytest.raises(al.Error, match="open dimensions cannot be saved"):

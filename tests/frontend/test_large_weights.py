@@ -36,7 +36,8 @@ def test_they_are_held_apart_once_and_can_be_put_back(external, dtype, tmp_path,
     first, again = (weight(model.graph.initializer[1]).value for _ in range(2))
     assert first is again is file.weights[0]
     assert first.dtype == dtype and np.array_equal(first, w)
-    assert np.array_equal(numpy_helper.to_array(files.read(file).graph.initializer[1]), w)
+    whole = large_weights.embed_weights(onnx.load_from_string(model.SerializeToString()))
+    assert np.array_equal(numpy_helper.to_array(whole.graph.initializer[1]), w)
     del file, first, again
     gc.collect()
     assert large_weights.held_array(model.graph.initializer[1]) is None

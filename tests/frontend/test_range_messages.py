@@ -1,6 +1,5 @@
 """Refusals under ranges name the user's dimensions, and advise only what is still to do."""
 
-import numpy as np
 import pytest
 
 import ansorlite as al
@@ -10,32 +9,16 @@ from support.graphs import ints, model_of, normal
 
 IMAGE = {"x": [1, 4, "height", "width"]}
 RANGES = {"height": (8, 32), "width": (8, 32)}
-WEIGHTS = {
-    "w": normal(4, 4, 3, 3),
-    "halves": ints(0, 2, -1),
-    "scales": np.array([1, 1, 1.5, 1.5], np.float32),
-    "k": normal(4, 4, 2, 2),
-    "two": ints(2).reshape(()),
-}
+WEIGHTS = {"w": normal(4, 4, 3, 3), "last": ints(-1), "axis": ints(2).reshape(())}
 HALVE = "h = Conv <strides = [2, 2]> (x, w)"
-UP = "h = Conv <strides = [2, 2]> (x, k); u = ConvTranspose <strides = [2, 2]> (h, k)"
+TRANSFORM = "u = Unsqueeze(h, last); y = DFT <axis = 2> (u)"
 
 
 @pytest.mark.parametrize(
     ("body", "message"),
     [
-        (f'{HALVE}; y = Resize <mode = "linear"> (h, , scales)', "one size for height, width$"),
-        (f"{UP}; y = Concat <axis = 1> (u, x)", r"\[1, 4, f\(height\), f\(width\)\]"),
-        (f"{UP}; y = Add(u, x)", r"f\(width\)\], \[1, 4, height, width\] do not broadcast"),
-        (
-            'y = Conv <strides = [2, 2], auto_pad = "SAME_UPPER"> (x, w)',
-            "which of two sizes is larger depends on height$",
-        ),
-        ("h = Conv(x, w); y = Reshape(h, halves)", "0 or more for every height, width in range"),
-        (
-            "s = Shape(x); n = Mod(s, two); pads = Concat <axis = 0> (n, n); y = Pad(x, pads)",
-            "depends on the size of height",
-        ),
+        (f"{HALVE}; {TRANSFORM}", "one size for height"),
+        ("s = Shape(x); n = Mod(s, axis); y = ReduceSum(x, n)", "depends on the size of height"),
     ],
 )
 def test_a_refusal_names_dimensions_and_prints_no_arithmetic(body, message):
@@ -46,7 +29,7 @@ def test_a_refusal_names_dimensions_and_prints_no_arithmetic(body, message):
 
 
 def test_saving_does_not_ask_for_the_ranges_that_were_given(tmp_path):
-    file = model_of('y = Resize <mode = "linear"> (x, , scales)', IMAGE, weights=WEIGHTS)
+    file = model_of(f"{HALVE}; {TRANSFORM}", IMAGE, weights=WEIGHTS)
     with pytest.warns(UserWarning, match="each new size"):
         model = al.compile(file, shapes=RANGES, device="cpu")
     with pytest.raises(al.Error, match=r"its ranges, so give one size for height, width$"):

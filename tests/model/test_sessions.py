@@ -47,7 +47,7 @@ def test_threads_with_a_session_each_get_their_own_answers(shape, device):
 def test_an_open_model_holds_its_weights_once_and_a_bounded_number_of_sizes(monkeypatch):
     monkeypatch.setattr(executables, "_SIZES_KEPT", 4)
     model, before = al.compile(model_of(BODY, {"x": ("n", 64)}, weights=W), device="cpu"), uploads()
-    for rows in (*range(2, 9), 2):
+    for rows in 2, 3, 5, 9, 17, 33, 2:
         x = normal(rows, 64)
         np.testing.assert_allclose(model(x), np.tanh(x @ W["w"]) @ W["v"], 1e-4, 1e-5)
     plans = [package.plan for package in model.executable.packages]

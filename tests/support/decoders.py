@@ -10,6 +10,8 @@ import torch
 import transformers
 from onnx import helper
 
+from support.graphs import by_onnxruntime
+
 VOCABULARY = 96
 #: For every file of this module, less the names that a file lacks: see `ranges_for`.
 RANGES = {"batch": (1, 2), "sequence": (1, 8), "past": (0, 24), "source": (1, 8)}
@@ -196,3 +198,25 @@ def merged_file(family, exporter="tracing", attention="eager", layers=1):
 def ranges_for(file):
     names = {dim.dim_param for x in file.graph.input for dim in x.type.tensor_type.shape.dim}
     return {name: ends for name, ends in RANGES.items() if name in names}
+
+
+def generation_steps(file, prompt=5, tokens=2):
+    """Each call's inputs and onnxruntime's outputs: a left-padded prompt, then single tokens."""
+    random, ports = np.random.default_rng(0), {x.name: x for x in file.graph.input}
+    mask = np.ones((2, prompt), np.int64)
+    mask[0, :2] = 0
+    known = {"encoder_hidden_states": random.standard_normal((2, 6, 128), np.float32)}
+    known["encoder_attention_mask"] = (np.arange(6) < [[4], [6]]).astype(np.int64)
+    for name in (name for name in ports if name.startswith("past")):
+        _, heads, _, depth = (dim.dim_value for dim in ports[name].type.tensor_type.shape.dim)
+        shape = 2, heads, 6 * (".encoder" in name), depth
+        known[name] = random.standard_normal(shape, np.float32)
+    for step, new in enumerate([prompt] + [1] * tokens):
+        known["input_ids"] = random.integers(3, VOCABULARY, (2, new))
+        known["position_ids"] = np.maximum(mask.cumsum(1) - 1, 0)[:, -new:]
+        known |= {"attention_mask": mask, "use_cache_branch": np.array([step > 0])}
+        inputs = {name: known[name] for name in ports}
+        outputs = by_onnxruntime(file, inputs)
+        yield inputs, outputs
+        known |= {y.replace("present", "past_key_values"): x for y, x in outputs.items() if x.size}
+        mask = np.pad(mask, [(0, 0), (0, 1)], constant_values=1)

@@ -26,7 +26,7 @@ _ONE_OPERATION = {
     "BitwiseXor": "bitwise_xor", **{op.capitalize(): op for op in scalars.TRIGONOMETRY},
 }  # fmt: skip
 for _operator, _op in _ONE_OPERATION.items():
-    lowers(_operator)(partial(Tensor.operate, _op))
+    lowers(_operator, broadcasts=True)(partial(Tensor.operate, _op))
 
 
 def _softplus(x: Expr) -> Expr:
@@ -53,7 +53,7 @@ _FORMULAS: dict[str, Callable[..., Expr]] = {
     "BitwiseNot": lambda x: apply("bitwise_xor", x, cast(const(-1, "int64"), x.dtype)),
 }
 for _operator, _formula in _FORMULAS.items():
-    lowers(_operator)(partial(elementwise, _formula))
+    lowers(_operator, broadcasts=True)(partial(elementwise, _formula))
 
 
 def _variadic(combine: Callable[[Expr, Expr], Expr], averages: bool, *xs: Tensor) -> Tensor:
@@ -72,7 +72,7 @@ def _variadic(combine: Callable[[Expr, Expr], Expr], averages: bool, *xs: Tensor
 
 _VARIADIC = {"Sum": operator.add, "Mean": operator.add, "Max": maximum, "Min": minimum}
 for _operator, _combine in _VARIADIC.items():
-    lowers(_operator)(partial(_variadic, _combine, _operator == "Mean"))
+    lowers(_operator, broadcasts=True)(partial(_variadic, _combine, _operator == "Mean"))
 
 
 @lowers("Identity")
@@ -122,7 +122,7 @@ def bit_cast(x: Tensor, *, to: int) -> Tensor:
     return x if dtype == x.dtype else elementwise(element, x)
 
 
-@lowers("BitShift", since=11)
+@lowers("BitShift", since=11, broadcasts=True)
 def bit_shift(a: Tensor, b: Tensor, *, direction: str) -> Tensor:
     """A shift by a negative count, or by the type's width or more, leaves only the sign."""
     op = {"LEFT": "bitwise_left_shift", "RIGHT": "bitwise_right_shift"}[direction]
@@ -137,7 +137,7 @@ def bit_shift(a: Tensor, b: Tensor, *, direction: str) -> Tensor:
     return elementwise(element, a, b)
 
 
-@lowers("Div")
+@lowers("Div", broadcasts=True)
 def divide(a: Tensor, b: Tensor) -> Tensor:
     if a.dtype in dtypes.FLOATS:
         return a / b
@@ -149,7 +149,7 @@ def _divisor(y: Expr) -> Expr:
     return y if y.dtype in dtypes.FLOATS else apply("where", equal(y, 0), 1, y)
 
 
-@lowers("Mod")
+@lowers("Mod", broadcasts=True)
 def modulo(a: Tensor, b: Tensor, *, fmod: int = 0) -> Tensor:
     def element(x: Expr, y: Expr) -> Expr:
         rest = apply("rem", x, _divisor(y))
@@ -176,7 +176,7 @@ def _by_squaring(x: Expr, y: Expr) -> Expr:
     return apply("where", (y < 0) & ((x > 1) | (x + 1 < 0)), 0, result)
 
 
-@lowers("Pow")
+@lowers("Pow", broadcasts=True)
 def power(base: Tensor, exponent: Tensor) -> Tensor:
     is_whole = exponent.dtype in dtypes.INTEGERS
 

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from ansorlite.errors import Error, Unsupported
-from ansorlite.frontend.folding import fold_constant, integers, is_known, value_of
+from ansorlite.frontend.folding import fold_constant, integers, is_known, is_true
 from ansorlite.frontend.limits import limit_steps
 from ansorlite.frontend.operators.shapes import move_dim, static
 from ansorlite.frontend.passes import stack
@@ -55,7 +55,7 @@ def _zeros(shape: Sequence[int], dtype: str) -> Tensor:
 
 @lowers("If")
 def branch(condition: Tensor, *, then_branch: Body, else_branch: Body) -> list[Tensor]:
-    return then_branch() if value_of(condition, "the condition").item() else else_branch()
+    return then_branch() if is_true(condition) else else_branch()
 
 
 @lowers("Loop")
@@ -69,7 +69,7 @@ def loop(
         check_steps(limit)
     for number in limit_steps(limit) if limit <= MOST_STEPS and is_known(going) else range(limit):
         so_far = [*states, *itertools.chain(*steps)] if not is_known(going) else ()
-        if not value_of(going, "the condition", so_far).item():
+        if not is_true(going, so_far):
             if condition is None:  # The specification goes on, and the usual runtimes stop.
                 raise Unsupported("the body ends a loop that was given no condition")
             break

@@ -8,36 +8,45 @@ from collections.abc import Sequence
 import numpy as np
 
 from ansorlite.errors import Error
-from ansorlite.frontend.folding import integers, is_known, value_of
-from ansorlite.frontend.operators.shapes import with_index
+from ansorlite.frontend.demands import demand_at_most, demand_shape
+from ansorlite.frontend.folding import extents as extents_in
+from ansorlite.frontend.folding import is_known, value_of
+from ansorlite.frontend.operators.shapes import shape_from, with_index
 from ansorlite.frontend.registry import lowers
-from ansorlite.frontend.sizes import is_less, static_sizes
+from ansorlite.frontend.sizes import known_sign, static_sizes
 from ansorlite.ir import dtypes
 from ansorlite.ir.checks import bounds_check
 from ansorlite.ir.define import equal
-from ansorlite.ir.expr import Expr, Position, all_of, apply, cast, const, position
-from ansorlite.ir.index import Ix, bounds, ceiling, highest
+from ansorlite.ir.expr import Expr, Load, Position, all_of, apply, cast, const, position
+from ansorlite.ir.index import Axis, Ix, Product, bounds, ceiling, terms
 from ansorlite.ir.size_text import shape_text
 from ansorlite.ir.tensor import Tensor, compute
 
 
 def check_known(indices: Tensor, extents: Sequence[Ix]) -> None:
+    """Demand that indices which are known fit these extents."""
     if indices.size != 0 and is_known(indices):
-        values, limit = value_of(indices), np.array(list(map(highest, extents)))
-        if ((values < -limit) | (values >= limit)).any():
+        values = value_of(indices).astype(np.int64).reshape(-1, len(extents) or 1)
+        needed = np.maximum(values.max(0), -1 - values.min(0)).tolist()
+        if not all(demand_at_most(n + 1, size) for n, size in zip(needed, extents, strict=False)):
             raise Error(f"an index is out of range for a size of {shape_text(extents)}")
 
 
 def look_up(x: Tensor, indices: Sequence[Ix | Expr]) -> Expr:
     """Negative indices count from the end. One out of range reads nothing, and fails the run."""
-    resolved, conditions, is_safe = list(indices), [], True
+    resolved, conditions, is_safe = list(indices), list[Expr](), True
     for dim, (index, extent) in enumerate(zip(indices, x.shape, strict=True)):
-        if isinstance(index, Expr):
-            wide = cast(index, "int64")
-            resolved[dim] = apply("where", wide < 0, wide + extent, wide)
+        if not isinstance(index, Expr):
+            continue
+        wide = cast(_see_through(index), "int64")
+        if isinstance(wide, Position) and _is_inside(wide.index, extent):
+            resolved[dim] = wide.index
+            if bounds(extent - ceiling(wide.index))[0] <= 0:  # Only a guard keeps it inside.
+                conditions.append(wide < extent)
+        else:
+            resolved[dim], is_safe = apply("where", wide < 0, wide + extent, wide), False
             conditions += [wide >= -extent, wide < extent]
-            is_safe = is_safe and _is_inside(wide, extent)
-    missing = const(math.nan if x.dtype in dtypes.FLOATS else 0, x.dtype)
+    missing = const(math.nan if x.dtype in dtypes.FLOATS and not is_safe else 0, x.dtype)
     found = all_of(conditions)
     return apply("where", found if is_safe else bounds_check(found), x[resolved], missing)
 
@@ -48,11 +57,26 @@ def without_wrapping(index: Expr, extent: Ix) -> Expr:
     return apply("where", wide < 0, position(extent), wide)
 
 
-def _is_inside(index: Expr, extent: Ix) -> bool:
-    """Whether it is made of positions alone, and provably in range at all sizes."""
-    if not isinstance(index, Position) or bounds(index.index)[0] < 0:
+def _see_through(index: Expr) -> Expr:
+    """The position that an index is, if it comes from ranges of sizes that were only stacked."""
+    inner = index
+    while isinstance(inner, Load) and inner.tensor.has_symbols and inner.tensor.body is not None:
+        inner = inner.tensor.at(inner.indices)
+    return inner if isinstance(inner, Position) else index
+
+
+def _is_inside(index: Ix, extent: Ix) -> bool:
+    """Whether positions are in range at all sizes. Of a plain run of them, that is demanded."""
+    if bounds(index)[0] < 0:
         return False
-    return bounds(extent - ceiling(index.index))[0] > 0
+    if bounds(extent - ceiling(index))[0] > 0:
+        return True
+    moving = {atom: c for atom, c in terms(index).items() if atom.free}
+    factors = [f for a in moving for f in (a.factors if isinstance(a, Product) else [a]) if f.free]
+    is_reached = min(moving.values(), default=1) > 0 and all(
+        isinstance(factor, Axis) and known_sign(factor.extent - 1) for factor in factors
+    )
+    return is_reached and demand_at_most(ceiling(index) + 1, extent)
 
 
 @lowers("Gather")
@@ -69,7 +93,7 @@ def gather_elements(x: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
     dim = x.dim(axis)
     check_known(indices, [x.shape[dim]])
     sizes = enumerate(zip(indices.shape, x.shape, strict=True))
-    if any(is_less(extent, wanted) for other, (wanted, extent) in sizes if other != dim):
+    if not all(demand_at_most(*pair) for other, pair in sizes if other != dim):
         raise Error(
             f"indices of the shape {shape_text(indices.shape)} do not fit in {shape_text(x.shape)}"
         )
@@ -99,7 +123,10 @@ def one_hot_from_zero(indices: Tensor, depth: Tensor, values: Tensor, *, axis: i
 
 
 def _one_hot(indices: Tensor, depth: Tensor, values: Tensor, axis: int, wraps: bool) -> Tensor:
-    (classes,), dim = integers(depth, "the depth"), range(indices.rank + 1)[axis]
+    (classes,), dim = (
+        shape_from(extents_in(depth.astype("int64"), "the depth")),
+        range(indices.rank + 1)[axis],
+    )
     pair = values.reshape([2])
 
     def element(*i: Ix) -> Expr:
@@ -114,7 +141,7 @@ def _one_hot(indices: Tensor, depth: Tensor, values: Tensor, axis: int, wraps: b
 def reverse_sequence(
     x: Tensor, lengths: Tensor, *, batch_axis: int = 1, time_axis: int = 0
 ) -> Tensor:
-    if {batch_axis, time_axis} != {0, 1} or lengths.shape != (x.shape[batch_axis],):
+    if {batch_axis, time_axis} != {0, 1} or not demand_shape(lengths.shape, [x.shape[batch_axis]]):
         raise Error(f"the lengths {lengths!r} do not fit the batch of {x!r}")
 
     def element(*i: Ix) -> Expr:

@@ -7,10 +7,17 @@ import string
 from collections.abc import Callable, Mapping, Sequence
 
 from ansorlite.errors import Error, Unsupported
+from ansorlite.frontend.demands import (
+    broadcastable,
+    demand_at_most,
+    demand_equal,
+    demand_shape,
+    with_shape,
+)
 from ansorlite.frontend.operators.indexing import look_up
-from ansorlite.frontend.operators.shapes import at_or, concat, move_dim
+from ansorlite.frontend.operators.shapes import at_or, concat, move_dim, reshaped
 from ansorlite.frontend.registry import lowers
-from ansorlite.frontend.sizes import is_equal, is_less, static_sizes
+from ansorlite.frontend.sizes import is_equal
 from ansorlite.ir import dtypes
 from ansorlite.ir.define import equal, exp, tanh, where
 from ansorlite.ir.expr import Expr, apply, const, position
@@ -37,7 +44,7 @@ def einsum(*xs: Tensor, equation: str) -> Tensor:
     extents: dict[str, Ix] = {}
     for x, term in zip(xs, terms, strict=True):
         for letter, extent in zip(term, x.shape, strict=True):
-            (extents[letter],) = broadcast_shape([extents.get(letter, 1)], [extent])
+            (extents[letter],) = broadcast_shape(*broadcastable([extents.get(letter, 1)], [extent]))
     once = sorted(letter for letter in string.ascii_letters if given.count(letter) == 1)
     output = letters(result, len(dots)) if arrow else dots + once
     factors = list(zip(xs, terms, strict=True))
@@ -72,7 +79,7 @@ def _contract(
 
 @lowers("MatMul")
 def matmul(a: Tensor, b: Tensor) -> Tensor:
-    if a.shape[-1] != b.shape[-min(b.rank, 2)]:
+    if not demand_equal(a.shape[-1], b.shape[-min(b.rank, 2)]):
         raise Error(f"cannot multiply {shape_text(a.shape)} by {shape_text(b.shape)}")
     m, n = "m" * (a.rank > 1), "n" * (b.rank > 1)
     return einsum(a, b, equation=f"...{m}k,...k{n}->...{m}{n}")
@@ -98,6 +105,7 @@ def gemm(
     scales = [int(scale) if scale == int(scale) else scale for scale in (alpha, beta)]
     if c is None or beta == 0:
         return (y if alpha == 1 else y * scales[0]).astype(a.dtype)
+    y, c = map(with_shape, (y, c), broadcastable(y.shape, c.shape))
     return elementwise(lambda p, q: p * scales[0] + q * scales[1], y, c).astype(a.dtype)
 
 
@@ -127,7 +135,7 @@ def grouped_matmul(
 def split_heads(x: Tensor, heads: int) -> Tensor:
     if x.rank == 4:
         return x
-    return x.reshape([*x.shape[:2], heads, x.shape[2] // heads]).transpose(0, 2, 1, 3)
+    return reshaped(x, [*x.shape[:2], heads, x.shape[2] // heads]).transpose(0, 2, 1, 3)
 
 
 def _share_heads(x: Tensor, heads: Ix) -> Tensor:
@@ -150,7 +158,9 @@ def attend(
     masked gives zeros.
     """
     heads = queries.shape[1]
-    if heads % keys.shape[1] or keys.shape[:3] != values.shape[:3]:
+    if not demand_equal(heads % keys.shape[1], 0) or not demand_shape(
+        keys.shape[:3], values.shape[:3]
+    ):
         raise Error(f"{keys!r} and {values!r} do not fit {queries!r}")
     products = matmul(queries, _share_heads(keys, heads).transpose(0, 1, 3, 2))
     scores = compute(products.shape, lambda *i: score(products[i], *i))
@@ -163,7 +173,7 @@ def attend(
 
 
 def check_broadcasts(x: Tensor, shape: tuple[Ix, ...]) -> None:
-    if broadcast_shape(x.shape, shape) != shape:
+    if not demand_shape(broadcast_shape(*broadcastable(x.shape, shape)), shape):
         raise Error(f"{x!r} does not broadcast to {shape_text(shape)}")
 
 
@@ -171,10 +181,12 @@ def _pad_mask(mask: Tensor, length: Ix) -> Tensor:
     """A mask that is shorter than the keys hides the rest."""
     if mask.shape[-1] == length:
         return mask
+    if mask.shape[-1] != 1 and demand_equal(mask.shape[-1], length):
+        return mask
     if is_equal(mask.shape[-1], 1):
         raise Unsupported("a mask of one key could be meant to broadcast, or to hide the others")
     hidden = const(0 if mask.dtype == "bool" else -math.inf, mask.dtype)
-    if is_less(length, mask.shape[-1]):
+    if not demand_at_most(mask.shape[-1], length):
         raise Error(f"{mask!r} is longer than the {size_text(length)} keys")
     return compute([*mask.shape[:-1], length], lambda *i: at_or(mask, i, hidden))
 
@@ -210,8 +222,9 @@ def attention(
     if mask is not None:
         mask = _pad_mask(mask, keys.shape[2])
         check_broadcasts(mask, (*queries.shape[:3], keys.shape[2]))
-    length, (depth,) = queries.shape[2], static_sizes(queries.shape[3:])
-    factor, ahead = depth**-0.5 if scale is None else scale, 0 if is_causal else right_window_size
+    length, depth = queries.shape[2:]
+    usual = depth**-0.5 if isinstance(depth, int) else 1 / apply("sqrt", depth)
+    factor, ahead = usual if scale is None else scale, 0 if is_causal else right_window_size
 
     def soft_cap(product: Expr) -> Expr:
         value = product * factor

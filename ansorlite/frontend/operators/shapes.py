@@ -4,18 +4,31 @@ from __future__ import annotations
 
 import itertools
 import math
+from collections import Counter
 from collections.abc import Sequence
 from functools import partial
 
 import numpy as np
 
 from ansorlite.errors import Error
+from ansorlite.frontend.demands import (
+    broadcastable,
+    demand_at_most,
+    demand_equal,
+    demand_shape,
+    guarded_read,
+    plainest_of,
+    with_shape,
+)
 from ansorlite.frontend.folding import extents, integers, is_known, value_of
 from ansorlite.frontend.registry import lowers
 from ansorlite.frontend.sizes import (
+    as_extent,
     is_equal,
     is_less,
+    known_sign,
     larger,
+    simplest,
     sizes_in,
     smaller,
     static_sizes,
@@ -24,9 +37,10 @@ from ansorlite.frontend.sizes import (
 from ansorlite.frontend.source import dtype_of
 from ansorlite.ir import dtypes
 from ansorlite.ir.expr import Expr, Operand, apply, cast, const, inside, less, position
-from ansorlite.ir.index import Ix, ceil_div, product
+from ansorlite.ir.index import Ix, bounds, ceil_div, indicator, larger_of, product, unflatten
+from ansorlite.ir.index import flatten as flat_position
 from ansorlite.ir.size_text import shape_text, size_text
-from ansorlite.ir.tensor import Tensor, broadcast_shape, compute, constant, few
+from ansorlite.ir.tensor import Tensor, broadcast_shape, compute, constant, elementwise, few
 
 Ints = Tensor | list[int] | None
 Extents = Tensor | Sequence[Ix] | None
@@ -53,6 +67,11 @@ def move_dim(x: Tensor, source: int, destination: int) -> Tensor:
     return x.transpose(*order)
 
 
+def shape_from(sizes: Sequence[Ix]) -> list[Ix]:
+    """Sizes as a shape, which demands that none is negative."""
+    return [as_extent(size) if demand_at_most(0, size) else size for size in sizes]
+
+
 @lowers("Constant")
 def literal(
     *,
@@ -75,11 +94,22 @@ def literal(
 @lowers("ConstantOfShape")
 def constant_of_shape(shape: Tensor, *, value: Tensor | None = None) -> Tensor:
     fill = 0.0 if value is None else value[[0] * value.rank]
-    return compute(extents(shape, "the shape"), lambda *_: fill)
+    return compute(shape_from(extents(shape, "the shape")), lambda *_: fill)
 
 
 def _count(first: Ix, end: Ix, step: int) -> Ix:
-    return ceil_div(larger(end - first if step > 0 else first - end, 0), abs(step))
+    return as_extent(ceil_div(larger(end - first if step > 0 else first - end, 0), abs(step)))
+
+
+def _length_of_range(*ends: Tensor) -> Ix:
+    def length(*numbers: Expr) -> Expr:
+        first, last, step = (cast(number, "float64") for number in numbers)
+        return cast(apply("ceil", (last - first) / step), "int64")
+
+    if not all(map(is_known, ends)) and (found := sizes_in(elementwise(length, *ends))):
+        return as_extent(larger(found[0], 0))
+    first, last, step = (value_of(x, "each bound").item() for x in ends)
+    return max(math.ceil((last - first) / step), 0)
 
 
 @lowers("Range")
@@ -88,11 +118,9 @@ def arange(start: Tensor, limit: Tensor, delta: Tensor, *, stash_type: int = 1) 
         case [origin], [end], [int(stride)] if not (is_known(start) and is_known(limit)):
             shape = [_count(origin, end, stride)]
             return compute(shape, lambda i: cast(position(origin + i * stride), start.dtype))
-    first, last, step = (value_of(x, "each bound").item() for x in (start, limit, delta))
-    count = max(math.ceil((last - first) / step), 0)
-    held = "int64" if isinstance(step, int) else dtypes.in_registers(start.dtype)
-    if not (is_known(start) and is_known(delta)):
-        first, step = (cast(scalar(x), held) for x in (start, delta))
+    held = dtypes.in_registers(start.dtype) if start.dtype in dtypes.FLOATS else "int64"
+    first, step = (cast(scalar(x), held) for x in (start, delta))
+    count = _length_of_range(start, limit, delta)
     return compute([count], lambda i: cast(cast(position(i), held) * step + first, start.dtype))
 
 
@@ -118,8 +146,24 @@ def reshape(x: Tensor, shape: Tensor, *, allowzero: int = 0) -> Tensor:
     for dim, size in enumerate(() if allowzero else sizes):
         if x.shape[dim : dim + 1] != (size,) and is_equal(size, 0):
             sizes[dim] = x.shape[dim]
-    rest = product(size for size in sizes if size != -1)
-    return x.reshape([x.size // rest if size == -1 else size for size in sizes])
+    return reshaped(x, sizes)
+
+
+def _without_common(a: Sequence[Ix], b: Sequence[Ix]) -> tuple[Ix, Ix]:
+    """The products of two lists of extents, less the formulas that are in both."""
+    common = Counter[Ix](e for e in a if not isinstance(e, int)) & Counter(b)
+    return product((Counter(a) - common).elements()), product((Counter(b) - common).elements())
+
+
+def reshaped(x: Tensor, sizes: Sequence[Ix]) -> Tensor:
+    """A size of -1 takes what is left. The number of elements is demanded to stay."""
+    shape = shape_from(sizes)
+    if -1 in shape:
+        whole, rest = _without_common(x.shape, [size for size in shape if size != -1])
+        shape = [as_extent(whole // rest) if size == -1 else size for size in shape]
+    if product(shape) == x.size or not demand_equal(*_without_common(shape, x.shape)):
+        return x.reshape(shape)
+    return compute(shape, lambda *i: guarded_read(x, unflatten(flat_position(i, shape), x.shape)))
 
 
 @lowers("Flatten")
@@ -132,7 +176,7 @@ def flatten(x: Tensor, *, axis: int = 1) -> Tensor:
 def squeeze(x: Tensor, axes: Ints = None) -> Tensor:
     ones = (dim for dim, extent in enumerate(x.shape) if is_equal(extent, 1))
     dropped = [x.dim(axis) for axis in integers(axes, "axes")] or list(ones)
-    return x.reshape([extent for dim, extent in enumerate(x.shape) if dim not in dropped])
+    return reshaped(x, [extent for dim, extent in enumerate(x.shape) if dim not in dropped])
 
 
 @lowers("Unsqueeze")
@@ -157,13 +201,15 @@ def depth_to_space(x: Tensor, *, blocksize: int, mode: str = "DCR") -> Tensor:
         "CRD": ([depth, side, side], (1, 4, 2, 5, 3)),
     }
     parts, order = layouts[mode]
-    return x.reshape([n, *parts, h, w]).transpose(0, *order).reshape([n, depth, h * side, w * side])
+    return (
+        reshaped(x, [n, *parts, h, w]).transpose(0, *order).reshape([n, depth, h * side, w * side])
+    )
 
 
 @lowers("SpaceToDepth")
 def space_to_depth(x: Tensor, *, blocksize: int, mode: str = "DCR") -> Tensor:
     n, c, h, w = x.shape
-    blocks = x.reshape([n, c, h // blocksize, blocksize, w // blocksize, blocksize])
+    blocks = reshaped(x, [n, c, h // blocksize, blocksize, w // blocksize, blocksize])
     depth = {"DCR": (3, 5, 1), "CRD": (1, 3, 5)}[mode]
     shape = [n, c * blocksize**2, h // blocksize, w // blocksize]
     return blocks.transpose(0, *depth, 2, 4).reshape(shape)
@@ -171,13 +217,14 @@ def space_to_depth(x: Tensor, *, blocksize: int, mode: str = "DCR") -> Tensor:
 
 @lowers("Expand")
 def expand(x: Tensor, shape: Tensor) -> Tensor:
-    full = broadcast_shape(x.shape, extents(shape, "the shape"))
+    own, wanted = broadcastable(x.shape, shape_from(extents(shape, "the shape")))
+    x, full = with_shape(x, own), broadcast_shape(own, wanted)
     return compute(full, lambda *i: x.broadcast_at(i))
 
 
 @lowers("Tile")
 def tile(x: Tensor, repeats: Tensor) -> Tensor:
-    shape = [e * n for e, n in zip(x.shape, extents(repeats, "repeats"), strict=True)]
+    shape = [e * n for e, n in zip(x.shape, shape_from(extents(repeats, "repeats")), strict=True)]
     return compute(shape, lambda *i: x[[k % (e or 1) for k, e in zip(i, x.shape, strict=True)]])
 
 
@@ -193,13 +240,28 @@ def strided_slice(
     shape, lines = list(x.shape), list[tuple[Ix, int]]([(0, 1)] * x.rank)
     for axis, first, last, step in zip(dims, firsts, lasts, strides, strict=True):
         extent, backwards = x.shape[x.dim(axis)], step < 0
-        first, last = (end + extent if is_less(end, 0) else end for end in (first, last))
+        first, last = (_from_the_front(end, extent) for end in (first, last))
+        if not backwards and isinstance(extent, int):
+            is_less(extent, last)  # A table that is too short is seldom meant: keep that apart.
         first = smaller(larger(first, 0), extent - backwards)
         last = smaller(larger(last, -backwards), extent - backwards)
         shape[axis], lines[axis] = _count(first, last, step), (first, step)
-    return compute(
-        shape, lambda *i: x[[k * step + first for k, (first, step) in zip(i, lines, strict=True)]]
+    is_plain = all(
+        step > 0 and bounds(first)[0] >= 0 <= bounds(whole - first - (count - 1) * step - 1)[0]
+        for (first, step), count, whole in zip(lines, shape, x.shape, strict=True)
     )
+
+    def element(*i: Ix) -> Expr:
+        at = [k * step + first for k, (first, step) in zip(i, lines, strict=True)]
+        return x[at] if is_plain else guarded_read(x, at)
+
+    return compute(shape, element)
+
+
+def _from_the_front(place: Ix, extent: Ix) -> Ix:
+    if (is_from_front := known_sign(place)) is None:
+        return simplest(place + extent * indicator(-place - 1))
+    return place if is_from_front else place + extent
 
 
 @lowers("Split")
@@ -211,7 +273,7 @@ def split(
     sizes = extents(split, "split") or [
         larger(smaller(share, extent - n * share), 0) for n in range(outputs)
     ]
-    if sum(sizes) != extent:
+    if not demand_equal(sum(sizes), extent) or not all(demand_at_most(0, n) for n in sizes):
         raise Error(f"parts of {shape_text(sizes)} do not add up to {size_text(extent)}")
     edges = itertools.pairwise(itertools.accumulate(sizes, initial=0))
     return [strided_slice(x, [first], [last], [axis]) for first, last in edges]
@@ -221,8 +283,11 @@ def split(
 def concat(*given: Tensor, axis: int) -> Tensor:
     dim = given[0].dim(axis)
     parts: Sequence[Tensor] = [part for part in given if part.size != 0] or list(given)
-    if len({(part.dtype, *with_index(part.shape, dim, 0)) for part in parts}) > 1:
+    beside = [[*part.shape[:dim], 0, *part.shape[dim + 1 :]] for part in parts]
+    if len({x.dtype for x in parts}) > 1 or not all(demand_shape(s, beside[0]) for s in beside):
         raise Error(f"{list(given)} cannot be joined along axis {axis}")
+    common = list(map(plainest_of, *beside))
+    parts = [with_shape(x, [*common[:dim], x.shape[dim], *common[dim + 1 :]]) for x in parts]
     parts = few(parts, partial(concat, axis=axis))
     starts = list(itertools.accumulate((part.shape[dim] for part in parts), initial=0))
 
@@ -265,11 +330,11 @@ def pad(
         before, after = ([larger(amount, 0) for amount in side] for side in (before, after))
 
     def folded_back(index: Ix, extent: Ix) -> Ix | Expr:
-        if mode == "wrap" or extent == 1 or (mode == "reflect" and is_equal(extent, 1)):
+        if mode == "wrap" or extent == 1:
             return index % extent
         if mode == "edge":
             return position(index)  # Indices that are values are clamped.
-        return extent - 1 - abs(position(index % (2 * extent - 2) - (extent - 1)))
+        return extent - 1 - abs(position(index % larger_of(2 * extent - 2, 1) - (extent - 1)))
 
     def element(*i: Ix) -> Expr:
         shifted = [k - a for k, a in zip(i, before, strict=True)]
@@ -280,7 +345,8 @@ def pad(
         padded = zip(shifted, x.shape, before, after, strict=True)
         return x[[folded_back(k, extent) if a or b else k for k, extent, a, b in padded]]
 
-    return compute([e + a + b for e, a, b in zip(x.shape, before, after, strict=True)], element)
+    shape = [e + a + b for e, a, b in zip(x.shape, before, after, strict=True)]
+    return compute(shape_from(shape), element)
 
 
 @lowers("Pad")

@@ -7,14 +7,15 @@ from dataclasses import dataclass
 from typing import Any
 
 from ansorlite.errors import Error, Unsupported
-from ansorlite.frontend.folding import integers
-from ansorlite.frontend.operators.shapes import at_or, static
+from ansorlite.frontend.demands import demand_at_most, demand_equal, demand_shape
+from ansorlite.frontend.folding import extents, integers
+from ansorlite.frontend.operators.shapes import at_or, reshaped, shape_from
 from ansorlite.frontend.registry import lowers
-from ansorlite.frontend.sizes import is_equal, is_less, larger
+from ansorlite.frontend.sizes import is_equal, is_less, larger, simplest
 from ansorlite.ir import scalars
 from ansorlite.ir.define import equal, isnan
 from ansorlite.ir.expr import Expr, all_of, apply, as_index, const, inside, less, position
-from ansorlite.ir.index import Ix, ceil_div, flatten, product, unflatten
+from ansorlite.ir.index import Ix, ceil_div, flatten, indicator, product, unflatten
 from ansorlite.ir.size_text import size_text
 from ansorlite.ir.tensor import Tensor, compute, materialize, placeholder, reduce_over, sum_over
 
@@ -47,12 +48,12 @@ def _padding(auto_pad: str, pads: Sizes | None, count: int) -> Sequence[Ix]:
 
 def _halves(total: Ix, auto_pad: str) -> tuple[Ix, Ix]:
     before = total // 2 if auto_pad == "SAME_UPPER" else total - total // 2
-    return before, total - before
+    return simplest(before), simplest(total - before)
 
 
 def slides(
     x: Tensor,
-    kernel: Sizes,
+    kernel: Sequence[Ix],
     strides: Sizes | None,
     dilations: Sizes | None,
     pads: Sizes | None,
@@ -74,8 +75,8 @@ def slides(
         if auto_pad.startswith("SAME"):
             total = larger((ceil_div(extent, stride) - 1) * stride + reach - extent, 0)
             before, after = _halves(total, auto_pad)
-        room = extent + before + after - reach
-        if not ceil_mode and is_less(room, 0):
+        room = simplest(extent + before + after - reach)
+        if not ceil_mode and not demand_at_most(0, room):
             raise Error(f"a window of {reach} does not fit in {room + reach} elements")
         if ceil_mode and auto_pad == "VALID" and not is_equal(room % stride, 0):
             raise Unsupported("ceil_mode with VALID padding has no agreed size")
@@ -84,8 +85,9 @@ def slides(
         if ceil_mode and auto_pad == "NOTSET":
             positions = ceil_div(room, stride) + 1
             if is_less(reach - after, stride):  # Otherwise none can start there.
-                positions -= is_less(extent + before, (positions - 1) * stride + 1)
-        overhang = (positions - 1) * stride - room
+                positions -= indicator((positions - 1) * stride - extent - before)
+        (positions,) = shape_from([positions])
+        overhang = simplest((positions - 1) * stride - room)
         found.append(Slide(stride, dilation, before, room + reach, positions, overhang))
     return found
 
@@ -107,13 +109,15 @@ def conv(
     pads: Sizes | None = None,
     strides: Sizes | None = None,
 ) -> Tensor:
-    filters, depth, *kernel = static(w)
+    filters, depth, *kernel = w.shape
     if (
-        x.shape[1] != depth * group
-        or filters % group
-        or (bias is not None and bias.shape != (filters,))
+        not demand_equal(x.shape[1], depth * group)
+        or not demand_equal(filters % group, 0)
+        or (bias is not None and not demand_shape(bias.shape, [filters]))
     ):
         raise Error(f"{w!r} and its bias do not fit {x!r} in {group} groups")
+    if kernel_shape and not all(isinstance(n, int) for n in kernel):
+        demand_shape(kernel, kernel_shape)
     window = slides(x, kernel, strides, dilations, pads, auto_pad)
 
     def element(n: Ix, f: Ix, *place: Ix) -> Expr:
@@ -143,9 +147,11 @@ def conv_transpose(
     strides: Sizes | None = None,
 ) -> Tensor:
     """Each result meets only the taps of its own phase, so no product is spent on zeros."""
-    channels, share, *kernel = static(w)
+    channels, share, *kernel = w.shape
     count, depth = len(kernel), channels // group
-    if x.shape[1] != depth * group or (bias is not None and bias.shape != (share * group,)):
+    if not demand_equal(x.shape[1], depth * group) or (
+        bias is not None and not demand_shape(bias.shape, [share * group])
+    ):
         raise Error(f"{w!r} and its bias do not fit {x!r} in {group} groups")
     amounts, spreads = _padding(auto_pad, pads, count), []
     for extent, wanted, taps, stride, dilation, extra, before, after in zip(
@@ -161,7 +167,7 @@ def conv_transpose(
     ):
         full = (extent - 1) * stride + (taps - 1) * dilation + 1 + extra
         if wanted >= 0:
-            if not is_less(wanted - full, stride):
+            if not demand_at_most(wanted - full, stride - 1):
                 raise Error(
                     f"an input of {size_text(extent)} cannot give an output of {size_text(wanted)}"
                 )
@@ -171,7 +177,9 @@ def conv_transpose(
             if is_less(full, extent * stride):
                 raise Unsupported("SAME padding has no agreed size for a kernel below its stride")
             before, after = _halves(full - extent * stride, auto_pad)
-        spreads.append(_Spread(stride, dilation, before, taps, full - before - after))
+        spreads.append(
+            _Spread(stride, dilation, before, taps, *shape_from([full - before - after]))
+        )
 
     def element(n: Ix, f: Ix, *place: Ix) -> Expr:
         def term(c: Ix, *step: Ix) -> Expr:
@@ -195,8 +203,8 @@ def early_conv_transpose(x: Tensor, w: Tensor, bias: Tensor | None = None, **win
     y = conv_transpose(x, w, bias, **window)
     if "output_shape" in window or window.get("auto_pad", "").startswith("SAME"):
         uncut: dict[str, Any] = {"auto_pad": "VALID", "output_shape": None}
-        spans = zip(static(conv_transpose(x, w, **window | uncut)), static(y), strict=True)
-        if any(full > size and (full - size) % 2 for full, size in spans):
+        spans = zip(conv_transpose(x, w, **window | uncut).shape, y.shape, strict=True)
+        if any(is_less(size, full) and not is_equal((full - size) % 2, 0) for full, size in spans):
             raise Unsupported("uneven padding has no agreed side before opset 11")
     return y
 
@@ -208,12 +216,12 @@ class _Spread:
     stride: int
     dilation: int
     before: Ix
-    taps: int
+    taps: Ix
     positions: Ix
 
     @property
-    def steps(self) -> int:
-        return -(-self.taps // self.stride) if self.dilation == 1 else self.taps
+    def steps(self) -> Ix:
+        return ceil_div(self.taps, self.stride) if self.dilation == 1 else self.taps
 
     def meeting(self, place: Ix, step: Ix) -> tuple[Ix, Ix, Expr]:
         """The input and the tap that a result meets at one step, and whether it does."""
@@ -235,10 +243,13 @@ def columns_to_image(
     pads: Sizes | None = None,
     strides: Sizes | None = None,
 ) -> Tensor:
-    sizes, kernel = integers(image_shape, "the image's shape"), integers(block_shape, "the block's")
+    sizes, kernel = (
+        shape_from(extents(image_shape, "the image's shape")),
+        integers(block_shape, "the block's"),
+    )
     image = placeholder([x.shape[0], x.shape[1] // product(kernel), *sizes])
     window = slides(image, kernel, strides, dilations, pads, "NOTSET")
-    blocks = x.reshape([*image.shape[:2], *kernel, *(slide.positions for slide in window)])
+    blocks = reshaped(x, [*image.shape[:2], *kernel, *(slide.positions for slide in window)])
 
     def term(n: Ix, c: Ix, place: Sizes, tap: Sizes) -> Expr:
         spans = [

@@ -1,0 +1,137 @@
+"""Importing a graph once for each way in which its flags and sizes can lead through it.
+
+An operator that needs an answer which differs between sizes splits the case in two, and the import
+begins again for each half. A half in which the file itself is not valid becomes a guard.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from ansorlite.errors import Error
+from ansorlite.frontend.assumptions import Reimport, Watcher
+from ansorlite.frontend.cases import Case, decide, plainest
+from ansorlite.frontend.folding import Undecided
+from ansorlite.frontend.importer import Importer, copy_of
+from ansorlite.frontend.limits import TooLarge
+from ansorlite.frontend.scope import shows_invalid_file
+from ansorlite.ir.extents import Sizes, modest_size
+from ansorlite.ir.graph import Graph
+from ansorlite.ir.index import Ix, Symbol, bounds, indicator, product, symbols_in, with_symbols
+from ansorlite.ir.size_rules import SizeRules, satisfy
+from ansorlite.ir.variants import Variant, Variants
+
+#: Each has its own kernels.
+MOST_VARIANTS = 8
+_MOST_PASSES = 64
+
+
+def import_variants(importer: Importer, sample: Sizes | None = None) -> Variants:
+    """`sample` has the sizes of the user's own inputs, which a guard should not refuse."""
+    found = list(explore(importer, sample))
+    cases = [case for case, _ in found]
+    final = _network_symbols(importer, cases)
+    conditions = [_essential([with_symbols(c, final) for c in case.conditions]) for case in cases]
+    guards = [c for c in conditions[0] if all(c in others for others in conditions)]
+    branches = [tuple(c for c in own if c not in guards) for own in conditions]
+    taken = sum(product(map(indicator, own)) for own in branches)
+    if decide(taken - 1, tuple(guards)) is not True:
+        guards.append(taken - 1)
+    variants = tuple(
+        Variant(graph, {s: with_symbols(x, final) for s, x in case.origins.items()}, own)
+        for (case, graph), own in zip(found, branches, strict=True)
+    )
+    asked = symbols_in(*guards, *branches)
+    readings = [
+        (s, x) for s, x in importer.readings.items() if s in asked or s not in importer.flags
+    ]
+    rules = SizeRules(tuple(guards), tuple(readings), tuple(branches) if len(found) > 1 else ())
+    shapes = {
+        name: tuple(with_symbols(extent, final) for extent in shape)
+        for name, shape in importer.shapes.items()
+    }
+    return Variants(variants, shapes, rules)
+
+
+def explore(
+    importer: Importer, sample: Sizes | None = None, watch: Watcher = lambda *_: None
+) -> Iterator[tuple[Case, Graph]]:
+    """Each case in which the file is valid, with its graph."""
+    pending, count = [Case.of(importer.symbols)], 0
+    failures: list[Error] = []
+    is_split = False
+    for _ in range(_MOST_PASSES):
+        case = pending.pop()
+        try:
+            found = importer.graph_in(case, sample, watch)
+        except Reimport as again:
+            pending += reversed(again.cases)
+            is_split |= len(again.cases) > 1
+        except Error as error:
+            if not is_split or isinstance(error, TooLarge):
+                raise
+            if not _is_invalid(importer, case):
+                raise _as_undecided(importer, case, error) from error
+            failures.append(error)
+        else:
+            if (count := count + 1) + bool(pending) > MOST_VARIANTS:
+                break
+            yield found
+        if not pending:
+            if count:
+                return
+            raise failures[0] if failures else Error("no sizes in range suit all of the graph")
+    raise Undecided(f"flags and sizes lead through the graph in more than {MOST_VARIANTS} ways")
+
+
+def _as_undecided(importer: Importer, case: Case, error: Error) -> Error:
+    """What one branch lacks need not keep a model from running the others."""
+    is_flagged = any(isinstance(case.values[flag], int) for flag in importer.flags)
+    return Undecided(str(error)) if is_flagged else error
+
+
+def _is_invalid(importer: Importer, case: Case) -> bool:
+    """Whether the file is at fault, and not the ranges: it fails at single sizes of the case."""
+    symbols = importer.symbols
+    modest = {symbol.name: modest_size(*symbol.bounds) for symbol in symbols}
+    if (sizes := satisfy(case.conditions, symbols, modest)) is None:
+        return False
+    try:
+        importer.graph_in(Case({symbol: sizes[symbol.name] for symbol in symbols}, {}))
+    except Error as error:
+        return shows_invalid_file(error)
+    return False
+
+
+def _network_symbols(importer: Importer, cases: Sequence[Case]) -> dict[Symbol, Ix]:
+    """What all cases agree on: a narrower range for a dimension, or its value from others."""
+    narrower: dict[Symbol, Ix] = {}
+    derived: dict[Symbol, Ix] = {}
+    for symbol in (symbol for symbol in importer.symbols if symbol not in importer.readings):
+        lows, highs = zip(*(bounds(case.values[symbol]) for case in cases), strict=True)
+        ends = max(min(lows), symbol.low), min(max(highs), symbol.high)
+        narrower[symbol] = Symbol(symbol.name, *ends).index
+        first, *others = (with_symbols(case.values[symbol], case.origins) for case in cases)
+        is_free = {symbol, *importer.readings}.isdisjoint(symbols_in(first))
+        if is_free and all(other == first for other in others):
+            derived[symbol] = first
+    return narrower | {symbol: with_symbols(value, narrower) for symbol, value in derived.items()}
+
+
+def _essential(conditions: Sequence[Ix]) -> list[Ix]:
+    return [c for c in dict.fromkeys(map(plainest, conditions)) if decide(c, ()) is not True]
+
+
+def with_kept_state(variants: Variants, state: dict[str, str]) -> Variants:
+    """Where one branch gives an empty tensor for a state, as a stand-in, the state stays."""
+
+    def keep(variant: Variant) -> Variant:
+        graph = variant.graph
+        empty = (name for name in state if graph.outputs[name].size == 0)
+        kept = {name: copy_of(graph.inputs[state[name]]) for name in empty}
+        return replace(variant, graph=replace(graph, outputs={**graph.outputs, **kept}))
+
+    if len(variants.each) == 1:
+        return variants
+    return replace(variants, each=tuple(map(keep, variants.each)))
