@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from functools import reduce
+from functools import cached_property, reduce
 from typing import Any
 
 from ansorlite.ir import dtypes, scalars
@@ -25,7 +25,7 @@ from ansorlite.ir.expr import (
     within,
 )
 from ansorlite.ir.index import Axis, Ix, flatten, highest, product, unflatten
-from ansorlite.ir.node import Visit, rewriter, substituter
+from ansorlite.ir.node import Node, Visit, rewriter, substituter, walk
 from ansorlite.ir.tensor import Tensor
 from ansorlite.plan.kernel import Packing
 from ansorlite.sketches.blocks import Half, Lane, Read, Reported, Write, lanes_of
@@ -53,6 +53,20 @@ class Lowered:
     partials: tuple[Write, ...]
     writes: tuple[Write, ...]
     packings: Mapping[str, Packing | None]
+
+    @cached_property
+    def nodes(self) -> list[Node]:
+        return walk(*((write.place, write.value) for write in self.partials + self.writes))
+
+    @property
+    def programs(self) -> Ix:
+        """How many are launched for each part."""
+        return (self.nest.persistent or self.program.extent) if self.writes else 0
+
+    @property
+    def partial_bytes(self) -> int:
+        """Of scratch memory, for each program."""
+        return sum(4 * highest(product(write.place.tensor.shape[1:])) for write in self.partials)
 
     @property
     def rounded(self) -> set[str]:
@@ -94,6 +108,11 @@ class Lowering:
     def nest(self) -> Nest:
         return self._shared.nest
 
+    @property
+    def part(self) -> Ix:
+        """Which part of a split reduction this program takes."""
+        return self._shared.part.index
+
     def __call__(self, value: Expr) -> Expr:
         result: Expr = self._visit(value)
         return result
@@ -102,7 +121,7 @@ class Lowering:
         """Go inside a tile, at a given step or else at its loop's variable."""
         at = step_of(tile).index if step is None else step
         if tile.parts > 1:
-            at += self._shared.part.index * tile.trips
+            at = at * tile.parts + self.part if tile.interleaved else at + self.part * tile.trips
         place = Axis(f"{tile.name}_{len(self._places)}", tile.trips * tile.parts * tile.block)
         digits = dict(zip(tile.axes, unflatten(place.index, tile.extents), strict=True))
         if tile.copies > 1:
@@ -130,6 +149,11 @@ class Lowering:
         """The total over all parts of a split tile, always added up in the same order."""
         if tile.parts == 1:
             return partial
+        slots = map(self.shared_out(partial, tile), range(tile.parts))
+        return reduce(lambda a, b: apply(scalars.COMBINERS[op], a, b), slots)
+
+    def shared_out(self, partial: Expr, tile: Tile) -> Callable[[Ix], Expr]:
+        """Have each part leave a value for the last to arrive. The result reads any part's."""
         shared, lanes = self._shared, lanes_of(partial)
         shape = [shared.program.extent, tile.parts, *(lane.extent for lane in lanes)]
         scratch = Tensor(f"partials{len(shared.partials) or ''}", tuple(shape), "float32")
@@ -138,9 +162,8 @@ class Lowering:
             offset = flatten([shared.program.index, part, *(lane.index for lane in lanes)], shape)
             return Read(scratch, offset, TRUE, const(0, "float32"))
 
-        shared.partials.append(Write(slot(shared.part.index), partial))
-        slots: list[Expr] = [slot(part) for part in range(tile.parts)]
-        return reduce(lambda a, b: apply(scalars.COMBINERS[op], a, b), slots)
+        shared.partials.append(Write(slot(self.part), partial))
+        return slot
 
     def operand(self, value: Expr) -> Expr:
         """A lowered operand of a product, moved by TMA if the nest asks for that."""

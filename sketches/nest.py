@@ -42,6 +42,8 @@ class Tile:
     serial: bool = False
     #: Each lane computes this many neighbours along the innermost axis, which share their loads.
     copies: int = 1
+    #: Whether the parts take the steps in turn, or else each a run of them.
+    interleaved: bool = False
 
     @cached_property
     def extents(self) -> Shape:
@@ -135,6 +137,8 @@ class Nest:
     rounding: Rounding = field(default_factory=Rounding)
     #: The names of the tensors whose addresses the kernel loads, since they move between calls.
     indirect: frozenset[str] = frozenset()
+    #: The nests of the other outputs that share the launch. No rule has been applied to them.
+    siblings: tuple[Nest, ...] = ()
 
     def but(self, **changes: Any) -> Self:
         return replace(self, **changes)

@@ -2,13 +2,24 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from ansorlite.ir.definition import Definition, inliner
-from ansorlite.ir.expr import TRUE, Expr, Load, Reduce, less, reduction
+from ansorlite.ir.expr import TRUE, Apply, Expr, Load, Position, Reduce, less, reduction
 from ansorlite.ir.index import Axis, Div, Ix, Mod, flatten, highest, unflatten
-from ansorlite.ir.node import Visit, rewriter, walk
-from ansorlite.ir.structure import factors, multiply, softmax_average
+from ansorlite.ir.node import Visit, rewriter, substitute, walk
+from ansorlite.ir.structure import (
+    contraction,
+    factors,
+    multiply,
+    outermost_reductions,
+    pairing,
+    softmax_average,
+    span,
+    weights_of,
+)
 from ansorlite.ir.tensor import Tensor
 from ansorlite.plan.target import Target
 from ansorlite.sketches.nest import Nest, Store
@@ -16,27 +27,56 @@ from ansorlite.sketches.rounding import usual_rounding
 
 
 def initial_nest(definition: Definition, target: Target, chained: bool) -> Nest:
-    main = max(definition.outputs, key=lambda output: highest(output.size))
+    """Of outputs that are computed apart, the largest has the nest. The rest are its siblings."""
+    numbers = range(len(definition.outputs))
+    if not definition.apart:
+        return _nest_of(definition, numbers, target, chained)
+    nests = [_nest_of(definition, [number], target, chained) for number in numbers]
+    work = [span(nest.axes) * max(len(nest.outermost), 1) for nest in nests]
+    first = max(numbers, key=lambda n: (len(nests[n].outermost), work[n]))
+    if not target.interpreted:  # Rules then fill only its share of the GPU.
+        count = max(round(target.multiprocessors * work[first] / max(sum(work), 1)), 1)
+        tflops = target.tensor_tflops * count / target.multiprocessors
+        target = replace(target, multiprocessors=count, tensor_tflops=tflops)
+    nests = [nest.but(target=target) for nest in nests]
+    return nests.pop(first).but(siblings=tuple(nests))
+
+
+def _nest_of(definition: Definition, numbers: Sequence[int], target: Target, chained: bool) -> Nest:
+    outputs = [definition.outputs[number] for number in numbers]
+    main = max(outputs, key=lambda output: highest(output.size))
     axes = main.axes
-    if not all(_fits(output, main) for output in definition.outputs):
-        axes = (Axis("i", sum(output.size for output in definition.outputs)),)
-    inline = inliner(definition.stages)
-    parts: list[Any] = []
-    for output, stored in zip(definition.outputs, definition.stored, strict=True):
-        indices, when = _output_element(output, axes)
-        place = list(indices)
-        if definition.part is not None:
-            place[definition.part.dim] += definition.part.start
-        parts += [Load(stored, tuple(place)), inline(output.at(indices)), when]
+    if not all(_fits(output, main) for output in outputs):
+        axes = (Axis("i", sum(output.size for output in outputs)),)
+    parts = [part for number in numbers for part in _store_of(definition, number, axes)]
+    if len(numbers) == 1 and (pair := pairing(parts[1], axes)):
+        parts = [substitute(x, {pair.axis: at}) for at in (pair.first, pair.second) for x in parts]
+        axes = _replace_axes(axes, pair.axis, (pair.half,))
     axes = tuple(axis for axis in axes if axis.extent != 1)
     while found := _divided_axis(parts):
         axis, halves = found
         parts = list(map(_splitter(axis, halves), parts))
         axes = _replace_axes(axes, axis, halves)
-    parts = list(map(rewriter(_factor_sums), parts))
+    for rule in _factor_sums, _hoist_statistics:
+        parts = list(map(rewriter(rule), parts))
     stores = tuple(Store(*parts[first : first + 3]) for first in range(0, len(parts), 3))
     nest = Nest(definition, target, chained, axes, stores)
     return nest.but(rounding=usual_rounding(definition)) if chained else nest
+
+
+def _store_of(definition: Definition, number: int, axes: tuple[Axis, ...]) -> list[Any]:
+    """The fields of an output's `Store`."""
+    output, stored = definition.outputs[number], definition.stored[number]
+    inline = inliner(definition.stages)
+    indices, when = _output_element(output, axes)
+    place = list(indices)
+    if definition.part is not None:
+        place[definition.part.dim] += definition.part.start
+    if scatter := definition.scatters.get(number):
+        flat = inline(scatter.places.at(indices))
+        place = [flat.index if isinstance(flat, Position) else int(flat.value)]
+        when &= less(place[0], scatter.size)
+    return [Load(stored, tuple(place)), inline(output.at(indices)), when]
 
 
 def _fits(output: Tensor, main: Tensor) -> bool:
@@ -107,3 +147,23 @@ def _factor_sums(node: Any, visit: Visit) -> Any:
                 body = multiply([inner, *(p for p in parts if p not in readers)], node.dtype)
                 return visit(reduction("sum", [a for a in node.axes if a not in own], body))
     return None
+
+
+def _hoist_statistics(node: Any, visit: Visit) -> Any:
+    """Scale a product of one row after its sum, so that the sum need not wait for the norm's."""
+    if not isinstance(node, Reduce) or not weights_of(node) or contraction(node):
+        return None
+    weights, inner, scales = weights_of(node), [], []
+    waiting = [part for part in factors(node.body) if part not in weights]
+    for part in waiting:
+        match part:
+            case Apply("div", (a, b)) if b.free.isdisjoint(node.axes) and a.free:
+                waiting += [*factors(a), 1 / b]
+            case _ if part.free.isdisjoint(node.axes) and outermost_reductions(part):
+                scales.append(part)
+            case _:
+                inner.append(part)
+    if not scales:
+        return None
+    total = reduction("sum", node.axes, multiply([*inner, *weights], node.dtype))
+    return multiply([total, *scales], node.dtype)

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
+from collections import Counter, defaultdict
+from functools import lru_cache
 
+from ansorlite.ir.definition import Definition
 from ansorlite.ir.expr import TRUE, Expr, Load, inside
 from ansorlite.ir.index import Axis, constant_part, highest, strides, terms
 from ansorlite.ir.structure import loads_in, span
@@ -21,20 +23,37 @@ def packed_loads(nest: Nest) -> dict[Load, tuple[Load, Packing | None]]:
     for load in loads_in(*nest.values):
         uses[load.tensor].append(load)
     packed, rounded = {}, _tf32_operands(nest)
-    for weight, (load, *others) in uses.items():
-        steps = terms(load.offset)
+    for weight, loads in uses.items():
+        first, *others = loads = sorted(loads, key=lambda load: constant_part(load.offset))
+        steps = terms(first.offset)
         axes = [axis for axis in order if axis in steps]
-        if weight.constant and not others and len(axes) == len(steps) and _is_regular(load, axes):
-            shape = tuple(highest(axis.extent) for axis in axes)
-            start, is_tf32 = constant_part(load.offset), load in rounded
-            packing = Packing(shape, tuple(steps[a] for a in axes), start, is_tf32)
+        gaps = [other.offset - first.offset for other in others]
+        # The two products of a pair, as of a gate and its values, read two matrices of one weight.
+        is_pair = len(gaps) == 1 and isinstance(gaps[0], int) and any(x in steps for x in summed)
+        if not weight.constant or weight in _shared_weights(nest.definition):
+            continue
+        if (is_pair or not gaps) and len(axes) == len(steps) and _is_regular(loads, axes):
+            shape = (*[2] * is_pair, *(highest(axis.extent) for axis in axes))
+            start, is_tf32 = constant_part(first.offset), first in rounded
+            packing = Packing(
+                shape, (*map(highest, gaps), *map(steps.__getitem__, axes)), start, is_tf32
+            )
             is_whole = packing.strides == strides(shape) and packing.size == weight.size
             copy = Tensor(weight.name, shape, weight.dtype, constant=True)
-            packed[load] = (
-                Load(copy, tuple(a.index for a in axes)),
-                packing if is_tf32 or not is_whole else None,
-            )
+            for number, load in enumerate(loads):
+                packed[load] = (
+                    Load(copy, (*[number] * is_pair, *(axis.index for axis in axes))),
+                    packing if is_tf32 or not is_whole else None,
+                )
     return packed
+
+
+@lru_cache(maxsize=1024)
+def _shared_weights(definition: Definition) -> set[Tensor]:
+    """Those that several siblings read, as they do the gain of a norm. They stay as they are."""
+    formulas = definition.formulas if definition.apart else ()
+    counts = Counter(x for formula in formulas for x in {y.tensor for y in loads_in(formula)})
+    return {tensor for tensor, count in counts.items() if count > 1}
 
 
 def _tf32_operands(nest: Nest) -> set[Expr]:
@@ -48,12 +67,12 @@ def _tf32_operands(nest: Nest) -> set[Expr]:
     }
 
 
-def _is_regular(load: Load, axes: list[Axis]) -> bool:
-    size = load.tensor.size
+def _is_regular(loads: list[Load], axes: list[Axis]) -> bool:
+    size = loads[0].tensor.size
     return (
         isinstance(size, int)
         and all(isinstance(axis.extent, int) for axis in axes)
-        and all(step > 0 for step in terms(load.offset).values())
-        and span(axes) <= size
-        and inside(load.indices, load.tensor.shape) is TRUE
+        and all(step > 0 for step in terms(loads[0].offset).values())
+        and span(axes) * len(loads) <= size
+        and all(inside(load.indices, load.tensor.shape) is TRUE for load in loads)
     )

@@ -51,10 +51,13 @@ def roundings_of(
         wanted |= {buffer for x, buffer in pairs if x.name in _operands(definition)}
         if definition.precision != "tf32":
             exact.update(call.inputs, call.outputs)
-        if number in foreign or len(call.outputs) > 1:
+        if number in foreign:
             exact.update(call.outputs)
     written = {name for call in calls for name in call.outputs if name not in outputs}
     rounded = wanted & written - exact
+    for call in calls:  # A kernel rounds all its results or none.
+        if not rounded.issuperset(call.outputs):
+            rounded -= set(call.outputs)
 
     def rounding(call: Call | Launch) -> Rounding:
         pairs = zip(call.definition.inputs, call.inputs, strict=True)

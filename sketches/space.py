@@ -29,6 +29,7 @@ from ansorlite.sketches.rules.persist import persist
 from ansorlite.sketches.rules.reduce import reduce_blocks
 from ansorlite.sketches.rules.reuse import reuse_loads
 from ansorlite.sketches.rules.split_k import split_reduction
+from ansorlite.sketches.rules.stream_weights import stream_weights
 from ansorlite.sketches.vendor import library_kernels
 
 Rule = Callable[[Nest, Choices], Nest]
@@ -39,11 +40,12 @@ _OWN = "rule:"
 #: A sketch is a sequence of rules.
 SKETCHES: dict[str, tuple[Rule, ...]] = {
     "map": (map_elements, launch),
-    "reduce": (map_elements, reduce_blocks, reuse_loads, split_reduction, launch),
+    "reduce": (map_elements, stream_weights, reduce_blocks, reuse_loads, split_reduction, launch),
     "contract": (contract, reduce_blocks, split_reduction, persist, choose_transfers, launch),
     "stream": (stream_softmax, reduce_blocks, choose_transfers, launch),
 }
 
+_OF_THE_LAUNCH = "warps", "stages", "overlap", "prefetch", "early_loads", "rounding", "indirect"
 _SKINNY = 8  # With a side this short, a dot is mostly padding, and plain sums may win.
 
 
@@ -51,8 +53,8 @@ def sketches_for(nest: Nest) -> tuple[str, ...]:
     """The sketches that suit a nest, the default first."""
     if not nest.outermost:
         return ("map",)
-    if streamed_form(nest.outermost, nest.axes):
-        return ("stream",)
+    if streamed := streamed_form(nest.outermost, nest.axes):
+        return ("stream",) if streamed.queries else ("stream", "reduce")
     if product := main_product(nest.outermost, nest.axes):
         total, rows, columns = product
         skinny = min(span(rows), span(columns), span(total.axes)) <= _SKINNY
@@ -100,7 +102,15 @@ class Candidate:
 
     @cached_property
     def spec(self) -> KernelSpec:
-        return print_kernel(lower(self.nest))
+        return print_kernel(*map(lower, [self.nest, *map(self._follow, self.nest.siblings)]))
+
+    def _follow(self, sibling: Nest) -> Nest:
+        """A sibling gets the nearest legal answers to the first output's, and its launch."""
+        suited, sketch = sketches_for(sibling), self.schedule.sketch
+        choose = Choices(self.schedule.knobs if sketch in suited else {})
+        for rule in SKETCHES[sketch if sketch in suited else suited[0]][:-1]:
+            sibling = rule(sibling, choose)
+        return sibling.but(**{name: getattr(self.nest, name) for name in _OF_THE_LAUNCH})
 
     @property
     def source(self) -> str:

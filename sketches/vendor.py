@@ -54,7 +54,8 @@ class _Window:
 
 def library_kernels(nest: Nest) -> dict[str, KernelSpec]:
     """The cuBLAS and cuDNN calls, by library, that can compute a nest not yet tiled."""
-    if nest.definition.symbols or len(nest.outermost) != 1 or not span(nest.axes):
+    definition = nest.definition
+    if definition.symbols or definition.apart or len(nest.outermost) != 1 or not span(nest.axes):
         return {}
     (total,) = nest.outermost
     if not (total.op == "sum" and isinstance(total.body, Apply) and total.body.op == "mul"):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cache, partial
 from typing import Any
@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from ansorlite.errors import Unsupported
-from ansorlite.ir.graph import Buffer, Cache, Call, Graph, Program
+from ansorlite.ir.graph import Buffer, Cache, Call, Program
 from ansorlite.ir.index import (
     Ix,
     Symbol,
@@ -30,9 +30,9 @@ Array = np.ndarray[Any, Any]
 _SAMPLED = 64  # Elements of a weight that pick out the others which may equal it.
 
 
-def extract_branches(variants: Variants, extract_one: Callable[[Graph], Program]) -> Program:
+def extract_branches(variants: Variants, extracted: Sequence[Program]) -> Program:
     """One program for all variants. They share their inputs, outputs, caches and equal weights."""
-    programs = (_in_network_symbols(extract_one(each.graph), each) for each in variants.each)
+    programs = map(_in_network_symbols, extracted, variants.each)
     merged = next(programs)
     if len(variants.each) > 1:
         merger = _Merger()

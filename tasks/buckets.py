@@ -5,13 +5,32 @@ from __future__ import annotations
 import math
 from collections.abc import Container, Sequence
 from functools import lru_cache
+from itertools import pairwise
+from typing import NamedTuple
 
 from ansorlite.ir.definition import Definition
 from ansorlite.ir.extents import Bucket, rebuild_definition
-from ansorlite.ir.index import Ix, Symbol, bounds, evaluate, product, symbols_in
+from ansorlite.ir.index import (
+    Ix,
+    Shape,
+    Symbol,
+    bounds,
+    evaluate,
+    highest,
+    lone_atom,
+    product,
+    symbols_in,
+)
 from ansorlite.ir.node import rewriter
+from ansorlite.ir.structure import outermost_reductions, softmax_average
 from ansorlite.ir.tensor import Tensor
+from ansorlite.tasks.products import product_rows
 
+#: Up to this many rows, a product only streams its weights.
+FEW_ROWS = 16
+ALL_ROWS = range(1 << 62)
+#: The buckets of a product with that many weights end at each of these numbers of rows.
+_HEAVY, _SKINNY = 1 << 16, (1, 8, FEW_ROWS)
 _MOST_BUCKETS = 12
 #: A bucket's largest tensor grows by at most this factor, if that takes few enough buckets.
 _SPREAD = 2
@@ -22,19 +41,30 @@ Box = tuple[Symbol, ...]
 
 
 @lru_cache(maxsize=1024)
-def buckets_of(definition: Definition) -> list[tuple[Definition, Bucket]]:
-    """Definitions that together do its work. At any sizes, one has all its symbols in range."""
-    general, values = _rename_symbols(definition)
-    if (found := _in_rows(general)) is not None:
-        general, count = found
-        values = {general.symbols[0]: rewriter(lambda node, _: values.get(node))(count)}
-    boxes = [tuple(values)]
-    while len(boxes) < _MOST_BUCKETS:
-        spreads = {box: _spread(general, box) for box in boxes if _cut(general, box)}
-        if max(spreads.values(), default=1) <= _SPREAD:
-            break
-        place = boxes.index(max(spreads, key=spreads.__getitem__))
-        boxes[place : place + 1] = _cut(general, boxes[place])
+def buckets_of(definition: Definition, rows: range = ALL_ROWS) -> list[tuple[Definition, Bucket]]:
+    """Definitions that together do its work. At any sizes, one has all its symbols in range.
+
+    They serve only these numbers of `rows`, which `can_cut_rows` must allow.
+    """
+    general, values, is_in_rows = _general_form(definition)
+    whole = tuple(values)
+    if is_in_rows:  # The other symbols say where results go, and change no amount of work.
+        each = _rows_for_each(general, whole[0])
+        is_heavy = any(x.constant and highest(x.size) >= _HEAVY for x in general.inputs)
+        skinny = _SKINNY if is_heavy and product_rows(general) is not None else ()
+        edges = sorted({rows.start, rows.stop, *(n + 1 for n in skinny if n + 1 in rows)})
+        spans = (
+            _narrow(whole, whole[0], -(-a // each), (b - 1) // each) for a, b in pairwise(edges)
+        )
+        boxes = _refine(general, list(filter(None, spans)), _MOST_BUCKETS, whole[:1])
+    elif isinstance(product_rows(general), int) and not symbols_in(_lengths(general)):
+        boxes = [whole]
+    elif (queries := step_symbol(general)) is not None:
+        step, prompt = (_narrow(whole, queries, *ends) for ends in ((1, 1), (2, queries.high)))
+        boxes = _refine(general, [step], _MOST_BUCKETS // 2, whole, _TINY >> 4)
+        boxes += _refine(general, [prompt], _MOST_BUCKETS // 2, whole)
+    else:
+        boxes = _refine(general, [whole], _MOST_BUCKETS, whole)
     return [
         (
             rebuild_definition(
@@ -46,34 +76,100 @@ def buckets_of(definition: Definition) -> list[tuple[Definition, Bucket]]:
     ]
 
 
+def can_cut_rows(definition: Definition, rows: Ix) -> bool:
+    """Whether its buckets can be bounded by `rows`, which are the rows that it works on."""
+    general, values, is_in_rows = _general_form(definition)
+    symbol, count = next(iter(values.items()))
+    return is_in_rows and count * _rows_for_each(general, symbol) == rows
+
+
+def _rows_for_each(definition: Definition, symbol: Symbol) -> int:
+    """The rows of a product or of a norm for each unit of the symbol."""
+    rows = product_rows(definition) or product(definition.outputs[0].shape[:-1])
+    return max(highest(rows) // max(symbol.high, 1), 1)
+
+
+def _lengths(definition: Definition) -> Shape:
+    return tuple(total.extent for stage in definition.stages for total in stage.reductions)
+
+
+def step_symbol(definition: Definition) -> Symbol | None:
+    """The number of queries, if it attends to other tokens too and that number may be 1."""
+    for total in outermost_reductions(*definition.formulas):
+        if form := softmax_average(total):
+            for axis in sorted(total.free - form.value.free, key=str):
+                symbol = lone_atom(axis.extent)
+                if isinstance(symbol, Symbol) and symbol.low == 1 and axis.extent != total.extent:
+                    return symbol
+    return None
+
+
+def _narrow(box: Box, symbol: Symbol, low: int, high: int) -> Box:
+    """The box with that symbol kept within these ends. It is empty if nothing is left."""
+    low, high = max(low, symbol.low), min(high, symbol.high)
+    return tuple(Symbol(x.name, low, high) if x is symbol else x for x in box if low <= high)
+
+
+def _refine(
+    definition: Definition, boxes: list[Box], most: int, free: Box, tiny: int = _TINY
+) -> list[Box]:
+    """Cut the box whose work varies most, again and again, along one of the `free` symbols."""
+    names = frozenset(symbol.name for symbol in free)
+    while len(boxes) < most:
+        spreads = {x: _spread(definition, x, tiny) for x in boxes if _cut(definition, x, names)}
+        if max(spreads.values(), default=1) <= _SPREAD:
+            break
+        place = boxes.index(max(spreads, key=spreads.__getitem__))
+        boxes[place : place + 1] = _cut(definition, boxes[place], names)
+    return boxes
+
+
 def _largest(tensors: Sequence[Tensor], box: Box, raised: Container[Symbol]) -> int:
     """The largest tensor's size, with the `raised` symbols at their highest and the rest lowest."""
     sizes = {symbol.name: symbol.high if symbol in raised else symbol.low for symbol in box}
-    return max([1, *(evaluate(x.size, sizes) for x in tensors if not x.constant)])
+    return max([1, *(evaluate(x.size, sizes) for x in tensors if not isinstance(x.size, int))])
 
 
-def _spread(definition: Definition, box: Box) -> float:
+def _spread(definition: Definition, box: Box, tiny: int) -> float:
     """A large input may be reduced to too few results to fill the GPU, so those count as well."""
 
     def ratio(tensors: Sequence[Tensor]) -> float:
-        least, most = (min(max(_largest(tensors, box, each), _TINY), _HUGE) for each in ((), box))
+        least, most = (min(max(_largest(tensors, box, each), tiny), _HUGE) for each in ((), box))
         return most / least
 
     return max(ratio(definition.inputs + definition.stages), ratio(definition.outputs))
 
 
 @lru_cache(maxsize=1024)
-def _cut(definition: Definition, box: Box) -> list[Box]:
+def _cut(definition: Definition, box: Box, names: frozenset[str]) -> list[Box]:
     """Halve the range that matters most at a power of two, which is what most callers ask for."""
     tensors = definition.inputs + definition.stages
-    symbol = max(box, key=lambda symbol: _largest(tensors, box, [symbol]))
-    name, low, high = symbol.fields
+    free = [symbol for symbol in box if symbol.name in names]
+    symbol = max(free, key=lambda symbol: _largest(tensors, box, [symbol]))
+    _, low, high = symbol.fields
     if high <= _SPREAD * max(low - 1, 0.5) or low == high:
         return []
     middle = 2 ** round(math.log2(max(low - 1, 0.5) * high) / 2 - 1e-9)
     cut = min(max(int(middle), low), high - 1)
-    halves = Symbol(name, low, cut), Symbol(name, cut + 1, high)
-    return [tuple(half if other is symbol else other for other in box) for half in halves]
+    return [_narrow(box, symbol, low, cut), _narrow(box, symbol, cut + 1, high)]
+
+
+class _Form(NamedTuple):
+    definition: Definition
+    #: Each of its symbols, in terms of the network's.
+    values: dict[Symbol, Ix]
+    #: Whether the first counts rows, which alone decide the amount of work.
+    is_in_rows: bool
+
+
+@lru_cache(maxsize=1024)
+def _general_form(definition: Definition) -> _Form:
+    general, values = _rename_symbols(definition)
+    if (found := _in_rows(general)) is None:
+        return _Form(general, values, is_in_rows=False)
+    general, own = found
+    outer = rewriter(lambda node, _: values.get(node))
+    return _Form(general, {symbol: outer(value) for symbol, value in own.items()}, is_in_rows=True)
 
 
 def _rename_symbols(definition: Definition) -> tuple[Definition, dict[Symbol, Ix]]:
@@ -88,16 +184,38 @@ def _rename_symbols(definition: Definition) -> tuple[Definition, dict[Symbol, Ix
     return general, {new: old.index for old, new in own.items()}
 
 
-def _in_rows(definition: Definition) -> tuple[Definition, Ix] | None:
-    """The definition with one symbol for a product such as `batch * sequence`, or None."""
-    runs = {}
-    for tensor in definition.inputs + definition.stages:
-        if dims := [dim for dim, extent in enumerate(tensor.shape) if not isinstance(extent, int)]:
-            runs[tensor] = slice(dims[0], dims[-1] + 1)
-    counts = {product(tensor.shape[run]) for tensor, run in runs.items()}
-    if len(counts) != 1 or definition.part is not None:
+def _in_rows(definition: Definition) -> tuple[Definition, dict[Symbol, Ix]] | None:
+    """The definition with one symbol for a product such as `batch * sequence`, or None.
+
+    Each symbol that is left comes with its value. Only a product with weights, or a write into a
+    cache, may keep others beside the rows.
+    """
+    tensors = definition.inputs + definition.stages
+    dims = {x: [d for d, n in enumerate(x.shape) if not isinstance(n, int)] for x in tensors}
+    first = definition.outputs[0]
+    extents = [first.shape[d] for d in dims[first]]
+    if not extents or definition.part is not None:
         return None
-    (count,) = counts
+    count = product(extents)
     rows = Symbol("rows", *bounds(count))
+    # What lies in memory can be seen as rows only if those dimensions are neighbours.
+    stored = {*definition.inputs, *definition.stored}
+    runs = {
+        x: own
+        for x, own in dims.items()
+        if own and product(x.shape[d] for d in own) == count
+        if x not in stored or own[-1] - own[0] < len(own)
+    }
+    if not all(y in runs for y in definition.outputs):
+        return None
     merged = rebuild_definition(definition, {}, runs, rows.index)
-    return (merged, count) if merged.symbols == (rows,) else None
+    if merged.symbols == (rows,):
+        return merged, {rows: count}
+    if not (definition.scatters or product_rows(definition)) or symbols_in(_lengths(definition)):
+        return None
+    # Any values of the symbols must make sense together, since checks try them so.
+    outer, inner = lone_atom(extents[0]), product(extents[1:])
+    if not isinstance(outer, Symbol) or outer in symbols_in(inner) or bounds(inner)[0] < 1:
+        return None
+    merged = rebuild_definition(merged, {outer: (rows.index + inner - 1) // inner})
+    return merged, {rows: count} | {x: x.index for x in merged.symbols if x is not rows}

@@ -2,29 +2,35 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, reduce
 from typing import Any
 
 import numpy as np
 
 from ansorlite.ir import dtypes
 from ansorlite.ir.checks import BoundsCheck
-from ansorlite.ir.definition import Definition, Placement, canonical, inliner
+from ansorlite.ir.definition import Definition, Placement, Scatter, canonical, inliner
 from ansorlite.ir.expr import Load
-from ansorlite.ir.graph import Buffer, Call, Graph, Program
-from ansorlite.ir.index import Ix, highest, parenthesize
+from ansorlite.ir.graph import Buffer, Cache, Call, Graph, Program
+from ansorlite.ir.index import Ix, bounds, highest, parenthesize
 from ansorlite.ir.node import Visit, rewriter
 from ansorlite.ir.structure import contraction, outermost_reductions
 from ansorlite.ir.tensor import Tensor, compute, placeholder, topological
 from ansorlite.tasks import storage
 from ansorlite.tasks.buckets import buckets_of
+from ansorlite.tasks.caches import Held, hold_in_place
 from ansorlite.tasks.fusion import stored_stages
 from ansorlite.tasks.joining import joins
+from ansorlite.tasks.magnitudes import cast_weight
+from ansorlite.tasks.norms import fold_norms
 from ansorlite.tasks.powers import Powers
+from ansorlite.tasks.products import left_to_readers
 from ansorlite.tasks.prologues import optional_fusions
+from ansorlite.tasks.siblings import merge_siblings
 
 _UNREMARKABLE = {"Constant", "Identity", "Reshape", "Transpose", "Flatten", "Expand", "Cast"}
 
@@ -54,14 +60,30 @@ def extract(
     precision: str | None = None,
     keep_fp32: Collection[str] = (),
     unfit: Mapping[str, str] = {},
-    state: Mapping[str, str] = {},
 ) -> Program:
     """Fuse the graph's stages, choose each stored tensor's layout and type, and list the calls.
 
     `unfit` has the nodes whose values left fp16's range on samples, each with the cause.
+    """
+    return extract_variants([graph], precision, keep_fp32, unfit, {})[0]
+
+
+def extract_variants(
+    graphs: Sequence[Graph],
+    precision: str | None,
+    keep_fp32: Collection[str],
+    unfit: Mapping[str, str],
+    state: Mapping[str, str],
+) -> list[Program]:
+    """`extract` for each branch of one network. They agree on the buffers that hold its state.
+
     `state` has the name of the input that each of some outputs becomes.
     """
-    return _Extraction(graph, dtypes.checked_precision(precision), keep_fp32, unfit).program()
+    options = dtypes.checked_precision(precision), keep_fp32, unfit
+    every = [_Extraction(graph, *options, held) for graph, held in hold_in_place(graphs, state)]
+    wishes = zip(*(map(each.held_type, each.held) for each in every), strict=True)
+    types = [reduce(dtypes.promote, own) for own in wishes]
+    return [each.program(types) for each in every]
 
 
 def extract_with_views(
@@ -83,17 +105,21 @@ class _Extraction:
         precision: str | None,
         keep_fp32: Collection[str],
         unfit: Mapping[str, str],
+        held: Sequence[Held] = (),
     ) -> None:
-        self.graph = graph
+        self.graph, self.held = graph, held
+        self.pieces = {pair.piece: pair for pair in held if pair.piece is not None}
         self.homes: dict[Tensor, _Home] = {}
         self.buffers: dict[str, Buffer] = {}
         self.constants: dict[str, np.ndarray[Any, Any]] = {}
         self.calls: list[Call] = []
-        self.outputs = set(graph.outputs.values())
+        self.contents = {x for pair in held for x in pair.contents}
+        self.outputs = set(graph.outputs.values()) - self.contents
         self.powers = powers = Powers(graph)
-        roots = stored_stages(graph, powers)
-        self.stored = set(roots)
-        self.groups = {root: self._group(root) for root in roots}
+        self._store(stored_stages(graph, powers))
+        needed = {*self.outputs, *(root for root in self.groups if root.kept)}
+        if left := left_to_readers(self.groups, needed, self.pieces):
+            self._store([root for root in self.groups if root not in left])
         self.precisions = storage.Precisions(
             graph, powers, self.groups, precision, keep_fp32, unfit
         )
@@ -103,36 +129,64 @@ class _Extraction:
         #: The order of the dimensions of each tensor that is written piece by piece.
         self.orders: dict[Tensor, tuple[int, ...]] = {}
 
-    def program(self) -> Program:
+    def _store(self, roots: Sequence[Tensor]) -> None:
+        self.stored = {*roots, *self.contents}
+        self.groups = {root: self._group(root) for root in roots}
+
+    def held_type(self, pair: Held) -> str:
+        narrowest = min((x.dtype for x in pair.contents), key=dtypes.ITEMSIZE.__getitem__)
+        written = pair.contents[0] if pair.piece is None else pair.piece
+        if written in self.graph.readers and self.powers[written].is_square:
+            return narrowest
+        return storage.stored_type(narrowest, self.precisions.storage_precision(written))
+
+    def program(self, held_types: Sequence[str] = ()) -> Program:
         for x in self.graph.inputs.values():
             self.homes[x] = _Home(self._buffer("input", x.shape, x.dtype))
+        inputs = {name: self.homes[x].buffer.name for name, x in self.graph.inputs.items()}
+        caches, outputs = {}, {}
+        for number, (pair, dtype) in enumerate(zip(self.held, held_types, strict=True)):
+            holder = placeholder(pair.shape, dtype, name=f"state{number}")
+            self.buffers[holder.name] = Buffer(pair.shape, dtype)
+            self.homes |= dict.fromkeys(pair.contents, _Home(holder))
+            y = pair.declared
+            outputs[pair.output] = self._buffer("result", y.shape, y.dtype).name
+            caches[holder.name] = Cache(inputs[pair.input], outputs[pair.output])
         families: dict[frozenset[Tensor], list[Tensor]] = defaultdict(list)
         for root in self.groups:
-            if root not in self.places and root not in self.joined:
+            if not any(root in each for each in (self.places, self.joined, self.pieces)):
                 families[self._activations(root)].append(root)
         for root in self.groups:
             if root in self.places:
                 self._place(root)
+            elif root in self.pieces:
+                holder = self.homes[self.pieces[root].contents[0]].buffer
+                self._call_into(holder, self._kernel(root))
             elif root not in self.homes:
                 first = self._kernel(root)
                 self._call([first, *self._siblings(first, families[self._activations(root)])])
         used = {name for call in self.calls for name in call.inputs}
         unused = set(self.constants) - used
-        outputs = {name: self.homes[y].buffer.name for name, y in self.graph.outputs.items()}
-        calls = [variant for call in self.calls for variant in _in_buckets(call)]
+        ends = self.graph.outputs.items()
+        outputs = {name: outputs.get(name) or self.homes[y].buffer.name for name, y in ends}
+        folded = fold_norms(merge_siblings(self.calls), {*outputs.values(), *caches})
+        calls = [variant for call, rows in folded for variant in _in_buckets(call, rows)]
         is_ranged = any(call.bucket for call in calls)
         return Program(
-            {name: self.homes[x].buffer.name for name, x in self.graph.inputs.items()},
+            inputs,
             outputs,
             {name: buffer for name, buffer in self.buffers.items() if name not in unused},
             {name: value for name, value in self.constants.items() if name in used},
             tuple(calls),
             {} if is_ranged else optional_fusions(calls, set(outputs.values())),
             self.precisions.wide_nodes(),
-            size_rules=self.graph.size_rules,
+            caches,
+            self.graph.size_rules,
         )
 
     def _type(self, root: Tensor) -> str:
+        if root in self.pieces:
+            return self.homes[self.pieces[root].contents[0]].buffer.dtype
         if root in self.outputs or (root.kept and not self.powers[root].is_square):
             return root.dtype
         if root not in self._known_types:  # Each piece of a concatenation asks for the whole's.
@@ -141,6 +195,8 @@ class _Extraction:
 
     def _may_share(self, piece: Tensor, whole: Tensor) -> bool:
         """An output has the file's layout and type, which would not suit other readers."""
+        if any(x in self.pieces or x in self.contents for x in (piece, whole)):
+            return False
         if whole in self.outputs:
             return piece not in self.outputs and self._kernels_reading[piece] == 1
         return piece not in self.outputs and self._type(piece) == self._type(whole)
@@ -159,15 +215,19 @@ class _Extraction:
                 (stored,) = kernel.definition.stored
                 buffer = self._buffer("result", stored.shape, stored.dtype)
                 self.homes[whole] = _Home(buffer, lambda at: [at[dim] for dim in kernel.order])
-            inputs, output = (x.name for x in kernel.inputs), self.homes[whole].buffer.name
-            names = kernel.label, self._nodes([kernel])
-            call = Call(kernel.definition, tuple(inputs), (output,), *names, lookups=kernel.lookups)
-            self.calls.append(call)
+            self._call_into(self.homes[whole].buffer, kernel)
         home = self.homes[whole]
         self.homes[root] = _Home(
             home.buffer,
             lambda at: home.locate([i + place.start * (d == place.dim) for d, i in enumerate(at)]),
         )
+
+    def _call_into(self, buffer: Tensor, kernel: _Kernel) -> None:
+        inputs, names = (x.name for x in kernel.inputs), (kernel.label, self._nodes([kernel]))
+        call = Call(
+            kernel.definition, tuple(inputs), (buffer.name,), *names, lookups=kernel.lookups
+        )
+        self.calls.append(call)
 
     def _is_stored(self, tensor: Tensor) -> bool:
         return tensor.body is None or tensor in self.stored
@@ -187,7 +247,7 @@ class _Extraction:
 
     def _weight(self, value: np.ndarray[Any, Any], dtype: str) -> Tensor:
         buffer = self._buffer("weight", value.shape, dtype)
-        self.constants[buffer.name] = value.astype(dtypes.to_numpy(dtype), order="C", copy=False)
+        self.constants[buffer.name] = cast_weight(value, dtype)
         return buffer
 
     def _home(self, tensor: Tensor) -> _Home:
@@ -216,22 +276,24 @@ class _Extraction:
             inputs[home.buffer] = None
             return Load(home.buffer, tuple(home.locate(indices)))
 
-        for stage in self.groups[root]:
+        pair = self.pieces.get(root)
+        places = [] if pair is None or pair.places is None else self._group(pair.places)
+        for stage in dict.fromkeys([*self.groups[root], *places]):
             body = rewriter(on_buffers)(stage.body)
             copies[stage] = Tensor("t", stage.shape, body.dtype, stage.axes, body)
         result = copies[root]
         place = self.places.get(root)
         whole, order, part = place.whole if place else root, tuple(range(root.rank)), None
-        if whole not in self.outputs:
+        if whole not in self.outputs and not pair:
             order = storage.dimension_order(result, inliner(copies.values())(result.body))
         if place is not None:
             order = self.orders.setdefault(whole, order)
             part = Placement(order.index(place.dim), place.start, highest(whole.shape[place.dim]))
         shape, axes = (tuple(each[dim] for dim in order) for each in (root.shape, root.axes))
         output = Tensor("y", shape, self._type(whole), axes, result.body)  # type: ignore[arg-type]
-        definition = canonical(
-            list(inputs), [output], self.precisions.compute_precision(root), part
-        )
+        scatters = {0: Scatter(copies[places[-1]], math.prod(pair.shape))} if pair else {}
+        precision = self.precisions.compute_precision(root)
+        definition = canonical(list(inputs), [output], precision, part, scatters)
         label = self._label(root, definition)
         return _Kernel(root, definition, tuple(inputs), order, label, tuple(lookups))
 
@@ -296,12 +358,13 @@ class _Extraction:
             self.homes[kernel.root] = _Home(result, locate)
 
 
-def _in_buckets(call: Call) -> list[Call]:
+def _in_buckets(call: Call, rows: range) -> list[Call]:
     if not call.definition.symbols:
         return [call]
     variants = []
-    for definition, bucket in buckets_of(call.definition):
-        ranges = ", ".join(f"{value} in {own.low}..{own.high}" for own, value in bucket)
+    for definition, bucket in buckets_of(call.definition, rows):
+        cut = [(own, value) for own, value in bucket if own.bounds != bounds(value)] or bucket
+        ranges = ", ".join(f"{value} in {own.low}..{own.high}" for own, value in cut)
         label = f"{call.label} ({ranges})"
         variants.append(replace(call, definition=definition, label=label, bucket=bucket))
     return variants

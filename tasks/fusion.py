@@ -7,10 +7,11 @@ from dataclasses import dataclass, field, replace
 
 from ansorlite.ir import dtypes
 from ansorlite.ir.definition import inliner
-from ansorlite.ir.expr import Apply, Const, Load, Reduce
+from ansorlite.ir.expr import Apply, Const, Expr, Load, Loaded, NotNegative, Reduce
 from ansorlite.ir.graph import Graph
 from ansorlite.ir.index import MAX_INDEX_STEPS, Shape, highest, written_steps
 from ansorlite.ir.node import Node, substituter, walk
+from ansorlite.ir.scalars import TRIGONOMETRY
 from ansorlite.ir.structure import (
     Roles,
     contraction,
@@ -59,7 +60,7 @@ def stored_stages(graph: Graph, powers: Powers) -> list[Tensor]:
     stages = [tensor for tensor in graph.tensors if tensor.body is not None]
     streamed = {inner for stage in stages for inner in _attention_weights(stage, graph, outputs)}
     terms = _terms_of_norms(stages, graph, powers)
-    epilogues = _epilogues([s for s in stages if s not in terms], graph, outputs, streamed)
+    epilogues = _epilogues([s for s in stages if s not in terms], graph, outputs, streamed, terms)
     cheap = _cheap(stages)
     reads: dict[Tensor, dict[_Read, None]] = defaultdict(dict)
     above: dict[Tensor, int] = defaultdict(int)  # How deep in a kernel's formula it is read.
@@ -184,7 +185,9 @@ def _join_map(stage: Tensor, reads: list[_Read], is_epilogue: bool, is_cheap: bo
         return False
     if any(read.in_product for read in reads):
         # Any other prologue would keep operands from going straight to the tensor cores.
-        return all(read.in_product for read in reads) and _only_scales(stage)
+        return all(read.in_product for read in reads) and (
+            _only_scales(stage) or only_widens(stage)
+        )
     if is_epilogue:
         # Left out of a kernel that cannot host its reduction, it ends that reduction's kernel.
         return group is not None and group.rows is None and _once_each(stage, reads)
@@ -198,9 +201,17 @@ def _join_map(stage: Tensor, reads: list[_Read], is_epilogue: bool, is_cheap: bo
 def _only_scales(stage: Tensor) -> bool:
     """Whether it multiplies by a number, which can move out of a sum."""
     match stage.body:
-        case Apply("mul" | "div", (Load(), Const() as c)) | Apply("mul", (Const() as c, Load())):
-            return is_mild(c)
+        case Apply("mul" | "div", (x, Const() as c)) | Apply("mul", (Const() as c, x)):
+            return is_mild(c) and _is_load(x)
     return False
+
+
+def _is_load(value: Expr) -> bool:
+    """Whether it is a load, or one of a cache's live rows."""
+    match value:
+        case Apply("where", (NotNegative(), Load() as load, Const(0))):
+            return load.tensor.kept
+    return isinstance(value, Load)
 
 
 def _terms_of_norms(stages: list[Tensor], graph: Graph, powers: Powers) -> set[Tensor]:
@@ -216,21 +227,26 @@ def _terms_of_norms(stages: list[Tensor], graph: Graph, powers: Powers) -> set[T
         if powers[stage].is_product:
             is_term = all(reader in terms or _is_statistic(reader) for reader in readers)
         else:
-            is_term = _only_widens(stage) and not terms.isdisjoint(readers)
+            is_term = only_widens(stage) and not terms.isdisjoint(readers)
         if is_term:
             terms.add(stage)
     return terms
 
 
-def _only_widens(stage: Tensor) -> bool:
+def only_widens(stage: Tensor) -> bool:
+    """Whether it casts 16-bit floats to fp32."""
     match stage.body:
-        case Apply("cast", (Load() as load,), "float32"):
-            return load.dtype in dtypes.HALVES
+        case Apply("cast", (x,), "float32"):
+            return x.dtype in dtypes.HALVES and _is_load(x)
     return False
 
 
 def _epilogues(
-    stages: list[Tensor], graph: Graph, outputs: set[Tensor], streamed: set[Tensor]
+    stages: list[Tensor],
+    graph: Graph,
+    outputs: set[Tensor],
+    streamed: set[Tensor],
+    terms: set[Tensor],
 ) -> set[Tensor]:
     """Maps that could run on a product's or a window's result before it is stored."""
     hosts = {s for s in stages if s.reductions and not _is_statistic(s) and s not in streamed}
@@ -240,7 +256,7 @@ def _epilogues(
             (source in hosts or source in found)
             and source not in outputs
             and source.size == stage.size
-            and not any(reader.reductions for reader in graph.readers[source])
+            and not any(reader.reductions or reader in terms for reader in graph.readers[source])
             for source in stage.sources
         ):
             found.add(stage)
@@ -257,10 +273,17 @@ def _cheap(stages: list[Tensor]) -> set[Tensor]:
         given = [source for source in stage.sources if source.body is None]
         if sum(highest(source.size) for source in given) > highest(stage.size):
             continue
-        own = sum(isinstance(node, Apply) for node in walk(stage.body))
+        if stage.has_symbols and any(map(_is_lookup, loads_in(stage.body))):
+            continue  # A table is small only beside the top of the ranges.
+        operations = [node.op for node in walk(stage.body) if isinstance(node, Apply)]
+        own = len(operations) + MAX_COPIED_OPERATIONS * sum(op in TRIGONOMETRY for op in operations)
         if (total := own + sum(cost[source] for source in computed)) <= MAX_COPIED_OPERATIONS:
             cost[stage] = total
     return set(cost)
+
+
+def _is_lookup(load: Load) -> bool:
+    return load.tensor.constant and any(isinstance(node, Loaded) for node in walk(load))
 
 
 def _attention_weights(stage: Tensor, graph: Graph, outputs: set[Tensor]) -> list[Tensor]:

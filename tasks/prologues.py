@@ -5,13 +5,14 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Collection, Sequence
 
-from ansorlite.ir.definition import Definition, canonical, redirect_loads
+from ansorlite.ir.definition import Definition
 from ansorlite.ir.expr import TRUE, Reduce, inside
 from ansorlite.ir.graph import Call, Fusion
 from ansorlite.ir.index import highest
 from ansorlite.ir.node import walk
 from ansorlite.ir.structure import contraction, factors, loads_in, outermost_reductions, span
-from ansorlite.ir.tensor import Tensor, placeholder
+from ansorlite.ir.tensor import Tensor
+from ansorlite.tasks.composing import inline_producer
 from ansorlite.tasks.fusion import MAX_STAGES
 
 
@@ -43,26 +44,15 @@ def optional_fusions(calls: Sequence[Call], outputs: Collection[str]) -> dict[in
 
 
 def _fuse(producer: Definition, consumer: Definition, slot: int) -> Definition | None:
-    handed = consumer.inputs[slot]
     if (
         producer.part is not None
+        or any(x.apart or x.scatters for x in (producer, consumer))
         or len(producer.stages) + len(consumer.stages) > MAX_STAGES
         or any(contraction(total) for stage in producer.stages for total in stage.reductions)
-        or not _is_plain_operand(consumer, handed)
+        or not _is_plain_operand(consumer, consumer.inputs[slot])
     ):
         return None
-    (result,) = producer.outputs
-    inputs = [x for x in consumer.inputs if x is not handed]
-    copies = {x: placeholder(x.shape, x.dtype, constant=x.constant) for x in inputs}
-    assert result.body is not None
-    copies[handed] = Tensor("t", result.shape, result.body.dtype, result.axes, result.body)
-
-    for stage in consumer.stages:
-        body = redirect_loads(stage.body, copies)
-        dtype = stage.dtype if stage in consumer.outputs else body.dtype
-        copies[stage] = Tensor(stage.name, stage.shape, dtype, stage.axes, body)
-    given = [*producer.inputs, *(copies[x] for x in inputs)]
-    return canonical(given, [copies[consumer.outputs[0]]], consumer.precision, consumer.part)
+    return inline_producer(producer, consumer, slot)
 
 
 def _is_plain_operand(consumer: Definition, x: Tensor) -> bool:

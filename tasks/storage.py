@@ -11,8 +11,18 @@ from ansorlite.ir.expr import Apply, Const, Expr, Load, Loaded, Reduce
 from ansorlite.ir.graph import Graph
 from ansorlite.ir.index import highest
 from ansorlite.ir.node import walk
-from ansorlite.ir.structure import contraction, factors, loads_in, operands, stride
+from ansorlite.ir.structure import (
+    contraction,
+    factors,
+    loads_in,
+    operands,
+    outermost_reductions,
+    pairing,
+    softmax_average,
+    stride,
+)
 from ansorlite.ir.tensor import Tensor, topological
+from ansorlite.tasks.fusion import only_widens
 from ansorlite.tasks.magnitudes import is_matrix, out_of_range, overflows
 from ansorlite.tasks.powers import Powers
 
@@ -25,6 +35,13 @@ def dimension_order(stage: Tensor, formula: Expr) -> tuple[int, ...]:
     """
     nodes = walk(formula, stop=lambda node: isinstance(node, Loaded))
     loads = [node for node in nodes if isinstance(node, Load) and not node.tensor.constant]
+    # Attention follows its queries. Its keys and values may be a cache, which has its own order.
+    nested = (x for x in nodes if isinstance(x, Reduce) and outermost_reductions(x.body))
+    if any(map(softmax_average, outermost_reductions(formula))):
+        keys = {axis for total in nested for axis in total.axes}
+        loads = [load for load in loads if load.free.isdisjoint(keys)] or loads
+    elif pairing(formula, stage.axes):  # A rotary embedding's tables say nothing of the order.
+        loads = [load for load in loads_in(*outermost_reductions(formula)) if load in loads]
     steps = [max((stride(load, axis) for load in loads), default=0) for axis in stage.axes]
     return tuple(sorted(range(stage.rank), key=lambda d: (stage.shape[d] != 1, -steps[d])))
 
@@ -198,7 +215,8 @@ def _any_fp32(stages: Iterable[Tensor]) -> bool:
 def _upcast(graph: Graph, powers: Powers) -> set[Tensor]:
     """What the file computes in fp32 after a cast from 16 bits, and the weights that it reads.
 
-    In a file with 16-bit products, a cast from integers is just as deliberate.
+    In a file with 16-bit products, a cast from integers is just as deliberate. A softmax's average
+    of 16-bit values has their range again, so it ends that stretch.
     """
     narrow = set(dtypes.HALVES)
     if any(stage.dtype in narrow and _products(stage) for stage in graph.tensors):
@@ -206,6 +224,10 @@ def _upcast(graph: Graph, powers: Powers) -> set[Tensor]:
     found: set[Tensor] = set()
     for stage in graph.tensors:
         if stage.dtype == "float32" and stage not in powers.weights:
+            if _products(stage) and sorted(
+                (only_widens(x), powers[x].degree) for x in stage.sources
+            ) == [(False, 0), (True, 1)]:
+                continue
             nodes = walk(stage.body, stop=lambda node: isinstance(node, Load))
             casts = (node for node in nodes if isinstance(node, Apply) and node.op == "cast")
             if not found.isdisjoint(stage.sources) or any(

@@ -35,12 +35,13 @@ from ansorlite.ir.graph import Program
 from ansorlite.ir.index import highest
 from ansorlite.ir.tensor import Tensor
 from ansorlite.measure.onnx_oracles import isolate_node, opinions_on
+from ansorlite.measure.reference import places_of
 from ansorlite.measure.simulation import Simulation, simulate
 from ansorlite.measure.stepping import run_one_by_one
 from ansorlite.measure.tolerances import errors, relative_error, tolerance_of
 from ansorlite.runtime.executables import Executable, Planned, Segmented
 from ansorlite.runtime.sizes import sizes_for
-from ansorlite.runtime.tensors import Array, computed_part, concrete, to_numpy
+from ansorlite.runtime.tensors import Array, concrete, to_numpy
 
 Outputs = Mapping[str, Array]
 #: Evaluates something by its formulas, given the options of `simulate`.
@@ -238,8 +239,9 @@ def _check_plan(planned: Planned, samples: Outputs, got: Outputs) -> None:
         definition = launch.static_definition
         given = _by_name(definition.inputs, launch.inputs, buffers)
         stored = _by_name(definition.stored, launch.outputs, buffers)
-        results = {name: to_numpy(computed_part(definition, y)) for name, y in stored.items()}
-        alone = Program.of(replace(definition, part=None))
+        places = places_of(definition, list(given.values()), {}, torch.device("cpu"))
+        results = {y: to_numpy(at.take(stored[y])) for y, at in zip(stored, places, strict=True)}
+        alone = Program.of(definition.unplaced)
         inputs = {name: to_numpy(x) for name, x in given.items()}
         if not agrees_up_to_rounding(results, partial(simulate, alone, inputs, device.where)):
             raise WrongAnswer(

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -25,7 +25,7 @@ from ansorlite.measure.simulation import Shake, Simulation, simulate
 from ansorlite.runtime.sizes import sizes_for, symbol_sizes
 from ansorlite.runtime.tensors import Array
 from ansorlite.tasks.branches import extract_branches
-from ansorlite.tasks.extract import extract
+from ansorlite.tasks.extract import extract_variants
 
 
 class Unranged(Unsupported):
@@ -131,12 +131,16 @@ def import_whole(network: Network) -> Fused:
 
 
 def fuse_variants(network: Network, variants: Variants) -> Program:
-    return extract_branches(variants, partial(fuse, network))
+    return extract_branches(variants, _fuse_each(network, [x.graph for x in variants.each]))
 
 
 def fuse(network: Network, graph: Graph) -> Program:
+    return _fuse_each(network, [graph])[0]
+
+
+def _fuse_each(network: Network, graphs: Sequence[Graph]) -> list[Program]:
     state = {pair.output: pair.input for pair in network.state}
-    return extract(graph, network.precision, network.keep_fp32, network.widened, state)
+    return extract_variants(graphs, network.precision, network.keep_fp32, network.widened, state)
 
 
 def simulate_samples(

@@ -18,6 +18,7 @@ from ansorlite.compiler.network import Network
 from ansorlite.compiler.pipeline import Pipeline
 from ansorlite.errors import Error
 from ansorlite.frontend.importer import import_graph
+from ansorlite.frontend.large_weights import embed_weights
 from ansorlite.frontend.nodes import Node, live_nodes
 from ansorlite.ir import dtypes
 from ansorlite.ir.definition import canonical
@@ -25,7 +26,7 @@ from ansorlite.ir.graph import Graph
 from ansorlite.ir.tensor import Tensor
 from ansorlite.measure.onnx_oracles import by_onnxruntime
 from ansorlite.measure.oracle import Oracle
-from ansorlite.measure.reference import evaluate
+from ansorlite.measure.reference import evaluate, places_of
 from ansorlite.measure.stepping import run_one_by_one
 from ansorlite.measure.tolerances import errors, tolerance_of
 from ansorlite.plan.plan import Launch
@@ -34,7 +35,6 @@ from ansorlite.runtime.device import Device
 from ansorlite.runtime.executables import Planned
 from ansorlite.runtime.tensors import (
     Array,
-    computed_part,
     to_numpy,
     torch_type,
 )
@@ -214,7 +214,7 @@ def _stored_tensors(
             origin = graph.origins.get(stage, ("", ""))[1]
             if own := [n for n in writers if origin in launches[n].nodes] or writers:
                 found.append(_Stored(name, node, own[-1], tensor, stage, views[stage], buffer))
-    return opened, sorted(found, key=lambda x: x.launch)
+    return embed_weights(opened), sorted(found, key=lambda x: x.launch)
 
 
 def _largest(values: Array) -> float:
@@ -265,5 +265,7 @@ def _turns_infinite(launch: Launch, buffers: Mapping[str, torch.Tensor]) -> bool
 
 def _complaint(launch: Launch, buffers: Mapping[str, torch.Tensor]) -> str | None:
     definition, inputs = launch.definition, [buffers[name] for name in launch.inputs]
-    oracle = Oracle(replace(definition, part=None), torch.device("cpu"), inputs=inputs)
-    return oracle.complaint([computed_part(definition, buffers[name]) for name in launch.outputs])
+    cpu = torch.device("cpu")
+    stored = zip(places_of(definition, inputs, {}, cpu), launch.outputs, strict=True)
+    oracle = Oracle(definition.unplaced, cpu, inputs=inputs)
+    return oracle.complaint([places.take(buffers[name]) for places, name in stored])

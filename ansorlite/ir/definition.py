@@ -6,7 +6,7 @@ import hashlib
 import json
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import astuple, dataclass
+from dataclasses import astuple, dataclass, field, replace
 from functools import cached_property, lru_cache
 from typing import Any
 
@@ -29,6 +29,15 @@ class Placement:
     extent: int
 
 
+@dataclass(frozen=True)
+class Scatter:
+    """An output is spread over a flat tensor of `size` elements, whose others stay as they are."""
+
+    #: A stage of the output's shape, with each element's place. Places past the end are dropped.
+    places: Tensor
+    size: int
+
+
 @dataclass(frozen=True, eq=False)
 class Definition:
     """A small graph of stages. Only inputs and outputs are stored; other stages never round."""
@@ -39,25 +48,37 @@ class Definition:
     precision: str | None = None
     #: Where the only output goes, if it is a piece of a concatenation.
     part: Placement | None = None
+    #: By the output's number.
+    scatters: Mapping[int, Scatter] = field(default_factory=dict)
+    #: Whether each output has programs of its own, and only the launch is shared.
+    apart: bool = False
 
     @cached_property
     def stored(self) -> tuple[Tensor, ...]:
         """The tensors that the outputs are written into."""
         if self.part is None:
-            return self.outputs
+            return tuple(
+                Tensor(y.name, (self.scatters[n].size,), y.dtype) if n in self.scatters else y
+                for n, y in enumerate(self.outputs)
+            )
         (y,), dim = self.outputs, self.part.dim
         return (Tensor(y.name, (*y.shape[:dim], self.part.extent, *y.shape[dim + 1 :]), y.dtype),)
 
+    @property
+    def roots(self) -> tuple[Tensor, ...]:
+        """The outputs, and then the places of those that are scattered."""
+        return (*self.outputs, *(scatter.places for scatter in self.scatters.values()))
+
     @cached_property
     def stages(self) -> tuple[Tensor, ...]:
-        order = topological(self.outputs, stop=lambda tensor: False)
+        order = topological(self.roots, stop=lambda tensor: False)
         return tuple(tensor for tensor in order if tensor.body is not None)
 
     @cached_property
     def formulas(self) -> tuple[Expr, ...]:
-        """Each output's element in terms of the inputs alone."""
+        """Each root's element in terms of the inputs alone."""
         whole = inliner(self.stages)
-        return tuple(whole(output.body) for output in self.outputs)
+        return tuple(whole(root.body) for root in self.roots)
 
     @cached_property
     def symbols(self) -> tuple[Symbol, ...]:
@@ -73,6 +94,11 @@ class Definition:
         outputs = [tensors.index(output) for output in self.outputs]
         table = serial.encode(tensors, with_checks=with_checks)
         data = {**table, "outputs": outputs, "precision": self.precision}
+        if self.scatters:
+            spread = self.scatters.items()
+            data["scatters"] = [[n, tensors.index(x.places), x.size] for n, x in spread]
+        if self.apart:
+            data["apart"] = True
         return data if self.part is None else data | {"part": list(astuple(self.part))}
 
     @staticmethod
@@ -81,7 +107,20 @@ class Definition:
         inputs = tuple(tensor for tensor in tensors if tensor.body is None)
         outputs = tuple(tensors[number] for number in data["outputs"])
         part = Placement(*map(int, data["part"])) if "part" in data else None
-        return Definition(inputs, outputs, dtypes.checked_precision(data["precision"]), part)
+        scatters = {int(n): Scatter(tensors[at], int(x)) for n, at, x in data.get("scatters", ())}
+        precision = dtypes.checked_precision(data["precision"])
+        return Definition(inputs, outputs, precision, part, scatters, "apart" in data)
+
+    def of_copies(self, inputs: Sequence[Tensor], copies: Mapping[Tensor, Tensor]) -> Definition:
+        """This definition, with `copies` for its roots. Those read the given inputs."""
+        scatters = {n: Scatter(copies[x.places], x.size) for n, x in self.scatters.items()}
+        outputs = [copies[y] for y in self.outputs]
+        return canonical(inputs, outputs, self.precision, self.part, scatters, apart=self.apart)
+
+    @property
+    def unplaced(self) -> Definition:
+        """This definition, with each output stored in a tensor of its own."""
+        return replace(self, part=None, scatters={})
 
     @cached_property
     def _text(self) -> str:
@@ -150,6 +189,9 @@ class Definition:
         if part := self.part:
             whole = declaration(self.stored[0])
             lines.append(f"It is stored in {whole}, from {part.start} on i{part.dim}.")
+        for number, scatter in self.scatters.items():
+            whole = declaration(self.stored[number])
+            lines.append(f"{scatter.places.name} has the places in {whole} that are written.")
         return lines
 
 
@@ -164,6 +206,9 @@ def canonical(
     outputs: Sequence[Tensor],
     precision: str | None = None,
     part: Placement | None = None,
+    scatters: Mapping[int, Scatter] = {},
+    *,
+    apart: bool = False,
 ) -> Definition:
     """Cut a definition out of a graph, and name its tensors and axes by their positions."""
     if not outputs or len(set(inputs)) < len(inputs) or len(set(outputs)) < len(outputs):
@@ -178,7 +223,8 @@ def canonical(
         x: Tensor(name("w" if x.constant else "x"), x.shape, x.dtype, constant=x.constant)
         for x in inputs
     }
-    for stage in topological(outputs, stop=lambda tensor: tensor in renamed):
+    roots = [*outputs, *(scatter.places for scatter in scatters.values())]
+    for stage in topological(roots, stop=lambda tensor: tensor in renamed):
         if stage in renamed and stage not in outputs:
             continue
         if stage.body is None or stage in renamed:
@@ -192,6 +238,8 @@ def canonical(
         tuple(renamed[y] for y in outputs),
         dtypes.checked_precision(precision),
         part,
+        {n: Scatter(renamed[x.places], x.size) for n, x in scatters.items()},
+        apart,
     )
 
 

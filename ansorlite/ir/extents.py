@@ -9,7 +9,7 @@ from dataclasses import replace
 from functools import lru_cache
 from typing import Any
 
-from ansorlite.ir.definition import Definition, canonical
+from ansorlite.ir.definition import Definition
 from ansorlite.ir.expr import Load, Reduce, reduction
 from ansorlite.ir.index import Axis, Ix, Shape, Symbol, evaluate, flatten, unflatten
 from ansorlite.ir.node import Visit, rewriter
@@ -61,7 +61,7 @@ def probes(symbols: Sequence[Symbol]) -> list[dict[str, int]]:
     ]
     while math.prod(map(len, ladders)) > _MOST_PROBES:
         longest = max(ladders, key=len)
-        longest[:] = longest[::2]
+        longest[:] = [*longest[:-1:2], longest[-1]] if len(longest) > 2 else longest[:1]
     names = [symbol.name for symbol in symbols]
     return [dict(zip(names, sizes, strict=True)) for sizes in itertools.product(*ladders)]
 
@@ -75,23 +75,28 @@ def specialize(definition: Definition, bucket: Bucket) -> Definition:
 def rebuild_definition(
     definition: Definition,
     values: Mapping[Symbol, Ix],
-    runs: Mapping[Tensor, slice] = {},
+    runs: Mapping[Tensor, Sequence[int]] = {},
     rows: Ix = 1,
 ) -> Definition:
-    """A definition with `values` for its symbols, and each run of dimensions as one of `rows`."""
+    """A definition with `values` for its symbols.
+
+    `runs` has some dimensions of each tensor, which become one of `rows` in the first one's place.
+    """
     copies: dict[Tensor, Tensor] = {}
     axes: dict[Axis, Ix] = {}
+    shapes: dict[Tensor, Shape] = {}
 
     def join_run(tensor: Tensor, each: Shape, whole: Ix) -> Shape:
-        run = runs[tensor]
-        return (*each[: run.start], whole, *each[run.stop :])
+        first, *rest = runs[tensor]
+        return tuple(whole if d == first else x for d, x in enumerate(each) if d not in rest)
 
     def rule(node: Any, visit: Visit) -> Any:
         match node:
             case Load(tensor, indices):
                 at = tuple(map(visit, indices))
                 if run := runs.get(tensor):
-                    at = join_run(tensor, at, flatten(at[run], tensor.shape[run]))
+                    row = flatten([at[d] for d in run], [shapes[tensor][d] for d in run])
+                    at = join_run(tensor, at, row)
                 return Load(copies[tensor], at)
             case Reduce(op, over, body):
                 return reduction(op, [Axis(a.name, visit(a.extent)) for a in over], visit(body))
@@ -100,11 +105,13 @@ def rebuild_definition(
         return values.get(node)
 
     for tensor in definition.inputs + definition.stages:
-        shape = tuple(map(rewriter(rule), tensor.shape))
+        shape = shapes[tensor] = tuple(map(rewriter(rule), tensor.shape))
         own = fresh_axes(join_run(tensor, shape, rows) if tensor in runs else shape)
         at = [axis.index for axis in own]
         if run := runs.get(tensor):
-            at[run.start : run.start + 1] = unflatten(at[run.start], shape[run])
+            digits = unflatten(at.pop(run[0]), [shape[d] for d in run])
+            for dim, digit in zip(run, digits, strict=True):
+                at.insert(dim, digit)
         axes.update(zip(tensor.axes, at, strict=False))
         copies[tensor] = replace(
             tensor,
@@ -112,5 +119,4 @@ def rebuild_definition(
             axes=own if tensor.body is not None else (),
             body=rewriter(rule)(tensor.body),
         )
-    inputs, outputs = ([copies[t] for t in ts] for ts in (definition.inputs, definition.outputs))
-    return canonical(inputs, outputs, definition.precision, definition.part)
+    return definition.of_copies([copies[x] for x in definition.inputs], copies)

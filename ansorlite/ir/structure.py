@@ -7,11 +7,11 @@ import math
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from functools import reduce
-from typing import Any
+from typing import Any, NamedTuple
 
 from ansorlite.ir import dtypes, scalars
 from ansorlite.ir.expr import Apply, Const, Expr, Load, Loaded, Reduce, const
-from ansorlite.ir.index import Axis, flatten, highest, unflatten
+from ansorlite.ir.index import Axis, Ix, flatten, highest, unflatten
 from ansorlite.ir.node import Node, rewriter, substitute, walk
 
 
@@ -115,6 +115,40 @@ def operands(
             return None
     a, b, c = (multiply(group, total.dtype) for group in (left, right, scale))
     return None if a.free.isdisjoint(rows) or b.free.isdisjoint(columns) else (a, b, c)
+
+
+def weights_of(total: Reduce) -> list[Load]:
+    """The factors of a sum that are matrices of weights."""
+    loads = (part for part in factors(total.body) if isinstance(part, Load))
+    return [
+        load
+        for load in (loads if total.op == "sum" else ())
+        if load.tensor.constant and load.free & total.free and not load.free.isdisjoint(total.axes)
+    ]
+
+
+class Pairing(NamedTuple):
+    """An axis whose positions fall into pairs. `first` and `second` are a pair's, over `half`."""
+
+    axis: Axis
+    half: Axis
+    first: Ix
+    second: Ix
+
+
+def pairing(value: Expr, axes: Sequence[Axis]) -> Pairing | None:
+    """Pairs of elements that are made from the same two products, as in a rotary embedding."""
+    products = [total for total in outermost_reductions(value) if weights_of(total)]
+    if len(products) < 2 or len({weights_of(total)[0].tensor for total in products}) > 1:
+        return None
+    for axis in reversed(axes):
+        if isinstance(axis.extent, int) and axis.extent % 2 == 0:
+            half = Axis(f"{axis.name}h", count := axis.extent // 2)
+            for pair in (half.index, half.index + count), (2 * half.index, 2 * half.index + 1):
+                both = outermost_reductions(*(substitute(value, {axis: at}) for at in pair))
+                if len(both) == 2:
+                    return Pairing(axis, half, *pair)
+    return None
 
 
 @dataclass(frozen=True)

@@ -142,7 +142,13 @@ class Tensor(Arithmetic):
     def reshape(self, shape: Sequence[Ix]) -> Tensor:
         if product(shape) != self.size:
             raise Error(f"cannot reshape {shape_text(self.shape)} to {shape_text(shape)}")
-        return compute(shape, lambda *i: self[unflatten(flatten(i, shape), self.shape)])
+        runs = _matching_runs(tuple(shape), self.shape)
+
+        def element(*i: Ix) -> Expr:
+            moved = (unflatten(flatten(i[a], shape[a]), self.shape[b]) for a, b in runs)
+            return self[[index for run in moved for index in run]]
+
+        return compute(shape, element)
 
     def transpose(self, *order: int) -> Tensor:
         if sorted(order) != list(range(self.rank)):
@@ -190,6 +196,21 @@ class Tensor(Arithmetic):
                 "sum", axes, keepdims, lambda t, n: cast(apply("idiv", t, n), self.dtype)
             )
         return self.reduce("sum", axes, keepdims, lambda total, count: total / count)
+
+
+def _matching_runs(first: Shape, second: Shape) -> list[tuple[slice, slice]]:
+    """Cut two shapes of one size into runs of dimensions that have the same sizes in turn.
+
+    Divisions by symbols do not always cancel, so it pays never to make them.
+    """
+    cuts = [(0, 0)]
+    if symbols_in(first):
+        ends = {product(second[:n]): n for n in range(1, len(second))}
+        for n in range(1, len(first)):
+            if (other := ends.get(size := product(first[:n]), 0)) > cuts[-1][1] and size != 0:
+                cuts.append((n, other))
+    pairs = itertools.pairwise([*cuts, (len(first), len(second))])
+    return [(slice(a, c), slice(b, d)) for (a, b), (c, d) in pairs]
 
 
 def _is_view(body: Expr, paddings: int = 4) -> bool:

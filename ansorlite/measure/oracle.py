@@ -15,9 +15,10 @@ from ansorlite.ir.extents import highest_sizes
 from ansorlite.ir.index import highest
 from ansorlite.ir.node import walk
 from ansorlite.ir.structure import is_step
-from ansorlite.measure.reference import evaluate
+from ansorlite.measure.places import Places
+from ansorlite.measure.reference import evaluate, places_of
 from ansorlite.measure.samples import MASK_VALUES, float_masks, sample_inputs
-from ansorlite.runtime.tensors import computed_part, concrete, torch_type
+from ansorlite.runtime.tensors import torch_type
 
 #: The relative error of rounding once to each type. Tensor cores truncate to tf32.
 _ROUNDING = {"float16": 2**-11, "bfloat16": 2**-8, "tf32": 2**-10, "float32": 2**-24}
@@ -84,9 +85,8 @@ class Oracle:
 
         if any(map(is_step, walk(*(stage.body for stage in definition.stages)))):
             self._excuse_steps(definition, where, inner)
-        if definition.part is not None:
-            self._expected = [_embed_piece(self._expected[0], definition, self.sizes)]
-        self._definition = definition
+        self._places = places_of(definition, self.inputs, self.sizes, where)
+        self._expected = list(map(_embed_piece, self._expected, self._places))
 
     def _excuse_steps(self, definition: Definition, where: torch.device, inner: float) -> None:
         """Shake the inputs by more than rounding could, and see which results jump."""
@@ -115,12 +115,14 @@ class Oracle:
     def poisoned_outputs(self) -> list[torch.Tensor]:
         """Fresh outputs in which every element is wrong, so that none can go unwritten."""
         outputs = [e.value.to(torch_type(e.dtype), copy=True) for e in self._expected]
-        for output, e in zip(outputs, self._expected, strict=True):
-            own, value = (computed_part(self._definition, x) for x in (output, e.value))
+        for output, e, places in zip(outputs, self._expected, self._places, strict=True):
+            own, value = places.take(output), places.take(e.value)
             if e.tolerance is None:
                 own.copy_(~value)
             else:
                 own.fill_(torch.nan).masked_fill_(value.isnan(), 0)
+            if places.flat is not None:  # Then `own` is a copy.
+                places.put(output, own)
         return outputs
 
     def complaint(
@@ -142,13 +144,13 @@ class Oracle:
         return None
 
 
-def _embed_piece(piece: _Expected, definition: Definition, sizes: Mapping[str, int]) -> _Expected:
+def _embed_piece(piece: _Expected, places: Places) -> _Expected:
     """A piece of a larger tensor, whose other elements must be left exactly as they were."""
+    if places.is_whole:
+        return piece
 
     def embed(values: torch.Tensor, others: int = 0) -> torch.Tensor:
-        whole = values.new_full(concrete(definition.stored[0].shape, sizes), others)
-        computed_part(definition, whole).copy_(values)
-        return whole
+        return places.put(values.new_full(places.whole_shape, others), values)
 
     limits = (None if x is None else embed(x) for x in (piece.tolerance, piece.undecided))
     return _Expected(embed(piece.value, others=1), next(limits), piece.dtype, next(limits))

@@ -21,6 +21,7 @@ from ansorlite.ir.index import Axis, Div, Index, Mod, Product, Symbol, on_arrays
 from ansorlite.ir.node import Visit, rewriter, walk
 from ansorlite.ir.structure import is_step
 from ansorlite.ir.tensor import Tensor
+from ansorlite.measure.places import Places
 from ansorlite.runtime.library import ieee_products
 from ansorlite.runtime.tensors import concrete, torch_type
 
@@ -66,6 +67,23 @@ def evaluate(
     for stage in definition.stages:
         values[stage] = _Stage(stage, values, sizes, where, real, at_step, failed).whole()
     return [values[output] for output in definition.outputs]
+
+
+def places_of(
+    definition: Definition,
+    inputs: Sequence[torch.Tensor],
+    sizes: Mapping[str, int],
+    where: torch.device,
+) -> list[Places]:
+    """Where each output lies in the tensor that it is stored in."""
+    stages = tuple(scatter.places for scatter in definition.scatters.values())
+    values = evaluate(Definition(definition.inputs, stages), inputs, sizes, where)
+    flat = dict(zip(definition.scatters, values, strict=True))
+    pairs = enumerate(zip(definition.outputs, definition.stored, strict=True))
+    return [
+        Places(concrete(y.shape, sizes), concrete(whole.shape, sizes), definition.part, flat.get(n))
+        for n, (y, whole) in pairs
+    ]
 
 
 def _indexable(given: torch.Tensor) -> torch.Tensor:

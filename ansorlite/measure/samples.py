@@ -11,8 +11,9 @@ import torch
 from ansorlite.ir import dtypes
 from ansorlite.ir.definition import Definition
 from ansorlite.ir.expr import Apply, Const, Loaded, Reduce
+from ansorlite.ir.extents import Sizes
 from ansorlite.ir.graph import Program
-from ansorlite.ir.index import bounds, highest
+from ansorlite.ir.index import bounds, evaluate, highest
 from ansorlite.ir.node import walk
 from ansorlite.ir.structure import factors, loads_in
 from ansorlite.ir.tensor import Tensor
@@ -24,18 +25,20 @@ from ansorlite.runtime.tensors import Array, concrete, torch_type
 MASK_VALUES = 1e30
 
 
-def index_limits(definition: Definition) -> dict[Tensor, int]:
+def index_limits(definition: Definition, sizes: Sizes | None = None) -> dict[Tensor, int]:
     """Map each input that indices are made from to the size of their smallest table."""
     limits: dict[Tensor, int] = {}
     for node in walk(*definition.formulas):
         if isinstance(node, Loaded):
             for load in loads_in(node.value):
-                size = max(bounds(node.extent)[0], 1)
+                size = max(evaluate(node.extent, sizes) if sizes else bounds(node.extent)[0], 1)
                 limits[load.tensor] = min(limits.get(load.tensor, size), size)
     return limits
 
 
-def network_inputs(network: Program | Plan, seed: int = 0) -> dict[str, Array]:
+def network_inputs(
+    network: Program | Plan, seed: int = 0, *, with_caches: bool = True
+) -> dict[str, Array]:
     """Indices lie within their tables, other integers are ones, and symbols at their highest."""
     limits: dict[str, int] = {}
     for call in network.calls if isinstance(network, Program) else network.launches:
@@ -45,7 +48,10 @@ def network_inputs(network: Program | Plan, seed: int = 0) -> dict[str, Array]:
             buffer = call.inputs[call.definition.inputs.index(x)]
             limits[buffer] = min(limits.get(buffer, limit), limit)
     random, samples = np.random.default_rng(seed), {}
+    left_out = {cache.input for cache in network.caches.values() if not with_caches}
     for name, buffer in network.inputs.items():
+        if buffer in left_out:
+            continue
         dtype = network.buffers[buffer].dtype
         shape = [highest(extent) for extent in network.buffers[buffer].shape]
         values: Any = np.ones(shape)
@@ -82,9 +88,9 @@ def float_masks(definition: Definition) -> set[Tensor]:
     return {x for x in masks if x.dtype in dtypes.FLOATS}
 
 
-def spreads(definition: Definition) -> list[float]:
+def spreads(definition: Definition, sizes: Sizes | None = None) -> list[float]:
     """Each input's standard deviation if it is of floats, or its upper bound if of integers."""
-    limits, scales = index_limits(definition), _scales(definition)
+    limits, scales = index_limits(definition, sizes), _scales(definition)
     # Beside floats, integers that index nothing are masks. On their own they are numbers.
     plain = 2 if any(y.dtype in dtypes.FLOATS for y in definition.outputs) else 12
     return [
@@ -105,7 +111,7 @@ def sample_inputs(
 ) -> list[torch.Tensor]:
     """`positive` suits roots and logarithms."""
     generator = torch.Generator(where).manual_seed(seed)
-    samples, widths = [], spreads(definition)
+    samples, widths = [], spreads(definition, sizes)
     for x, spread in zip(definition.inputs, widths, strict=True):
         shape = concrete(x.shape, sizes)
         if x.dtype in dtypes.FLOATS:

@@ -15,13 +15,13 @@ from ansorlite.ir import dtypes
 from ansorlite.ir.definition import Definition
 from ansorlite.ir.extents import specialize
 from ansorlite.ir.graph import Program
-from ansorlite.measure.reference import StepHook, evaluate
+from ansorlite.measure.reference import StepHook, evaluate, places_of
 from ansorlite.measure.samples import MASK_VALUES
 from ansorlite.runtime.sizes import sizes_for
 from ansorlite.runtime.tensors import (
     Array,
-    computed_part,
     concrete,
+    corner,
     from_numpy,
     nearest_tf32,
     to_numpy,
@@ -60,19 +60,31 @@ def simulate(
     buffers = {
         buffer: from_numpy(inputs[name]).to(where) for name, buffer in program.inputs.items()
     }
-    reads = Counter([*program.outputs.values(), *(x for c in program.calls for x in c.inputs)])
+    ends = *program.outputs.values(), *program.caches
+    reads = Counter([*ends, *(x for call in program.calls for x in call.inputs)])
 
     def narrow(value: torch.Tensor, dtype: str, what: str, nodes: tuple[str, ...]) -> torch.Tensor:
         if not rounds or value.dtype != torch.float32 or dtype not in (*dtypes.HALVES, "tf32"):
             return value
         if dtype == "float16" and nodes and (cause := _misfit(value)):
-            found.unfit.setdefault(nodes[-1], f"{what} {cause}")
+            found.unfit = dict.fromkeys(nodes, f"{what} {cause}") | found.unfit
             return value
         return nearest_tf32(value) if dtype == "tf32" else value.to(torch_type(dtype))
 
+    def zeros(buffer: str, like: torch.Tensor) -> torch.Tensor:
+        """Wide, so that it can hold what was too large to round."""
+        shape, dtype = concrete(program.buffers[buffer].shape, {}), program.buffers[buffer].dtype
+        held = real if dtypes.in_registers(dtype) == "float32" else like.dtype
+        return like.new_zeros(shape, dtype=held)
+
+    for name, cache in program.caches.items():
+        past = buffers[cache.input]
+        whole = buffers[name] = zeros(name, past)
+        corner(whole, past.shape).copy_(narrow(past, program.buffers[name].dtype, "", ()))
     for call in program.calls:
         found.definitions.add(definition := specialize(call.definition, call.bucket))
         operands, given = definition.operands, []
+        blamed = call.nodes if definition.apart else call.nodes[-1:]
         for x, name in zip(definition.inputs, call.inputs, strict=True):
             value = buffers[name] if name in buffers else from_numpy(program.constants[name])
             value = value.to(where).reshape(concrete(x.shape, {}))
@@ -80,22 +92,24 @@ def simulate(
                 value = shake(definition, value)
             # A buffer of that very type was rounded when it was stored, unless it was unfit then.
             kind = operands.get(x, "") if operands.get(x) != x.dtype else ""
-            given.append(narrow(value, kind, "an operand", call.nodes))
+            given.append(narrow(value, kind, "an operand", blamed))
         failed: set[int] = set()
         results = evaluate(definition, given, {}, where, real, at_step, failed)
         found.bad_lookups += (node for n, node in enumerate(call.lookups) if n in failed)
-        for y, name, result in zip(definition.stored, call.outputs, results, strict=True):
+        homes = zip(call.outputs, places_of(definition, given, {}, where), strict=True)
+        for y, result, (name, places) in zip(definition.outputs, results, homes, strict=True):
             if name not in program.outputs.values():
-                result = narrow(result, y.dtype, "its result", call.nodes)
-            if definition.part is not None:
-                held = real if y.dtype in dtypes.HALVES else result.dtype
-                shape = concrete(y.shape, {})
-                whole = buffers.get(name, result.new_zeros(shape, dtype=held)).view(shape)
-                computed_part(definition, whole).copy_(result)
-                result = whole
+                result = narrow(result, y.dtype, "its result", blamed)
+            if not places.is_whole:
+                result = places.put(
+                    buffers[name] if name in buffers else zeros(name, result), result
+                )
             buffers[name] = result
         reads.subtract(call.inputs)
         buffers = {name: value for name, value in buffers.items() if reads[name]}
+    for name, cache in program.caches.items():
+        shape = concrete(program.buffers[cache.output].shape, {})
+        buffers[cache.output] = corner(buffers[name], shape)
     for name, buffer in program.outputs.items():
         declared = program.buffers[buffer]
         value = buffers[buffer].reshape(concrete(declared.shape, {}))

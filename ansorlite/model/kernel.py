@@ -20,7 +20,7 @@ from ansorlite.runtime.index_faults import IndexFaults
 from ansorlite.runtime.machine import Machine
 from ansorlite.runtime.shortage import memory_for
 from ansorlite.runtime.sizes import symbol_sizes
-from ansorlite.runtime.tensors import computed_part, concrete, pack_weight, ready, torch_type
+from ansorlite.runtime.tensors import concrete, pack_weight, ready, torch_type
 
 if TYPE_CHECKING:
     from ansorlite.inspection.report import Trial
@@ -93,10 +93,13 @@ class Kernel:
             if packing is not None:
                 tensors[slot] = pack_weight(tensors[slot], packing)
         results = {}
-        for y in definition.stored:
-            shape = concrete(y.shape, sizes)
-            tensors.append(torch.empty(shape, dtype=torch_type(y.dtype), device=where))
-            results[y.name] = computed_part(definition, tensors[-1])
+        make = torch.zeros if definition.scatters else torch.empty
+        for y, stored in zip(definition.outputs, definition.stored, strict=True):
+            whole = make(concrete(stored.shape, sizes), dtype=torch_type(y.dtype), device=where)
+            tensors.append(whole)
+            if part := definition.part:
+                whole = whole.narrow(part.dim, part.start, concrete(y.shape, sizes)[part.dim])
+            results[y.name] = whole
         self._faults.check(earlier=True)
         scratch = self._scratch()
         scratch.make_room(spec)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import cache
 from typing import Any, TypeGuard
 
@@ -14,8 +14,7 @@ from torch.utils.dlpack import from_dlpack
 
 from ansorlite.errors import Error
 from ansorlite.ir import dtypes
-from ansorlite.ir.definition import Definition
-from ansorlite.ir.index import Shape, evaluate, highest
+from ansorlite.ir.index import Shape, evaluate
 from ansorlite.plan.kernel import Packing
 
 Array = np.ndarray[Any, Any]
@@ -119,11 +118,9 @@ def wait_until_written(weight: torch.Tensor) -> torch.Tensor:
     return weight
 
 
-def computed_part(definition: Definition, stored: torch.Tensor) -> torch.Tensor:
-    """The elements of a stored output that the definition computes."""
-    if (part := definition.part) is None:
-        return stored
-    return stored.narrow(part.dim, part.start, highest(definition.outputs[0].shape[part.dim]))
+def corner(whole: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:
+    """The view of that shape which starts at the first element."""
+    return whole[tuple(map(slice, shape))]
 
 
 def concrete(shape: Shape, sizes: Mapping[str, int]) -> tuple[int, ...]:

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 from ansorlite.ir.expr import FALSE, Expr, Loaded, conjuncts, less
 from ansorlite.ir.index import (
@@ -23,7 +23,7 @@ from ansorlite.ir.index import (
     signed_sum,
     terms,
 )
-from ansorlite.ir.node import Node, walk
+from ansorlite.ir.node import Node
 from ansorlite.ir.tensor import Tensor
 from ansorlite.sketches.blocks import (
     Lane,
@@ -40,23 +40,36 @@ def shape_of(lanes: tuple[Lane, ...]) -> str:
     return str([lane.extent for lane in lanes])
 
 
+def index_type_of(members: Sequence[Lowered]) -> str:
+    reach = (
+        abs(node.offset) + sum(abs(c) * atom.bounds[1] for atom, c in node.terms)
+        for lowered in members
+        for node in lowered.nodes
+        if isinstance(node, Index)
+    )
+    return "int64" if max(reach, default=0) >= 2**31 else "int32"
+
+
+class Share(NamedTuple):
+    """Where one sibling's programs, arrival counters and partial results start."""
+
+    program: Ix = 0
+    counter: int = 0
+    partial: int = 0
+
+
 class AddressPrinter:
-    def __init__(self, lowered: Lowered) -> None:
-        self.lowered, self.nest, self.scopes = lowered, lowered.nest, Scopes()
-        self.writes = lowered.partials + lowered.writes
-        self.nodes = walk(*((write.place, write.value) for write in self.writes))
+    def __init__(
+        self, lowered: Lowered, scopes: Scopes, parameters: Parameters, share: Share
+    ) -> None:
+        self.lowered, self.nest, self.nodes = lowered, lowered.nest, lowered.nodes
+        self.scopes, self.parameters, self.share = scopes, parameters, share
+        self.writes, self.index_type = lowered.partials + lowered.writes, parameters.index_type
         self.uses = Counter(part for node in self.nodes for part in node.parts)
         self.uses.update(write.value for write in self.writes)
         self.scratch = [write.place.tensor for write in lowered.partials]
         self.tile_numbers = dict(lowered.grid.values())
         self.tile_of = {lane_of(tile): number for tile, (number, _) in lowered.grid.items()}
-        reach = (
-            abs(node.offset) + sum(abs(c) * atom.bounds[1] for atom, c in node.terms)
-            for node in self.nodes
-            if isinstance(node, Index)
-        )
-        self.index_type = "int64" if max(reach, default=0) >= 2**31 else "int32"
-        self.parameters = Parameters(self.nest, self.scopes, self.index_type)
 
     def value(self, node: Expr) -> Value:
         """Indices and masks may be made from values."""
@@ -85,6 +98,7 @@ class AddressPrinter:
             return self.parameters.pointer(tensor)
         start = self.parameters.scratch("partials", "float32")
         before = sum(t.size for t in self.scratch[: self.scratch.index(tensor)])
+        before += self.share.partial
         return f"{start} + {self.index(before).tight}" if before else start
 
     # Indices.
@@ -140,7 +154,10 @@ class AddressPrinter:
                 return assign(atom.name, self.index(self.tile_numbers[atom]))
             case Axis(name):
                 dimension = (self.lowered.program, self.lowered.part).index(atom)
-                return assign(name, self._widened_index(f"tl.program_id({dimension})"))
+                text = f"tl.program_id({dimension})"
+                if dimension == 0 and self.share.program != 0:
+                    text += f" - {self.index(self.share.program).tight}"
+                return assign(name, self._widened_index(text))
             case Symbol():
                 return Value(self.parameters.size(atom))
             case Product(factors):

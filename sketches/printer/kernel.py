@@ -1,210 +1,93 @@
-"""Printing the kernel as a whole: the order of its phases, its stores and its signature."""
+"""Printing the kernel as a whole: its signature, and which programs compute which outputs."""
 
 from __future__ import annotations
 
 import re
 import textwrap
+from collections.abc import Mapping, Sequence
 
-from ansorlite.ir import dtypes
-from ansorlite.ir.expr import TRUE
-from ansorlite.ir.index import (
-    bounds,
-    highest,
-    product,
-)
-from ansorlite.ir.node import Node, walk
-from ansorlite.ir.tensor import Tensor
-from ansorlite.plan.kernel import ENTRY, KernelSpec
-from ansorlite.sketches.blocks import (
-    Across,
-    Dot,
-    Lane,
-    Loop,
-    Read,
-    Result,
-    TmaCopy,
-    Write,
-    lanes_of,
-)
-from ansorlite.sketches.choices import round_up
-from ansorlite.sketches.lowering import Lowered, step_of
+from ansorlite.ir.index import Ix, bounds, highest
+from ansorlite.plan.kernel import ENTRY, KernelSpec, Packing
+from ansorlite.sketches.lowering import Lowered
+from ansorlite.sketches.nest import Nest
 from ansorlite.sketches.printer import spelling
-from ansorlite.sketches.printer.scopes import Value
-from ansorlite.sketches.printer.values import ValuePrinter
+from ansorlite.sketches.printer.addresses import Share, index_type_of
+from ansorlite.sketches.printer.body import BodyPrinter
+from ansorlite.sketches.printer.parameters import Parameters
+from ansorlite.sketches.printer.scopes import Scopes
 
-_CACHE_LINE = 128
-_MOST_PREFETCHED_LINES = 2048  # By one program.
-
-
-def print_kernel(lowered: Lowered) -> KernelSpec:
-    return _Printer(lowered).kernel()
+_INDENT = "    "
 
 
-class _Printer(ValuePrinter):
-    def __init__(self, lowered: Lowered) -> None:
-        super().__init__(lowered)
-        tiles = self.nest.persistent or lowered.program.extent
-        self.grid = tiles if self.writes else 0, self.nest.parts
-
-    def kernel(self) -> KernelSpec:
-        nest, definition = self.nest, self.nest.definition
-        if not isinstance(tiles := self.grid[0], int):
-            count = self.index(tiles).text
-            self.scopes.lines.extend(self.parameters.exit_past(count, bounds(tiles)[0] < 1))
-        self._prologue()
-        if nest.persistent:
-            self._tiles_in_turn()
-            self._trigger("late")
-        else:
-            self._main_loops()
-            self._trigger("late")
-            if self.lowered.partials:
-                self._gather_parts()
-            self._store_results()
-        tensors = definition.inputs + definition.outputs
-        arguments = self.parameters.arguments
-        partial_bytes = sum(4 * highest(product(t.shape[1:])) for t in self.scratch)
-        return KernelSpec(
-            self._source([argument.name for argument in arguments]),
-            arguments,
-            self.grid,
-            nest.warps,
-            nest.stages,
-            tuple(self.lowered.packings.get(x.name) for x in tensors[: len(definition.inputs)]),
-            partial_bytes,
-            nest.overlap != "off",
-        )
-
-    def _source(self, parameters: list[str]) -> str:
-        lines = self.parameters.opening() + self.scopes.lines
-        body = textwrap.indent("\n".join(lines or ["pass"]), "    ")
-        comment = self.nest.definition.header
-        comment += [
-            f"{name} is packed as {list(packing.shape)}, with strides {list(packing.strides)}."
-            for name, packing in self.lowered.packings.items()
-            if packing is not None
-        ]
-        grid = "({}, {})".format(*self.grid)
-        comment.append(f"Grid {grid}, num_warps={self.nest.warps}, num_stages={self.nest.stages}.")
-        wrapped = (
-            part for line in comment for part in textwrap.wrap(line, 98, subsequent_indent="    ")
-        )
-        head = [*(f"# {line}" for line in wrapped), "import triton", "import triton.language as tl"]
-        if "libdevice." in body:
-            head.append("from triton.language.extra import libdevice")
-        functions = [
-            f"@triton.jit\ndef {name}{text}"
-            for name, text in spelling.HELPERS.items()
-            if re.search(rf"(?<![.\w]){name}\b", body)
-        ]
-        functions.append(f"@triton.jit\ndef {ENTRY}({', '.join(parameters)}):\n{body}\n")
-        return "\n\n\n".join(["\n".join(head), *functions])
-
-    def _prologue(self) -> None:
-        """Print what precedes the PDL wait. Until then, only constants may be touched."""
-        reads = [
-            node
-            for node in walk(*(write.value for write in self.writes))
-            if isinstance(node, Read | TmaCopy) and node.tensor not in self.scratch
-        ]
-        early = [r for r in reads if self.nest.early_loads and self._is_outside_loops(r)]
-        constants = [r for r in reads if _reads_only_constants(r)]
-        self._trigger("first")
-        if self.nest.prefetch:
-            for weight in dict.fromkeys(r.tensor for r in constants if r not in early):
-                self._prefetch(weight)
-        for read in early:
-            if read in constants:
-                self.value(read)
-        if self.nest.overlap != "off":
-            self.scopes.lines.append("tl.extra.cuda.gdc_wait()")
-        self._trigger("early")
-        for read in early:
-            self.value(read)
-
-    def _main_loops(self) -> None:
-        main = [write.value for write in self.lowered.partials or self.writes]
-        for node in walk(*main, stop=lambda node: isinstance(node, Result | Dot | Across)):
-            if isinstance(node, Result | Dot | Across) and self._is_outside_loops(node):
-                self.value(node)
-
-    def _tiles_in_turn(self) -> None:
-        program, name = self.lowered.program, self.scopes.name("tile")
-        nested = any(isinstance(node, Loop) for node in self.nodes)
-        how = "flatten=True" if nested else f"num_stages={self.nest.stages}"
-        tiles = self.index(program.extent).text
-        span = f"tl.program_id(0), {tiles}, {self.nest.persistent}, {how}"
-        with self.scopes.loop(f"for {name} in tl.range({span}):", program, *self.tile_numbers):
-            self.scopes.known[program] = self._widened_index(name)
-            self._store_results()
-
-    def _is_outside_loops(self, node: Node) -> bool:
-        fixed = self.lowered.program, self.lowered.part, *self.tile_numbers
-        return all(isinstance(axis, Lane) or axis in fixed for axis in node.free)
-
-    def _trigger(self, moment: str) -> None:
-        if self.nest.overlap == moment:
-            self.scopes.lines.append("tl.extra.cuda.gdc_launch_dependents()")
-
-    def _prefetch(self, weight: Tensor) -> None:
-        """Each program asks for its share of the weight's cache lines."""
-        size, line = highest(weight.size), _CACHE_LINE // dtypes.ITEMSIZE[weight.dtype]
-        program, part = self.lowered.program, self.lowered.part
-        share = round_up(-(-size // line // (highest(self.grid[0]) * self.nest.parts)))
-        if share <= _MOST_PREFETCHED_LINES and size < 2**29:
-            lines = Lane("line", max(share, 2), -1.0)
-            first = (program.index * self.nest.parts + part.index) * lines.extent
-            offset = self.index((first + lines.index) * line)
-            place = f"{self._pointer(weight)} + tl.minimum({offset.text}, {size - 1})"
-            self.scopes.lines.append(spelling.PREFETCH.format(place))
-
-    def _gather_parts(self) -> None:
-        for write in self.lowered.partials:
-            self._store(write)
-        arrivals = self.parameters.scratch("arrivals", "int32")
-        counter = f"{arrivals} + {self.index(self.lowered.program.index).text}"
-        self.scopes.lines.extend(
-            [
-                "tl.debug_barrier()",
-                f'if tl.atomic_add({counter}, 1, sem="acq_rel") < {self.nest.parts - 1}:',
-                "    return  # The last part to arrive finishes the tile.",
-                f"tl.store({counter}, 0)",
-            ]
-        )
-
-    def _store_results(self) -> None:
-        serial = [step_of(tile) for tile in self.nest.tiles if tile.serial]
-        inner = [w for w in self.lowered.writes if not w.place.free.isdisjoint(serial)]
-        inner += [
-            write
-            for write in self.lowered.writes
-            if write not in inner and not write.value.free.isdisjoint(serial)
-        ]
-        for write in self.lowered.writes:
-            if write not in inner:
-                self._store(write)
-        if inner:
-            with self._loop(serial[0]):
-                for write in inner:
-                    self._store(write)
-
-    def _store(self, write: Write) -> None:
-        place = write.place
-        lanes = lanes_of(place, write.value)
-        stored = "uint8" if place.dtype == "bool" else place.dtype
-        value = self._convert(self.value(write.value), stored)
-        if self.nest.rounding.results and stored == "float32" and place.tensor not in self.scratch:
-            whole = self._filling(value, lanes)
-            value = Value(f"round_to_tf32({whole.text})", lanes, stored)
-        if isinstance(place, TmaCopy):
-            block = self._filling(value, lanes).tight + ".T" * (place.lanes != lanes)
-            line = f"{self.parameters.descriptor(place)}.store({self._corner(place)}, {block})"
-        else:
-            mask = "" if place.mask is TRUE else f", mask={self._mask(place.mask, lanes)}"
-            line = f"tl.store({self._address(place, lanes)}, {value.over(lanes).text}{mask})"
-        self.scopes.lines.append(line)
+def print_kernel(*members: Lowered) -> KernelSpec:
+    """Several `members` are siblings, each of which gets a run of the programs."""
+    nest, scopes = members[0].nest, Scopes()
+    parameters = Parameters(nest, scopes, index_type_of(members))
+    partial_bytes = max(member.partial_bytes for member in members)
+    grid = sum(member.programs for member in members), max(x.nest.parts for x in members)
+    printers, share = [], Share()
+    for member in members:
+        printers.append(BodyPrinter(member, Scopes(scopes), parameters, share))
+        counter = share.counter + highest(member.programs)
+        share = Share(share.program + member.programs, counter, counter * partial_bytes // 4)
+    outer = BodyPrinter(members[0], scopes, parameters, Share())
+    if not isinstance(grid[0], int):
+        scopes.lines.extend(parameters.exit_past(outer.index(grid[0]).text, bounds(grid[0])[0] < 1))
+    lines = printers[0].body() if len(members) == 1 else _branches(outer, printers, grid[1])
+    lines = parameters.opening() + scopes.lines + lines
+    packings = {name: x for member in members for name, x in member.packings.items()}
+    return KernelSpec(
+        _source(nest, [argument.name for argument in parameters.arguments], lines, packings, grid),
+        parameters.arguments,
+        grid,
+        nest.warps,
+        nest.stages,
+        tuple(packings.get(x.name) for x in nest.definition.inputs),
+        partial_bytes,
+        nest.overlap != "off",
+    )
 
 
-def _reads_only_constants(read: Read | TmaCopy) -> bool:
-    """Whether neither the tensor nor the place that is read depends on the network's inputs."""
-    return all(node.tensor.constant for node in walk(read) if isinstance(node, Read | TmaCopy))
+def _branches(outer: BodyPrinter, printers: Sequence[BodyPrinter], parts: int) -> list[str]:
+    lines: list[str] = []
+    for printer in printers:
+        end = outer.index(printer.share.program + printer.lowered.programs)
+        test = f"tl.program_id(0) < {end.text}"
+        lines.append("else:" if printer is printers[-1] else f"{'elif' if lines else 'if'} {test}:")
+        body = printer.body() or ["pass"]
+        if printer.nest.parts < parts:
+            body = [f"if tl.program_id(1) >= {printer.nest.parts}:", f"{_INDENT}return", *body]
+        lines += (_INDENT + line for line in body)
+    return lines
+
+
+def _source(
+    nest: Nest,
+    parameters: Sequence[str],
+    lines: Sequence[str],
+    packings: Mapping[str, Packing | None],
+    grid: tuple[Ix, int],
+) -> str:
+    body = textwrap.indent("\n".join(lines or ["pass"]), _INDENT)
+    comment = nest.definition.header
+    comment += [
+        f"{name} is packed as {list(packing.shape)}, with strides {list(packing.strides)}."
+        for name, packing in packings.items()
+        if packing is not None
+    ]
+    comment.append(
+        f"Grid ({grid[0]}, {grid[1]}), num_warps={nest.warps}, num_stages={nest.stages}."
+    )
+    wrapped = (
+        part for line in comment for part in textwrap.wrap(line, 98, subsequent_indent="    ")
+    )
+    head = [*(f"# {line}" for line in wrapped), "import triton", "import triton.language as tl"]
+    if "libdevice." in body:
+        head.append("from triton.language.extra import libdevice")
+    functions = [
+        f"@triton.jit\ndef {name}{text}"
+        for name, text in spelling.HELPERS.items()
+        if re.search(rf"(?<![.\w]){name}\b", body)
+    ]
+    functions.append(f"@triton.jit\ndef {ENTRY}({', '.join(parameters)}):\n{body}\n")
+    return "\n\n\n".join(["\n".join(head), *functions])

@@ -48,9 +48,10 @@ class _Scope:
 class Scopes:
     """Each value is written in the outermost loop in which it can be computed."""
 
-    def __init__(self) -> None:
+    def __init__(self, beside: Scopes | None = None) -> None:
+        """The names of another branch of the kernel, `beside` this one, are not used again."""
         self._open = [_Scope()]
-        self._names: Counter[str] = Counter()
+        self._names: Counter[str] = beside._names if beside else Counter()
 
     @property
     def depth(self) -> int:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from functools import cached_property
 
 from ansorlite.ir import dtypes, scalars
+from ansorlite.ir.checks import BoundsCheck
 from ansorlite.ir.expr import TRUE, Apply, Const, Expr, NotNegative, Position
 from ansorlite.ir.formula import INFIX, inequality
 from ansorlite.ir.node import Node, walk
@@ -146,7 +147,8 @@ class ValuePrinter(AddressPrinter):
 
     def _report(self, node: Reported, lanes: tuple[Lane, ...]) -> Value:
         """Nothing is stored unless an index is outside its table."""
-        count = 1 + max(each.number for each in self.nodes if isinstance(each, Reported))
+        checks = walk(*self.nest.definition.formulas) if self.nest.definition.apart else self.nodes
+        count = 1 + max(x.number for x in checks if isinstance(x, Reported | BoundsCheck))
         flags = self.parameters.scratch("faults", "int32", count)
         holds = self.scopes.assign("in_table", self._filling(self.value(node.condition), lanes))
         mask = f"~{holds.text}"
@@ -206,24 +208,46 @@ class ValuePrinter(AddressPrinter):
         return [Value(name, lanes, "float32") for name in names]
 
     def _run(self, loop: Loop) -> list[Value]:
-        variables = []
-        for carried in loop.carried:
-            if not isinstance(carried.start, Const):  # It goes on from the loop before.
-                variables.append(self.value(carried.start))
-                continue
-            dtype = dtypes.in_registers(carried.dtype)
-            start = f"{shape_of(carried.lanes)}, {spelling.literal(carried.start)}"
-            block = Value(f"tl.full({start}, {spelling.type_name(dtype)})", carried.lanes, dtype)
-            variables.append(self.scopes.assign(carried.name, block))
-
+        """Print a loop, and in its body those others that take the same steps."""
+        loops = self._sharing_steps(loop)
+        every = [list(map(self._start, each.carried)) for each in loops]
         with self._loop(loop.step, loop.stop, loop.first):
-            self.scopes.known.update(zip(loop.carried, variables, strict=True))
-            # A lone variable can be overwritten at once; several are all read first.
-            compute = self._compute if len(variables) == 1 else self._named_value
-            updates = [compute(update) for update in loop.updates]
-            for variable, update in zip(variables, updates, strict=True):
-                self.scopes.lines.append(f"{variable.text} = {update.text}")
-        return variables
+            for each, variables in zip(loops, every, strict=True):
+                self.scopes.known.update(zip(each.carried, variables, strict=True))
+                # A lone variable can be overwritten at once; several are all read first.
+                compute = self._compute if len(variables) == 1 else self._named_value
+                updates = [compute(update) for update in each.updates]
+                for variable, update in zip(variables, updates, strict=True):
+                    self.scopes.lines.append(f"{variable.text} = {update.text}")
+        self.scopes.known.update(zip(loops, every, strict=True))
+        return every[0]
+
+    def _sharing_steps(self, loop: Loop) -> list[Loop]:
+        """The loop, and those not yet printed with its steps, of which none needs another."""
+
+        def frame(x: Loop) -> object:
+            return x.step, x.stop, x.first, x.free.difference(lanes_of(x))
+
+        loops = [loop]
+        for other in self.nodes if len(loop.carried) == 1 else ():
+            if not isinstance(other, Loop) or other in self._begun or len(other.carried) > 1:
+                continue
+            if frame(other) == frame(loop) and other not in walk(*loops):
+                loops += [other] * set(loops).isdisjoint(walk(other))
+        self._begun.update(loops)
+        return loops
+
+    @cached_property
+    def _begun(self) -> set[Loop]:
+        return set()
+
+    def _start(self, carried: Carried) -> Value:
+        if not isinstance(carried.start, Const):  # It goes on from the loop before.
+            return self.value(carried.start)
+        dtype = dtypes.in_registers(carried.dtype)
+        start = f"{shape_of(carried.lanes)}, {spelling.literal(carried.start)}"
+        block = Value(f"tl.full({start}, {spelling.type_name(dtype)})", carried.lanes, dtype)
+        return self.scopes.assign(carried.name, block)
 
     def _named_value(self, node: Expr) -> Value:
         return self.scopes.assign(_role(node), self.value(node))

@@ -6,13 +6,14 @@ and columns fill accumulators side by side, and a product inside an operand beco
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 
 from ansorlite.ir import dtypes
 from ansorlite.ir.expr import Expr, Reduce, const
 from ansorlite.ir.index import Axis, highest
-from ansorlite.ir.structure import contraction, loads_in, operands, span
+from ansorlite.ir.node import substituter
+from ansorlite.ir.structure import contraction, loads_in, operands, span, weights_of
 from ansorlite.sketches.blocks import Carried, dot, lanes_of, looped, masked
 from ansorlite.sketches.choices import Choices, powers_of_two, round_up
 from ansorlite.sketches.lowering import Lowering, lane_of, step_of
@@ -20,7 +21,7 @@ from ansorlite.sketches.nest import Nest, Sweep, Tile, memory_order, reductions_
 from ansorlite.sketches.rules.map import COLUMNS, ROWS
 
 _GROUPS = 2, 4, 7, 8, 16
-SMALLEST = 16  # Each side of a dot has at least this many elements.
+SMALLEST = 16  # The tensor cores take this many rows, columns and terms at a time.
 ZERO = const(0, "float32")
 
 Axes = tuple[Axis, ...]
@@ -101,12 +102,17 @@ def tile_product(
     longest, area = (256, 1 << 15) if on_tensor_cores(nest, total) else (128, 1 << 13)
     area //= len(nest.outermost) if len(nest.outermost) < 3 else 4
     wanted_m, wanted_n = wanted or _default_block(nest, span(batch), span(rows), span(columns))
-    if wanted is None and _own_sums(total):  # Each tile of columns computes them again.
+    if wanted is None and span(rows) <= SMALLEST and weights_of(total):  # It streams weights.
+        wanted_n = 64 if span(columns) >= 48 * nest.target.multiprocessors else 32
+    elif wanted is None and _own_sums(total):  # Each tile of columns computes them again.
         wanted_m, wanted_n = SMALLEST, 128
     if nest.target.interpreted:
         longest, area, wanted_m, wanted_n = 1024, 1 << 19, 1024, 512
     block_n = choose.among("block_n", sides(span(columns), longest), wanted_n)
-    block_m = choose.among("block_m", sides(span(rows), min(longest, area // block_n)), wanted_m)
+    heights = sides(span(rows), min(longest, area // block_n))
+    if (height := round_up(span(rows))) < SMALLEST and on_tensor_cores(nest, total):
+        heights, wanted_m = powers_of_two(max(height, 2), SMALLEST), height  # Triton pads them.
+    block_m = choose.among("block_m", heights, wanted_m)
     # Tensor cores want 64 rows or more, which a skinny product has only as its columns.
     swap = (
         may_swap
@@ -150,11 +156,27 @@ def contract_all(
     for total in reductions_in(values):
         if total in nest.sweeps or not (found := _operands(total, rows.axes, columns.axes)):
             continue
-        depth = depth_tile(nest, choose, total, rows, columns)
+        depth = _shared_depth(nest, total, rows, columns, found[:2])
+        depth = depth or depth_tile(nest, choose, total, rows, columns)
         nest = nest.sweeping(total, Contract(depth, rows, columns, *found))
         nest = contract_all(nest, choose, found[:1], rows, depth)
         nest = contract_all(nest, choose, found[1:2], depth, columns)
     return nest
+
+
+def _shared_depth(
+    nest: Nest, total: Reduce, rows: Tile, columns: Tile, sides: tuple[Expr, ...]
+) -> Tile | None:
+    """The tile of an earlier product with one of these operands. The two then share a loop."""
+    axes = memory_order(total)
+    for other in nest.sweeps.values():
+        if isinstance(other, Contract) and (other.rows, other.columns) == (rows, columns):
+            if [axis.extent for axis in axes] != [axis.extent for axis in other.tile.axes]:
+                continue
+            rename = substituter({a: b.index for a, b in zip(axes, other.tile.axes, strict=True)})
+            if rename(sides[0]) is other.left or rename(sides[1]) is other.right:
+                return replace(other.tile, axes=axes)
+    return None
 
 
 def depth_tile(nest: Nest, choose: Choices, total: Reduce, rows: Tile, columns: Tile) -> Tile:
@@ -170,9 +192,11 @@ def depth_tile(nest: Nest, choose: Choices, total: Reduce, rows: Tile, columns: 
         longest = min(longest, (1 << 14) // max(rows.block, columns.block))
     if not on_tensor_cores(nest, total):
         longest, wanted = 64, 16
+    elif span(rows.axes) <= SMALLEST and weights_of(total):  # Keep many weights in flight.
+        wanted *= 4 if nest.programs <= nest.target.multiprocessors else 2
     elif length <= 128 or nest.programs <= nest.target.multiprocessors:
         wanted *= 2
-    if len(axes) > 1 or innermost % 8:
+    if len(axes) > 1 or (innermost % 8 and isinstance(axes[-1].extent, int)):
         # Keep a block within one run of memory; scattered elements take a register each.
         wanted = min(wanted, max(innermost & -innermost, 32 if innermost % 8 == 0 else 16))
     if any(not inner.free.isdisjoint(axes) for inner in _own_sums(total)):
@@ -189,10 +213,14 @@ def depth_tile(nest: Nest, choose: Choices, total: Reduce, rows: Tile, columns: 
 def choose_transfers(nest: Nest, choose: Choices) -> Nest:
     """Choose weight packing, TMA descriptors and epilogue subtiling (`halve_epilogue`)."""
     products = [(t, sweep) for t, sweep in nest.sweeps.items() if sweep.product_block]
+    if not products:
+        return nest
     has_weights = any(_has_weights(operand) for _, sweep in products for operand, _ in sweep.staged)
     all_fast = all(on_tensor_cores(nest, total) for total, _ in products)
     if has_weights:  # Without tensor cores, each thread reads a run of columns.
-        nest = nest.but(reduction_last=choose.whether("weights_along_k", default=all_fast))
+        is_fixed = bool(nest.definition.symbols)  # All buckets share one packing.
+        along = all_fast if is_fixed else choose.whether("weights_along_k", default=all_fast)
+        nest = nest.but(reduction_last=along)
     if nest.target.has_descriptors and all_fast:
         options = ["none", *["weights"] * has_weights, "loads", "all"]
         nest = nest.but(windows=choose.among("descriptors", options))

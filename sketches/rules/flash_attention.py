@@ -1,6 +1,7 @@
 """Flash attention: `sum(softmax(score) * value)` in one pass, by an online softmax.
 
-The softmax's weights are never stored. Schedules call this sketch `stream`.
+The softmax's weights are never stored. Schedules call this sketch `stream`. With few queries, the
+keys are split among programs, and the last to arrive combines their results (flash decoding).
 """
 
 from __future__ import annotations
@@ -9,7 +10,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache, partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from ansorlite.ir import dtypes
 from ansorlite.ir.define import equal, maximum, where
@@ -19,28 +20,37 @@ from ansorlite.ir.expr import (
     Apply,
     Const,
     Expr,
+    Loaded,
     NotNegative,
+    Position,
     Reduce,
     apply,
+    as_index,
     cast,
     const,
 )
-from ansorlite.ir.index import Axis, Ix, Symbol, bounds, terms
+from ansorlite.ir.index import Atom, Axis, Ix, Symbol, bounds, ceil_div, terms
 from ansorlite.ir.node import Visit, rewriter, substitute, walk
 from ansorlite.ir.structure import SoftmaxAverage, softmax_average, span
-from ansorlite.sketches.blocks import Carried, across, dot, lanes_of, looped, masked
-from ansorlite.sketches.choices import Choices, round_up
+from ansorlite.sketches.blocks import Carried, Lane, across, dot, lanes_of, looped, masked
+from ansorlite.sketches.choices import Choices, powers_of_two, round_up
 from ansorlite.sketches.lowering import Lowering, lane_of, step_of
-from ansorlite.sketches.nest import Nest, Sweep, Tile, reductions_in
+from ansorlite.sketches.nest import Nest, Sweep, Tile, memory_order, reductions_in
 from ansorlite.sketches.rules.contract import (
+    SMALLEST,
     ZERO,
+    Axes,
     contract_all,
     depth_tile,
     main_product,
     tile_product,
 )
+from ansorlite.sketches.rules.map import COLUMNS, ROWS, block_limit
+from ansorlite.sketches.rules.reduce import Accumulate
 
 _LOWEST = const(-math.inf, "float32")
+_WIDEST = 256
+_MOST_GATHERED = 1 << 14  # Elements that the last part to arrive holds at once.
 
 
 @dataclass(frozen=True)
@@ -63,6 +73,11 @@ class Stream(Sweep):
     #: Whether the blocks that the mask does not touch get a loop of their own.
     peeled: bool = False
 
+    @property
+    def is_step(self) -> bool:
+        """Whether its queries are so few that reading the keys and values takes all the time."""
+        return span(self.queries.axes) <= SMALLEST
+
     def lower(self, total: Reduce, lowering: Lowering) -> Expr:
         inside, keys = lowering.enter(self.tile), lane_of(self.tile)
         value = inside.operand(masked(inside.guard, inside(self.form.value), ZERO))
@@ -79,17 +94,23 @@ class Stream(Sweep):
             # One fused multiply-add would be quicker, but overflows where scores are huge.
             return apply("exp2", (score - base) * (scale * math.log2(math.e)))
 
+        def mix(weights: Expr, plus: Expr | None = None) -> Expr:
+            if self.queries.axes:
+                return dot(weights, value, plus, lanes, dtype)
+            mixed = across("sum", keys, weights * value)
+            return mixed if plus is None else plus + mixed
+
         def step(score: Expr, peak: Expr, mass: Expr, acc: Expr) -> list[Expr]:
             new_peak = maximum(peak, across("max", keys, score))
-            base = where(equal(new_peak, _LOWEST), 0, new_peak)  # Later keys may be unmasked.
-            weights, decay = weight(score, base), weight(peak, base)
+            weights, decay = weight(score, _base(new_peak)), weight(peak, _base(new_peak))
             new_mass = mass * decay + across("sum", keys, weights)
-            return [new_peak, new_mass, dot(weights, value, acc * decay, lanes, dtype)]
+            return [new_peak, new_mass, mix(weights, acc * decay)]
 
         def sweep(
             score: Expr, starts: Sequence[Expr], stop: Ix | None, first: Ix
         ) -> Sequence[Expr]:
-            shapes = {"peak": lanes[:1], "mass": lanes[:1], "acc": lanes_of(lanes[0], lanes[2])}
+            rows = lanes[:1] if self.queries.axes else ()
+            shapes = {"peak": rows, "mass": rows, "acc": lanes_of(*rows, lanes[2])}
             state = [
                 Carried(name, step_of(self.tile), shape, start)
                 for (name, shape), start in zip(shapes.items(), starts, strict=True)
@@ -100,17 +121,25 @@ class Stream(Sweep):
         acc: Expr
         if self.tile.steps == 1:
             peak = across("max", keys, scores(lowered))
-            weights = weight(scores(lowered), peak)
+            weights = weight(scores(lowered), _base(peak) if self.tile.parts > 1 else peak)
             if lowering.nest.definition.precision is None and dtype in dtypes.HALVES:
                 # Few roundings do not average out, so the mass is that of the rounded weights.
                 weights = cast(weights, dtype)
-            mass, acc = across("sum", keys, weights), dot(weights, value, None, lanes, dtype)
+            mass, acc = across("sum", keys, weights), mix(weights)
         else:
             state: Sequence[Expr] = _LOWEST, ZERO, ZERO
             clear, stop = self._steps(lowering)
             if clear != 0 and self.causal is not None:
                 state = sweep(inside(self.causal.open_score), state, clear, 0)
             peak, mass, acc = sweep(lowered, state, stop, clear)
+        if self.tile.parts > 1:
+            part = Lane("parts", self.tile.parts, -1.0)
+            peaks, masses, sums = (
+                lowering.shared_out(each, self.tile)(part.index) for each in (peak, mass, acc)
+            )
+            peak = across("max", part, peaks)
+            shares = weight(peaks, _base(peak))
+            mass, acc = (across("sum", part, each * shares) for each in (masses, sums))
         average: Expr = acc * (1 / mass)
         if self.form.guard == "nan":  # The mass is 0 or NaN exactly where the weights would be NaN.
             average = where(mass > 0, average, 0)
@@ -125,6 +154,7 @@ class Stream(Sweep):
         lane, last = lane_of(self.queries), lowering.index(self.causal.last_key)
         clear = (substitute(last, {lane: 0}) + 1) // self.tile.block
         stop = substitute(last, {lane: lane.extent - 1}) // self.tile.block + 1
+        stop = ceil_div(stop - lowering.part, self.tile.parts)
         return clear if self.peeled and bounds(clear)[0] >= 0 else 0, stop
 
     def inner(self, total: Reduce) -> tuple[Expr, ...]:
@@ -132,15 +162,17 @@ class Stream(Sweep):
 
     @property
     def staged(self) -> tuple[tuple[Expr, int], ...]:
-        return ((self.form.value, self.width.block * self.tile.block),)
+        return ((self.form.value, self.width.block * self.tile.block),) if self.queries.axes else ()
 
     @property
-    def product_block(self) -> tuple[int, int]:
-        return self.queries.block, self.width.block
+    def product_block(self) -> tuple[int, int] | None:
+        return (self.queries.block, self.width.block) if self.queries.axes else None
 
-    @property
-    def can_split(self) -> bool:
-        return False
+
+def _base(peak: Expr) -> Expr:
+    """What scores are taken relative to. While all are masked, other keys may yet not be."""
+    result: Expr = where(equal(peak, _LOWEST), 0, peak)
+    return result
 
 
 def _scale_of(score: Expr) -> float:
@@ -162,34 +194,66 @@ def _remove_scale(score: Expr, scale: float) -> Expr:
     return score / scale
 
 
+class Streamed(NamedTuple):
+    total: Reduce
+    form: SoftmaxAverage
+    #: There are none of the first, if each row of keys has one query.
+    queries: Axes
+    width: Axes
+    #: Whether the queries are the product's rows.
+    by_rows: bool = True
+
+
 @lru_cache(maxsize=1024)
-def streamed_form(
-    totals: tuple[Reduce, ...], axes: tuple[Axis, ...]
-) -> tuple[Reduce, SoftmaxAverage, bool] | None:
-    """The main product if it is a softmax average, and whether its queries are the rows."""
-    if (found := main_product(totals, axes)) and (form := softmax_average(found[0])):
+def streamed_form(totals: tuple[Reduce, ...], axes: Axes) -> Streamed | None:
+    """The main product, if it is a softmax average."""
+    if found := main_product(totals, axes):
         total, rows, columns = found
-        for queries, width in (rows, columns), (columns, rows):
-            if form.score.free.isdisjoint(width) and form.value.free.isdisjoint(queries):
-                return total, form, queries is rows
+        if form := softmax_average(total):
+            for queries, width in (rows, columns), (columns, rows):
+                if form.score.free.isdisjoint(width) and form.value.free.isdisjoint(queries):
+                    return Streamed(total, form, queries, width, queries is rows)
+    elif len(totals) == 1 and totals[0].dtype != "float64" and (form := softmax_average(totals[0])):
+        width = tuple(axis for axis in axes if axis not in form.score.free)
+        if width and span(width) <= _WIDEST and form.value.free.issuperset(width):
+            return Streamed(totals[0], form, (), width)
     return None
 
 
 @lru_cache(maxsize=1024)
-def _causal(score: Expr, query: Axis, key: Axis) -> Causal | None:
-    """Find a causal mask: a condition on positions without which the score is -inf.
+def _causal(score: Expr, queries: Axes, key: Axis) -> Causal | None:
+    """Find a causal mask or a length: a condition on the key without which the score is -inf.
 
     A mask of the lowest finite number is none: on a wholly masked row, its keys still count.
     """
-    for condition in (node for node in walk(score) if isinstance(node, NotNegative)):
-        for outcome, live in (FALSE, condition.index), (TRUE, -condition.index - 1):
+    found = []
+    for condition in (node for node in walk(score) if isinstance(node, Expr)):
+        for outcome, live in _key_limits(condition, key):
             steps = terms(live)
-            is_causal = steps.pop(key, 0) == -1 and steps.pop(query, 0) > 0
-            if is_causal and all(isinstance(atom, Symbol) for atom in steps):
+            rises = steps.pop(queries[0], 0) if queries else 0
+            if steps.pop(key, 0) != -1 or rises < 0:
+                continue
+            is_data = any(isinstance(atom, Loaded) for atom in steps)
+            if (rises or is_data) and all(_is_uniform(x, {key, *queries}) for x in steps):
                 rest = _assume(score, condition, outcome)
                 if isinstance(rest, Const) and rest.value == -math.inf:
-                    return Causal(live + key.index, _assume(score, condition, ~outcome))
-    return None
+                    causal = Causal(live + key.index, _assume(score, condition, ~outcome))
+                    found.append(((is_data, rises), causal))
+    return max(found, key=lambda pair: pair[0])[1] if found else None
+
+
+def _is_uniform(atom: Atom, lanes: set[Axis]) -> bool:
+    return isinstance(atom, Symbol | Loaded) and atom.free.isdisjoint(lanes)
+
+
+def _key_limits(condition: Expr, key: Axis) -> list[tuple[Expr, Ix]]:
+    """Each outcome of a condition, with an index that is 0 or more wherever it has the other."""
+    match condition:
+        case NotNegative(index):
+            return [(FALSE, index), (TRUE, -index - 1)]
+        case Apply("lt", (Position(index), length)) if index == key.index:
+            return [(FALSE, as_index(length, key.extent + 1) - 1 - index)]
+    return []
 
 
 def _assume(score: Expr, condition: Expr, outcome: Expr) -> Any:
@@ -204,24 +268,66 @@ def _assume(score: Expr, condition: Expr, outcome: Expr) -> Any:
 
 def stream_softmax(nest: Nest, choose: Choices) -> Nest:
     found = streamed_form(nest.outermost, nest.axes)
-    product = main_product(nest.outermost, nest.axes)
-    assert found is not None and product is not None
-    total, form, by_rows = found
-    wanted = 64, round_up(span(product[2] if by_rows else product[1]))
-    nest = tile_product(nest, choose, wanted if by_rows else wanted[::-1], may_swap=False)
-    queries, width = nest.tiles[1:] if by_rows else nest.tiles[:0:-1]
-    keys = depth_tile(nest, choose, total, queries, width)
+    assert found is not None
+    total, form, *_, by_rows = found
+    tiling = _tile_queries if found.queries else _tile_one_query
+    nest, queries, keys, width = tiling(nest, choose, found)
     causal = None
-    if len(queries.axes) == len(keys.axes) == 1 and keys.steps > 1:
-        causal = _causal(form.score, queries.axes[0], keys.axes[0])
+    if len(keys.axes) == 1 and keys.steps > 1:
+        causal = _causal(form.score, queries.axes, keys.axes[0])
+    keys = _split_keys(nest, choose, queries, keys, width)
     sweep = Stream(keys, queries, width, form)
-    if causal is not None and choose.whether("skip_masked", default=True):
+    if causal is not None and keys.steps > 1 and choose.whether("skip_masked", default=True):
         same_sums = set(reductions_in((causal.open_score,))) <= set(reductions_in((form.score,)))
-        peeled = same_sums and keys.steps > 2 and choose.whether("peel_diagonal", default=True)
+        may_peel = same_sums and keys.steps > 2 and keys.parts == 1
+        peeled = may_peel and choose.whether("peel_diagonal", default=not sweep.is_step)
         sweep = replace(sweep, causal=causal, peeled=peeled)
         if by_rows and nest.group == 1 and nest.programs > nest.target.multiprocessors:
             nest = nest.but(last_rows_first=choose.whether("longest_first", default=True))
     nest = nest.sweeping(total, sweep)
+    if not queries.axes:
+        return _sum_scores(nest, form.score)
     nest = contract_all(nest, choose, (form.score,), queries, keys)
     nest = contract_all(nest, choose, (form.value,), keys, width)
     return contract_all(nest, choose, nest.values, *nest.tiles[1:])
+
+
+def _tile_queries(nest: Nest, choose: Choices, found: Streamed) -> tuple[Nest, Tile, Tile, Tile]:
+    wanted = 64, round_up(span(found.width))
+    nest = tile_product(nest, choose, wanted if found.by_rows else wanted[::-1], may_swap=False)
+    queries, width = nest.tiles[1:] if found.by_rows else nest.tiles[:0:-1]
+    return nest, queries, depth_tile(nest, choose, found.total, queries, width), width
+
+
+def _tile_one_query(nest: Nest, choose: Choices, found: Streamed) -> tuple[Nest, Tile, Tile, Tile]:
+    """Tensor cores would have one row to work on, so plain sums take their place."""
+    queries, width = (
+        Tile("m", (), 1, ROWS),
+        Tile("n", found.width, round_up(span(found.width)), COLUMNS),
+    )
+    batch = Tile("b", tuple(axis for axis in nest.axes if axis not in found.width))
+    longest = min(round_up(span(found.total.axes)), block_limit(nest) // width.block)
+    wanted = longest if nest.target.interpreted else 4096 // width.block
+    block = choose.among("block_k", powers_of_two(min(SMALLEST, longest), longest), wanted)
+    keys = Tile("k", memory_order(found.total), block, (ROWS + COLUMNS) / 2)
+    return nest.but(tiles=(batch, queries, width)), queries, keys, width
+
+
+def _sum_scores(nest: Nest, score: Expr) -> Nest:
+    """Each key's score in one step."""
+    for number, total in enumerate(reductions_in((score,))):
+        if (length := span(total.axes)) <= _WIDEST:
+            tile = Tile(f"d{number or ''}", memory_order(total), round_up(length), COLUMNS + 1)
+            nest = nest.sweeping(total, Accumulate(tile))
+    return nest
+
+
+def _split_keys(nest: Nest, choose: Choices, queries: Tile, keys: Tile, width: Tile) -> Tile:
+    """The parts take blocks of keys in turn, so that they share however many are live."""
+    if nest.target.interpreted or len(nest.outermost) > 1:
+        return keys
+    room = 4 * nest.target.multiprocessors // max(nest.programs, 1)
+    most = min(room, round_up(keys.steps), _MOST_GATHERED // (queries.block * width.block), 64)
+    wanted = round_up(room // 2 + 1) // 2 if span(queries.axes) <= SMALLEST else 1
+    parts = choose.among("split", powers_of_two(1, most), max(wanted, 1))
+    return replace(keys, parts=parts, interleaved=True)

@@ -9,7 +9,9 @@ from ansorlite.ir.index import highest
 from ansorlite.sketches.choices import Choices, powers_of_two, round_up
 from ansorlite.sketches.nest import Nest
 from ansorlite.sketches.rules.contract import on_tensor_cores, operand_bytes
+from ansorlite.sketches.rules.flash_attention import Stream
 from ansorlite.sketches.rules.reduce import Accumulate
+from ansorlite.sketches.rules.stream_weights import StreamWeights
 
 _STAGES = (1, 2, 3, 4, 5, 6, 8)
 _RESERVED = 2048  # Shared memory for barriers and reductions.
@@ -21,13 +23,15 @@ def largest_block(nest: Nest) -> int:
     for total, live in nest.reductions():
         sweep = nest.sweeps[total]
         depth = 1 if sweep.product_block else sweep.tile.block
+        if isinstance(sweep, StreamWeights) and sweep.unrolled:
+            depth *= sweep.tile.steps
         sizes.append(depth * math.prod(tile.block for tile in live))
     return max(sizes)
 
 
 def staged_bytes(nest: Nest) -> tuple[int, int]:
     """Shared memory for operands: what each stage of a pipeline needs, and what is loaded once."""
-    each, once = [0], 0
+    each, once, last = [0], 0, ""
     for total, live in nest.reductions():
         sweep = nest.sweeps[total]
         size = operand_bytes(nest, total) * sum(elements for _, elements in sweep.staged)
@@ -35,11 +39,18 @@ def staged_bytes(nest: Nest) -> tuple[int, int]:
             if each[-1] and isinstance(sweep, Accumulate) and sweep.unrolled:  # Inside an operand.
                 size = 2 * (sweep.tile.steps - 1) * math.prod(t.block for t in (*live, sweep.tile))
             each[-1] += size
+        elif sweep.tile.name == last:  # It shares its loop, and its smaller operand.
+            largest = max((elements for _, elements in sweep.staged), default=0)
+            each[-1] += operand_bytes(nest, total) * largest
         elif sweep.tile.steps > 1:
-            each.append(size)
+            each, last = [*each, size], sweep.tile.name
         else:
             once += size
     return max(each), once
+
+
+def _streams_weights(nest: Nest) -> bool:
+    return any(isinstance(sweep, StreamWeights) for sweep in nest.sweeps.values())
 
 
 def launch(nest: Nest, choose: Choices) -> Nest:
@@ -60,7 +71,7 @@ def launch(nest: Nest, choose: Choices) -> Nest:
         wanted = 8 if held >= 1 << 14 and (is_deep or is_wide) else 4
     else:
         options = powers_of_two(round_up(elements // 2048), min(max(elements // 32, 1), 16))
-        wanted = min(max(elements // 256, 1), 8)
+        wanted = min(max(elements // (1024 if _streams_weights(nest) else 256), 1), 8)
     nest = nest.but(warps=choose.among("warps", options, wanted))
 
     each, once = staged_bytes(nest)
@@ -93,11 +104,13 @@ def _overlap(nest: Nest, choose: Choices) -> Nest:
     With it, a kernel fetches its weights while the one before ends.
     """
     if nest.sweeps and not nest.persistent:
+        streams = _streams_weights(nest)
         small = nest.programs <= 2 * nest.target.multiprocessors
-        nest = nest.but(early_loads=choose.whether("early_loads", default=small))
+        nest = nest.but(early_loads=choose.whether("early_loads", default=small or streams))
     if not (nest.chained and nest.target.has_dependent_launch):
         return nest
     overlap = choose.among("overlap", ("off", "late", "early", "first"), default="early")
     has_weights = any(x.constant for x in nest.definition.inputs)
-    prefetch = overlap != "off" and has_weights and choose.whether("prefetch")
+    is_step = any(isinstance(x, Stream) and x.is_step for x in nest.sweeps.values())
+    prefetch = overlap != "off" and (has_weights or is_step) and choose.whether("prefetch", is_step)
     return nest.but(overlap=overlap, prefetch=prefetch)

@@ -7,7 +7,7 @@ from functools import lru_cache
 from ansorlite.ir.expr import Load, NotNegative, Reduce
 from ansorlite.ir.index import Axis, Index, terms
 from ansorlite.ir.node import walk
-from ansorlite.ir.structure import loads_in, span, stride
+from ansorlite.ir.structure import loads_in, span, stride, weights_of
 from ansorlite.sketches.choices import Choices, powers_of_two, round_up
 from ansorlite.sketches.nest import Nest, Store, Tile, memory_order, reductions_in
 
@@ -38,6 +38,12 @@ def map_elements(nest: Nest, choose: Choices) -> Nest:
         # Each tile of columns computes the scores again, so there are only enough to fill the GPU.
         filling = 2 * width * height // round_up(nest.target.multiprocessors)
         share = min(max(filling, 8), width, 64)
+    elif not shared and streamed_length(
+        nest.stores
+    ):  # Some 8,192 weights, in 256 programs or more.
+        products = sum(bool(weights_of(total)) for total in nest.outermost)
+        filling = span(nest.axes) // (2 * nest.target.multiprocessors)
+        share = max(min(8192 // (products * round_up(length)), round_up(filling + 1) // 2), 1)
     elif length > 49 and not shared:
         share = max(2048 // round_up(length), 1) if along else 32
     widest = min(width, limit if shared else limit // 4)
@@ -71,6 +77,14 @@ def shared_row(stores: tuple[Store, ...], axes: tuple[Axis, ...]) -> tuple[Axis,
 def reduces_along_memory(stores: tuple[Store, ...]) -> bool:
     """Whether neighbouring terms of a reduction are neighbours in memory."""
     return any(map(_is_along_memory, reductions_in(tuple(store.value for store in stores))))
+
+
+@lru_cache(maxsize=1024)
+def streamed_length(stores: tuple[Store, ...]) -> int:
+    """The length of its products with weights, if they are long and run along memory; else 0."""
+    totals = reductions_in(tuple(store.value for store in stores))
+    length = max((span(x.axes) for x in totals if weights_of(x) and _is_along_memory(x)), default=0)
+    return length if length > 49 else 0
 
 
 def _is_along_memory(total: Reduce) -> bool:

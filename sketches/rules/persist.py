@@ -11,7 +11,7 @@ from ansorlite.sketches.nest import Nest
 
 def persist(nest: Nest, choose: Choices) -> Nest:
     count = nest.target.multiprocessors
-    if nest.target.interpreted or nest.parts > 1:
+    if nest.target.interpreted or nest.parts > 1 or nest.definition.apart:
         return nest
     options = [0, *(each for each in (1, 2, 3, 4) if nest.programs > each * count)]
     return nest.but(persistent=count * choose.among("persistent", options))

@@ -8,7 +8,7 @@ from functools import reduce
 
 from ansorlite.ir import scalars
 from ansorlite.ir.expr import Expr, Reduce, apply, const
-from ansorlite.ir.structure import span
+from ansorlite.ir.structure import span, weights_of
 from ansorlite.sketches.blocks import Carried, across, lanes_of, looped, masked
 from ansorlite.sketches.choices import Choices, powers_of_two, round_up
 from ansorlite.sketches.lowering import Lowering, lane_of, step_of
@@ -63,6 +63,14 @@ def _pass_over_row(nest: Nest, total: Reduce, live: tuple[Tile, ...]) -> Sweep |
     return None
 
 
+def _is_folded_statistic(nest: Nest, total: Reduce) -> bool:
+    return any(
+        sweep.product_block and total in reductions_in(sweep.inner(outer))
+        for outer, sweep in nest.sweeps.items()
+        if weights_of(outer) and total.free.isdisjoint(outer.axes)
+    )
+
+
 def _own(nest: Nest, total: Reduce, live: tuple[Tile, ...], choose: Choices) -> Sweep:
     taken = {sweep.tile.name for sweep in nest.sweeps.values()}
     name = next(f"r{n or ''}" for n in range(len(taken) + 1) if f"r{n or ''}" not in taken)
@@ -77,6 +85,8 @@ def _own(nest: Nest, total: Reduce, live: tuple[Tile, ...], choose: Choices) -> 
     elif scores := scores_in(total):  # Leave room for a whole score for each term.
         longest = max(round_up(span(score.axes)) for score in scores)
         wanted = max(block_limit(nest) // 2 // longest, 32)
+    elif _is_folded_statistic(nest, total):  # The product waits for it, so it loads all at once.
+        wanted = room
     elif is_window and (others >= 64 or not nest.reduction_last):
         wanted = 1
     elif not is_leaf:

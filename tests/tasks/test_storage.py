@@ -101,7 +101,7 @@ def test_the_squares_of_a_norm_are_computed_in_its_kernel(precision):
         "r = Sqrt(m); q = Div(f, r); n = Cast<to=10>(q); d = MatMul(n, v); y = Add(d, h)"
     )
     program = program_for(body, X.astype(np.float16), halved(WEIGHTS), precision)
-    assert len(program.calls) == 3
+    assert [call.nodes[0] for call in program.calls] == ["p", "f"]
     assert stored_types(program) == {"float16"}
 
 

@@ -7,19 +7,19 @@ keys go in the cache, but decides no shape, so one plan serves all lengths.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from ansorlite.errors import Error, Unsupported
+from ansorlite.frontend.operators.caches import start_if
 from ansorlite.frontend.operators.fused import rotate_heads
 from ansorlite.frontend.operators.indexing import without_wrapping
 from ansorlite.frontend.operators.products import attend, merged_heads, split_heads
 from ansorlite.frontend.operators.reductions import rms_norm
-from ansorlite.frontend.operators.shapes import at_or, scalar, split, static
+from ansorlite.frontend.operators.shapes import scalar, split, static
 from ansorlite.frontend.registry import lowers
 from ansorlite.frontend.sizes import maximum_size, sizes_in, static_sizes
-from ansorlite.ir.checks import bounds_check
-from ansorlite.ir.define import equal, maximum, tanh
+from ansorlite.ir.define import equal, tanh
 from ansorlite.ir.expr import (
     FALSE,
     Expr,
@@ -34,6 +34,7 @@ from ansorlite.ir.expr import (
 )
 from ansorlite.ir.index import Ix, bounds
 from ansorlite.ir.tensor import Tensor, compute
+from ansorlite.ir.updates import overwrite
 
 Maybe = Tensor | None
 
@@ -64,7 +65,7 @@ class _Lengths:
 
     def start(self, row: Ix) -> Expr:
         """The place of the row's first new token."""
-        return position(0) if self.past == 0 else maximum(self.end(row) - self.new, 0)
+        return position(as_index(self.end(row) - self.new, self.past + 1))
 
     def fit(self, row: Ix) -> Expr:
         """Whether the row's tokens are all in the past or new, and have room in the present."""
@@ -125,19 +126,17 @@ def _updated_cache(past: Maybe, new: Tensor, lengths: _Lengths, bias: Maybe) -> 
     if past is not None and past.shape != (wanted := (batch, heads, lengths.past, depth)):
         raise Error(f"the past must have the shape {list(wanted)}, not {list(past.shape)}")
 
-    def element(b: Ix, h: Ix, t: Ix, d: Ix) -> Expr:
-        fits, token = lengths.fit(b), position(t) - lengths.start(b)
+    def start(i: Sequence[Ix]) -> Ix:
+        fits = lengths.fit(i[0])
         if bias is not None:
             fits &= equal(lengths.total, position(bias.shape[3]))
         if fits is FALSE:
             raise Error("seqlens_k and total_sequence_length do not fit the other inputs")
-        value = apply("where", token < lengths.new, new[b, h, token, d], const(0, new.dtype))
-        if past is not None and lengths.past != 0:
-            value = apply("where", token < 0, at_or(past, [b, h, t, d], 0), value)
-        # The check only reports. If it hid the value, random lengths would test no kernel.
-        return apply("where", bounds_check(fits), value, value)
+        return start_if(fits, lengths.start(i[0]), lengths.present)
 
-    return compute([batch, heads, lengths.present, depth], element)
+    if past is None:
+        past = compute([batch, heads, 0, depth], lambda *_: const(0, new.dtype))
+    return overwrite(past, new, 2, start, cleared_up_to=lengths.present)
 
 
 def _attended(cache: Tensor, length: Ix, sinks: int) -> Tensor:
