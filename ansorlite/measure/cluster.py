@@ -10,9 +10,9 @@ import socket
 import subprocess
 import sys
 import tempfile
-import threading
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext, suppress
+from ctypes import PYFUNCTYPE, c_int, c_void_p, pythonapi
 from functools import partial
 from typing import Any
 
@@ -29,6 +29,9 @@ _QUIET = {"RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "0", "RAY_IGNORE_UNHANDLED_ERROR
 _OBJECT_STORE_BYTES = 1 << 30
 _CONNECT_SECONDS = 10
 _LONGEST_PARENT = 20  # Of Ray's folder. Its sockets lie deep in there, and their paths are limited.
+#: Unlike the module `signal`, these work on any thread.
+_get_handler = PYFUNCTYPE(c_void_p, c_int)(("PyOS_getsig", pythonapi))
+_set_handler = PYFUNCTYPE(c_void_p, c_int, c_void_p)(("PyOS_setsig", pythonapi))
 
 
 def is_connected() -> bool:
@@ -178,13 +181,12 @@ def _same_signals() -> Iterator[None]:
     """Ray takes over SIGTERM for good, and would end the process with nothing saved."""
     from ray._private import utils
 
-    handler = signal.getsignal(signal.SIGTERM)
+    handler = _get_handler(signal.SIGTERM)
     try:
         with _patch([(utils, "set_sigterm_handler", lambda _: None)]):
             yield
     finally:
-        if handler is not None and threading.current_thread() is threading.main_thread():
-            signal.signal(signal.SIGTERM, handler)  # Its native code has one too.
+        _set_handler(signal.SIGTERM, handler)  # Its native code has one too.
 
 
 @contextmanager

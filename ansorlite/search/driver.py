@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 from ansorlite.compiler.comparison import Agreement, Comparison
 from ansorlite.compiler.database import Database
+from ansorlite.compiler.headers import header_of
 from ansorlite.compiler.importing import Fused, import_whole
 from ansorlite.compiler.network import Network
 from ansorlite.compiler.partitioning import Parts, partition_network
@@ -17,7 +20,7 @@ from ansorlite.errors import Interrupted
 from ansorlite.inspection.report import Report, join_reports
 from ansorlite.measure.isolation import warm_up
 from ansorlite.measure.repeats import MOST_SECONDS
-from ansorlite.measure.workers import worker_pool
+from ansorlite.measure.workers import Workers, worker_pool
 from ansorlite.model.kernel import Kernel
 from ansorlite.model.model import Model
 from ansorlite.plan.log import Log
@@ -25,7 +28,8 @@ from ansorlite.runtime.executables import Planned
 from ansorlite.runtime.machine import Machine
 from ansorlite.runtime.shortage import memory_for
 from ansorlite.search import signals
-from ansorlite.search.environment import Environment, environment_for
+from ansorlite.search.environment import environment_for
+from ansorlite.search.head_start import head_start
 from ansorlite.search.jobs import NetworkJob, TaskJob
 from ansorlite.search.progress import listening
 from ansorlite.search.run import Run
@@ -36,6 +40,8 @@ from ansorlite.tasks.task import Task
 CHECKING = "checking the network"
 #: Of the budget, at most, for running what was chosen again and again.
 _REPEATS_SHARE = 0.1
+#: The search waits this long for a network's reference, and then begins without it.
+_REFERENCE_SECONDS = 0.5
 
 #: A task, a network, or a network that is partitioned with onnxruntime.
 Subject = Task | Fused | Parts
@@ -67,6 +73,9 @@ def tune(read_subjects: Callable[[], Sequence[Subject]], settings: Settings) -> 
         log.rescuing(),
         environment_for(settings) as environment,
         listening(settings.progress) as listener,
+        head_start(
+            worker_pool(environment.machine.target, environment.gpus, settings.limits)
+        ) as pool,
     ):
         machine = environment.machine
         database = Database(machine.target, log, bool(settings.flush_cache), settings.vendor)
@@ -87,7 +96,7 @@ def tune(read_subjects: Callable[[], Sequence[Subject]], settings: Settings) -> 
         closing = _Closing(subjects, jobs, runner, pipeline)
         try:
             if jobs:
-                _search(runner, environment)
+                _search(runner, environment.machine, pool)
             results = closing.results(compares=True)
             return Outcome(run, machine, runner.measures, lambda: results, lambda: results)
         except KeyboardInterrupt:
@@ -124,13 +133,14 @@ def _network_job(fused: Fused, pipeline: Pipeline) -> NetworkJob:
     return NetworkJob(wide, Comparison(wide, pipeline.machine.device.where))
 
 
-def _search(runner: Runner, environment: Environment) -> None:
-    """A network that is wrong by its formulas is refused before any trial is spent on it."""
-    run, machine = runner.run, environment.machine
+def _search(runner: Runner, machine: Machine, pool: AbstractContextManager[Workers]) -> None:
+    """A network that is wrong by its formulas is refused as soon as its reference is there."""
+    run = runner.run
     for job in runner.networks:
-        job.agreement = job.comparison.check_formulas()
+        job.check_formulas(_REFERENCE_SECONDS)
+        run.checks.append(partial(job.check_formulas, 0.0))
     run.tell("starting workers")
-    with worker_pool(machine.target, environment.gpus, run.settings.limits) as workers:
+    with pool as workers:
         run.binaries = workers.binaries
         warm_up(machine.device)
         runner.search(workers)
@@ -177,10 +187,12 @@ class _Closing:
         found = agreement or Agreement(None, Report.reference, "the run was interrupted")
         facts = {"error": found.error, "error_note": found.note, "reference": found.reference}
         report = replace(self._report(job), **facts)  # type: ignore[arg-type]
-        return Model(planned, report, job.fused.network.state)
+        return Model(planned, report, job.fused.network.state, header_of(job.fused.network))
 
     def _for_each_subject(self, model: Callable[[NetworkJob], Model]) -> list[Kernel | Model]:
         run, machine = self.runner.run, self.pipeline.machine
+        for job in self.runner.networks:
+            job.check_formulas(None)
         made = (
             model(j) if isinstance(j, NetworkJob) else j.kernel(run, machine, self._seconds)
             for j in self.jobs
@@ -194,4 +206,9 @@ class _Closing:
         tuned: dict[int, Model] = {number: next(made) for number in numbers}
         whole = parts.join(self.pipeline, {n: model.executable for n, model in tuned.items()})
         reports = [model.report for model in tuned.values() if model.report]
-        return Model(whole, join_reports(reports) if reports else None, parts.network.state)
+        return Model(
+            whole,
+            join_reports(reports) if reports else None,
+            parts.network.state,
+            header_of(parts.network),
+        )

@@ -17,11 +17,11 @@ from ansorlite.compiler.assembly import plan_of
 from ansorlite.compiler.database import Choice, fused_calls
 from ansorlite.cost_model.examples import describe
 from ansorlite.errors import Error
+from ansorlite.ir.extents import Sizes
 from ansorlite.ir.graph import Program
 from ansorlite.measure.pool import Failure, Job, SetUp
 from ansorlite.plan.graph_branches import MOST_TRACKS
 from ansorlite.plan.plan import Plan
-from ansorlite.runtime.sizes import sizes_for
 from ansorlite.runtime.tensors import Array
 from ansorlite.search.tuner import Tuner
 from ansorlite.sketches.space import Candidate
@@ -38,17 +38,23 @@ _NEIGHBOURLY = ("overlap", "prefetch", "early_loads", "backwards")
 
 class NetworkTuner:
     def __init__(
-        self, tuner: Tuner, program: Program, chosen: Choice, inputs: Mapping[str, Array]
+        self,
+        tuner: Tuner,
+        program: Program,
+        chosen: Choice,
+        sizes: Sizes,
+        inputs: Mapping[str, Array],
+        weights: Any,
     ) -> None:
-        """With ranges, only the calls that run at the sizes of `inputs` are timed."""
+        """Only the calls that run at these sizes are timed. `weights` refers to Ray's copy."""
         self.chosen, self._tuner, self._program = chosen, tuner, program
-        self.sizes = sizes_for(program, inputs)
-        self._running = [n for n, call in enumerate(program.calls) if call.runs_at(self.sizes)]
-        self._at_sizes = program.at(self.sizes)
-        plan = tuner.workers.ray.put(self._plan(chosen))
+        self.sizes, self.weights = sizes, weights
+        self._running = [n for n, call in enumerate(program.calls) if call.runs_at(sizes)]
+        self._at_sizes = replace(program.at(sizes), constants={})
         #: The latest timings of what is chosen.
         self.times_us: Sequence[float] = ()
-        self._loaded = SetUp(object(), "load_network", (plan, dict(inputs)))
+        network = self._plan(chosen), dict(inputs), str(id(program.constants)), weights
+        self._loaded = SetUp(object(), "load_network", network)
         self._overlaps = tuner.workers.target.has_dependent_launch
         self._contested: set[str] = set()
         self._waiting: dict[str, int] = dict.fromkeys(tuner.searches, 0)
@@ -92,7 +98,7 @@ class NetworkTuner:
 
     def times(self, versions: Sequence[Choice], rounds: int) -> list[list[float]] | None:
         """Each version's times, or None if one of them cannot run."""
-        plans = [replace(self._plan(version), constants={}) for version in versions]
+        plans = list(map(self._plan, versions))
         times = self._ask("time_networks", plans, plans, rounds)
         return None if isinstance(times, Failure) else list(times)
 
@@ -111,7 +117,7 @@ class NetworkTuner:
 
     def outputs(self) -> dict[str, Array]:
         """What the chosen version gives on the sample inputs."""
-        plan = replace(self._plan(self.chosen), constants={})
+        plan = self._plan(self.chosen)
         if isinstance(outputs := self._ask("run_network", [plan], plan), Failure):
             raise Error(f"the tuned network cannot run on the cluster: {outputs.message}")
         return dict(outputs)

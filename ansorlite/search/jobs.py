@@ -13,7 +13,6 @@ from ansorlite.compiler.comparison import Agreement, Comparison, suits_interpret
 from ansorlite.compiler.database import Choice
 from ansorlite.compiler.importing import Fused
 from ansorlite.inspection.report import Report, TaskReport
-from ansorlite.ir.extents import highest_sizes
 from ansorlite.ir.graph import Program
 from ansorlite.measure.checking import NoRoomToCheck
 from ansorlite.model.kernel import Kernel
@@ -79,7 +78,7 @@ class NetworkJob:
 
     fused: Fused
     comparison: Comparison
-    #: What the comparison of its formulas found, before tuning.
+    #: What the comparison of its formulas found.
     agreement: Agreement | None = None
     chosen: Choice | None = None
     #: Its timings with default schedules, and with the chosen ones.
@@ -95,8 +94,13 @@ class NetworkJob:
     @property
     def tasks(self) -> list[Task]:
         """Weighted by their calls at the highest sizes, which a run's figures are for."""
-        calls = self.program.at(highest_sizes(self.program.symbols)).weights
+        calls = self.program.at(self.program.highest_sizes).weights
         return [replace(task, weight=calls[task.definition]) for task in tasks_of(self.program)]
+
+    def check_formulas(self, seconds: float | None) -> None:
+        """Compare them once, unless the reference takes longer than `seconds` more."""
+        if self.agreement is None and (seconds is None or self.comparison.has_reference(seconds)):
+            self.agreement = self.comparison.check_formulas()
 
     def choose(self, run: Run, choice: Choice) -> None:
         """A log may hold kernels from a run that was allowed more workspace."""
@@ -163,7 +167,7 @@ class NetworkJob:
             after_us=after,
             before_spread_us=spread_of(self.before_us),
             after_spread_us=spread_of(self.after_us),
-            sizes=highest_sizes(plan.symbols),
+            sizes=self.program.highest_sizes,
             kept_fp32=dict(self.program.widened),
         )
 

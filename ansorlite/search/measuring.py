@@ -10,17 +10,17 @@ from functools import partial
 
 from ansorlite.inspection.report import TaskReport
 from ansorlite.ir.definition import Definition
-from ansorlite.ir.extents import highest_sizes, probes
 from ansorlite.measure.bench import Measurement
 from ansorlite.measure.pool import UNPREPARED
 from ansorlite.measure.samples import network_inputs
 from ansorlite.measure.workers import Workers
 from ansorlite.plan.plan import Launch
 from ansorlite.plan.records import spread_of
+from ansorlite.runtime.sizes import sizes_for
 from ansorlite.search.baselines import try_libraries
 from ansorlite.search.in_network import NetworkTuner
 from ansorlite.search.jobs import NetworkJob, TaskJob, merge_tasks
-from ansorlite.search.probe_shapes import probe_shapes
+from ansorlite.search.probe_shapes import mixes_of, probe_shapes
 from ansorlite.search.run import Run
 from ansorlite.search.runner import Runner
 from ansorlite.search.tuner import Tuner
@@ -52,7 +52,7 @@ class MeasuringRunner(Runner):
         run, settings, programs = self.run, self.run.settings, [j.program for j in self.networks]
         weights = (sum(w.nbytes for w in program.constants.values()) for program in programs)
         cold = any(2 * size > workers.target.l2_bytes for size in weights)
-        mixes = [p.mix_at(sizes) for p in programs if p.symbols for sizes in probes(p.symbols)]
+        mixes = [mix for program in programs for mix in mixes_of(program)]
         closing_seconds = min(_CLOSING_SECONDS * len(programs), settings.time_limit / 10)
         until = settings.time_limit - closing_seconds
         share = 1.0 if not programs else _RANGED_SEARCH_SHARE if mixes else _SEARCH_SHARE
@@ -114,13 +114,17 @@ class MeasuringRunner(Runner):
         """A network with ranges is timed at several sizes in turn, the highest last."""
         program = job.program
         shapes = probe_shapes(program, {key: x.best for key, x in tuner.scheduler.progress.items()})
-        for number, (sizes, keys) in enumerate(shapes):
+        weights = tuner.workers.ray.put(program.constants)
+        for number, (sizes, keys, weight) in enumerate(shapes):
             if number < len(shapes) - 1 and self.run.elapsed > until:
                 continue
-            left = sum(len(shape.keys) + 1 for shape in shapes[number:]) / (len(keys) + 1)
+            left = sum(shape.weight for shape in shapes[number:]) / weight
             assert job.chosen is not None
-            inputs = network_inputs(program.at(sizes)) if sizes else job.fused.samples
-            inside = NetworkTuner(tuner, program, job.chosen, inputs)
+            inputs = job.fused.samples
+            if sizes:
+                made_up = network_inputs(program.at(sizes), with_caches=False)
+                inputs = program.size_rules.with_readings(made_up, sizes)
+            inside = NetworkTuner(tuner, program, job.chosen, sizes, inputs, weights)
             self._inside, now = (job, inside), self.run.elapsed
             more, seconds = (trials - tuner.started) / left, (until - now) / left
             inside.improve(keys, tuner.started + more, now + seconds)
@@ -129,9 +133,9 @@ class MeasuringRunner(Runner):
 
     def _time_whole(self, tuner: Tuner, job: NetworkJob, inside: NetworkTuner) -> None:
         if self._is_remote:
-            job.outputs = NetworkTuner(
-                tuner, job.program, inside.chosen, job.fused.samples
-            ).outputs()
+            samples = job.fused.samples
+            given = sizes_for(job.program, samples), samples, inside.weights
+            job.outputs = NetworkTuner(tuner, job.program, inside.chosen, *given).outputs()
         job.after_us, job.before_us = inside.against_defaults()
         if job.after_us:
             self.run.database.add_choice(job.program, inside.chosen, job.after_us)
@@ -142,7 +146,7 @@ class MeasuringRunner(Runner):
         if self._inside is not None:
             job, inside = self._inside
             job.chosen = inside.chosen
-            if inside.times_us and inside.sizes == highest_sizes(job.program.symbols):
+            if inside.times_us and inside.sizes == job.program.highest_sizes:
                 job.after_us = inside.times_us
                 run.database.add_choice(job.program, inside.chosen, job.after_us)
         for job in self.networks:

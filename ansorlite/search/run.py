@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 from ansorlite.compiler.database import Database
 from ansorlite.cost_model.model import Adapted, CostModel
@@ -37,6 +37,8 @@ class Run:
         self.history: list[Trial] = []
         #: All that its workers have built, by digest.
         self.binaries: Mapping[str, Binary] = {}
+        #: Called at each report of progress. One that raises ends the run.
+        self.checks: list[Callable[[], None]] = []
 
     @property
     def elapsed(self) -> float:
@@ -77,5 +79,7 @@ class Run:
     def tell(self, stage: str, latency_us: float | None = None, *, measured: bool = False) -> None:
         """Report progress. A pending Ctrl-C or SIGTERM is raised here."""
         signals.check()
+        for check in self.checks:
+            check()
         if self._listener is not None:
             self._listener(Status(stage, len(self.history), self.elapsed, latency_us, measured))

@@ -1,6 +1,7 @@
 """The whole network against its reference: wrong answers are refused, and honest ones never."""
 
 import json
+import threading
 from dataclasses import replace
 
 import ml_dtypes
@@ -57,6 +58,31 @@ def test_tuning_refuses_it_before_any_trial(monkeypatch):
             on_trial=trials.append,
         )
     assert not trials
+
+
+@pytest.mark.parametrize("is_interrupted", [False, True])
+def test_tuning_begins_without_a_slow_reference_and_still_refuses(
+    is_interrupted, monkeypatch, tmp_path
+):
+    pretend_everything(monkeypatch)
+    trials, has_begun, compute = [], threading.Event(), Comparison._compute_reference
+    monkeypatch.setattr(
+        Comparison, "_compute_reference", lambda self: has_begun.wait(60) and compute(self)
+    )
+
+    def on_trial(trial):
+        trials.append(trial)
+        has_begun.set()
+        if is_interrupted:
+            raise KeyboardInterrupt
+
+    file, options = model_of(LAYERS, X, weights=W), {"operators": WRONG_RELU, "device": "cpu"}
+    with pytest.raises(WrongAnswer, match="Relu node 'r'"):
+        try:
+            al.tune_network(file, trials=2000, log=tmp_path / "log", on_trial=on_trial, **options)
+        except al.Interrupted as stop:
+            _ = stop.result
+    assert 0 < len(trials) < 2000
 
 
 def test_a_file_whose_sizes_depend_on_data_is_compared_too(device):

@@ -199,7 +199,7 @@ def test_each_bucket_that_matters_is_chosen_for_at_one_size_that_it_serves():
     stops = probe_shapes(program, dict.fromkeys(program.task_keys, 1.0))
     assert len(program.task_keys) > 8 and stops[-1].sizes == {"a": 64, "b": 500}
     assert sorted(key for stop in stops for key in stop.keys) == sorted(program.task_keys)
-    assert all(keys <= program.at(sizes).task_keys for sizes, keys in stops)
+    assert all(keys <= program.at(sizes).task_keys for sizes, keys, _ in stops)
 
 
 def test_rows_that_vary_in_number_can_be_taken_as_one_group():
