@@ -114,6 +114,17 @@ class Model:
         with memory_for("save the model"):
             archive.save(self.contents(), Path(path))
 
+    def export(self, folder: str | os.PathLike[str], *, name: str | None = None) -> None:
+        """Write C source, kernels and weights that need only the NVIDIA driver.
+
+        `name` begins the names of its files and functions. By default it is the folder's.
+        """
+        from ansorlite.c_export.folder import export
+
+        expect("folder", folder, str | os.PathLike, "a path")
+        with memory_for("export the model"):
+            export(self.executable, self._pairs, Path(folder), name)
+
     def contents(self) -> archive.Package | archive.Partitioning:
         """What `save` writes. The values of the state belong to sessions, and are left out."""
         return replace(self.executable.contents(), state=self._pairs, metadata=self.metadata)

@@ -24,12 +24,7 @@ class IndexFault(Error):
 
 class IndexFaults:
     def __init__(self, launches: Iterable[Launch], where: torch.device) -> None:
-        self._starts: dict[tuple[str, ...], int] = {}
-        self._nodes: list[str] = []
-        for launch in launches:
-            if (nodes := _suspects(launch)) and nodes not in self._starts:
-                self._starts[nodes] = len(self._nodes)
-                self._nodes += [*nodes, *[""] * (-len(nodes) % 4)]  # Pointers are 16-byte aligned.
+        self._starts, self._nodes = flag_layout(launches)
         is_pinned = where.type == "cuda" and bool(self._nodes)
         self._flags = torch.zeros(len(self._nodes), dtype=torch.int32, pin_memory=is_pinned)
         self._bytes, self._clean = self._flags.numpy().view("u1").data, bytes(self._flags.nbytes)
@@ -37,7 +32,7 @@ class IndexFaults:
             weakref.finalize(self, _retired.append, self._flags)
 
     def flags_of(self, launch: Launch) -> torch.Tensor | None:
-        nodes = _suspects(launch)
+        nodes = suspects(launch)
         return self._flags[self._starts[nodes] :][: len(nodes)] if nodes else None
 
     def check(self, *, earlier: bool = False) -> None:
@@ -55,7 +50,18 @@ class IndexFaults:
         raise IndexFault(cause)
 
 
-def _suspects(launch: Launch) -> tuple[str, ...]:
+def flag_layout(launches: Iterable[Launch]) -> tuple[dict[tuple[str, ...], int], list[str]]:
+    """The first flag of the launches with the same `suspects`, and the node behind each flag."""
+    starts: dict[tuple[str, ...], int] = {}
+    names: list[str] = []
+    for launch in launches:
+        if (nodes := suspects(launch)) and nodes not in starts:
+            starts[nodes] = len(names)
+            names += [*nodes, *[""] * (-len(nodes) % 4)]  # Pointers are 16-byte aligned.
+    return starts, names
+
+
+def suspects(launch: Launch) -> tuple[str, ...]:
     """The node that each of a kernel's index-fault flags stands for."""
     count = launch.spec.fault_flags
     return launch.lookups[:count] + ("the kernel",) * (count - len(launch.lookups))

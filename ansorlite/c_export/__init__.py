@@ -1,0 +1,1 @@
+"""A model as C source, kernels and weights, which need neither Python nor torch."""

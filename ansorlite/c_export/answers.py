@@ -1,0 +1,158 @@
+"""Calls with their right answers, which an export's example program runs and compares.
+
+If no GPU has checked the kernels, the calls reach every one of them.
+"""
+
+from __future__ import annotations
+
+import math
+import struct
+from collections.abc import Iterator, Mapping, Sequence
+from typing import BinaryIO
+
+import numpy as np
+
+from ansorlite.errors import Error
+from ansorlite.ir.extents import Sizes, modest_size
+from ansorlite.ir.graph import Call, Program
+from ansorlite.ir.index import Symbol, evaluate, lone_atom
+from ansorlite.ir.size_rules import satisfy
+from ansorlite.measure.samples import network_inputs
+from ansorlite.measure.simulation import simulate
+from ansorlite.measure.tolerances import tolerance_of
+from ansorlite.plan.dispatch import room_guards
+from ansorlite.plan.plan import Plan
+from ansorlite.runtime.archive import Package
+from ansorlite.runtime.executables import Planned
+from ansorlite.runtime.tensors import Array, concrete
+
+_MOST_CALLS, _MOST_ELEMENTS = 256, 1 << 27
+_ADVICE = "save the model, load it on its GPU, and export it there"
+
+#: The sizes of calls that follow one another, from an empty state.
+Episode = Sequence[Sizes]
+
+
+class Episodes:
+    """Chooses the sizes of the stored calls."""
+
+    def __init__(self, package: Package) -> None:
+        plan = self._plan = package.plan
+        self._is_checked = package.checked_on is not None
+        self._guards = (*plan.size_rules.guards, *(guard for _, guard in room_guards(plan)))
+        #: The shape after a call of each state that has a growing dimension, by its symbol.
+        self._growing: dict[str, tuple[str, int]] = {}
+        #: The symbols that stay as the first call of an episode set them.
+        self._held: set[str] = set()
+        for pair in package.state:
+            shape = plan.buffers[plan.inputs[pair.input]].shape
+            for axis, (dim, symbol) in enumerate(
+                zip(pair.dims, map(lone_atom, shape), strict=True)
+            ):
+                if isinstance(symbol, Symbol) and dim.follows:
+                    self._held.add(symbol.name)
+                elif isinstance(symbol, Symbol):
+                    self._growing[symbol.name] = plan.outputs[pair.output], axis
+
+    def choose(self) -> tuple[list[Episode], set[str]]:
+        """The episodes, and the digests of the kernels that they or a GPU vouch for."""
+        plan, symbols = self._plan, self._plan.symbols
+        modest = {x.name: min(modest_size(x.low, x.high), max(x.low, 7)) for x in symbols}
+        if self._is_checked:
+            empty = [-x.index for x in symbols if x.name in self._growing]
+            first = satisfy([*self._guards, *empty], symbols, modest)
+            return [[first]] if first is not None else [], {x.spec.digest for x in plan.launches}
+        episodes: list[Episode] = []
+        reached, tried = set[str](), set[object]()
+        for launch in plan.launches:
+            if launch.spec.digest in reached or launch.bucket in tried:
+                continue
+            tried.add(launch.bucket)
+            inside = [x for s, value in launch.bucket for x in (value - s.low, s.high - value)]
+            if (sizes := satisfy([*self._guards, *inside], symbols, modest)) is not None:
+                episodes.append(episode := self._leading_to(sizes))
+                reached |= {x.spec.digest for s in episode for x in plan.launches if x.runs_at(s)}
+        ends = [plan.buffers[x].shape for x in (*plan.inputs.values(), *plan.outputs.values())]
+        calls = [sizes for episode in episodes for sizes in episode]
+        elements = sum(math.prod(concrete(shape, sizes)) for sizes in calls for shape in ends)
+        if len(calls) > _MOST_CALLS or elements > _MOST_ELEMENTS:
+            raise Error(
+                f"no GPU has checked its kernels, and their answers are too many: {_ADVICE}"
+            )
+        return episodes or [[modest]], reached
+
+    def _leading_to(self, last: Sizes) -> Episode:
+        """Calls that let the state grow to the sizes of the last one, by the largest steps."""
+        held, goal = dict.fromkeys(self._growing, 0), {name: last[name] for name in self._growing}
+        probes = self._plan.size_rules.probes(self._plan.symbols) if goal != held else []
+        episode: list[Sizes] = []
+        while held != goal:
+            kept = held | {name: last[name] for name in self._held}
+            steps = [
+                (after, sizes)
+                for sizes in ({**probe, **kept} for probe in (last, *probes))
+                if all(evaluate(guard, sizes) >= 0 for guard in self._guards)
+                and (after := self._after(sizes)) != held
+                and all(after[name] <= goal[name] for name in goal)
+            ]
+            if not steps or len(episode) > _MOST_CALLS:
+                if episode or all(evaluate(guard, {**last, **held}) >= 0 for guard in self._guards):
+                    return [*episode, {**last, **held}]
+                raise Error(f"no GPU has checked its kernels, nor can stored calls: {_ADVICE}")
+            held, sizes = max(steps, key=lambda step: sum(step[0].values()))
+            episode.append(sizes)
+        return [*episode, last]
+
+    def _after(self, sizes: Sizes) -> dict[str, int]:
+        shapes = {
+            y: concrete(self._plan.buffers[y].shape, sizes) for y, _ in self._growing.values()
+        }
+        return {
+            name: shapes[y][axis] if all(shapes[y]) else sizes[name]
+            for name, (y, axis) in self._growing.items()
+        }
+
+
+def write_answers(
+    file: BinaryIO, planned: Planned, package: Package, episodes: Sequence[Episode]
+) -> None:
+    """In the layout that `template/net_example.c` describes."""
+    tolerance = tolerance_of(launch.definition for launch in package.plan.launches)
+    file.write(struct.pack("<qd", sum(map(len, episodes)), tolerance))
+    read = {name for _, name in package.plan.size_rules.readings}
+    for episode in episodes:
+        for number, (inputs, outputs) in enumerate(_calls(planned, package, episode)):
+            file.write(struct.pack("<q", number == 0))
+            stored = [(x, int(x.item()) if name in read else 0) for name, x in inputs.items()]
+            for x, value in stored + [(y.astype(np.float64), 0) for y in outputs.values()]:
+                file.write(struct.pack(f"<{x.ndim + 2}q", *x.shape, value, x.nbytes) + x.tobytes())
+
+
+def _calls(
+    planned: Planned, package: Package, episode: Episode
+) -> Iterator[tuple[Mapping[str, Array], Mapping[str, Array]]]:
+    """Without a GPU the answers are the reference's, since the interpreter would take hours."""
+    plan, state = package.plan, dict[str, Array]()
+    for seed, sizes in enumerate(episode):
+        inputs = plan.size_rules.with_readings(network_inputs(plan.at(sizes), seed), sizes)
+        zeros = {pair.input: np.zeros_like(inputs.pop(pair.input)) for pair in package.state}
+        state = state or zeros
+        if planned.machine.has_gpu:
+            outputs = planned.run_once(inputs | state)
+        else:
+            outputs = simulate(
+                _program_of(plan), inputs | state, planned.machine.device.where
+            ).outputs
+        for pair in package.state:
+            if (present := outputs.pop(pair.output)).size:
+                state[pair.input] = present
+        yield inputs, outputs
+
+
+def _program_of(plan: Plan) -> Program:
+    calls = tuple(
+        Call(x.definition, x.inputs, x.outputs, bucket=x.bucket, lookups=x.lookups)
+        for x in plan.launches
+    )
+    parts = plan.inputs, plan.outputs, plan.buffers, plan.constants, calls
+    return Program(*parts, caches=plan.caches, size_rules=plan.size_rules)

@@ -1,0 +1,260 @@
+"""The export to C. Its answers must be onnxruntime's, and bit for bit those of the Python model."""
+
+import ctypes
+import shutil
+import subprocess
+from contextlib import closing, contextmanager
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import ansorlite as al
+from ansorlite.compiler.assembly import build_package
+from ansorlite.runtime.machine import machine_for
+from ansorlite.sketches.space import Space
+from support.building import model_from, plan_of, program_of
+from support.c_client import STRICT, Client, Failure, StandIn, build_driver, gcc
+from support.graphs import by_onnxruntime, ints, model_of, normal
+
+W, V = normal(64, 64) / 8, normal(64, 64, seed=1) / 8
+DECODER = model_of(
+    """key = MatMul(x, w); keys = Concat<axis=1>(cache, key); t = Transpose<perm=[0, 2, 1]>(keys)
+    s = MatMul(x, t); p = Softmax(s); a = MatMul(p, keys); y = Add(a, total)
+    sum = ReduceMean<axes=[0, 1], keepdims=0>(y); next_total = Add(total, sum)""",
+    {"x": ["batch", "new", 64], "cache": ["batch", "past", 64], "total": [64]},
+    "y, keys, next_total",
+    {"w": W},
+)
+TOWERS = model_of(
+    "a = MatMul(x, w); b = MatMul(a, v); c = Softmax(x); e = Softmax<axis=0>(c); y = MatMul(b, e)",
+    {"x": [64, 64]},
+    "y",
+    {"w": W, "v": V},
+)
+
+
+@pytest.fixture(scope="module")
+def driver(tmp_path_factory):
+    return build_driver(tmp_path_factory.mktemp("driver") / "driver.so")
+
+
+def compiled(file, device, **options):
+    return al.compile(file, device=device, target="h100" if device == "cpu" else None, **options)
+
+
+def decoder_on(device):
+    ranges = {"batch": (1, 2), "new": (1, 4), "past": (0, 6)}
+    return compiled(DECODER, device, shapes=ranges, state="auto")
+
+
+def scheduled(program, device, tracks=1, **knobs):
+    machine = machine_for(device, "h100" if device == "cpu" else None)
+    spaces = [Space(call.definition, machine.target, chained=True) for call in program.calls]
+    chosen = [x.candidate(x.candidate().schedule.changed(**knobs)) for x in spaces]
+    return model_from(
+        build_package(plan_of(program, machine.target, chosen, tracks), machine), machine
+    )
+
+
+def towers_on(device):
+    return scheduled(
+        program_of(TOWERS, precision="fp16"), device, 2, descriptors="all", overlap="early"
+    )
+
+
+@contextmanager
+def exported(model, folder, driver):
+    """The client, and on the CPU its driver."""
+    model.export(folder, name="m")
+    stand_in = None if model.executable.machine.has_gpu else StandIn(driver, model.contents())
+    with closing(Client(folder, "m", stand_in and driver)) as client:
+        yield client, stand_in
+    assert not (stand_in and stand_in.errors)
+
+
+def same_bits(client, model, feed):
+    got, wanted = client.run(feed), model.run(feed)
+    assert list(got) == list(wanted)
+    for name in wanted:
+        np.testing.assert_array_equal(got[name], wanted[name], strict=True)
+    return got
+
+
+def run_example(folder, stand_in, driver):
+    if stand_in is None:
+        gcc(*STRICT, folder / "m.c", folder / "m_example.c", "-o", folder / "example")
+        return subprocess.run([folder / "example", folder]).returncode
+    sources = folder / "m.c", folder / "m_example.c", f'-DM_DRIVER_LIBRARY="{driver}"'
+    gcc(*STRICT, "-shared", "-fPIC", *sources, "-o", folder / "example.so")
+    return ctypes.CDLL(str(folder / "example.so")).main(
+        2, (ctypes.c_char_p * 2)(b"", bytes(folder))
+    )
+
+
+def test_a_decoder_keeps_its_state_through_errors_and_resets(device, driver, tmp_path):
+    model = decoder_on(device)
+    with exported(model, tmp_path, driver) as (client, stand_in):
+        (x,) = client.inputs
+        assert [(d.name, d.low, d.high) for d in x.shape] == [
+            (b"batch", 1, 2),
+            (b"new", 1, 4),
+            (None, 64, 64),
+        ]
+        for batch in 2, 1:
+            state = {"cache": normal(batch, 0, 64), "total": np.zeros(64, np.float32)}
+            for step, count in enumerate([4, 1, 1, 2]):
+                feed = {"x": normal(batch, count, 64, seed=step) / 4}
+                y, state["cache"], state["total"] = by_onnxruntime(DECODER, feed | state).values()
+                np.testing.assert_allclose(same_bits(client, model, feed)["y"], y, 1e-4, 1e-5)
+                for shape, message in [
+                    ((batch, 5, 64), "2: new of 'x' is 5, outside its range of 1 to 4"),
+                    ((3 - batch, 1, 64), "reset the session"),
+                    ((batch, 1, 63), "dimension 2 of 'x' must be 64, not 63|is full"),
+                ]:
+                    with pytest.raises(Failure, match=message):
+                        client.run({"x": normal(*shape)})
+            with pytest.raises(Failure, match="the state 'cache' is full"):
+                client.run(feed)
+            client.reset(), model.reset()
+        assert run_example(tmp_path, stand_in, driver) == 0
+
+
+def test_graph_branches_and_descriptors_follow_tensors_that_move(device, driver, tmp_path):
+    model = towers_on(device)
+    plan = model.executable.package.plan
+    assert {slot.track for slot in plan.slots} == {0, 1}
+    with exported(model, tmp_path, driver) as (client, stand_in):
+        kept = []
+        for seed in range(3):
+            kept.append(client.prepare(feed := {"x": normal(64, 64, seed=seed)}))
+            got = same_bits(client, model, feed)["y"]
+            np.testing.assert_allclose(got, by_onnxruntime(TOWERS, feed)["y"], atol=1e-2)
+        if stand_in:
+            first = [(False, []), (True, [0]), (False, []), (True, [2]), (True, [3])]
+            first.append((False, [1, 4]))
+            assert [(overlaps, sorted(after)) for overlaps, after in stand_in.edges[:6]] == first
+        inputs, outputs, _ = kept[0]
+        for field, value, message in [
+            ("data", inputs[0].data, "'y' overlaps 'x'"),
+            ("data", outputs[0].data + 8, "a multiple of 16"),
+            ("data", None, "a multiple of 16"),
+            ("bytes", 100, "needs 16384 bytes, but has 100"),
+        ]:
+            bad = type(outputs).from_buffer_copy(outputs)
+            setattr(bad[0], field, value)
+            with pytest.raises(Failure, match=f"1: .*{message}"):
+                client.call("run", client.session, inputs, bad, None)
+
+
+def test_every_bucket_is_recorded_once_and_has_stored_answers(device, driver, tmp_path):
+    file = model_of("a = MatMul(x, w); y = MatMul(a, v)", {"x": ["n", 64]}, "y", {"w": W, "v": V})
+    model = scheduled(
+        program_of(file, shapes={"n": (1, 700)}, precision="fp16"), device, descriptors="all"
+    )
+    buckets = {x.bucket for x in model.executable.package.plan.launches}
+    with exported(model, tmp_path, driver) as (client, stand_in):
+        before = stand_in and stand_in.counter("recordings").value
+        for rows in 700, 3, 300, 1, 600, 257:
+            got = same_bits(client, model, {"x": (x := normal(rows, 64))})["y"]
+            np.testing.assert_allclose(got, x @ W @ V, atol=2e-2)
+        assert not stand_in or stand_in.counter("recordings").value - before == 3
+        assert run_example(tmp_path, stand_in, driver) == 0
+        assert not stand_in or stand_in.counter("recordings").value - before == 3 + len(buckets)
+
+
+def test_names_stay_text_and_a_bad_index_is_reported(device, driver, tmp_path):
+    file = model_of("y = Gather(w, i)", {"i": ints(0, 1)}, "y", {"w": W})
+    name = 'i"; */ ??/ %n\\\n#error net_ é'
+    file.graph.input[0].name = file.graph.node[0].input[1] = file.graph.node[0].name = name
+    with exported(compiled(file, device), tmp_path, driver) as (client, _):
+        with pytest.raises(Failure, match=r"(?s)3: .*%n.*outside its table"):
+            client.run({name: ints(0, 64)})
+        np.testing.assert_array_equal(client.run({name: ints(5, -1)})["y"], W[[5, -1]])
+
+
+@pytest.fixture(scope="module")
+def folders(tmp_path_factory):
+    root = tmp_path_factory.mktemp("exports")
+    decoder_on("cpu").export(root / "decoder")
+    towers_on("cpu").export(root / "towers")
+    return root / "decoder", root / "towers"
+
+
+def test_no_failure_of_the_driver_leaks_under_the_sanitizers(folders, tmp_path):
+    checks = "-fsanitize=address,undefined", "-fno-sanitize-recover=all"
+    library = build_driver(tmp_path / "driver.so", *checks)
+    options = [
+        x
+        for f in folders
+        for x in (f / f"{f.name}.c", "-I", f, f'-D{f.name.upper()}_DRIVER_LIBRARY="{library}"')
+    ]
+    gcc(*checks, *options, Path(__file__).with_name("failures.c"), library, "-o", tmp_path / "run")
+    subprocess.run([tmp_path / "run", *folders], check=True)
+
+
+def test_cmake_builds_it_and_the_example_finds_wrong_answers(folders, driver, tmp_path):
+    flags = f'-DCMAKE_C_FLAGS={" ".join(STRICT)} -DTOWERS_DRIVER_LIBRARY=\\"{driver}\\"'
+    subprocess.run(["cmake", "-S", folders[1], "-B", tmp_path, flags], check=True)
+    subprocess.run(["cmake", "--build", tmp_path], check=True)
+    done = subprocess.run([tmp_path / "towers_example", folders[1]], capture_output=True, text=True)
+    assert (done.returncode, done.stderr) == (
+        1,
+        "'y' differs from the stored answer\n",
+    )  # No kernel ran.
+    gcc("-xc++", "-Wall", "-Werror", "-fsyntax-only", folders[1] / "towers.h")
+
+
+def test_the_wrong_gpu_and_the_wrong_files_are_refused(folders, driver, tmp_path):
+    folder = Path(shutil.copytree(folders[1], tmp_path / "copy"))
+    architecture = ctypes.c_int.in_dll(ctypes.CDLL(str(driver)), "architecture")
+    architecture.value = 86
+    try:
+        with pytest.raises(Failure, match=r"5: the kernels are for sm_90 .* is sm_86"):
+            Client(folder, "towers", driver)
+    finally:
+        architecture.value = 90
+    with pytest.raises(Failure, match="5: there is no GPU 1"):
+        Client(folder, "towers", driver, 1)
+    for path in folder / "towers.weights", folder / "towers.kernels":
+        good, other = path.read_bytes(), (folders[0] / f"decoder{path.suffix}").read_bytes()
+        for content in (
+            good[:-1],
+            good + b"\0",
+            good[:99] + bytes([good[99] ^ 4]) + good[100:],
+            other,
+        ):
+            path.write_bytes(content)
+            with pytest.raises(
+                Failure, match=f"4: .*{path.name} is damaged, or belongs to another"
+            ):
+                Client(folder, "towers", driver)
+        path.unlink()
+        with pytest.raises(Failure, match="4: cannot open"):
+            Client(folder, "towers", driver)
+        path.write_bytes(good)
+
+
+@pytest.mark.filterwarnings("ignore:onnxruntime runs")
+def test_what_cannot_be_exported_is_refused_by_name_and_nothing_is_lost(tmp_path):
+    plain = model_of("y = Neg(x)", {"x": [2, 2]})
+    for model, message in [
+        (
+            compiled(model_of("y = Det(x)", {"x": [2, 2]}), "cpu", fallback="onnxruntime"),
+            "onnxruntime",
+        ),
+        (al.compile(plain, device="cpu"), "no machine code"),
+    ]:
+        with pytest.raises(al.Error, match=message):
+            model.export(tmp_path / "out")
+    model = compiled(plain, "cpu")
+    with pytest.raises(al.Error, match="a C identifier"):
+        model.export(tmp_path / "out", name="a b")
+    assert not list(tmp_path.iterdir())
+    (tmp_path / "CMakeLists.txt").write_text("mine")
+    with pytest.raises(al.Error, match=r"CMakeLists\.txt is not from an earlier export"):
+        model.export(tmp_path)
+    assert [path.read_text() for path in tmp_path.iterdir()] == ["mine"]
+    for _ in range(2):
+        model.export(tmp_path / "2 fast")
+    assert (tmp_path / "2 fast" / "model.h").exists()
