@@ -59,7 +59,8 @@ class InferenceSession:
         else:
             from ansorlite.api import compile
 
-            self.model = compile(path_or_bytes, **{"fallback": "onnxruntime"} | options)
+            options.setdefault("fallback", "onnxruntime")
+            self.model = compile(path_or_bytes, **options)
 
     def run(
         self,

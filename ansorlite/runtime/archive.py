@@ -10,9 +10,6 @@ from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-import safetensors.numpy
-
 from ansorlite.errors import Error
 from ansorlite.ir import dtypes, serial
 from ansorlite.ir.definition import Definition
@@ -30,6 +27,7 @@ from ansorlite.runtime.files import replacing
 from ansorlite.runtime.foreign import Foreign, Part
 from ansorlite.runtime.state import StatePair, pair_from_json
 from ansorlite.runtime.tensors import concrete
+from ansorlite.runtime.weight_file import read_weights, write_weights
 
 FORMAT = 1
 #: Rises when earlier kernels turn out to be unsafe. On a GPU, older ones are then printed anew.
@@ -119,9 +117,8 @@ def _write(
     if isinstance(stored, Foreign):
         archive.writestr(folder + _FOREIGN, stored.file)
         return {name: getattr(stored, name) for name in _FOREIGN_FIELDS}
-    constants = stored.plan.constants
-    weights = {name: value.reshape(-1).view(np.uint8) for name, value in constants.items()}
-    archive.writestr(folder + _WEIGHTS, safetensors.numpy.save(weights))
+    with archive.open(folder + _WEIGHTS, "w", force_zip64=True) as file:
+        write_weights(file, stored.plan.constants)
     for digest, binary in stored.binaries.items():
         archive.writestr(f"{folder}{digest}.cubin", binary.cubin, zipfile.ZIP_DEFLATED)
     return _manifest(stored)
@@ -208,9 +205,11 @@ def _package(manifest: dict[str, Any], archive: zipfile.ZipFile, folder: str) ->
         n: Buffer(shape, dtypes.check_dtype(types[n]))
         for n, shape in zip(types, shapes, strict=True)
     }
+    with archive.open(entry := archive.getinfo(folder + _WEIGHTS)) as file:
+        weights = read_weights(file, entry.file_size)
     constants = {
         name: raw.view(dtypes.to_numpy(types[name])).reshape(concrete(buffers[name].shape, {}))
-        for name, raw in safetensors.numpy.load(archive.read(folder + _WEIGHTS)).items()
+        for name, raw in weights.items()
     }
     definitions = {key: Definition.from_json(d) for key, d in manifest["definitions"].items()}
     specs = {digest: _spec_from_json(spec) for digest, spec in manifest["kernels"].items()}

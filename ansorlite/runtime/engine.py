@@ -163,7 +163,8 @@ class Engine:
         out: Mapping[str, torch.Tensor],
     ) -> dict[str, torch.Tensor]:
         """`given` are the inputs as they came, since reading one on the host costs no wait."""
-        workspace, state, before = self._workspace, self.state, ()
+        workspace, state = self._workspace, self.state
+        before: Shapes = ()
         with workspace.lock:
             if self._checks_indices:
                 try:

@@ -310,7 +310,8 @@ class _Graph:
         variables = [x for launch in launches if not launch.is_empty for x in launch.variables]
         self._frame = variables[0].frame if variables else Frame()
         self._positions = sorted({variable.position for variable in variables})
-        self._key_of = itemgetter(*self._positions or [slice(0)])
+        self._key_of: Callable[[Any], Any]
+        self._key_of = itemgetter(*self._positions) if variables else itemgetter(slice(0))
         self._graph: Any = None
         #: Each with the frame's numbers as its nodes have them, oldest first.
         self._copies: dict[Any, tuple[Any, tuple[int, ...]]] = {}

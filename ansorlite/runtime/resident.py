@@ -88,7 +88,7 @@ class ResidentState:
 
     def stand_ins(self, shapes: Shapes, inputs: Mapping[str, Any]) -> dict[str, torch.Tensor]:
         """Tensors that have only the state's shapes, which are checked against the caller's."""
-        found = {}
+        found: dict[str, torch.Tensor] = {}
         for group, shape in zip(self.groups, shapes, strict=True):
             group.pairs[0].check_room(value := torch.empty(shape, device="meta"), inputs)
             found |= {pair.input: value for pair in group.pairs}
