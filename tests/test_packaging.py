@@ -39,6 +39,8 @@ def wheel(checkout):
     tops = {name.split("/")[0] for name in zipfile.ZipFile(path).namelist()}
     assert {top for top in tops if not top.endswith(".dist-info")} == {"ansorlite"}
     assert not any("measurements" in name for name in zipfile.ZipFile(path).namelist())
+    templates = {str(x.relative_to(checkout)) for x in checkout.glob("ansorlite/*/template/*")}
+    assert templates and templates <= set(zipfile.ZipFile(path).namelist())
     return path
 
 

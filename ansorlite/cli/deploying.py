@@ -8,7 +8,7 @@ import typer
 
 import ansorlite as al
 from ansorlite.cli import display
-from ansorlite.cli.arguments import Json
+from ansorlite.cli.arguments import Device, Json
 
 SavedModel = Annotated[Path, typer.Argument(help="A saved model.")]
 
@@ -41,3 +41,20 @@ def info(model: SavedModel, as_json: Json = False) -> None:
         lines += f"kernels: {kernels}", f"weights: {size:,} bytes"
         lines += f"built for: {', '.join(targets)}", f"checked on: {', '.join(checked_on)}"
     display.show_result(result, "\n".join(lines), as_json)
+
+
+@app.command(short_help="Write a saved model as C source, kernels and weights.")
+def export(
+    model: SavedModel,
+    output: Annotated[Path, typer.Option("--output", "-o", help="The folder to write.")],
+    name: Annotated[str | None, typer.Option(help="The prefix of its C names and files.")] = None,
+    device: Device = None,
+    as_json: Json = False,
+) -> None:
+    """Write a saved model as C source, kernels and weights, which need only the NVIDIA driver.
+
+    For example: ansorlite export net.ansor -o net
+    """
+    with display.results_only():
+        al.load(model, device=device).export(output, name=name)
+    display.show_result({"saved": str(output)}, f"Saved {output}", as_json)

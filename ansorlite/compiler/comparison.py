@@ -4,17 +4,20 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import suppress
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 
+import numpy as np
 import torch
 
 from ansorlite.compiler import discrepancies
-from ansorlite.compiler.importing import Imported, simulate_samples
+from ansorlite.compiler.importing import Fused, Imported, simulate_samples
 from ansorlite.compiler.widening import simulation_of
 from ansorlite.cost_model.features import features
 from ansorlite.errors import Error, WrongAnswer
 from ansorlite.frontend.importer import wanted_outputs
+from ansorlite.frontend.state_pairs import find_pairs
 from ansorlite.ir import dtypes
 from ansorlite.ir.definition import Definition
 from ansorlite.ir.graph import Program
@@ -123,7 +126,8 @@ class Comparison:
     ) -> Agreement:
         """`got` is what these tasks gave on the samples."""
         reference, limit = self._reference.result(), tolerance_of(definitions)
-        if (error := relative_error(got, reference.outputs)) <= limit:
+        got = self._without_dead_rows(got, reference.outputs)
+        if (error := relative_error(got, reference.outputs, self._state_outputs)) <= limit:
             return Agreement(error, reference.name, reference.note)
         differs = (
             f"the network differs from {reference.name} by {error:.2g} "
@@ -137,6 +141,32 @@ class Comparison:
         if is_narrow and not discrepancies.holds_precision(self._imported, self._where, limit):
             raise WrongAnswer(f"{differs}, as rounding builds up; {self._advice()}")
         return Agreement(error, reference.name, _MAGNIFIED)
+
+    @cached_property
+    def _state_outputs(self) -> set[str]:
+        """The outputs that are the next call's inputs, whether a session or the caller keeps them."""
+        network = self._imported.network
+        if network.state:
+            return {pair.output for pair in network.state}
+        with suppress(Error):
+            outputs = wanted_outputs(network.model, network.outputs)
+            return set(find_pairs(network.model, network.ports, outputs, "auto"))
+        return set()
+
+    def _without_dead_rows(
+        self, got: Mapping[str, Array], wanted: Mapping[str, Array]
+    ) -> Mapping[str, Array]:
+        """onnxruntime clears a cache past its live length; an update in place leaves that alone."""
+        if not isinstance(self._imported, Fused):
+            return got
+        program, cleared = self._imported.program, dict(got)
+        in_place = {cache.output for cache in program.caches.values()}
+        for name, y in got.items():
+            if program.outputs[name] in in_place and y.ndim > 1 and y.shape == wanted[name].shape:
+                cleared[name] = np.where(
+                    (wanted[name] != 0).any(-1, keepdims=True), y, wanted[name]
+                )
+        return cleared
 
     def _check_meaning(self, reference: _Reference) -> None:
         network, wanted = self._imported.network, reference.outputs

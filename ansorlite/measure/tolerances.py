@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping
 
 import numpy as np
 
@@ -25,9 +25,20 @@ def tolerance_of(definitions: Iterable[Definition]) -> float:
     return max(TOLERANCES.get(kind, 0.0) for kind in kinds)
 
 
-def relative_error(got: Mapping[str, Array], expected: Mapping[str, Array]) -> float:
-    """The largest relative L2 error of any output."""
-    return max((errors(got[name], wanted)[0] for name, wanted in expected.items()), default=0.0)
+def relative_error(
+    got: Mapping[str, Array], expected: Mapping[str, Array], state: Container[str] = ()
+) -> float:
+    """The largest relative L2 error of any output.
+
+    The floats in `state` count as one output, with each scaled to the same norm. They are inner
+    values of the network, and one layer's may be ill-conditioned without harm to the results.
+    """
+    each = {name: errors(got[name], wanted)[0] for name, wanted in expected.items()}
+    inner = [
+        x for x, y in expected.items() if x in state and y.size and y.dtype.name in dtypes.FLOATS
+    ]
+    whole = math.hypot(*map(each.pop, inner)) / math.sqrt(len(inner) or 1)
+    return max([whole, *each.values()])
 
 
 def errors(got: Array, wanted: Array) -> tuple[float, float]:

@@ -52,3 +52,10 @@ def test_a_missing_library_is_named_with_its_remedy(capsys, monkeypatch):
     assert 'needs xgboost; install any variant of it, or ansorlite with its extra "tuning"' in (
         capsys.readouterr().err
     )
+
+
+def test_export_writes_what_the_method_does(saved, tmp_path):
+    said = ansorlite("export", saved, "-o", tmp_path / "a", "--name", "mine", "--device", "cpu")
+    al.load(saved, device="cpu").export(tmp_path / "b", name="mine")
+    a, b = ({x.name: x.read_bytes() for x in (tmp_path / n).iterdir() if x.is_file()} for n in "ab")
+    assert said == f"Saved {tmp_path / 'a'}\n" and "mine.h" in a and a == b
