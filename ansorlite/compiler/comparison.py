@@ -144,7 +144,7 @@ class Comparison:
 
     @cached_property
     def _state_outputs(self) -> set[str]:
-        """The outputs that are the next call's inputs, whether a session or the caller keeps them."""
+        """The outputs that are the next call's inputs, whoever keeps them meanwhile."""
         network = self._imported.network
         if network.state:
             return {pair.output for pair in network.state}
@@ -163,9 +163,8 @@ class Comparison:
         in_place = {cache.output for cache in program.caches.values()}
         for name, y in got.items():
             if program.outputs[name] in in_place and y.ndim > 1 and y.shape == wanted[name].shape:
-                cleared[name] = np.where(
-                    (wanted[name] != 0).any(-1, keepdims=True), y, wanted[name]
-                )
+                is_live = (wanted[name] != 0).any(-1, keepdims=True)
+                cleared[name] = np.where(is_live, y, wanted[name])
         return cleared
 
     def _check_meaning(self, reference: _Reference) -> None:
