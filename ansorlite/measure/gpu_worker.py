@@ -35,7 +35,8 @@ class GpuWorker:
 
     def __init__(self, wanted: str | None) -> None:
         """`wanted` is the name of the only model of GPU that it may work on."""
-        self._wanted, self._weights_key = wanted, ""
+        self._wanted = wanted
+        self._weights_key: str | None = None
         self._benches: OrderedDict[Definition, Bench] = OrderedDict()
 
     def start(self) -> Target:
@@ -78,17 +79,16 @@ class GpuWorker:
         self,
         plan: Plan,
         inputs: Mapping[str, Array],
-        weights_key: str = "",
-        constants: Mapping[str, Array] | None = None,
+        weights_key: str,
+        constants: Mapping[str, Array],
     ) -> None:
-        """The weights stay on the GPU for as long as `weights_key` is the same.
+        """The weights, `constants`, stay on the GPU for as long as `weights_key` is the same.
 
         A cache that `inputs` lacks is filled with random values.
         """
         where = self._device.where
-        if not weights_key or weights_key != self._weights_key:
-            self._weights = Weights(plan.constants if constants is None else constants, where)
-            self._weights_key = weights_key
+        if weights_key != self._weights_key:
+            self._weights, self._weights_key = Weights(constants, where), weights_key
         self._memory = Memory(self._weights, Workspace(self._device))
         self._bound: dict[object, Work] = {}
         tensors = self._memory.fixed

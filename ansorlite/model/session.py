@@ -49,8 +49,8 @@ class Session:
     ) -> dict[str, Any]:
         """The outputs by name. Those named in `out` are written into the arrays given there."""
         try:
-            engine = self._direct if out is None else None
-            if engine is not None and (results := engine.run_direct(inputs)) is not None:
+            engine = self._direct
+            if engine is not None and (results := engine.run_direct(inputs, out)) is not None:
                 return results
             with self._state.step() if self._has_state else nullcontext():
                 return self._convert_and_run(inputs, {} if out is None else out)

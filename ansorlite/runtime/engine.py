@@ -28,7 +28,7 @@ from ansorlite.runtime.resident import ResidentState, Shapes
 from ansorlite.runtime.size_code import SizeCode, Values
 from ansorlite.runtime.sizes import sizes_for
 from ansorlite.runtime.state import NOT_CAPTURED, SPOILED, StatePair
-from ansorlite.runtime.tensors import is_ready, ready, torch_type
+from ansorlite.runtime.tensors import is_plain, is_ready, ready, torch_type
 from ansorlite.runtime.weights import Weights
 
 _GRAPHS_KEPT = 256
@@ -88,6 +88,7 @@ class Engine:
             (name, kind, torch.empty(0, dtype=kind, device=self._where).new_empty_strided)
             for name, kind in zip(outputs, kinds, strict=True)
         ]
+        self._types = {name: kind for name, kind, _ in self._outputs}
         shapes = (plan.buffers[buffer].shape for buffer in outputs.values())
         self._layouts = [(shape, strides(shape)) for shape in shapes]
         #: The holder of each cache that the caller passes, by the names of its two ends.
@@ -108,8 +109,10 @@ class Engine:
         self._by_launches: dict[tuple[int, ...], _Graph] = {}
         self._table: Table | None = None
 
-    def run_direct(self, inputs: Any) -> dict[str, torch.Tensor] | None:
-        """Like `run`; None unless these are the inputs, as tensors that kernels can use as is."""
+    def run_direct(self, inputs: Any, out: Any) -> dict[str, torch.Tensor] | None:
+        """Like `run`; None unless it is given tensors that kernels can use as they lie."""
+        if out is not None and not self._are_targets(out):
+            return None
         if type(inputs) is not dict or len(inputs) != len(self._inputs) or not self._can_be_direct:
             return None
         where, shapes, addresses = self._where, [], []
@@ -129,7 +132,15 @@ class Engine:
             else:
                 return None
             shapes.append(x.shape)
-        return self._run(inputs, inputs, shapes, addresses, _NOTHING)
+        if not out:
+            return self._run(inputs, inputs, shapes, addresses, _NOTHING)
+        return _delivered(self._run(inputs, inputs, shapes, addresses, out), out)
+
+    def _are_targets(self, out: Any) -> bool:
+        return type(out) is dict and all(
+            name in self._types and is_plain(y, self._types[name]) and is_ready(y, self._where)
+            for name, y in out.items()
+        )
 
     def run(
         self, inputs: Mapping[str, torch.Tensor], out: Mapping[str, torch.Tensor]
@@ -142,13 +153,8 @@ class Engine:
             for name, _, flag_type in self._inputs
         }
         shapes = [x.shape for x in usable.values()]
-        results = self._run(inputs, usable, shapes, [x.data_ptr() for x in usable.values()], out)
-        for name in out:
-            if results[name] is out[name]:
-                torch.autograd.graph.increment_version(out[name])
-            else:
-                results[name] = out[name].copy_(results[name])
-        return results
+        addresses = [x.data_ptr() for x in usable.values()]
+        return _delivered(self._run(inputs, usable, shapes, addresses, out), out)
 
     def replay(self) -> Work:
         """The launches of the last run again, on the GPU. Its tensors must still be alive."""
@@ -188,16 +194,23 @@ class Engine:
             graph = self._by_class.get(self._classify(*sizes)) or self._graph_at(sizes)
             numbers, layouts, after = graph.work_out(*sizes)
             results: dict[str, torch.Tensor] = {}
+            lengths = [usable[name].nbytes for name, _, _ in self._inputs] if out else []
             for (name, dtype, allocate), (shape, steps) in zip(self._outputs, layouts):  # noqa: B905
-                if name in out and self._can_write(name, out[name], shape, dtype, usable, results):
-                    y = results[name] = out[name]
+                if out:
+                    if (y := out.get(name)) is not None:
+                        check_target(name, y, shape, dtype)
+                    if y is None or not self._can_write(y, addresses, lengths):
+                        y = allocate(shape, steps)
+                    lengths.append(y.nbytes)
                 else:
-                    y = results[name] = allocate(shape, steps)
+                    y = allocate(shape, steps)
+                results[name] = y
                 addresses.append(y.data_ptr())
             if self._has_state:
                 if state.shapes is None:
                     state.start(before)
                 addresses += state.addresses(after)
+                state.sizes = sizes
             frame, self._last = graph.frame, graph
             frame.numbers = (*addresses, *numbers)
             if self._needs_tensors or self._copied_in:
@@ -225,8 +238,12 @@ class Engine:
             graph.run()
         finally:
             frame.tensors = ()
-        if self._is_on_host:
-            self.faults.check()
+        try:
+            if self._is_on_host:
+                self.faults.check()
+        except IndexFault:
+            self.state.spoil_if_overwritten()
+            raise
         for name, buffer in self._copied_out.items():
             results[name].copy_(corner(holder(buffer), results[name].shape))
 
@@ -246,20 +263,13 @@ class Engine:
                 )
         return tuple(sizes[symbol.name] for symbol in plan.symbols)
 
-    def _can_write(
-        self,
-        name: str,
-        target: torch.Tensor,
-        shape: Sequence[int],
-        dtype: torch.dtype,
-        *others: Mapping[str, Any],
-    ) -> bool:
+    def _can_write(self, target: torch.Tensor, starts: list[int], lengths: list[int]) -> bool:
         """Whether kernels can use the caller's array, which must not overlap what else they use."""
-        check_target(name, target, shape, dtype)
-        start, size = target.data_ptr(), target.nbytes
-        return is_ready(target, self._where) and not any(
-            -x.nbytes < x.data_ptr() - start < size for each in others for x in each.values()
-        )
+        start, length = target.data_ptr(), target.nbytes
+        for other, other_length in zip(starts, lengths, strict=True):
+            if -other_length < other - start < length:
+                return False
+        return is_ready(target, self._where)
 
     def _graph_at(self, sizes: Values) -> _Graph:
         value_of = cache(partial(evaluate, sizes=self._named(sizes)))
@@ -299,6 +309,18 @@ class Engine:
         after = [group.after for group in self.state.groups]
         work_out = self._code.evaluator(list(frame.formulas), self._layouts, after)
         return _Graph(frame, work_out, self._device.record(bound, slots, frame))
+
+
+def _delivered(
+    results: dict[str, torch.Tensor], out: Mapping[str, torch.Tensor]
+) -> dict[str, torch.Tensor]:
+    """Copies the results that could not be written where they were wanted."""
+    for name, target in out.items():
+        if results[name] is not target:
+            results[name] = target.copy_(results[name])
+    if out:
+        torch.autograd.graph.increment_version(list(out.values()))
+    return results
 
 
 def _element(array: Any) -> int:

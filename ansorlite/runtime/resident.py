@@ -15,11 +15,12 @@ from typing import Any
 import torch
 
 from ansorlite.errors import Error
-from ansorlite.ir.index import Shape, highest, product
+from ansorlite.ir.index import Shape, Symbol, highest, lone_atom, product
 from ansorlite.plan.plan import Plan
+from ansorlite.runtime.index_faults import IndexFault
 from ansorlite.runtime.memory import Memory, corner
 from ansorlite.runtime.state import SPOILED, StatePair, checked_values
-from ansorlite.runtime.tensors import torch_type
+from ansorlite.runtime.tensors import concrete, torch_type
 
 Shapes = tuple[tuple[int, ...], ...]
 
@@ -82,6 +83,8 @@ class ResidentState:
         self.shapes: Shapes | None = None
         #: Whether the call that left it was not waited for, and whether it then proved bad.
         self.is_unconfirmed = self.is_spoiled = False
+        #: The symbols' values at the last launch.
+        self.sizes: tuple[int, ...] = ()
 
     def starting_shapes(self, inputs: Mapping[str, Any]) -> Shapes:
         return tuple(group.pairs[0].starting_shape(inputs) for group in self.groups)
@@ -131,15 +134,30 @@ class ResidentState:
         """Around a call that can still fail once its kernels have run."""
         with self._workspace.lock:
             shapes, lives = self.shapes, [group.live for group in self.groups]
+            was_unconfirmed = self.is_unconfirmed
             try:
                 yield
-            except BaseException:
+            except BaseException as error:
+                self.is_spoiled |= was_unconfirmed and isinstance(error, IndexFault)
                 if self.shapes is not shapes:
-                    self.shapes, self.is_unconfirmed = shapes, False
+                    self.shapes, self.is_unconfirmed = shapes, was_unconfirmed
+                    self.spoil_if_overwritten()
                     for group, live in zip(self.groups, lives, strict=True):
                         if group.spare is live:
                             group.live, group.spare = live, group.live
                 raise
+
+    def spoil_if_overwritten(self) -> None:
+        """After a launch that failed: a branch may have filled a cache anew, not added to it."""
+        if self.shapes is None or not self._plan.size_rules.readings:
+            return
+        sizes = {x.name: size for x, size in zip(self._plan.symbols, self.sizes, strict=True)}
+        for group, before in zip(self.groups, self.shapes, strict=True):
+            dims = zip(group.pairs[0].dims, map(lone_atom, group.before), strict=True)
+            own = [x.name for dim, x in dims if isinstance(x, Symbol) and not dim.follows]
+            after = concrete(group.after, sizes)
+            extends = after != concrete(group.after, sizes | {x: sizes[x] - 1 for x in own})
+            self.is_spoiled |= bool(group.holders) and all(before) and all(after) and not extends
 
     def reset(self) -> None:
         with self._workspace.lock:

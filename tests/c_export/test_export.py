@@ -163,6 +163,20 @@ def test_every_bucket_is_recorded_once_and_has_stored_answers(device, driver, tm
         assert not stand_in or stand_in.counter("recordings").value - before == 3 + len(buckets)
 
 
+def test_an_input_picks_the_branch(device, driver, tmp_path):
+    body = """y = If(flag) <then_branch = a () => (float[n, 64] t) { t = MatMul(x, w) },
+        else_branch = b () => (float[m, 64] e) { e = Concat<axis=0>(x, x) }>"""
+    file = model_of(body, {"x": ["n", 64], "flag": np.array([True])}, "y", {"w": W})
+    model = compiled(file, device, shapes={"n": (1, 8)})
+    with exported(model, tmp_path, driver) as (client, stand_in):
+        assert [info.needs_value for info in client.inputs] == [0, 1]
+        for rows, flag in (3, True), (8, False), (1, False), (8, True):
+            feed = {"x": normal(rows, 64), "flag": np.array([flag])}
+            got, wanted = same_bits(client, model, feed), by_onnxruntime(file, feed)
+            np.testing.assert_allclose(got["y"], wanted["y"], 1e-4, 1e-5, strict=True)
+        assert run_example(tmp_path, stand_in, driver) == 0
+
+
 def test_names_stay_text_and_a_bad_index_is_reported(device, driver, tmp_path):
     file = model_of("y = Gather(w, i)", {"i": ints(0, 1)}, "y", {"w": W})
     name = 'i"; */ ??/ %n\\\n#error net_ é'
