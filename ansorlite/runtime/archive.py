@@ -29,7 +29,7 @@ from ansorlite.runtime.state import StatePair, pair_from_json
 from ansorlite.runtime.tensors import concrete
 from ansorlite.runtime.weight_file import read_weights, write_weights
 
-FORMAT = 1
+FORMAT = 2
 #: Rises when earlier kernels turn out to be unsafe. On a GPU, older ones are then printed anew.
 KERNEL_REVISION = 1
 _MANIFEST, _WEIGHTS = "manifest.json", "weights.safetensors"

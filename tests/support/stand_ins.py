@@ -37,8 +37,8 @@ class PretendGpuWorker:
     def prepare(self, definition):
         pass
 
-    def load_network(self, plan, inputs):
-        self.outputs, self.constants, self.inputs = plan.outputs, plan.constants, inputs
+    def load_network(self, plan, inputs, weights_key, constants):
+        self.outputs, self.constants, self.inputs = plan.outputs, constants, inputs
 
     def measure(self, definition, spec, binary, cold, thorough):
         assert self.card.name == self.wanted
