@@ -54,7 +54,7 @@ def sketches_for(nest: Nest) -> tuple[str, ...]:
     if not nest.outermost:
         return ("map",)
     if streamed := streamed_form(nest.outermost, nest.axes):
-        return ("stream",) if streamed.queries else ("stream", "reduce")
+        return ("stream",) if streamed.queries or nest.definition.symbols else ("stream", "reduce")
     if product := main_product(nest.outermost, nest.axes):
         total, rows, columns = product
         skinny = min(span(rows), span(columns), span(total.axes)) <= _SKINNY

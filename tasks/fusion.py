@@ -20,6 +20,7 @@ from ansorlite.ir.structure import (
     outermost_reductions,
     softmax_average,
     span,
+    weights_of,
 )
 from ansorlite.ir.tensor import Tensor
 from ansorlite.tasks.powers import Powers
@@ -168,7 +169,7 @@ def _join_reduction(stage: Tensor, reads: list[_Read], alone: bool) -> bool:
     if group.rows is not None or not _once_each(stage, reads):
         return False
     totals = [total for read in reads for total in outermost_reductions(stage.at(read.indices))]
-    anchors = group.anchors + [None if alone else contraction(total) for total in totals]
+    anchors = group.anchors + [None if alone else _roles(total) for total in totals]
     first = anchors[0] if anchors else None
     if len(anchors) > 1 and not (
         len(anchors) <= MAX_PRODUCTS and all(a and first and a.matches(first) for a in anchors)
@@ -177,6 +178,15 @@ def _join_reduction(stage: Tensor, reads: list[_Read], alone: bool) -> bool:
         return False
     group.anchors = anchors
     return True
+
+
+def _roles(total: Reduce) -> Roles | None:
+    """A product of one row has only columns."""
+    is_one_row = any(load.free >= total.free for load in weights_of(total))
+    alike = (load for load in loads_in(total) if not load.tensor.constant)
+    if is_one_row and all(load.free.isdisjoint(total.free) for load in alike):
+        return Roles(frozenset(), total.free)
+    return contraction(total)
 
 
 def _join_map(stage: Tensor, reads: list[_Read], is_epilogue: bool, is_cheap: bool) -> bool:

@@ -7,14 +7,16 @@ from functools import lru_cache
 
 from ansorlite.ir.definition import Definition
 from ansorlite.ir.graph import Call
+from ansorlite.ir.index import highest
 from ansorlite.tasks.composing import side_by_side
 from ansorlite.tasks.products import plain_operand
 
 _MOST_MEMBERS = 8  # Each adds its own code to the kernel.
+_SMALL = 1 << 12  # Elements, for which the launch takes all the time.
 
 
 def merge_siblings(calls: Sequence[Call]) -> list[Call]:
-    """Products of one operand merge, and so do the small kernels around a cache's update.
+    """Products of one operand merge. So do small kernels that read the same tensors.
 
     A call joins an earlier one, if all that it reads has been written by then.
     """
@@ -39,7 +41,8 @@ def _family(call: Call, written_by: Mapping[str, int]) -> Hashable:
         return None
     if (slot := plain_operand(definition)) is not None:
         return definition.precision, call.inputs[slot]
-    if (not definition.symbols and not definition.scatters) or _has_products(definition):
+    is_large = not definition.symbols and highest(definition.outputs[0].size) > _SMALL
+    if (is_large and not definition.scatters) or _has_products(definition):
         return None
     read = (name for name, x in zip(call.inputs, definition.inputs, strict=True) if not x.constant)
     return definition.precision, frozenset(written_by.get(name, name) for name in read)
