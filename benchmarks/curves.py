@@ -129,7 +129,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
             raise SystemExit(f"{folder} has too few tasks that two kinds of search have finished")
     else:
         name, panels, log = "schedulers", {}, Log(MEASUREMENTS)
-        for workload in networks.WORKLOADS:
+        for workload in networks.BUILT_IN:
             file, inputs = networks.export(workload)
             tasks = al.extract_tasks(file, inputs=inputs, precision="fp16")
             panels[f"{workload}, replayed"] = of_schedulers(tasks, log)

@@ -30,22 +30,19 @@ from ansorlite.measure.onnx_oracles import by_onnxruntime
 from ansorlite.measure.tolerances import relative_error, tolerance_of
 from ansorlite.plan.target import Target
 from ansorlite.search.progress import live_progress
-from ansorlite.tasks import networks
-from benchmarks import harness, peers, together
+from benchmarks import examples, harness, peers, together
 
-WORKLOADS = {
-    f"{name}-{batch}": (name, batch)
-    for name, batches in {
-        "resnet50": (1, 32),
-        "mobilenet_v2": (1, 32),
-        "bert": (1, 16),
-        "vit_b_16": (1,),
-        "gpt2": (1,),
-    }.items()
-    for batch in batches
-}
-#: Only for trying the benchmark itself.
-_EVERY = WORKLOADS | {"tiny-1": ("tiny", 1)}
+BUILT_IN = (
+    *("resnet50-1", "resnet50-32", "mobilenet_v2-1", "mobilenet_v2-32"),
+    *("bert-1", "bert-16", "vit_b_16-1", "gpt2-1"),
+)
+WORKLOADS = (
+    *BUILT_IN,
+    *("vae_decoder-1", "unet-2", "bert_large-16", "convnext_tiny-32"),
+    *("whisper_encoder-1", "densenet121-4", "lstm-16", "yolov8s-1"),
+)
+#: The last is only for trying the benchmark itself.
+_EVERY = *WORKLOADS, "tiny-1"
 OTHER_PRECISIONS = ("fp32", "tf32", "bf16")
 _BUFFERS = 16  # More sets of inputs than a model keeps graphs for.
 
@@ -53,7 +50,7 @@ Inputs = Mapping[str, torch.Tensor]
 
 
 def export(workload: str) -> tuple[bytes, dict[str, Any]]:
-    example = networks.example(*_EVERY[workload])
+    example = examples.example(workload)
     return example.to_onnx(), {name: x.numpy() for name, x in example.inputs.items()}
 
 
@@ -126,7 +123,7 @@ def prepare(
     options: argparse.Namespace, workload: str, turn: together.Turns
 ) -> Callable[[], harness.Row]:
     torch.set_num_threads(2)
-    example = networks.example(*_EVERY[workload])
+    example = examples.example(workload)
     file = example.to_onnx()  # Without gradients, torch picks fused layers that it cannot export.
     torch.set_grad_enabled(False)
     with turn():

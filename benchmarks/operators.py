@@ -14,10 +14,12 @@ import ansorlite as al
 from ansorlite.frontend.operators import windows
 from ansorlite.search.driver import tune
 from ansorlite.search.settings import Settings
+from ansorlite.tasks import catalogue
 from benchmarks import harness
 
 Vendor = Callable[..., torch.Tensor]
 _LAUNCHES = 20
+_GROUPS = 32
 
 
 def convolution(
@@ -51,6 +53,10 @@ def convolution(
     return make, vendor
 
 
+def group_norm(x: torch.Tensor, gain: torch.Tensor, bias: torch.Tensor) -> torch.Tensor:
+    return F.group_norm(x.movedim(3, 1), _GROUPS, gain, bias).movedim(1, 3)
+
+
 def attention_by(backend: SDPBackend, vendor: Vendor, *inputs: torch.Tensor) -> torch.Tensor:
     with sdpa_kernel(backend):
         return vendor(*inputs)
@@ -71,16 +77,29 @@ OPERATORS: dict[str, tuple[Callable[[], al.Task], Vendor]] = {
     "conv-transposed": convolution(
         (16, 16, 16, 256), (256, 4, 4, 128), transposed=True, stride=2, padding=1
     ),
+    "conv-large": convolution((1, 256, 256, 128), (128, 3, 3, 128), padding=1),
+    "conv-depthwise-7": convolution((32, 56, 56, 96), (96, 7, 7, 1), padding=3, groups=96),
+    "conv-groups-of-4": convolution((32, 56, 56, 128), (128, 3, 3, 4), padding=1, groups=32),
     "attention": (partial(al.tasks.attention, 4, 16, 1024, 64), F.scaled_dot_product_attention),
     "attention-causal": (
         partial(al.tasks.attention, 4, 16, 1024, 64, causal=True),
         partial(F.scaled_dot_product_attention, is_causal=True),
+    ),
+    "attention-40": (partial(al.tasks.attention, 4, 16, 1024, 40), F.scaled_dot_product_attention),
+    "attention-128": (
+        partial(al.tasks.attention, 4, 16, 1024, 128),
+        F.scaled_dot_product_attention,
+    ),
+    "attention-long": (
+        partial(al.tasks.attention, 1, 16, 4096, 64),
+        F.scaled_dot_product_attention,
     ),
     "softmax": (partial(al.tasks.softmax, 4096, 1000), partial(torch.softmax, dim=-1)),
     "layer-norm": (
         partial(al.tasks.layer_norm, 4096, 1024),
         lambda x, gain, bias: F.layer_norm(x, gain.shape, gain, bias),
     ),
+    "group-norm": (partial(catalogue.group_norm, 2, 64, 64, 320, _GROUPS), group_norm),
 }
 
 
@@ -92,6 +111,9 @@ def measure(task: al.Task, kernel: al.Kernel, vendor: Vendor) -> harness.Row:
     if task.name.startswith("attention"):
         for backend in SDPBackend.FLASH_ATTENTION, SDPBackend.CUDNN_ATTENTION:
             runs[f"vendor, {backend.name}"] = partial(attention_by, backend, vendor, *inputs)
+    if vendor is group_norm:  # Its kernel is for channels-first, which this spares it the copy to.
+        planes = inputs[0].movedim(3, 1).contiguous().movedim(1, 3)
+        runs["vendor, channels-first"] = partial(vendor, planes, *inputs[1:])
     graphs = {who: harness.capture_graph(run, _LAUNCHES) for who, run in runs.items()}
     times = harness.side_by_side(graphs, repeats=2, launches=_LAUNCHES)
     fastest = min(time["us"] for who, time in times.items() if who != "ansorlite")

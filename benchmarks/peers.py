@@ -32,10 +32,8 @@ def eager(example: networks.Example) -> partial[torch.Tensor]:
                 setattr(parent, first, nn.utils.fuse_conv_bn_eval(conv, norm))
                 setattr(parent, second, nn.Identity())
     layout: dict[str, Any] = {"memory_format": torch.channels_last}
-    inputs = [
-        x.half().contiguous(**layout).cuda() if x.ndim == 4 else x.cuda()
-        for x in example.inputs.values()
-    ]
+    inputs = [x.half() if x.is_floating_point() else x for x in example.inputs.values()]
+    inputs = [(x.contiguous(**layout) if x.ndim == 4 else x).cuda() for x in inputs]
     return partial(module.half().to(**layout).cuda(), *inputs)
 
 

@@ -21,6 +21,14 @@ _NAMES = {
     "bert": "BERT-base",
     "vit_b_16": "ViT-B/16",
     "gpt2": "GPT-2",
+    "vae_decoder": "Stable Diffusion's VAE decoder",
+    "unet": "Stable Diffusion's U-Net, two levels",
+    "bert_large": "BERT-large",
+    "convnext_tiny": "ConvNeXt-T",
+    "whisper_encoder": "Whisper-small's encoder",
+    "densenet121": "DenseNet-121",
+    "lstm": "LSTM",
+    "yolov8s": "YOLOv8s",
 }
 _PEERS = "max-autotune", "eager"
 

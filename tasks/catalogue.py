@@ -88,3 +88,20 @@ def layer_norm(rows: int, columns: int, *, dtype: str = "float16") -> Task:
     gain, bias = (placeholder((columns,), dtype, constant=True) for _ in range(2))
     y = reductions.layer_norm(x, gain, bias)[0]
     return define([x, gain, bias], y, name=f"layer_norm {rows}x{columns}")
+
+
+@register
+def group_norm(
+    batch: int, height: int, width: int, channels: int, groups: int, *, dtype: str = "float16"
+) -> Task:
+    """Takes channels-last images, and a gain and a bias for each channel."""
+    _check(batch=batch, height=height, width=width, channels=channels, groups=groups)
+    if channels % groups:
+        raise Error(f"{channels} channels do not fall into {groups} groups")
+    x = placeholder((batch, height, width, channels), dtype)
+    gain, bias = (placeholder((channels,), dtype, constant=True) for _ in range(2))
+    grouped = x.reshape([batch, height, width, groups, channels // groups])
+    unit = reductions.standardise(grouped, [1, 2, 4], 1e-5)[0]
+    y = (unit.reshape(x.shape) * gain + bias).astype(dtype)
+    name = f"group_norm {batch}x{height}x{width}x{channels} in {groups}"
+    return define([x, gain, bias], y, name=name)

@@ -86,7 +86,7 @@ def _need(package: str) -> Any:
         raise Error(f"this network needs {package}: pip install {package}") from error
 
 
-def _image_classifier(module: nn.Module, batch: int, size: int) -> Example:
+def image_classifier(module: nn.Module, batch: int, size: int) -> Example:
     """Calibrate the batch norms, without which seeded activations vanish or explode."""
     for layer in module.modules():
         if isinstance(layer, nn.BatchNorm2d):
@@ -103,11 +103,11 @@ def _image_classifier(module: nn.Module, batch: int, size: int) -> Example:
 def _vit(batch: int) -> Example:
     module = _need("torchvision").models.vit_b_16()
     nn.init.normal_(module.heads.head.weight, std=0.02)  # Zeros at first, as the output would be.
-    _vary_biases(module)
+    vary_biases(module)
     return Example(module.eval(), {"input": torch.randn(batch, 3, 224, 224)})
 
 
-def _vary_biases(module: nn.Module) -> None:
+def vary_biases(module: nn.Module) -> None:
     """Zero biases and unit gains would hide faults."""
     for parameter in module.parameters():
         if parameter.ndim == 1:
@@ -115,7 +115,7 @@ def _vary_biases(module: nn.Module) -> None:
 
 
 def _torchvision(name: str, batch: int) -> Example:
-    return _image_classifier(_need("torchvision").models.get_model(name), batch, 224)
+    return image_classifier(_need("torchvision").models.get_model(name), batch, 224)
 
 
 def bert(batch: int, sequence: int = 128, **configuration: Any) -> Example:
@@ -123,7 +123,7 @@ def bert(batch: int, sequence: int = 128, **configuration: Any) -> Example:
     transformers = _need("transformers")
     config = transformers.BertConfig(**configuration)
     model = transformers.BertModel(config, add_pooling_layer=False)
-    _vary_biases(model)
+    vary_biases(model)
     mask = torch.ones(batch, sequence, dtype=torch.int64)
     mask[:, sequence - sequence // 8 :] = 0
     tokens = torch.randint(config.vocab_size, (batch, sequence))
@@ -135,7 +135,7 @@ def gpt2(batch: int, sequence: int = 128, **configuration: Any) -> Example:
     transformers = _need("transformers")
     config = transformers.GPT2Config(use_cache=False, **configuration)
     model = transformers.GPT2Model(config)
-    _vary_biases(model)
+    vary_biases(model)
     tokens = torch.randint(config.vocab_size, (batch, sequence))
     return Example(
         _Encoder(model).eval(), {"input_ids": tokens, "attention_mask": torch.ones_like(tokens)}
@@ -143,7 +143,7 @@ def gpt2(batch: int, sequence: int = 128, **configuration: Any) -> Example:
 
 
 NETWORKS: dict[str, Callable[..., Example]] = {
-    "tiny": lambda batch: _image_classifier(_Tiny(), batch, 32),
+    "tiny": lambda batch: image_classifier(_Tiny(), batch, 32),
     "resnet18": partial(_torchvision, "resnet18"),
     "resnet50": partial(_torchvision, "resnet50"),
     "mobilenet_v2": partial(_torchvision, "mobilenet_v2"),

@@ -77,7 +77,8 @@ def tune(
         typer.Argument(
             metavar="NETWORK",
             help="ONNX files or built-in networks (tiny, resnet18, resnet50, mobilenet_v2, bert, "
-            "gpt2, vit_b_16), or one operator (matmul, conv2d, attention, softmax, layer_norm).",
+            "gpt2, vit_b_16), or one operator (matmul, conv2d, attention, softmax, layer_norm, "
+            "group_norm).",
         ),
     ] = None,
     named: Annotated[

@@ -15,6 +15,7 @@ from ansorlite.compiler.comparison import Comparison
 from ansorlite.compiler.network import open_network
 from ansorlite.errors import WrongAnswer
 from ansorlite.frontend import modules
+from ansorlite.measure.bench import Measurement
 from ansorlite.sketches.printer import spelling
 from support.graphs import by_onnxruntime, ints, model_of, normal, relative_error
 from support.stand_ins import pretend_everything
@@ -201,12 +202,12 @@ def test_among_sizes_that_depend_on_data_a_wrong_kernel_is_found(monkeypatch):
 
 
 def test_nodes_that_are_right_alone_and_wrong_once_fused_are_found(monkeypatch):
-    def negating(graph, *options, extract=importing.extract):
-        program = extract(graph, *options)
+    def negating(network, graph, fuse=importing.fuse):
+        program = fuse(network, graph)
         negated = {name: -w for name, w in program.constants.items()}
         return replace(program, constants=negated) if len(program.calls) > 1 else program
 
-    monkeypatch.setattr(importing, "extract", negating)
+    monkeypatch.setattr(importing, "fuse", negating)
     with pytest.raises(WrongAnswer, match="not once they are fused"):
         al.compile(model_of(LAYERS, X, weights=W), inputs=X, device="cpu")
 
@@ -330,7 +331,7 @@ def test_samples_that_fit_widen_nothing():
 
 @pytest.mark.parametrize("measures", [True, False])
 def test_the_report_names_wide_nodes_and_the_log_brings_them_back(measures, monkeypatch, tmp_path):
-    pretend_everything(monkeypatch)
+    pretend_everything(monkeypatch, measure=lambda *_: Measurement("ok", (1.0,) * 3))
     monkeypatch.setattr("ansorlite.runtime.machine.Machine.has_gpu", measures)
     file, options = (
         model_of(LAYERS, X, weights=W),

@@ -121,7 +121,7 @@ def test_image_classifiers_have_a_kernel_for_each_layer_and_are_right(
 ):
     """Each of ResNet-50's four shortcut convolutions shares a kernel with its block's last."""
     torch.manual_seed(0)
-    example = networks._image_classifier(torchvision.models.get_model(name), 1, 64)
+    example = networks.image_classifier(torchvision.models.get_model(name), 1, 64)
     with torch.no_grad():
         expected = example.module(example.inputs["input"])
     if half:
