@@ -202,12 +202,12 @@ def test_among_sizes_that_depend_on_data_a_wrong_kernel_is_found(monkeypatch):
 
 
 def test_nodes_that_are_right_alone_and_wrong_once_fused_are_found(monkeypatch):
-    def negating(network, graph, fuse=importing.fuse):
-        program = fuse(network, graph)
+    def negating(network, variants, fuse=importing.fuse_variants):
+        program = fuse(network, variants)
         negated = {name: -w for name, w in program.constants.items()}
         return replace(program, constants=negated) if len(program.calls) > 1 else program
 
-    monkeypatch.setattr(importing, "fuse", negating)
+    monkeypatch.setattr(importing, "fuse_variants", negating)
     with pytest.raises(WrongAnswer, match="not once they are fused"):
         al.compile(model_of(LAYERS, X, weights=W), inputs=X, device="cpu")
 
@@ -342,12 +342,13 @@ def test_the_report_names_wide_nodes_and_the_log_brings_them_back(measures, monk
     assert tuned.report.error < 2e-3
     first = json.loads(options["log"].read_text().splitlines()[0])
     assert (first["kind"], list(first["fp32"])) == ("precision", ["r"])
-    assert al.tune_network(file, trials=0, **options).report.kept_fp32 == tuned.report.kept_fp32
+    resumed = al.tune_network(file, trials=0, **options)  # It may log another choice.
+    assert resumed.report.kept_fp32 == tuned.report.kept_fp32
     assert options["log"].read_text().count('"precision","network"') == 1
     monkeypatch.undo()
     again = al.compile(file, **options)
     assert relative_error(again.run(LARGE)["y"], by_onnxruntime(file, LARGE)["y"]) < 2e-3
-    assert not measures or again.sources == tuned.sources
+    assert not measures or again.sources == resumed.sources
 
 
 def test_each_log_keeps_the_wide_nodes_of_each_network(monkeypatch, tmp_path):
