@@ -38,7 +38,7 @@ def main() -> None:
     batch, length = given.input_ids.shape
     decoder = transformers.AutoModelForCausalLM.from_pretrained(options.name, dtype=torch.float32)
     greedy = {"do_sample": False, "max_new_tokens": options.tokens, "eos_token_id": None}
-    wanted = decoder.generate(**given, **greedy)[:, length:]  # type: ignore[misc]
+    wanted = decoder.generate(**given, **greedy)[:, length:]
     shapes = {"batch": batch, "past": (0, length + options.tokens), "sequence": (1, length)}
     with tempfile.TemporaryDirectory() as folder:
         decoders.export(decoder.requires_grad_(False), path := Path(folder, "decoder.onnx"))
