@@ -17,6 +17,8 @@ from ansorlite.runtime.frame import Frame, Number, Operand, Variable, Varying, a
 from ansorlite.runtime.tensors import torch_type, wait_until_written
 
 Work = Callable[[], None]
+#: Makes a tensor from its shape, strides and type.
+Allocator = Callable[[tuple[int, ...], tuple[int, ...], torch.dtype], torch.Tensor]
 
 _CELLS_KEPT = 256
 
@@ -26,6 +28,10 @@ class Indirect(NamedTuple):
 
     cell: torch.Tensor
     operand: Operand
+
+
+def allocator_on(where: torch.device) -> Allocator:
+    return lambda shape, steps, dtype: torch.empty_strided(shape, steps, dtype=dtype, device=where)
 
 
 def in_turn(runs: Sequence[Work]) -> Work:
@@ -86,6 +92,10 @@ class Device(Protocol):
     @property
     def capture(self) -> int | None:
         """Which graph that stream is being captured into, if any."""
+
+    @property
+    def allocator(self) -> Allocator:
+        """The quickest way for the calling thread to make results."""
 
     def bind(
         self,

@@ -82,13 +82,7 @@ class Engine:
             for is_flag in [name in self._readings and buffer not in used]
         ]
         self._can_be_direct = any(flag is None for _, _, flag in self._inputs)
-        kinds = (torch_type(plan.buffers[buffer].dtype) for buffer in outputs.values())
-        #: Allocating through a tensor of the right kind takes half as long as `torch.empty`.
-        self._outputs = [
-            (name, kind, torch.empty(0, dtype=kind, device=self._where).new_empty_strided)
-            for name, kind in zip(outputs, kinds, strict=True)
-        ]
-        self._types = {name: kind for name, kind, _ in self._outputs}
+        self._types = {name: torch_type(plan.buffers[y].dtype) for name, y in outputs.items()}
         shapes = (plan.buffers[buffer].shape for buffer in outputs.values())
         self._layouts = [(shape, strides(shape)) for shape in shapes]
         #: The holder of each cache that the caller passes, by the names of its two ends.
@@ -195,15 +189,16 @@ class Engine:
             numbers, layouts, after = graph.work_out(*sizes)
             results: dict[str, torch.Tensor] = {}
             lengths = [usable[name].nbytes for name, _, _ in self._inputs] if out else []
-            for (name, dtype, allocate), (shape, steps) in zip(self._outputs, layouts):  # noqa: B905
+            allocate = self._device.allocator
+            for (name, dtype), (shape, steps) in zip(self._types.items(), layouts):  # noqa: B905
                 if out:
                     if (y := out.get(name)) is not None:
                         check_target(name, y, shape, dtype)
                     if y is None or not self._can_write(y, addresses, lengths):
-                        y = allocate(shape, steps)
+                        y = allocate(shape, steps, dtype)
                     lengths.append(y.nbytes)
                 else:
-                    y = allocate(shape, steps)
+                    y = allocate(shape, steps, dtype)
                 results[name] = y
                 addresses.append(y.data_ptr())
             if self._has_state:

@@ -21,7 +21,16 @@ from ansorlite.plan.kernel import ENTRY, Binary, KernelSpec, TmaDescriptor
 from ansorlite.plan.launching import PLAIN, LaunchFlags
 from ansorlite.plan.occupancy_cap import crowding_out, padded_bytes
 from ansorlite.plan.target import Target, peaks_of
-from ansorlite.runtime.device import Indirect, Scratch, Work, arguments_of, in_turn, launched_tiles
+from ansorlite.runtime.device import (
+    Allocator,
+    Indirect,
+    Scratch,
+    Work,
+    allocator_on,
+    arguments_of,
+    in_turn,
+    launched_tiles,
+)
 from ansorlite.runtime.driver import TensorMap, call, capture_after, captured_last
 from ansorlite.runtime.frame import (
     Frame,
@@ -38,6 +47,7 @@ _TRITON_SCRATCH_POINTERS = 2  # Triton appends these to every kernel's parameter
 #: A loop that keeps its last result, or fills two input buffers in turn, alternates between a few
 #: sets of addresses. Each gets its own copy of the graph, which then needs no updating.
 _GRAPH_COPIES = 4
+_ALLOCATE_HERE: Allocator = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
 
 
 @cache
@@ -74,6 +84,13 @@ class Gpu:
         if not torch.cuda.is_current_stream_capturing():
             return None
         return int(call(driver.cuStreamGetCaptureInfo, self.stream)[1])
+
+    @property
+    def allocator(self) -> Allocator:
+        """Inductor's skips torch's dispatcher and takes half as long, but serves the current GPU."""
+        if torch._C._cuda_getDevice() == self._number:
+            return _ALLOCATE_HERE
+        return allocator_on(self.where)
 
     def function(self, binary: Binary) -> _Function:
         """The loaded code, which stays for as long as the binary or a launch of it lives."""
@@ -313,6 +330,7 @@ class _Graph:
         self._key_of: Callable[[Any], Any]
         self._key_of = itemgetter(*self._positions) if variables else itemgetter(slice(0))
         self._graph: Any = None
+        self._context = int(gpu.context)
         #: Each with the frame's numbers as its nodes have them, oldest first.
         self._copies: dict[Any, tuple[Any, tuple[int, ...]]] = {}
         if not variables:
@@ -321,7 +339,8 @@ class _Graph:
 
     def __call__(self) -> None:
         stream = self._gpu.stream
-        call(driver.cuCtxPushCurrent, self._gpu.context)  # A context manager costs a microsecond.
+        if is_elsewhere := int(driver.cuCtxGetCurrent()[1] or 0) != self._context:
+            call(driver.cuCtxPushCurrent, self._gpu.context)  # `current` costs two microseconds.
         try:
             if torch.cuda.is_current_stream_capturing():  # A graph cannot be launched into another.
                 if self._writer is not None:
@@ -334,7 +353,8 @@ class _Graph:
                     self._writer.enqueue(stream)
                 call(driver.cuGraphLaunch, executable, stream)
         finally:
-            driver.cuCtxPopCurrent()
+            if is_elsewhere:
+                driver.cuCtxPopCurrent()
 
     def _record(self) -> None:
         """With variables, this is left to the first run, when the frame holds real numbers."""

@@ -27,7 +27,15 @@ from ansorlite.plan.graph_branches import Slot
 from ansorlite.plan.kernel import Binary, KernelSpec
 from ansorlite.plan.launching import PLAIN, LaunchFlags
 from ansorlite.runtime.build import TRITON_LOCK, jit_function
-from ansorlite.runtime.device import Indirect, Scratch, Work, arguments_of, grid_of, in_turn
+from ansorlite.runtime.device import (
+    Indirect,
+    Scratch,
+    Work,
+    allocator_on,
+    arguments_of,
+    grid_of,
+    in_turn,
+)
 from ansorlite.runtime.frame import Frame, Number, Operand, current_tensor, current_value
 from ansorlite.runtime.library import bind_library
 
@@ -48,6 +56,7 @@ class Interpreter:
     where = torch.device("cpu")
     stream = 0
     capture = None
+    allocator = staticmethod(allocator_on(where))
 
     def bind(
         self,

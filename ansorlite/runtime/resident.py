@@ -85,6 +85,7 @@ class ResidentState:
         self.is_unconfirmed = self.is_spoiled = False
         #: The symbols' values at the last launch.
         self.sizes: tuple[int, ...] = ()
+        self._steps = 0
 
     def starting_shapes(self, inputs: Mapping[str, Any]) -> Shapes:
         return tuple(group.pairs[0].starting_shape(inputs) for group in self.groups)
@@ -128,18 +129,19 @@ class ResidentState:
         if not all(map(all, after)):
             after = tuple(new if all(new) else old for old, new in zip(before, after, strict=True))
         self.shapes, self.is_unconfirmed = after, self._is_on_gpu
+        self._steps += 1
 
     @contextmanager
     def step(self) -> Iterator[None]:
         """Around a call that can still fail once its kernels have run."""
         with self._workspace.lock:
             shapes, lives = self.shapes, [group.live for group in self.groups]
-            was_unconfirmed = self.is_unconfirmed
+            was_unconfirmed, steps = self.is_unconfirmed, self._steps
             try:
                 yield
             except BaseException as error:
                 self.is_spoiled |= was_unconfirmed and isinstance(error, IndexFault)
-                if self.shapes is not shapes:
+                if self._steps != steps:
                     self.shapes, self.is_unconfirmed = shapes, was_unconfirmed
                     self.spoil_if_overwritten()
                     for group, live in zip(self.groups, lives, strict=True):

@@ -70,6 +70,17 @@ def test_a_bad_index_or_a_state_too_long_changes_nothing(device):
         np.testing.assert_array_equal(value.cpu(), START[name])
 
 
+def test_a_call_that_fails_after_its_launch_is_taken_back(monkeypatch):
+    """As when the host learns of a bad index only once it has fetched the results."""
+    file = model_of("next_m = Add(m, x); y = Neg(m)", {"x": [1], "m": [1]}, "y, next_m")
+    model, one = al.compile(file, state="auto", device="cpu"), np.float32([1])
+    model(one)
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr("ansorlite.runtime.calling.results_on", lambda *_: 1 / 0)
+        model(one)
+    assert [model(one).item(), model(one).item()] == [-1, -2]
+
+
 def test_a_fault_that_may_be_an_earlier_calls_spoils_the_state():
     session = compiled("cpu").session()
     session.run(ids(1))
