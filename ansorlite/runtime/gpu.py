@@ -87,7 +87,7 @@ class Gpu:
 
     @property
     def allocator(self) -> Allocator:
-        """Inductor's skips torch's dispatcher and takes half as long, but serves the current GPU."""
+        """Inductor's skips torch's dispatcher and is quicker, but serves only the current GPU."""
         if torch._C._cuda_getDevice() == self._number:
             return _ALLOCATE_HERE
         return allocator_on(self.where)
