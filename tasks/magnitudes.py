@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
@@ -60,8 +60,26 @@ def cast_weight(values: Array, dtype: str) -> Array:
     kind = dtypes.to_numpy(dtype)
     if not (_suits_torch(values) and dtype in dtypes.FLOATS and values.dtype != kind):
         return values.astype(kind, order="C", copy=False)
-    _as_torch(result := np.empty(values.shape, kind)).copy_(_as_torch(values))
+    return _cast_large(values, dtype)
+
+
+@cache_by_identity
+def _cast_large(values: Array, dtype: str) -> Array:
+    result = np.empty(values.shape, dtypes.to_numpy(dtype))
+    _as_torch(result).copy_(_as_torch(values))
     return result
+
+
+def narrow_ahead(weights: Iterable[Array], precision: str | None) -> None:
+    """Scan and cast now the weights that fusion will narrow, while every core is still idle.
+
+    By then a tuning run's workers are starting, and each parallel loop would wait for them.
+    """
+    if precision is not None and (dtype := dtypes.PRECISIONS[precision]) in dtypes.HALVES:
+        for values in weights:
+            is_wide = values.dtype == np.float32 and values.squeeze().ndim >= _WEIGHT_RANK
+            if is_wide and _suits_torch(values) and not overflows(values, dtype):
+                cast_weight(values, dtype)
 
 
 def _suits_torch(values: Array) -> bool:

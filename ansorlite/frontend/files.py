@@ -27,6 +27,8 @@ from ansorlite.frontend.source import input_names
 Source: TypeAlias = "str | os.PathLike[str] | bytes | onnx.ModelProto | ModelFile"
 
 _HEAD_BYTES = 1 << 16
+#: The fields of an attribute that hold one message, and not a list of them.
+_SINGLE_FIELDS = "t", "g", "sparse_tensor", "tp"
 _CHUNK_BYTES = 1 << 25  # What one thread reads at a time.
 
 
@@ -227,11 +229,18 @@ def _tensors(model: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
 
     def in_attributes(attributes: Sequence[onnx.AttributeProto]) -> Iterator[onnx.TensorProto]:
         for attribute in attributes:
-            yield from (attribute.t, *attribute.tensors)
-            for sparse in attribute.sparse_tensor, *attribute.sparse_tensors:
-                yield from (sparse.values, sparse.indices)
-            for graph in attribute.g, *attribute.graphs:
-                yield from in_graph(graph)
+            for field, value in attribute.ListFields():
+                if field.message_type is not None:
+                    for message in [value] if field.name in _SINGLE_FIELDS else value:
+                        yield from in_message(message)
+
+    def in_message(message: object) -> Iterator[onnx.TensorProto]:
+        if isinstance(message, onnx.TensorProto):
+            yield message
+        elif isinstance(message, onnx.SparseTensorProto):
+            yield from (message.values, message.indices)
+        elif isinstance(message, onnx.GraphProto):
+            yield from in_graph(message)
 
     yield from in_graph(model.graph)
     for function in model.functions:

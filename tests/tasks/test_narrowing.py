@@ -1,12 +1,14 @@
 """Large weights take faster ways through the checks and casts, with NumPy's results."""
 
 import gc
+import weakref
 
 import ml_dtypes
 import numpy as np
 import pytest
 
-from ansorlite.tasks.magnitudes import cast_weight, overflows, underflows
+from ansorlite.tasks import magnitudes
+from ansorlite.tasks.magnitudes import cast_weight, narrow_ahead, overflows, underflows
 from ansorlite.tasks.memo import cache_by_identity
 from support.graphs import normal
 
@@ -51,7 +53,20 @@ def test_a_result_is_kept_only_while_its_argument_lives():
     total = cache_by_identity(lambda x, n: calls.append(n) or int(x.sum()) * n)
     for value in range(5):  # Most of these arrays get the address of the one before.
         x = np.full(2, value)
+        x.flags.writeable = False
         assert [total(x, 1), total(x, 1), total(x, 2)] == [2 * value, 2 * value, 4 * value]
         del x
         gc.collect(0)
     assert calls == [1, 2] * 5
+    assert total(x := np.ones(2), 1) == 2 and total(np.add(x, 1, out=x), 1) == 4
+
+
+def test_weights_that_were_narrowed_ahead_are_not_cast_again_and_go_with_their_source(monkeypatch):
+    values, huge = normal(300, 300), normal(300, 300) * np.float32(1e5)
+    values.flags.writeable = huge.flags.writeable = False
+    narrow_ahead([values, huge], "fp16")
+    monkeypatch.setattr(magnitudes, "_as_torch", None)
+    narrow = weakref.ref(cast_weight(values, "float16"))
+    assert np.array_equal(narrow(), values.astype(np.float16)) and overflows(huge, "float16")
+    del values
+    assert narrow() is None
