@@ -52,11 +52,10 @@ def buckets_of(definition: Definition, rows: range = ALL_ROWS) -> list[tuple[Def
         each = _rows_for_each(general, whole[0])
         is_heavy = any(x.constant and highest(x.size) >= _HEAVY for x in general.inputs)
         skinny = _SKINNY if is_heavy and product_rows(general) is not None else ()
+        boxes = _refine(general, [whole], _MOST_BUCKETS, whole[:1])
         edges = sorted({rows.start, rows.stop, *(n + 1 for n in skinny if n + 1 in rows)})
-        spans = (
-            _narrow(whole, whole[0], -(-a // each), (b - 1) // each) for a, b in pairwise(edges)
-        )
-        boxes = _refine(general, list(filter(None, spans)), _MOST_BUCKETS, whole[:1])
+        spans = [(-(-start // each), (stop - 1) // each) for start, stop in pairwise(edges)]
+        boxes = [cut for box in boxes for ends in spans if (cut := _narrow(box, box[0], *ends))]
     elif isinstance(product_rows(general), int) and not symbols_in(_lengths(general)):
         boxes = [whole]
     elif (queries := step_symbol(general)) is not None:

@@ -13,10 +13,10 @@ from typing import Any
 
 import torch
 
-from ansorlite.ir import dtypes
+from ansorlite.ir import dtypes, scalars
 from ansorlite.ir.checks import BoundsCheck
 from ansorlite.ir.definition import Definition
-from ansorlite.ir.expr import Apply, Const, Expr, Load, Loaded, NotNegative, Position, Reduce
+from ansorlite.ir.expr import Apply, Const, Expr, Load, Loaded, NotNegative, Position, Reduce, const
 from ansorlite.ir.index import Axis, Div, Index, Mod, Product, Symbol, on_arrays
 from ansorlite.ir.node import Visit, rewriter, walk
 from ansorlite.ir.structure import is_step
@@ -243,6 +243,10 @@ class _Stage:
         value: torch.Tensor = torch.broadcast_tensors(
             visit(total.body), *map(self._along, total.axes)
         )[0]
+        if not value.numel():
+            shape = [1 if dim in dims else size for dim, size in enumerate(value.shape)]
+            nothing = const(scalars.identity(total.op, total.dtype), total.dtype)
+            return self._grid(self._value(nothing, visit)).expand(shape)
         for dim in dims:
             value = _REDUCERS[total.op](value, dim, keepdim=True)
         return value
