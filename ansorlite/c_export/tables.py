@@ -16,6 +16,7 @@ from ansorlite.ir.index import Ix, Shape, bounds, highest, lone_atom, product
 from ansorlite.ir.size_text import condition_text, dimension_names
 from ansorlite.plan.dispatch import Tiles, conditions_of, own_values, room_guards, tiles_of
 from ansorlite.plan.kernel import Argument, Packing
+from ansorlite.plan.look_ahead import prefetched_bytes, weights_ahead
 from ansorlite.plan.plan import ALIGNMENT, Launch, capacity
 from ansorlite.runtime.archive import Package
 from ansorlite.runtime.index_faults import flag_layout, suspects
@@ -63,6 +64,7 @@ class Tables:
         for _, value in (each for launch in plan.launches for each in own_values(launch)):
             self._position(value)
         self._loaded: set[int] = set()
+        self._ahead = dict(zip(map(id, plan.launches), weights_ahead(plan.launches), strict=True))
         self._session_bytes = 0
         self._reserve(_CELL * (self._count + len(self._formulas) + 1))
         arena = self._reserve(plan.arena_bytes)
@@ -199,6 +201,16 @@ class Tables:
                     value = self._cell(self._position(sizes[argument.symbol]))
                 case "size":
                     value = self._number(sizes[argument.symbol])
+                case "ahead" | "ahead_bytes" if (ahead := self._ahead[id(launch)]) is not None:
+                    offset = self._weights[ahead.name, ahead.packing]
+                    is_count = argument.role == "ahead_bytes"
+                    value = (
+                        ("CONSTANT", prefetched_bytes(ahead.bytes))
+                        if is_count
+                        else ("WEIGHTS", offset)
+                    )
+                case "ahead" | "ahead_bytes":
+                    value = "CONSTANT", 0
                 case "faults":
                     value = "FLAGS", 4 * self._flag_starts[suspects(launch)]
                 case role:

@@ -183,7 +183,7 @@ class _Launch:
                 self._parameters.append(tensor_map.parameter)
                 self._set(tensor_map.point_at, address_of(value), rows)
                 numbers = [rows, columns, columns, 1]
-            elif argument.role == "size":
+            elif argument.is_number:
                 numbers = [value]
             else:
                 numbers = [address_of(value.cell if isinstance(value, Indirect) else value)]
