@@ -114,6 +114,8 @@ class Half(Expr):
     whole: Lane
     lane: Lane
     number: int
+    #: Whether the halves are its even and odd positions instead.
+    alternate: bool = False
 
     @property
     def dtype(self) -> str:

@@ -13,36 +13,39 @@ from ansorlite.ir.tensor import Tensor
 from ansorlite.plan.kernel import Packing
 from ansorlite.sketches.nest import Nest
 
+_PAIR = Axis("pair", 2)
+
 
 def packed_loads(nest: Nest) -> dict[Load, tuple[Load, Packing | None]]:
-    """Map each weight read in one regular pattern to its packed load and its packing."""
+    """Map each weight read in one regular pattern to its packed load and its packing.
+
+    A pair of products may read two matrices of one weight. Their columns then alternate.
+    """
     results = [axis for tile in nest.tiles for axis in tile.axes]
     summed = [axis for sweep in nest.sweeps.values() for axis in sweep.tile.axes]
-    order = list(dict.fromkeys(results + summed if nest.reduction_last else summed + results))
+    columns = [*results, _PAIR]
+    order = list(dict.fromkeys(columns + summed if nest.reduction_last else summed + columns))
     uses: dict[Tensor, list[Load]] = defaultdict(list)
     for load in loads_in(*nest.values):
-        uses[load.tensor].append(load)
+        if load.tensor.constant and load.tensor not in _shared_weights(nest.definition):
+            uses[load.tensor].append(load)
     packed, rounded = {}, _tf32_operands(nest)
     for weight, loads in uses.items():
         first, *others = loads = sorted(loads, key=lambda load: constant_part(load.offset))
         steps = terms(first.offset)
+        if len(others) == 1 and not steps.keys().isdisjoint(summed):
+            gap = others[0].offset - first.offset
+            steps |= {_PAIR: gap} if isinstance(gap, int) else {}
         axes = [axis for axis in order if axis in steps]
-        gaps = [other.offset - first.offset for other in others]
-        # The two products of a pair, as of a gate and its values, read two matrices of one weight.
-        is_pair = len(gaps) == 1 and isinstance(gaps[0], int) and any(x in steps for x in summed)
-        if not weight.constant or weight in _shared_weights(nest.definition):
-            continue
-        if (is_pair or not gaps) and len(axes) == len(steps) and _is_regular(loads, axes):
-            shape = (*[2] * is_pair, *(highest(axis.extent) for axis in axes))
+        if len(others) == (_PAIR in steps) and len(axes) == len(steps) and _is_regular(loads, axes):
+            shape = tuple(highest(axis.extent) for axis in axes)
             start, is_tf32 = constant_part(first.offset), first in rounded
-            packing = Packing(
-                shape, (*map(highest, gaps), *map(steps.__getitem__, axes)), start, is_tf32
-            )
+            packing = Packing(shape, tuple(steps[a] for a in axes), start, is_tf32)
             is_whole = packing.strides == strides(shape) and packing.size == weight.size
             copy = Tensor(weight.name, shape, weight.dtype, constant=True)
             for number, load in enumerate(loads):
                 packed[load] = (
-                    Load(copy, (*[number] * is_pair, *(axis.index for axis in axes))),
+                    Load(copy, tuple(number if a is _PAIR else a.index for a in axes)),
                     packing if is_tf32 or not is_whole else None,
                 )
     return packed
@@ -73,6 +76,6 @@ def _is_regular(loads: list[Load], axes: list[Axis]) -> bool:
         isinstance(size, int)
         and all(isinstance(axis.extent, int) for axis in axes)
         and all(step > 0 for step in terms(loads[0].offset).values())
-        and span(axes) * len(loads) <= size
+        and span(axes) <= size
         and all(inside(load.indices, load.tensor.shape) is TRUE for load in loads)
     )

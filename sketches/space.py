@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from random import Random
 from weakref import WeakValueDictionary
@@ -25,6 +25,7 @@ from ansorlite.sketches.rules.contract import choose_transfers, contract, main_p
 from ansorlite.sketches.rules.flash_attention import stream_softmax, streamed_form
 from ansorlite.sketches.rules.launch import launch
 from ansorlite.sketches.rules.map import map_elements
+from ansorlite.sketches.rules.pair import pair_products
 from ansorlite.sketches.rules.persist import persist
 from ansorlite.sketches.rules.reduce import reduce_blocks
 from ansorlite.sketches.rules.reuse import reuse_loads
@@ -41,7 +42,15 @@ _OWN = "rule:"
 SKETCHES: dict[str, tuple[Rule, ...]] = {
     "map": (map_elements, launch),
     "reduce": (map_elements, stream_weights, reduce_blocks, reuse_loads, split_reduction, launch),
-    "contract": (contract, reduce_blocks, split_reduction, persist, choose_transfers, launch),
+    "contract": (
+        contract,
+        pair_products,
+        reduce_blocks,
+        split_reduction,
+        persist,
+        choose_transfers,
+        launch,
+    ),
     "stream": (stream_softmax, reduce_blocks, choose_transfers, launch),
 }
 
@@ -99,6 +108,8 @@ class Candidate:
     schedule: Schedule
     options: Mapping[str, tuple[Answer, ...]]
     nest: Nest
+    #: Its knobs that only tuning inside a network turns.
+    switches: tuple[str, ...] = field(default=(), kw_only=True)
 
     @cached_property
     def spec(self) -> KernelSpec:
@@ -145,6 +156,10 @@ class Candidate:
             if knob in self.options
             for value in self.alternatives(knob)
         ]
+
+    def switched(self) -> list[Schedule]:
+        """The schedules that differ from this one in one of its `switches`."""
+        return [self.schedule.changed(**{x: x not in self.schedule.knobs}) for x in self.switches]
 
 
 @dataclass(frozen=True, eq=False)
@@ -212,7 +227,8 @@ class Space:
             nest = _by_own_rule(self._own[sketch], nest, choose)
         for rule in SKETCHES.get(str(sketch), (reduce_blocks, launch)):
             nest = rule(nest, choose)
-        made = Candidate(Schedule.of(str(sketch), choose.answers), choose.options, nest)
+        schedule = Schedule.of(str(sketch), choose.answers)
+        made = Candidate(schedule, choose.options, nest, switches=tuple(choose.switches))
         return self._held.setdefault(made.schedule, made)
 
     def sample(self, random: Random) -> Candidate:

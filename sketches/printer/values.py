@@ -100,9 +100,7 @@ class ValuePrinter(AddressPrinter):
             case Dot():
                 return self._dot(node)
             case Half(whole, _, _, number):
-                halves: list[Value] = self._once(
-                    whole, lambda: self._halves(whole, lanes), "halves"
-                )
+                halves: list[Value] = self._once(whole, lambda: self._halves(node, lanes), "halves")
                 return halves[number]
             case Result(loop, number):
                 results: list[Value] = self._once(loop, lambda: self._run(loop))
@@ -200,9 +198,12 @@ class ValuePrinter(AddressPrinter):
         is_large = node.lanes[0].extent >= 64 and self.nest.warps >= 4
         return self.nest.target.has_wgmma and is_large and node.operand_type != "float32"
 
-    def _halves(self, whole: Expr, lanes: tuple[Lane, ...]) -> list[Value]:
+    def _halves(self, half: Half, lanes: tuple[Lane, ...]) -> list[Value]:
         rows, columns = (lane.extent for lane in lanes)
-        pairs = f"tl.reshape({self.value(whole).text}, [{rows}, 2, {columns}]).permute(0, 2, 1)"
+        whole = self.value(half.value).text
+        pairs = f"tl.reshape({whole}, [{rows}, 2, {columns}]).permute(0, 2, 1)"
+        if half.alternate:
+            pairs = f"tl.reshape({whole}, [{rows}, {columns}, 2])"
         names = [self.scopes.name(side) for side in ("left", "right")]
         self.scopes.lines.append(f"{', '.join(names)} = tl.split({pairs})")
         return [Value(name, lanes, "float32") for name in names]

@@ -14,7 +14,7 @@ from ansorlite.ir.expr import Expr, Reduce, const
 from ansorlite.ir.index import Axis, highest
 from ansorlite.ir.node import substituter
 from ansorlite.ir.structure import contraction, loads_in, operands, span, weights_of
-from ansorlite.sketches.blocks import Carried, dot, lanes_of, looped, masked
+from ansorlite.sketches.blocks import Carried, Lane, dot, lanes_of, looped, masked
 from ansorlite.sketches.choices import Choices, powers_of_two, round_up
 from ansorlite.sketches.lowering import Lowering, lane_of, step_of
 from ansorlite.sketches.nest import Nest, Sweep, Tile, memory_order, reductions_in
@@ -37,20 +37,25 @@ class Contract(Sweep):
     left: Expr
     right: Expr
     scale: Expr
+    #: The operand, 0 or 1, that an earlier product in the same loop loads for it.
+    borrowed: int | None = None
 
     def lower(self, total: Reduce, lowering: Lowering) -> Expr:
         inside = lowering.enter(self.tile)
-        left, right = (
-            inside.operand(masked(inside.guard, inside(operand), ZERO))
-            for operand in (self.left, self.right)
-        )
-        lanes = lane_of(self.rows), lane_of(self.tile), lane_of(self.columns)
-        dtype = lowering.nest.definition.operand_type(total.dtype)
-        block: Expr = dot(left, right, None, lanes, dtype)
-        if self.tile.steps > 1:
-            running = Carried("acc", step_of(self.tile), lanes_of(lanes[0], lanes[2]), ZERO)
-            (block,) = looped([running], lambda acc: [dot(left, right, acc, lanes, dtype)])
+        left, right = (masked(inside.guard, inside(x), ZERO) for x in (self.left, self.right))
+        block = self.accumulate(total, inside, left, right, lane_of(self.columns))
         return lowering.combined("sum", block, self.tile) * lowering(self.scale)
+
+    def accumulate(
+        self, total: Reduce, inside: Lowering, left: Expr, right: Expr, columns: Lane
+    ) -> Expr:
+        left, right = inside.operand(left), inside.operand(right)
+        lanes = lane_of(self.rows), lane_of(self.tile), columns
+        dtype = inside.nest.definition.operand_type(total.dtype)
+        if self.tile.steps == 1:
+            return dot(left, right, None, lanes, dtype)
+        running = Carried("acc", step_of(self.tile), lanes_of(lanes[0], lanes[2]), ZERO)
+        return looped([running], lambda acc: [dot(left, right, acc, lanes, dtype)])[0]
 
     def inner(self, total: Reduce) -> tuple[Expr, ...]:
         return self.left, self.right, self.scale
@@ -58,7 +63,8 @@ class Contract(Sweep):
     @property
     def staged(self) -> tuple[tuple[Expr, int], ...]:
         depth = self.tile.block
-        return (self.left, self.rows.block * depth), (self.right, self.columns.block * depth)
+        both = (self.left, self.rows.block * depth), (self.right, self.columns.block * depth)
+        return tuple(operand for side, operand in enumerate(both) if side != self.borrowed)
 
     @property
     def product_block(self) -> tuple[int, int]:
@@ -156,9 +162,9 @@ def contract_all(
     for total in reductions_in(values):
         if total in nest.sweeps or not (found := _operands(total, rows.axes, columns.axes)):
             continue
-        depth = _shared_depth(nest, total, rows, columns, found[:2])
-        depth = depth or depth_tile(nest, choose, total, rows, columns)
-        nest = nest.sweeping(total, Contract(depth, rows, columns, *found))
+        shared = _shared_depth(nest, total, rows, columns, found[:2])
+        depth, borrowed = shared or (depth_tile(nest, choose, total, rows, columns), None)
+        nest = nest.sweeping(total, Contract(depth, rows, columns, *found, borrowed))
         nest = contract_all(nest, choose, found[:1], rows, depth)
         nest = contract_all(nest, choose, found[1:2], depth, columns)
     return nest
@@ -166,16 +172,17 @@ def contract_all(
 
 def _shared_depth(
     nest: Nest, total: Reduce, rows: Tile, columns: Tile, sides: tuple[Expr, ...]
-) -> Tile | None:
-    """The tile of an earlier product with one of these operands. The two then share a loop."""
+) -> tuple[Tile, int] | None:
+    """The tile of an earlier product with one of these operands, and which. They share a loop."""
     axes = memory_order(total)
     for other in nest.sweeps.values():
         if isinstance(other, Contract) and (other.rows, other.columns) == (rows, columns):
             if [axis.extent for axis in axes] != [axis.extent for axis in other.tile.axes]:
                 continue
             rename = substituter({a: b.index for a, b in zip(axes, other.tile.axes, strict=True)})
-            if rename(sides[0]) is other.left or rename(sides[1]) is other.right:
-                return replace(other.tile, axes=axes)
+            for side, operand in enumerate((other.left, other.right)):
+                if rename(sides[side]) is operand:
+                    return replace(other.tile, axes=axes), side
     return None
 
 

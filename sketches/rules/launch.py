@@ -39,9 +39,8 @@ def staged_bytes(nest: Nest) -> tuple[int, int]:
             if each[-1] and isinstance(sweep, Accumulate) and sweep.unrolled:  # Inside an operand.
                 size = 2 * (sweep.tile.steps - 1) * math.prod(t.block for t in (*live, sweep.tile))
             each[-1] += size
-        elif sweep.tile.name == last:  # It shares its loop, and its smaller operand.
-            largest = max((elements for _, elements in sweep.staged), default=0)
-            each[-1] += operand_bytes(nest, total) * largest
+        elif sweep.tile.name == last:  # It shares its loop.
+            each[-1] += size
         elif sweep.tile.steps > 1:
             each, last = [*each, size], sweep.tile.name
         else:
@@ -113,4 +112,5 @@ def _overlap(nest: Nest, choose: Choices) -> Nest:
     has_weights = any(x.constant for x in nest.definition.inputs)
     is_step = any(isinstance(x, Stream) and x.is_step for x in nest.sweeps.values())
     prefetch = overlap != "off" and (has_weights or is_step) and choose.whether("prefetch", is_step)
-    return nest.but(overlap=overlap, prefetch=prefetch)
+    look_ahead = (has_weights or is_step) and bool(nest.sweeps) and choose.switch("look_ahead")
+    return nest.but(overlap=overlap, prefetch=prefetch, look_ahead=look_ahead)

@@ -19,11 +19,13 @@ from support.building import program_of
 from support.graphs import ints, model_of
 
 H100 = TARGETS["h100"]
-SHAPES = {"batch": (1, 3), "sequence": (1, 8), "past": (0, 300)}
-#: The family, the rows of the batch, and a word in the call's label.
+SHAPES = {"batch": (1, 3), "sequence": (1, 12), "past": (0, 300)}
+#: The family, the new tokens in all, and a word in the call's label.
 KERNELS = {
     "siblings, one row": ("llama", 1, "Concat batchx2"),
     "siblings, a few rows": ("llama", 3, "Concat batchx2"),
+    "siblings, a prompt": ("llama", 30, "Concat batchx2"),
+    "attention, a prompt": ("llama", 30, "Softmax"),
     "gate and up, one row": ("phi3", 1, "Sigmoid"),
     "gate and up, a few rows": ("llama", 3, "Sigmoid"),
     "a layer norm, one row": ("gpt2", 1, "Tanh"),
@@ -34,10 +36,10 @@ KERNELS = {
 
 @cache
 def definition_of(name):
-    family, batch, word = KERNELS[name]
+    family, rows, word = KERNELS[name]
     file = decoders.causal_file(family, max_position_embeddings=512)
     program = program_of(file, shapes=SHAPES, precision="fp16", state="auto")
-    sizes = {"batch": batch, "sequence": 1, "past": 290}
+    sizes = {"batch": min(rows, 3), "sequence": -(-rows // 3), "past": 290}
     return next(x.definition for x in program.calls if x.runs_at(sizes) and word in x.label)
 
 
@@ -74,7 +76,9 @@ def test_one_row_loads_its_weights_before_it_waits(name):
     assert "tl.load(x" not in before
 
 
-@pytest.mark.parametrize("name", [name for name in KERNELS if "attention" in name])
+@pytest.mark.parametrize(
+    "name", [name for name in KERNELS if "attention" in name and "prompt" not in name]
+)
 def test_attention_splits_over_keys_and_reads_only_live_ones(name):
     definition, (default,) = definition_of(name), candidates(name, 0)
     assert default.spec.grid[1] > 1 and build(default.spec, 90).misfit(H100) is None
@@ -105,3 +109,21 @@ def test_products_of_one_operand_share_their_loop():
     space = Space(definition_of("gate and up, a few rows"), H100)
     source = space.candidate(space.candidate().schedule.changed(block_k=32, split=1)).source
     assert (source.count("for k_step"), source.count("tl.dot(")) == (1, 2)
+
+
+def test_a_rotary_pair_is_one_dot_of_twice_the_width():
+    (default,) = candidates("siblings, a prompt", 0)
+    apart = Space(default.nest.definition, H100).candidate(default.schedule.changed(pair_up=False))
+    assert (default.source.count("tl.dot("), apart.source.count("tl.dot(")) == (3, 5)
+    assert default.spec.packings == apart.spec.packings
+
+
+def test_only_tuning_inside_a_network_turns_on_looking_ahead():
+    default, *drawn = candidates("gate and up, one row", 20)
+    assert not any("ahead" in candidate.source for candidate in (default, *drawn))
+    space = Space(default.nest.definition, H100, chained=True)
+    (looking,) = map(space.candidate, default.switched())
+    assert looking.source.index("cp.async.bulk.prefetch") < looking.source.index("gdc_wait")
+    assert space.candidate(*looking.switched()).schedule == default.schedule
+    assert build(looking.spec, 90).spilled_bytes == 0
+    assert Bench(space.definition, open_device("cpu")).check_sample(looking.spec, 3) is None
