@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from ansorlite.compiler.collector import without_full_collections
 from ansorlite.compiler.network import Network, modest_sizes
 from ansorlite.errors import Error, Unsupported
 from ansorlite.frontend.folding import Undecided
@@ -99,6 +100,7 @@ class Segments:
 Imported = Fused | Segments
 
 
+@without_full_collections()
 def import_network(network: Network) -> Imported:
     """Raises `Unranged` if only its ranges stand in the way."""
     try:

@@ -28,6 +28,7 @@ from ansorlite.runtime import calling
 from ansorlite.runtime.state import StateDim, StatePair
 from ansorlite.runtime.tensors import Array, concrete, to_numpy
 from ansorlite.tasks import networks
+from ansorlite.tasks.magnitudes import narrow_ahead
 
 _CPU = torch.device("cpu")
 
@@ -168,6 +169,7 @@ def open_network(
             raise Error(f"the operator {name!r} must be a function, not {type(function).__name__}")
     if providers is None:
         refusals_of(model, outputs, operators).check()
+    narrow_ahead(file.weights, precision)
     ports = source.ports(model, skipping=providers is not None)
     ports, ranges = source.apply_shapes(ports, shapes or {})
     pairs = {} if state is None else find_pairs(model, ports, wanted_outputs(model, outputs), state)

@@ -128,9 +128,10 @@ def _network_job(fused: Fused, pipeline: Pipeline) -> NetworkJob:
 
     The reference is computed meanwhile.
     """
-    wide = pipeline.with_precision(fused, on_samples=True)
+    where = pipeline.machine.device.where
+    comparison, wide = Comparison(fused, where), pipeline.with_precision(fused, on_samples=True)
     pipeline.database.add_widened(fused.program, wide.network.widened)
-    return NetworkJob(wide, Comparison(wide, pipeline.machine.device.where))
+    return NetworkJob(wide, comparison if wide is fused else Comparison(wide, where))
 
 
 def _search(runner: Runner, machine: Machine, pool: AbstractContextManager[Workers]) -> None:

@@ -1,0 +1,26 @@
+"""Sparing passes that make many small objects from Python's garbage collector."""
+
+from __future__ import annotations
+
+import gc
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+_NEVER = 1 << 30
+_lock = threading.Lock()
+
+
+@contextmanager
+def without_full_collections() -> Iterator[None]:
+    """Each one walks all of torch's objects. Young garbage is still collected."""
+    if not _lock.acquire(blocking=False):  # An outer pass, or another thread's, has seen to it.
+        yield
+        return
+    usual = gc.get_threshold()
+    try:
+        gc.set_threshold(*usual[:2], _NEVER)
+        yield
+    finally:
+        gc.set_threshold(*usual)
+        _lock.release()
