@@ -23,6 +23,7 @@ from onnx.backend.test.runner import Runner
 from onnx.reference import ReferenceEvaluator
 
 import ansorlite as al
+import ansorlite.frontend.operators  # They register themselves.
 from ansorlite.compiler.backend import Backend
 from ansorlite.errors import WrongAnswer
 from ansorlite.frontend import functions, registry
@@ -47,7 +48,7 @@ def all_cases() -> dict[str, TestCase]:
         return {case.name: case for case in collect_testcases(None)}
 
 
-def _arrays(values: Sequence[Any]) -> list[Any]:
+def arrays_of(values: Sequence[Any]) -> list[Any]:
     decoded = (
         onnx.numpy_helper.to_array(v) if isinstance(v, onnx.TensorProto) else v for v in values
     )
@@ -64,13 +65,10 @@ def _nodes(graph: onnx.GraphProto) -> Iterator[onnx.NodeProto]:
 def exclusion(case: TestCase) -> str | None:
     """Why the case is out of scope, if it is."""
     graph, nodes = case.model.graph, list(_nodes(case.model.graph))
-    if not all(
-        value.type.HasField("tensor_type") for value in (*graph.input, *graph.output)
-    ) or any(
-        re.search("^Sequence|ToSequence|FromSequence|^Optional", node.op_type) for node in nodes
-    ):
-        return "sequences and optionals"
-    kinds = {array.dtype for side in case.data_sets[0] for array in _arrays(side)}
+    ends = (value.type.HasField("tensor_type") for value in (*graph.input, *graph.output))
+    if not all(ends) or any(node.op_type.startswith("Optional") for node in nodes):
+        return "optionals, and sequences as inputs or outputs"
+    kinds = {array.dtype for side in case.data_sets[0] for array in arrays_of(side)}
     if any(kind.kind in "OUS" for kind in kinds):
         return "strings"
     if any(kind.name not in dtypes.ALL for kind in kinds):
@@ -91,10 +89,10 @@ def operator_of(case: TestCase) -> str:
     return ".".join(filter(None, (node.domain, node.op_type)))
 
 
-def _mismatch(case: TestCase, got: Sequence[Any], expected: Sequence[Any]) -> str | None:
+def mismatch(case: TestCase, got: Sequence[Any], expected: Sequence[Any]) -> str | None:
     """How the results differ, by ONNX's own test runner at the case's tolerances; else None."""
     try:
-        Runner.assert_similar_outputs(_arrays(expected), _arrays(got), case.rtol, case.atol)
+        Runner.assert_similar_outputs(arrays_of(expected), arrays_of(got), case.rtol, case.atol)
     except AssertionError as error:
         return " ".join(str(error).split())[:300]
     return None
@@ -102,13 +100,13 @@ def _mismatch(case: TestCase, got: Sequence[Any], expected: Sequence[Any]) -> st
 
 def _fault(case: TestCase, inputs: Sequence[Any], expected: Sequence[Any]) -> str | None:
     """How ONNX's own evaluator fails the case, if it does."""
-    given, wanted = _arrays(inputs), _arrays(expected)
+    given, wanted = arrays_of(inputs), arrays_of(expected)
     widened = [x.astype(float) if x.dtype.name in dtypes.FLOATS else x for x in given]
     for how, arrays in ("as it is", given), ("in double precision", widened):
         feeds = dict(zip((x.name for x in case.model.graph.input), arrays, strict=True))
         with contextlib.suppress(TypeError, RuntimeError):  # Constants are not widened.
             got = ReferenceEvaluator(case.model).run(None, feeds)
-            if _mismatch(
+            if mismatch(
                 case, [y.astype(w.dtype) for y, w in zip(got, wanted, strict=True)], wanted
             ):
                 return f"ONNX's evaluator fails it {how}"
@@ -120,7 +118,7 @@ def run_case(case: TestCase, device: str = "CPU", **options: Any) -> Row:
     try:
         prepared = Backend.prepare(case.model, device, **options)
         for inputs, expected in case.data_sets:
-            if cause := _mismatch(case, prepared.run(_arrays(inputs)), expected):
+            if cause := mismatch(case, prepared.run(arrays_of(inputs)), expected):
                 fault = _fault(case, inputs, expected)
                 return row | {"outcome": "faulty" if fault else "wrong", "cause": fault or cause}
     except al.Error as error:
@@ -168,7 +166,7 @@ def fill_page(page: str, results: Mapping[str, Any]) -> str:
     return page
 
 
-def _save(results: Mapping[str, Any], path: Path) -> None:
+def save(results: Mapping[str, Any], path: Path) -> None:
     """One case to a line, and whole or not at all."""
     head = json.dumps({key: value for key, value in results.items() if key != "cases"})
     rows = (
@@ -219,9 +217,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
                 if row["outcome"] != "passed":
                     print(f"{case.name}: {row['outcome']}: {row['cause']}", flush=True)
                 if number % 50 == 0:
-                    _save(results, options.results)
+                    save(results, options.results)
     finally:
-        _save(results, options.results)
+        save(results, options.results)
     print(summary(results))
     if options.results == RESULTS:
         PAGE.write_text(fill_page(PAGE.read_text(), results))

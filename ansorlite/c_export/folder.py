@@ -53,6 +53,8 @@ def _exportable(executable: Executable) -> tuple[Planned, Package]:
             raise Error(f"it cannot be exported, since {others[0].engine} runs {nodes[:8]}")
         raise Error(f"only a model of one plan can be exported, but this one is {executable}")
     plan = executable.package.plan
+    if plan.size_rules.has_phases:
+        raise Error("a model that waits for sizes, loops or draws noise cannot be exported")
     for launch in plan.launches:
         if call := launch.spec.library:
             raise Error(

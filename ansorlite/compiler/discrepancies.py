@@ -233,6 +233,8 @@ def check_launches(executable: Executable, samples: Outputs) -> None:
 
 def _check_plan(planned: Planned, samples: Outputs, got: Outputs) -> None:
     plan, device = planned.package.plan, planned.machine.device
+    if plan.size_rules.has_phases:  # It has no one set of sizes, and may repeat its launches.
+        return
     plan = plan.at(sizes_for(plan, samples))
     buffers = run_one_by_one(replace(planned.package, plan=plan), device, samples)
     for launch in plan.launches:

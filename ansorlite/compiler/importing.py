@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
+import numpy as np
 import torch
 
 from ansorlite.compiler.collector import without_full_collections
@@ -16,17 +17,24 @@ from ansorlite.errors import Error, Unsupported
 from ansorlite.frontend.folding import Undecided
 from ansorlite.frontend.importer import Importer
 from ansorlite.frontend.segments import QUESTION
+from ansorlite.ir import dtypes
 from ansorlite.ir.extents import Sizes
 from ansorlite.ir.graph import Graph, Program
+from ansorlite.ir.index import highest, product, symbols_in
+from ansorlite.ir.phases import phases_of, run_phases
+from ansorlite.ir.size_rules import CHECKED_SEED
 from ansorlite.ir.size_text import size_text
-from ansorlite.ir.variants import Variants
+from ansorlite.ir.variants import Variant, Variants
 from ansorlite.measure.reference import StepHook
 from ansorlite.measure.samples import network_inputs
 from ansorlite.measure.simulation import Shake, Simulation, simulate
 from ansorlite.runtime.sizes import sizes_for, symbol_sizes
-from ansorlite.runtime.tensors import Array
+from ansorlite.runtime.tensors import Array, concrete
 from ansorlite.tasks.branches import extract_branches
 from ansorlite.tasks.extract import extract_variants
+
+#: Elements of a tensor whose size data decide. Memory is reserved for its highest size.
+_MOST_RESERVED = 1 << 28
 
 
 class Unranged(Unsupported):
@@ -71,7 +79,8 @@ class Fused:
         own = sizes_for(self.program, self.samples)
         network = replace(self.network, given=None, has_own_samples=False, expected=None)
         found = rules.on_each_branch(self.program.symbols, own)
-        return [replace(self, network=network, sizes=sizes) for sizes in found if sizes != own]
+        counted = {symbol.name: own[symbol.name] for symbol, _ in rules.counts}  # Data decide.
+        return [replace(self, network=network, sizes=x) for x in found if {**x, **counted} != own]
 
 
 @dataclass(frozen=True)
@@ -113,11 +122,11 @@ def import_network(network: Network) -> Imported:
             import_network(network.with_all_sizes())
             raise Unranged(f"one set of kernels cannot serve the ranges: {error}") from error
         # Branches that cannot be merged can still be compiled one at a time.
-        has_flags = isinstance(variants, Variants) and variants.rules.readings
-        if not isinstance(error, Unsupported if has_flags else Undecided):
+        has_symbols = isinstance(variants, Variants) and variants.symbols
+        if not isinstance(error, Unsupported if has_symbols else Undecided):
             raise
-        importer = Importer(network.model, network.ports, network.outputs, None, network.operators)
-        return Segments(network, importer, error)
+        given = network.model, network.ports, network.outputs
+        return Segments(network, Importer(*given, None, network.operators, draws=True), error)
     for pair, variant in itertools.product(network.state, variants.each):
         y = variant.graph.outputs[pair.output]
         pair.check_output(y.dtype, [x if isinstance(x, int) else size_text(x) for x in y.shape])
@@ -133,16 +142,24 @@ def import_whole(network: Network) -> Fused:
 
 
 def fuse_variants(network: Network, variants: Variants) -> Program:
-    return extract_branches(variants, _fuse_each(network, [x.graph for x in variants.each]))
+    pairs = () if variants.rules.has_phases else network.state  # A phase keeps nothing in place.
+    graphs, state = [x.graph for x in variants.each], {pair.output: pair.input for pair in pairs}
+    options = network.precision, network.keep_fp32, network.widened
+    program = extract_branches(variants, extract_variants(graphs, *options, state))
+    counted = {symbol for symbol, _ in variants.rules.counts}
+    for buffer in program.buffers.values() if counted else ():
+        sizes = counted.intersection(symbols_in(buffer.shape))
+        if sizes and highest(product(buffer.shape)) > _MOST_RESERVED:
+            raise Undecided(
+                f"a tensor whose size data decide could have over {_MOST_RESERVED:,} elements; "
+                "give the output of the node that decides it a range in shapes, such as (0, 1000)"
+            )
+    return program
 
 
 def fuse(network: Network, graph: Graph) -> Program:
-    return _fuse_each(network, [graph])[0]
-
-
-def _fuse_each(network: Network, graphs: Sequence[Graph]) -> list[Program]:
-    state = {pair.output: pair.input for pair in network.state}
-    return extract_variants(graphs, network.precision, network.keep_fp32, network.widened, state)
+    shapes = {name: x.shape for name, x in graph.inputs.items()}
+    return fuse_variants(network, Variants((Variant(graph, {}),), shapes, graph.size_rules))
 
 
 def simulate_samples(
@@ -153,17 +170,46 @@ def simulate_samples(
     shake: Shake | None = None,
 ) -> Simulation:
     """The network on its samples, by its formulas alone."""
-    whole, known = Simulation(), dict(imported.samples)
+    known, parts = dict(imported.samples), list[Simulation]()
     answers: tuple[Array, ...] = ()
-    while True:
-        part = simulate(imported.program_after(answers), known, where, real, at_step, shake)
-        whole = Simulation(
-            part.outputs,
-            part.unfit | whole.unfit,
-            whole.definitions | part.definitions,
-            whole.bad_lookups + part.bad_lookups,
+
+    def run(program: Program, inputs: Mapping[str, Array]) -> dict[str, Array]:
+        parts.append(simulate(program, inputs, where, real, at_step, shake))
+        return parts[-1].outputs
+
+    while QUESTION in (outputs := _in_phases(imported.program_after(answers), known, run)):
+        known |= outputs
+        answers += (outputs[QUESTION],)
+    return Simulation(
+        outputs,
+        {node: cause for part in reversed(parts) for node, cause in part.unfit.items()},
+        set().union(*(part.definitions for part in parts)),
+        [node for part in parts for node in part.bad_lookups],
+    )
+
+
+def _in_phases(
+    program: Program,
+    inputs: Mapping[str, Array],
+    run: Callable[[Program, Mapping[str, Array]], dict[str, Array]],
+) -> dict[str, Array]:
+    """A program's outputs, by a function that runs only those without phases."""
+    if not program.size_rules.has_phases:
+        return run(program, inputs)
+    phases = phases_of(program, program.calls)
+
+    def run_phase(number: int, given: Mapping[str, Array], presets: Mapping[str, int]) -> Any:
+        calls = tuple(program.calls[n] for n in phases[number].steps)
+        own = replace(program, calls=calls, **phases[number].fields)
+        sized = own.at(sizes_for(own, given))
+        written = {name for call in sized.calls for name in call.outputs}
+        others = {
+            y: np.full(concrete(x.shape, {}), presets.get(y, 0), dtypes.to_numpy(x.dtype))
+            for y, x in sized.buffers.items()
+            if y in own.outputs and y not in written
+        }
+        return others | run(
+            replace(own, outputs={y: y for y in own.outputs if y in written}), given
         )
-        if QUESTION not in part.outputs:
-            return whole
-        known |= part.outputs
-        answers += (part.outputs[QUESTION],)
+
+    return run_phases(program, phases, inputs, run_phase, np.array, CHECKED_SEED)

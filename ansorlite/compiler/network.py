@@ -17,7 +17,9 @@ from ansorlite.frontend import files, modules, source
 from ansorlite.frontend.dimension_names import resolve_names
 from ansorlite.frontend.functions import Operators
 from ansorlite.frontend.importer import Importer, refusals_of, wanted_outputs
+from ansorlite.frontend.large_weights import embed_weights
 from ansorlite.frontend.nodes import Node, live_nodes, subgraphs
+from ansorlite.frontend.noise import with_hashed_noise
 from ansorlite.frontend.state_pairs import find_pairs
 from ansorlite.frontend.variants import import_variants, with_kept_state
 from ansorlite.ir import dtypes
@@ -97,7 +99,9 @@ class Network:
     def imported(self) -> Variants | Error:
         """Its graphs, or why it has none."""
         try:
-            importer = Importer(self.model, self.ports, self.outputs, self.ranges, self.operators)
+            importer = Importer(
+                self.model, self.ports, self.outputs, self.ranges, self.operators, draws=True
+            )
             sample = None
             if self.given is not None:
                 sample = {s.name: int(self.given[x].item()) for s, x in importer.readings.items()}
@@ -167,11 +171,13 @@ def open_network(
     for name, function in (operators := dict(operators or {})).items():
         if not callable(function):
             raise Error(f"the operator {name!r} must be a function, not {type(function).__name__}")
+    if (hashed := with_hashed_noise(model)) is not model:
+        model, path = embed_weights(hashed), None
     if providers is None:
         refusals_of(model, outputs, operators).check()
     narrow_ahead(file.weights, precision)
     ports = source.ports(model, skipping=providers is not None)
-    ports, ranges = source.apply_shapes(ports, shapes or {})
+    ports, ranges = source.apply_shapes(ports, shapes or {}, source.tensor_names(model.graph))
     pairs = {} if state is None else find_pairs(model, ports, wanted_outputs(model, outputs), state)
     tensors = {}
     if inputs is not None:

@@ -57,7 +57,7 @@ class Specializer:
             sizes = symbol_sizes(declared, shapes)
         except Error:
             return False
-        read = [symbol for symbol, _ in rules.readings]
+        read = [symbol for symbol, _ in (*rules.readings, *rules.counts)]
         return satisfy(rules.guards, read, sizes | {s.name: s.low for s in read}) is not None
 
 

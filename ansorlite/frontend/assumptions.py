@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+import itertools
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 
 from ansorlite.frontend.cases import Case, solve
+from ansorlite.frontend.hidden import Hidden
+from ansorlite.frontend.source import Range, symbol_names
 from ansorlite.ir.extents import Sizes
-from ansorlite.ir.index import Ix, evaluate, with_symbols
+from ansorlite.ir.index import Ix, Symbol, evaluate, symbols_in, with_symbols
 from ansorlite.ir.tensor import Tensor
 
 #: Is told the difference of two sizes that the graph compares, and whether they must be equal.
@@ -30,6 +34,37 @@ class Assumptions:
     #: The network's symbols in the user's samples, if there are any.
     sample: Sizes | None = None
     watch: Watcher = lambda *_: None
+    #: The user's, which may name a tensor that is a size.
+    ranges: Mapping[str, Range] = field(default_factory=dict)
+    #: All passes share these: the sizes that data decide, by name, and numbers for loops.
+    counts: dict[str, Symbol] = field(default_factory=dict)
+    serial: Iterator[int] = field(default_factory=itertools.count)
+    hidden: Hidden = field(default_factory=Hidden)
+    #: The outputs of the node that is being lowered.
+    node: Sequence[str] = ()
+    is_in_loop: bool = False
+    #: For a minimum and one of its operands, what is 0 or more where they are equal.
+    minima: dict[tuple[Ix, Ix], Ix] = field(default_factory=dict)
+    #: The places of the true elements of each mask, by its formula.
+    selections: dict[object, Tensor] = field(default_factory=dict)
+    #: The symbol of each tensor that this pass has taken as a size.
+    counted: dict[Tensor, Symbol] = field(default_factory=dict)
+    _uses: Counter[str] = field(default_factory=Counter)
+
+    def count_symbol(self, name: str, ends: Range) -> Symbol:
+        """The symbol for the next size that data decide at a node. It joins the case."""
+        self._uses[name] += 1
+        key = name if self._uses[name] == 1 else f"{name} {self._uses[name]}"
+        if key not in self.counts:
+            taken = [symbol.name for symbol in (*self.case.values, *self.counts.values())]
+            word = symbol_names([*taken, f"{key} size"])[f"{key} size"]
+            self.counts[key] = Symbol(word, *ends)
+        if (symbol := self.counts[key]) not in self.case.values:
+            case, more = self.case, Case.of([symbol])
+            self.case = Case(
+                {**case.values, **more.values}, {**case.origins, **more.origins}, case.facts
+            )
+        return symbol
 
     def demand(self, index: Ix) -> None:
         """Assume that an index is 0 or more. A narrower range may be needed to go on."""
@@ -50,9 +85,12 @@ class Assumptions:
             raise Reimport(self.case)
 
     def differs_in_sample(self, a: Ix, b: Ix) -> bool:
-        if self.sample is None:
-            return False
-        return evaluate(with_symbols(a - b, self.case.origins), self.sample) != 0
+        gap, sample = with_symbols(a - b, self.case.origins), self.sample or {}
+        return (
+            bool(sample)
+            and all(s.name in sample for s in symbols_in(gap))
+            and evaluate(gap, sample) != 0
+        )
 
 
 #: Without one, what is not the same for every size in range is refused.

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Sequence
 
-from ansorlite.frontend.assumptions import ASSUMED
+from ansorlite.frontend.assumptions import ASSUMED, Reimport
 from ansorlite.frontend.sizes import is_equal, is_nonzero, known_sign, simplest
 from ansorlite.ir.expr import Expr, apply, const, inside
 from ansorlite.ir.index import Ix, Shape
@@ -30,6 +30,8 @@ def demand_equal(a: Ix, b: Ix) -> bool:
     if differs is not None or (assumed := ASSUMED.get()) is None:
         return differs is False
     assumed.watch(assumed.case, a - b, True)
+    if (fact := assumed.minima.get((a, b), assumed.minima.get((b, a)))) is not None:
+        raise Reimport(assumed.case.given(fact))  # Then the minimum is not needed at all.
     assumed.demand_zero(a - b)
     return True
 
@@ -66,14 +68,18 @@ def with_simplest_shape(x: Tensor) -> Tensor:
 
 
 def broadcast_extent(a: Ix, b: Ix) -> Ix | None:
-    """Two extents that may differ are taken to be equal, unless samples show otherwise."""
-    if a == b or b == 1 or a == 1:
-        return b if a == 1 else a
-    assumed = ASSUMED.get()
-    if is_equal(a, b) if assumed and assumed.differs_in_sample(a, b) else demand_equal(a, b):
+    """What two extents other than 1 broadcast to, if they can.
+
+    Two that vary are taken to be equal, unless samples show otherwise: with a branch for each way
+    in which one might be 1, a few inputs whose dimensions are named apart would have dozens.
+    """
+    if (assumed := ASSUMED.get()) is None:
+        return a if demand_equal(a, b) else None
+    assumed.watch(assumed.case, a - b, True)
+    asks = isinstance(a, int) or isinstance(b, int) or assumed.differs_in_sample(a, b)
+    may_be_one = any(known_sign(is_nonzero(extent - 1) - 1) is None for extent in (a, b))
+    if is_equal(a, b) if asks and may_be_one else demand_equal(a, b):
         return plainest_of(a, b)
-    if assumed is None:
-        return None
     return a if is_equal(b, 1) else b if demand_equal(a, 1) else None
 
 

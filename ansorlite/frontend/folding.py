@@ -32,6 +32,8 @@ SMALL = 1 << 16
 class Undecided(Unsupported):
     """An operator needs a value that only a run can give."""
 
+    tensor: Tensor | None = None
+
 
 #: Gives such values, while a network is imported for one run. See `segments.py`.
 ASK: ContextVar[Callable[[Tensor, Sequence[Tensor]], Array] | None] = ContextVar(
@@ -59,7 +61,11 @@ def value_of(tensor: Tensor, what: str = "this input", keep: Sequence[Tensor] = 
     if not is_known(tensor):
         if (ask := ASK.get()) is None:
             cause = _what_decides(tensor)
-            raise Undecided(f"{what} must be known when the model is built, but depends on {cause}")
+            error = Undecided(
+                f"{what} must be known when the model is built, but depends on {cause}"
+            )
+            error.tensor = tensor
+            raise error
         return ask(tensor, keep)
     values: dict[Tensor, Array] = {}
     for stage in _cone(tensor):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections import Counter
 from collections.abc import Mapping, Sequence
 
@@ -15,7 +16,10 @@ from ansorlite.frontend.batch_norms import fold_batch_norms
 from ansorlite.frontend.cases import Case
 from ansorlite.frontend.folding import ASK, Array
 from ansorlite.frontend.functions import Library, Operators
+from ansorlite.frontend.hidden import Hidden
 from ansorlite.frontend.nodes import Node, live_nodes, subgraphs
+from ansorlite.frontend.noise import SEED
+from ansorlite.frontend.registry import TensorList
 from ansorlite.frontend.scope import Refusals, Scope, lowering_of
 from ansorlite.frontend.segments import Pause, Segmenter
 from ansorlite.frontend.sizes import tensor_of_sizes
@@ -30,7 +34,7 @@ from ansorlite.frontend.source import (
 from ansorlite.ir import dtypes
 from ansorlite.ir.extents import Sizes
 from ansorlite.ir.graph import Graph
-from ansorlite.ir.index import symbols_in, with_symbols
+from ansorlite.ir.index import Symbol, symbols_in, with_symbols
 from ansorlite.ir.tensor import Tensor, compute, placeholder, topological
 
 
@@ -55,7 +59,13 @@ class Importer:
         outputs: Sequence[str] | None = None,
         ranges: Mapping[str, Range] | None = None,
         operators: Operators | None = None,
+        *,
+        draws: bool = False,
     ) -> None:
+        """`draws` leaves the seed of random operators to each run."""
+        self._ranges, self._draws, self._serial = ranges or {}, draws, itertools.count()
+        #: The sizes that data decide, as far as any pass has met them.
+        self.counts: dict[str, Symbol] = {}
         #: Of the inputs.
         self.shapes = symbolic_shapes(inputs, ranges or {})
         #: The symbols that are an input's value, with its name. `flags` are the conditions.
@@ -81,6 +91,10 @@ class Importer:
         reads = self._reads = Counter([*self._wanted, *names])
         self._scope, self._next = Scope(values, self._start.library, note=self._made_by), 0
         self._origins: dict[Tensor, tuple[str, str]] = {}
+        hidden = self._hidden = Hidden()
+        if self._draws and SEED in values:
+            hidden.seed = hidden.add("seed", values[SEED])
+            values[SEED] = hidden.read(hidden.seed)
         self._segmenter = Segmenter(lambda: [t for name, t in values.items() if reads[name]])
 
     def graph_in(
@@ -100,7 +114,8 @@ class Importer:
                 x = self._given[name]
                 self._start.values[name] = tensor_of_sizes([value], [1] * x.rank, x.dtype)
         self._restart()
-        token = ASSUMED.set(assumed := Assumptions(case, flags, sample, watch))
+        shared = self._ranges, self.counts, self._serial, self._hidden
+        token = ASSUMED.set(assumed := Assumptions(case, flags, sample, watch, *shared))
         try:
             graph = self.graph()
         except Error:
@@ -128,16 +143,28 @@ class Importer:
             results = pause.results
             self._made_by(node, list(results.values()))
         else:
+            self._refuse_sequences()
             computed = zip(self._wanted, self._scope.results(self._wanted), strict=True)
             results = {name: _as_declared(name, y, self._declared[name]) for name, y in computed}
         finally:
             ASK.reset(token)
         self._scope.refusals.check()
         graph = self._segmenter.cut(Graph(dict(self._given), results, self._origins))
-        return Graph(graph.inputs, _own_stages(dict(graph.outputs)), graph.origins)
+        whole = Graph(graph.inputs, _own_stages(dict(graph.outputs)), graph.origins)
+        return self._hidden.added_to(whole)
+
+    def _refuse_sequences(self) -> None:
+        given = {x for x in self._wanted if isinstance(self._scope.values.get(x), TensorList)}
+        for node in (node for node in self._nodes if not given.isdisjoint(node.outputs)):
+            self._scope.refusals.add(node, Unsupported("a sequence cannot be an output"))
 
     def _made_by(self, node: Node, results: Sequence[Tensor]) -> None:
-        for stage in topological(results, stop=self._origins.__contains__):
+        for copy in self._hidden.outputs.values():
+            if origin := next(filter(None, map(self._origins.get, copy.sources)), None):
+                self._origins.setdefault(copy, origin)
+        items = (x for y in results if isinstance(y, TensorList) for x in y.items)
+        made = [*results, *items, *self._hidden.outputs.values()]
+        for stage in topological(made, stop=self._origins.__contains__):
             self._origins.setdefault(stage, (node.operator, node.name))
 
 

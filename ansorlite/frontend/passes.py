@@ -8,7 +8,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
-from ansorlite.frontend.sizes import static_sizes
 from ansorlite.ir import dtypes, scalars
 from ansorlite.ir.define import equal, isnan, where
 from ansorlite.ir.expr import Expr, apply, cast, const, less, position
@@ -75,7 +74,7 @@ def precedes(a: Expr, b: Expr, when_equal: Expr, descending: bool = False) -> Ex
 
 def sorting_order(x: Tensor, descending: bool = False) -> Tensor:
     """The places of each row's elements, in their order. Equal ones stay as they were."""
-    x, (length,) = materialize(x), static_sizes(x.shape[-1:])
+    x, length = materialize(x), x.shape[-1]
 
     def before(row: Sequence[Ix], a: Expr, b: Expr) -> Expr:
         return precedes(x[(*row, a)], x[(*row, b)], a < b, descending)
@@ -88,7 +87,7 @@ def sorting_order(x: Tensor, descending: bool = False) -> Tensor:
     def search_result(*i: Ix) -> Expr:
         return sum_over(length, lambda k: where(equal(ranks[(*i[:-1], k)], i[-1]), position(k), 0))
 
-    if length <= SHORT:
+    if _length(x) <= SHORT:
         ranks = materialize(compute(x.shape, rank))
         return materialize(compute(x.shape, search_result))
 
@@ -105,15 +104,15 @@ def sorting_order(x: Tensor, descending: bool = False) -> Tensor:
         return materialize(compute(x.shape, element))
 
     order = materialize(compute(x.shape, lambda *i: position(i[-1])))
-    for level in range((length - 1).bit_length()):
+    for level in range((_length(x) - 1).bit_length()):
         for pattern in (2 << level) - 1, *(1 << bit for bit in reversed(range(level))):
             order = compare_exchange(order, parameter(pattern))
     return order
 
 
-def count_up_to(x: Tensor, limits: int) -> Tensor:
+def count_up_to(x: Tensor, limits: Ix) -> Tensor:
     """Count, for each number below `limits`, the integers of an ascending row up to it."""
-    x, shape, (length,) = materialize(x), [*x.shape[:-1], limits], static_sizes(x.shape[-1:])
+    x, shape, length = materialize(x), [*x.shape[:-1], limits], x.shape[-1]
 
     def count_at_most(*i: Ix) -> Expr:
         return sum_over(length, lambda k: cast(x[(*i[:-1], k)] <= position(i[-1]), "int64"))
@@ -126,10 +125,10 @@ def count_up_to(x: Tensor, limits: int) -> Tensor:
 
         return materialize(compute(shape, element))
 
-    if length <= SHORT:
+    if _length(x) <= SHORT:
         return materialize(compute(shape, count_at_most))
     counts = compute(shape, lambda *_: 0)
-    for power in reversed(range(length.bit_length())):
+    for power in reversed(range(_length(x).bit_length())):
         counts = refine(counts, parameter(1 << power))
     return counts
 

@@ -15,6 +15,13 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 Body = Callable[..., list[Tensor]]
 
 
+@dataclass(frozen=True, eq=False, repr=False)
+class TensorList(Tensor):
+    """A sequence. Only the operators on sequences look inside; branches and loops pass it on."""
+
+    items: tuple[Tensor, ...] = ()
+
+
 @dataclass(frozen=True)
 class Lowering:
     """Inputs arrive by position (None if left out) and attributes by keyword.

@@ -12,9 +12,13 @@ import onnx
 
 from ansorlite.errors import Error, Unsupported, quantity
 from ansorlite.frontend import functions, limits, registry
+from ansorlite.frontend.assumptions import ASSUMED
 from ansorlite.frontend.demands import broadcast_together, with_simplest_shape
 from ansorlite.frontend.folding import Undecided, fold_constant
+from ansorlite.frontend.late_values import counted, planning, unbounded_source
 from ansorlite.frontend.nodes import Node, live_nodes, weight
+from ansorlite.frontend.registry import TensorList
+from ansorlite.frontend.sizes import sizes_in, tensor_of_sizes
 from ansorlite.ir import dtypes
 from ansorlite.ir.tensor import Tensor
 
@@ -99,6 +103,20 @@ def _check_types(node: Node, library: functions.Library, inputs: Sequence[Tensor
                 raise Error(f"its inputs must have one type, not {first} and {x.dtype}")
 
 
+def _takes_sequences(node: Node) -> bool:
+    return "Sequence" in node.operator or node.operator in ("Identity", "Loop")
+
+
+def _as_size(name: str, tensor: Tensor) -> Tensor:
+    """An integer to which the user gave a range becomes a symbol."""
+    if (assumed := planning()) is None or name not in assumed.ranges or tensor.size != 1:
+        return tensor
+    if tensor.dtype not in dtypes.INTEGERS or sizes_in(tensor) is not None:
+        return tensor
+    size = counted(assumed, tensor, assumed.ranges[name], [name])
+    return tensor_of_sizes([size], [1] * tensor.rank, tensor.dtype)
+
+
 @dataclass
 class Scope:
     values: MutableMapping[str, Tensor]
@@ -130,8 +148,16 @@ class Scope:
         except limits.TooLarge:
             raise
         except Error as error:
-            self.refusals.add(node, error)
+            self.refusals.add(node, self._with_advice(error))
         self.lost.update(filter(None, node.outputs))
+
+    def _with_advice(self, error: Error) -> Error:
+        if not isinstance(error, Undecided) or error.tensor is None or not planning():
+            return error
+        names = {tensor: name for name, tensor in self.values.items()}
+        if (name := unbounded_source(error.tensor, names)) is None:
+            return error
+        return Undecided(f"{error}; if that is a size, bound it in shapes: {{{name!r}: (0, 4096)}}")
 
     def results(self, names: Sequence[str]) -> list[Tensor]:
         self.refusals.check()
@@ -155,6 +181,10 @@ class Scope:
             attributes["outputs"] = len(node.outputs)
         if "wanted" in lowering.keywords:
             attributes["wanted"] = list(map(bool, node.outputs))
+        if any(isinstance(x, TensorList) for x in inputs) and not _takes_sequences(node):
+            raise Unsupported("it cannot be given a sequence")
+        if assumed := ASSUMED.get():
+            assumed.node = node.proto.output
         if lowering.broadcasts:
             inputs = broadcast_together(inputs)
         try:
@@ -171,7 +201,9 @@ class Scope:
         made = {name: tensor for name, tensor in named.items() if tensor is not None}
         for tensor in made.values():
             limits.check_shape(tensor.shape)
-        return {name: fold_constant(with_simplest_shape(y)) for name, y in made.items()}
+        return {
+            name: _as_size(name, fold_constant(with_simplest_shape(y))) for name, y in made.items()
+        }
 
     def _subgraph(self, is_branch: bool, graph: onnx.GraphProto, *inputs: Tensor) -> list[Tensor]:
         if len(inputs) != len(graph.input):

@@ -100,14 +100,21 @@ def is_equal(a: Ix, b: Ix) -> bool:
     raise Reimport(assumed.case.given(unequal), assumed.case.given(a - b, b - a))
 
 
+def one_size(extent: Ix, most: int) -> int:
+    """An extent of a few values at most, such as a rank. The graph is imported once for each."""
+    return next((n for n in range(most + 1) if not is_less(n, extent)), most + 1)
+
+
 def smaller(a: Ix, b: Ix) -> Ix:
     if known_sign(b - a):
         return a
     if known_sign(a - b):
         return b
+    size = simplest(smaller_of(a, b))
     if assumed := ASSUMED.get():
         assumed.watch(assumed.case, a - b, False)
-    return simplest(smaller_of(a, b))
+        assumed.minima |= {(size, a): b - a, (size, b): a - b}
+    return size
 
 
 def larger(a: Ix, b: Ix) -> Ix:

@@ -51,6 +51,13 @@ def stored_types(graph: onnx.GraphProto, used: Container[str]) -> Iterator[tuple
             yield f"weight {w.name!r}", w.data_type
 
 
+def tensor_names(graph: onnx.GraphProto) -> Iterator[str]:
+    for node in graph.node:
+        yield from node.output
+        for attribute in (each for each in node.attribute if each.HasField("g")):
+            yield from tensor_names(attribute.g)
+
+
 def input_names(model: onnx.ModelProto) -> list[str]:
     """The inputs that the caller gives. An input that has an initializer counts as a weight."""
     weights = weight_names(model.graph)
@@ -82,9 +89,12 @@ def ports(model: onnx.ModelProto, *, skipping: bool = False) -> list[Port]:
 
 
 def apply_shapes(
-    inputs: Sequence[Port], shapes: Mapping[str, Any]
+    inputs: Sequence[Port], shapes: Mapping[str, Any], tensors: Iterable[str] = ()
 ) -> tuple[list[Port], dict[str, Range]]:
-    """The inputs with the names that the user's `shapes` gives, and its range for each name."""
+    """The inputs with the names that the user's `shapes` gives, and its range for each name.
+
+    It may also name one of `tensors`, to bound a size that data decide.
+    """
     by_name = {port.name: port for port in inputs}
     settings: dict[str, Any] = {}
     for name, entries in shapes.items():
@@ -109,7 +119,7 @@ def apply_shapes(
                 raise Error(f"{own!r} cannot be both {settings[own]} and {entry}")
         by_name[name] = Port(name, port.dtype, tuple(dims))
     symbols = {d for port in [*inputs, *by_name.values()] for d in port.dims if isinstance(d, str)}
-    if unknown := sorted(set(settings) - symbols - set(by_name)):
+    if unknown := sorted(set(settings).difference(symbols, by_name, tensors)):
         raise Error(
             f"unknown names in shapes: {unknown}; the file has the inputs {list(by_name)} "
             f"and the dimensions {sorted(symbols)}"

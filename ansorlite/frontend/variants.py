@@ -46,7 +46,15 @@ def import_variants(importer: Importer, sample: Sizes | None = None) -> Variants
     readings = [
         (s, x) for s, x in importer.readings.items() if s in asked or s not in importer.flags
     ]
-    rules = SizeRules(tuple(guards), tuple(readings), tuple(branches) if len(found) > 1 else ())
+    inner = [graph.size_rules for _, graph in found]
+    rules = SizeRules(
+        tuple(guards),
+        tuple(readings),
+        tuple(branches) if len(found) > 1 else (),
+        tuple(dict.fromkeys(count for each in inner for count in each.counts)),
+        tuple(loop for each in inner for loop in each.loops),
+        inner[0].seed,
+    )
     shapes = {
         name: tuple(with_symbols(extent, final) for extent in shape)
         for name, shape in importer.shapes.items()
@@ -69,10 +77,10 @@ def explore(
             pending += reversed(again.cases)
             is_split |= len(again.cases) > 1
         except Error as error:
-            if not is_split or isinstance(error, TooLarge):
+            if isinstance(error, TooLarge):
                 raise
-            if not _is_invalid(importer, case):
-                raise _as_undecided(importer, case, error) from error
+            if not is_split or not _is_invalid(importer, case):
+                raise _as_undecided(importer, case, error) from None
             failures.append(error)
         else:
             if (count := count + 1) + bool(pending) > MOST_VARIANTS:
@@ -86,19 +94,21 @@ def explore(
 
 
 def _as_undecided(importer: Importer, case: Case, error: Error) -> Error:
-    """What one branch lacks need not keep a model from running the others."""
+    """What fails for some values of flags or data may still run for those that it is given."""
     is_flagged = any(isinstance(case.values[flag], int) for flag in importer.flags)
-    return Undecided(str(error)) if is_flagged else error
+    return Undecided(str(error)) if is_flagged or importer.counts else error
 
 
 def _is_invalid(importer: Importer, case: Case) -> bool:
     """Whether the file is at fault, and not the ranges: it fails at single sizes of the case."""
-    symbols = importer.symbols
+    symbols = list(case.values)
     modest = {symbol.name: modest_size(*symbol.bounds) for symbol in symbols}
     if (sizes := satisfy(case.conditions, symbols, modest)) is None:
         return False
     try:
         importer.graph_in(Case({symbol: sizes[symbol.name] for symbol in symbols}, {}))
+    except Reimport:
+        pass
     except Error as error:
         return shows_invalid_file(error)
     return False
@@ -113,7 +123,9 @@ def _network_symbols(importer: Importer, cases: Sequence[Case]) -> dict[Symbol, 
         ends = max(min(lows), symbol.low), min(max(highs), symbol.high)
         narrower[symbol] = Symbol(symbol.name, *ends).index
         first, *others = (with_symbols(case.values[symbol], case.origins) for case in cases)
-        is_free = {symbol, *importer.readings}.isdisjoint(symbols_in(first))
+        is_free = {symbol, *importer.readings, *importer.counts.values()}.isdisjoint(
+            symbols_in(first)
+        )
         if is_free and all(other == first for other in others):
             derived[symbol] = first
     return narrower | {symbol: with_symbols(value, narrower) for symbol, value in derived.items()}

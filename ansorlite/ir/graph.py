@@ -54,7 +54,7 @@ class Buffer:
 
 
 def symbols_of(inputs: Iterable[Buffer], rules: SizeRules) -> tuple[Symbol, ...]:
-    return symbols_in(*(buffer.shape for buffer in inputs), rules.readings)
+    return symbols_in(*(buffer.shape for buffer in inputs), rules.readings, rules.counts)
 
 
 @dataclass(frozen=True)
@@ -137,7 +137,7 @@ class Program:
 
     def at(self, sizes: Sizes) -> Program:
         """The calls that run at these sizes, on buffers of those sizes."""
-        if not self.symbols:
+        if not self.symbols and not self.size_rules.has_phases:
             return self
         running = (call for call in self.calls if call.runs_at(sizes))
         return replace(

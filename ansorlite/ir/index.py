@@ -22,7 +22,7 @@ Bounds = tuple[int, int]
 
 #: The most `written_steps` in the indices of one read. A longer chain is cut by storing a result.
 MAX_INDEX_STEPS = 32
-_MOST_CORNER_ATOMS = 6
+_MOST_SHIFTED_FACTORS = 6
 
 
 class Atom(Node):
@@ -89,7 +89,7 @@ class Div(Atom):
         return max(low, 0) // max(most, 1), high // max(least, 1)
 
     def rebuild(self, visit: Visit) -> Any:
-        return visit(self.operand) // visit(self.divisor)
+        return visit(self.operand) // (visit(self.divisor) or 1)  # 0 is an empty tensor's stride.
 
     def __str__(self) -> str:
         return f"({parenthesize(self.operand)} // {parenthesize(self.divisor)})"
@@ -105,7 +105,7 @@ class Mod(Atom):
         return 0, max(highest(self.divisor) - 1, 0)
 
     def rebuild(self, visit: Visit) -> Any:
-        return visit(self.operand) % visit(self.divisor)
+        return visit(self.operand) % (visit(self.divisor) or 1)
 
     def __str__(self) -> str:
         return f"({parenthesize(self.operand)} % {parenthesize(self.divisor)})"
@@ -142,7 +142,8 @@ class Index(Node):
         for atom, coefficient in self.terms:
             least, most = atom.bounds if coefficient > 0 else atom.bounds[::-1]
             low, high = low + least * coefficient, high + most * coefficient
-        return _bounds_at_corners(self) or (low, high)
+        least, most = _bounds_of_polynomial(self) or (low, high)
+        return max(low, least), min(high, most)
 
     def rebuild(self, visit: Visit) -> Any:
         scaled = ((_as_index(visit(atom)), coefficient) for atom, coefficient in self.terms)
@@ -215,26 +216,28 @@ Ix: TypeAlias = "int | Index"
 Shape: TypeAlias = "tuple[Ix, ...]"
 
 
-def _bounds_at_corners(index: Index) -> Bounds | None:
-    """Tight bounds of `(h - 2) * (w - 2)` and its like, whose terms pull in opposite directions.
+def _bounds_of_polynomial(index: Index) -> Bounds | None:
+    """Tighter bounds for `(h - 2) * (w - 2)` and its like, whose terms pull in opposite directions.
 
-    What is linear in each atom has its extremes where every atom is at an end of its range.
+    It is multiplied out around the lowest value of each atom, where such terms mostly cancel.
     """
-    products = [atom.factors for atom, _ in index.terms if isinstance(atom, Product)]
-    if not products or len({c > 0 for _, c in index.terms}) == 1:
+    products = [atom for atom, _ in index.terms if isinstance(atom, Product)]
+    if len({c > 0 for _, c in index.terms}) == 1 or all(
+        f.free for p in products for f in p.factors
+    ):
         return None
-    shared = list(dict.fromkeys(factor for factors in products for factor in factors))
-    is_linear = all(len(set(factors)) == len(factors) for factors in products)
-    if not is_linear or len(shared) > _MOST_CORNER_ATOMS or all(atom.free for atom in shared):
-        return None
-    alone = [(a, c) for a, c in index.terms if not isinstance(a, Product) and a not in shared]
-    tied = [(_factors(a), c) for a, c in index.terms if isinstance(a, Product) or a in shared]
-    values = []
-    for corner in itertools.product(*(atom.bounds for atom in shared)):
-        at = dict(zip(shared, corner, strict=True))
-        values.append(sum(c * math.prod(map(at.__getitem__, factors)) for factors, c in tied))
-    low, high = bounds(affine(dict(alone), index.offset))
-    return low + min(values), high + max(values)
+    shifted: dict[tuple[Atom, ...], int] = {(): index.offset}
+    for atom, coefficient in index.terms:
+        factors = _factors(atom)
+        if len(factors) > _MOST_SHIFTED_FACTORS:
+            return None
+        for rising in itertools.product((True, False), repeat=len(factors)):
+            lows = (factor.bounds[0] for factor, on in zip(factors, rising, strict=True) if not on)
+            key = tuple(itertools.compress(factors, rising))
+            shifted[key] = shifted.get(key, 0) + coefficient * math.prod(lows)
+    start = shifted.pop(())
+    ends = [c * math.prod(f.bounds[1] - f.bounds[0] for f in key) for key, c in shifted.items()]
+    return start + sum(end for end in ends if end < 0), start + sum(end for end in ends if end > 0)
 
 
 def _on_values(op: str, *operands: Any) -> Any:

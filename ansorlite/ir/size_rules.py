@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -12,6 +12,15 @@ from ansorlite.ir import extents, serial
 from ansorlite.ir.extents import Sizes
 from ansorlite.ir.index import Ix, Symbol, evaluate, symbols_in
 from ansorlite.ir.size_tables import tabulate
+
+#: Begins the name of an input or output that the user never sees.
+HIDDEN = "\0"
+#: Seeds lie below this prime. Checks use one that never changes.
+SEEDS, CHECKED_SEED = 2**31 - 1, 1
+
+#: The buffer of each value that a loop carries, before a pass and after it. Passes are made for as
+#: long as the first is true.
+Loop = tuple[tuple[str, str], ...]
 
 _POWERS = 2 ** np.arange(8, 41)
 #: The changes to one size that the search for valid sizes tries, the smallest first.
@@ -27,6 +36,16 @@ class SizeRules:
     readings: tuple[tuple[Symbol, str], ...] = ()
     #: For each branch, what is 0 or more where it is taken. Its calls' buckets say the same.
     branches: tuple[tuple[Ix, ...], ...] = ()
+    #: Symbols that kernels compute, each with its buffer. See `phases.py`.
+    counts: tuple[tuple[Symbol, str], ...] = ()
+    loops: tuple[Loop, ...] = ()
+    #: The buffer that holds the seed of random operators.
+    seed: str | None = None
+
+    @property
+    def has_phases(self) -> bool:
+        """Whether the host has a part in a run, beyond launching it."""
+        return bool(self.counts or self.loops or self.seed)
 
     def allows(self, sizes: Sizes) -> bool:
         return all(evaluate(guard, sizes) >= 0 for guard in self.guards)
@@ -63,15 +82,25 @@ class SizeRules:
         return {**inputs, **read}
 
     def to_json(self) -> dict[str, Any]:
-        symbols = tuple(symbol for symbol, _ in self.readings)
+        read, counted = (tuple(s for s, _ in each) for each in (self.readings, self.counts))
         inputs = [name for _, name in self.readings]
-        return {"table": serial.encode([], self.guards, symbols, self.branches), "inputs": inputs}
+        data: dict[str, Any] = {
+            "table": serial.encode([], self.guards, read, self.branches),
+            "inputs": inputs,
+        }
+        phases = {"counts": serial.encode([], *counted), "buffers": [x for _, x in self.counts]}
+        more = {"phases": phases | {"loops": self.loops, "seed": self.seed}}
+        return data | more if self.has_phases else data
 
     @staticmethod
     def from_json(data: dict[str, Any]) -> SizeRules:
-        guards, symbols, branches = serial.decode(data["table"])
-        readings = tuple(zip(symbols, map(str, data["inputs"]), strict=True))
-        return SizeRules(guards, readings, branches)
+        guards, read, branches = serial.decode(data["table"])
+        rules = SizeRules(guards, tuple(zip(read, map(str, data["inputs"]), strict=True)), branches)
+        if (phases := data.get("phases")) is None:
+            return rules
+        counted = zip(serial.decode(phases["counts"]), map(str, phases["buffers"]), strict=True)
+        loops = (tuple((str(a), str(b)) for a, b in loop) for loop in phases["loops"])
+        return replace(rules, counts=tuple(counted), loops=tuple(loops), seed=phases["seed"])
 
 
 NO_RULES = SizeRules()

@@ -33,4 +33,4 @@ class Variants:
 
     @cached_property
     def symbols(self) -> tuple[Symbol, ...]:
-        return symbols_in(*self.shapes.values(), self.rules.readings)
+        return symbols_in(*self.shapes.values(), self.rules.readings, self.rules.counts)

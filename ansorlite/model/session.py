@@ -22,7 +22,7 @@ class Session:
     """
 
     def __init__(self, executable: Executable, state: Sequence[StatePair] = ()) -> None:
-        self._executable, self._engines = executable, Engines(executable.machine.device)
+        self._executable, self._engines = executable, Engines(executable.machine.device, draws=True)
         self._pairs, self._has_state = state, bool(state)
         self._copied_state = State(state, executable.machine.device.where)
         fed, kept = {pair.input for pair in state}, {pair.output for pair in state}
@@ -34,7 +34,7 @@ class Session:
     def _direct(self) -> Engine | None:
         """The engine of a model of one plan, to which tensors that lie ready go straight."""
         executable = self._executable
-        if not isinstance(executable, Planned):
+        if not isinstance(executable, Planned) or executable.package.plan.size_rules.has_phases:
             return None
         if any(name not in self.inputs for _, name in executable.package.plan.size_rules.readings):
             return None  # The host reads some of the state, which is therefore passed as an input.

@@ -84,7 +84,7 @@ class Plan:
 
     def at(self, sizes: Sizes | None = None) -> Plan:
         """The launches that run at these sizes, or else the highest, on buffers of those sizes."""
-        if not self.symbols:
+        if not self.symbols and not self.size_rules.has_phases:
             return self
         sizes = sizes or self.size_rules.highest(self.symbols)
         running = (launch for launch in self.launches if launch.runs_at(sizes))

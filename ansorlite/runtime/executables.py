@@ -24,6 +24,7 @@ from ansorlite.runtime.engine import Engine
 from ansorlite.runtime.foreign import OURS, Foreign, Part
 from ansorlite.runtime.machine import Machine
 from ansorlite.runtime.memory import Workspace
+from ansorlite.runtime.phased import PhasedEngine
 from ansorlite.runtime.signature import Header, header_of_plan
 from ansorlite.runtime.state import StatePair
 from ansorlite.runtime.tensors import Array, ready, to_numpy
@@ -38,8 +39,10 @@ _SIZES_KEPT = 64
 class Engines:
     """A session's state: one workspace, and an engine for each plan that it has run."""
 
-    def __init__(self, device: Device) -> None:
-        self._workspace, self._lock = Workspace(device), threading.Lock()
+    def __init__(self, device: Device, *, draws: bool = False) -> None:
+        """Without `draws`, random operators give the same numbers at each run, as checks need."""
+        self._workspace, self._lock, self._draws = Workspace(device), threading.Lock(), draws
+        self._phased: WeakKeyDictionary[Planned, PhasedEngine] = WeakKeyDictionary()
         self._engines: WeakKeyDictionary[Planned, Engine] = WeakKeyDictionary()
 
     def of(self, planned: Planned, state: Sequence[StatePair] = ()) -> Engine:
@@ -50,10 +53,18 @@ class Engines:
                 self._engines[planned] = Engine(*parts)
             return self._engines[planned]
 
+    def in_phases(self, planned: Planned) -> PhasedEngine:
+        with self._lock:
+            if planned not in self._phased:
+                parts = planned.package, planned.weights, self._workspace
+                self._phased[planned] = PhasedEngine(*parts, draws=self._draws)
+            return self._phased[planned]
+
     def raise_faults(self, *, earlier: bool = False) -> None:
         """Raise an error if a kernel has reported an index outside its table."""
         with self._lock:
-            for engine in self._engines.values():
+            inner = (engine for each in self._phased.values() for engine in each.engines)
+            for engine in (*self._engines.values(), *inner):
                 engine.faults.check(earlier=earlier)
 
 
@@ -119,6 +130,8 @@ class Planned(Executable):
         self.weights = Weights(plan.constants, machine.device.where)
 
     def run(self, engines: Engines, inputs: Mapping[str, Any], out: Targets) -> dict[str, Any]:
+        if self.package.plan.size_rules.has_phases:
+            return engines.in_phases(self).run(inputs, out)
         return engines.of(self).run(inputs, out)
 
     @property

@@ -6,19 +6,20 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ansorlite.errors import Error
+from ansorlite.ir.extents import highest_sizes
 from ansorlite.ir.graph import Program
 from ansorlite.ir.index import Shape, Symbol, evaluate, lone_atom, symbols_in
-from ansorlite.ir.size_rules import SizeRules
+from ansorlite.ir.size_rules import SizeRules, satisfy
 from ansorlite.ir.size_text import condition_text
 from ansorlite.plan.plan import Plan
 from ansorlite.runtime.tensors import concrete
 
 
 def symbol_sizes(
-    declared: Mapping[str, Shape], given: Mapping[str, Sequence[int]]
+    declared: Mapping[str, Shape], given: Mapping[str, Sequence[int]], known: Mapping[str, int] = {}
 ) -> dict[str, int]:
     """The size of each symbol, from inputs whose shapes are checked against those declared."""
-    sizes: dict[str, int] = {}
+    sizes = dict(known)
     for name, shape in declared.items():
         if len(shape) != len(given[name]):
             raise _misshapen(name, shape, given[name], sizes)
@@ -48,15 +49,22 @@ def _misshapen(name: str, shape: Shape, given: Sequence[int], sizes: Mapping[str
 def sizes_for(network: Program | Plan, inputs: Mapping[str, Any]) -> dict[str, int]:
     """The size of each of a network's symbols for these arrays, if the network takes them.
 
-    Reading an input that lies on a GPU waits for it.
+    Reading an input that lies on a GPU waits for it. Sizes that only a run can give are taken
+    to be as high as they can be.
     """
     declared = {name: network.buffers[buffer].shape for name, buffer in network.inputs.items()}
-    sizes = symbol_sizes(declared, {name: inputs[name].shape for name in declared})
-    for symbol, name in network.size_rules.readings:
-        value = sizes[symbol.name] = int(inputs[name].item())
+    rules, read = network.size_rules, {}
+    for symbol, name in rules.readings:
+        if tuple(inputs[name].shape) != declared[name]:
+            raise _misshapen(name, declared[name], inputs[name].shape, {})
+        value = read[symbol.name] = int(inputs[name].item())
         if not symbol.low <= value <= symbol.high:
             raise Error(f"{name!r} is {value}, outside its range of {symbol.low} to {symbol.high}")
-    check_guards(network.size_rules, network.symbols, sizes)
+    sizes = symbol_sizes(declared, {name: inputs[name].shape for name in declared}, read)
+    if counted := [symbol for symbol, _ in rules.counts]:
+        sizes |= highest_sizes(counted)
+        sizes = satisfy(rules.guards, counted, sizes) or sizes
+    check_guards(rules, network.symbols, sizes)
     return sizes
 
 

@@ -9,15 +9,15 @@ from support.graphs import ints, model_of, normal
 
 IMAGE = {"x": [1, 4, "height", "width"]}
 RANGES = {"height": (8, 32), "width": (8, 32)}
-WEIGHTS = {"w": normal(4, 4, 3, 3), "last": ints(-1), "axis": ints(2).reshape(())}
+WEIGHTS = {"w": normal(4, 4, 3, 3), "axis": ints(2).reshape(())}
 HALVE = "h = Conv <strides = [2, 2]> (x, w)"
-TRANSFORM = "u = Unsqueeze(h, last); y = DFT <axis = 2> (u)"
+TRANSFORM = "s = SplitToSequence <axis = 2> (h); y = SequenceAt(s, axis)"
 
 
 @pytest.mark.parametrize(
     ("body", "message"),
     [
-        (f"{HALVE}; {TRANSFORM}", "one size for height"),
+        (f"{HALVE}; {TRANSFORM}", "one size for height$"),
         ("s = Shape(x); n = Mod(s, axis); y = ReduceSum(x, n)", "depends on the size of height"),
     ],
 )

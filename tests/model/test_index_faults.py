@@ -96,7 +96,7 @@ def test_an_index_that_only_some_sizes_of_a_range_allow(device):
     file = model_of("y = Gather(x, third)", {"x": ("n", 4)}, weights={"third": ints(2)})
     model = al.compile(file, shapes={"n": (1, 8)}, device=device)
     np.testing.assert_array_equal(model(TABLE[:, :4]), TABLE[2:3, :4])
-    with pytest.raises(al.Error, match="Gather node 'y'"):
+    with pytest.raises(al.Error, match="'n' of 'x' is 2, outside its range of 3 to 8"):
         model(TABLE[:2, :4])
 
 

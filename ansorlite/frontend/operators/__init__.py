@@ -16,6 +16,7 @@ from ansorlite.frontend.operators import (  # noqa: F401
     sampling,
     scatters,
     selection,
+    sequences,
     shapes,
     spectra,
     windows,

@@ -1,23 +1,38 @@
-"""Control flow. The branch that is taken is inlined, and loops are written out step by step."""
+"""Control flow. The branch that is taken is inlined. A loop of known length is written out step by
+step, and any other is a loop in the plan."""
 
 from __future__ import annotations
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 
 import numpy as np
 
 from ansorlite.errors import Error, Unsupported
-from ansorlite.frontend.folding import fold_constant, integers, is_known, is_true
+from ansorlite.frontend.demands import demand_equal
+from ansorlite.frontend.folding import (
+    Undecided,
+    extents,
+    fold_constant,
+    integers,
+    is_known,
+    is_true,
+)
+from ansorlite.frontend.late_values import inside_loop, planning, repeat, size_from
 from ansorlite.frontend.limits import limit_steps
-from ansorlite.frontend.operators.shapes import move_dim, static
+from ansorlite.frontend.operators.shapes import move_dim, scalar, strided_slice
 from ansorlite.frontend.passes import stack
 from ansorlite.frontend.registry import Body, lowers
-from ansorlite.ir.expr import const
-from ansorlite.ir.tensor import Tensor, compute, constant, materialize, parameter
+from ansorlite.frontend.sizes import as_extent, is_equal, larger, sizes_in, static_sizes
+from ansorlite.ir.expr import Expr, apply, const, position
+from ansorlite.ir.index import Ix, highest
+from ansorlite.ir.tensor import Tensor, compute, constant, materialize, parameter, placeholder
 
 #: Each step is at least one launch.
 MOST_STEPS = 4096
+#: Each step of a loop in the plan copies what has been collected so far.
+_MOST_COLLECTED = 1 << 14
 
 
 def check_steps(count: int) -> None:
@@ -27,8 +42,11 @@ def check_steps(count: int) -> None:
 
 def step_of(x: Tensor, number: int) -> Tensor:
     """One slice along the first dimension, read so that all steps can share their kernels."""
-    at = number if is_known(x) else parameter(number)
-    return fold_constant(compute(x.shape[1:], lambda *i: x[(at, *i)]))
+    return fold_constant(_slice_at(x, number if is_known(x) else parameter(number)))
+
+
+def _slice_at(x: Tensor, place: int | Expr) -> Tensor:
+    return compute(x.shape[1:], lambda *i: x[(place, *i)])
 
 
 def _store_results(results: Sequence[Tensor], given: Sequence[Tensor]) -> list[Tensor]:
@@ -46,28 +64,113 @@ def _stack_steps(steps: Sequence[Sequence[Tensor]], count: int) -> list[Tensor]:
         raise Error("an output that is collected changes its shape or type from step to step")
     if count:
         return [stack(column) for column in columns]
-    return [_zeros([0, *static(y)], y.dtype) for y in steps[0]]
+    return [_zeros([0, *y.shape], y.dtype) for y in steps[0]]
 
 
-def _zeros(shape: Sequence[int], dtype: str) -> Tensor:
+def _zeros(shape: Sequence[Ix], dtype: str) -> Tensor:
     return compute(shape, lambda *_: const(0, dtype))
+
+
+def with_rows(x: Tensor, first: Expr, rows: Tensor) -> Tensor:
+    """`x` with `rows` in the place of its own from `first` on, as far as they fit."""
+
+    def element(t: Ix, *i: Ix) -> Expr:
+        row = position(t) - first
+        return apply("where", (row >= 0) & (row < rows.shape[0]), rows[(row, *i)], x[(t, *i)])
+
+    return compute(x.shape, element)
+
+
+def _loop_in_plan(
+    step: Callable[..., list[Tensor]],
+    going: Tensor,
+    trips: Expr,
+    states: Sequence[Tensor],
+    most: Callable[[], Ix],
+) -> tuple[Tensor, list[Tensor], list[Tensor]]:
+    """The number of steps taken, the last states, and what the steps gave, with room for `most`.
+
+    `step(number, *states)` gives whether to go on, the next states, and what is collected.
+    """
+    zero, kept = constant(np.array(0, np.int64)), len(states)
+    with inside_loop():
+        kinds = step(placeholder([], "int64"), *states)[1 + kept :]
+    room = most() if kinds else 0
+    if highest(room) > _MOST_COLLECTED:
+        raise Undecided(f"a loop in a plan can collect the results of {_MOST_COLLECTED:,} steps")
+
+    def one_pass(carried: Sequence[Tensor]) -> list[Tensor]:
+        number, stacks = carried[1], carried[2 + kept :]
+        more, *results = step(number, *carried[2 : 2 + kept])
+        rows = (y.reshape([1, *y.shape]) for y in results[kept:])
+        filled = [with_rows(x, number[()], y) for x, y in zip(stacks, rows, strict=True)]
+        is_going = compute([], lambda: scalar(more) & (number[()] + 1 < trips))
+        return [is_going, number + 1, *results[:kept], *filled]
+
+    first = compute([], lambda: scalar(going) & (trips > 0))
+    empty = (_zeros([room, *y.shape], y.dtype) for y in kinds)
+    _, taken, *last = repeat([first, zero, *states, *empty], one_pass)
+    return taken, last[:kept], last[kept:]
 
 
 @lowers("If")
 def branch(condition: Tensor, *, then_branch: Body, else_branch: Body) -> list[Tensor]:
-    return then_branch() if is_true(condition) else else_branch()
+    if planning() and not is_known(condition) and sizes_in(condition, with_flags=True) is None:
+        is_taken = is_equal(size_from(condition, 1, "the condition", is_named=False), 1)
+    else:
+        is_taken = is_true(condition)
+    return then_branch() if is_taken else else_branch()
 
 
 @lowers("Loop")
 def loop(
     trips: Tensor | None, condition: Tensor | None, *initial: Tensor, body: Body, outputs: int
 ) -> list[Tensor]:
-    (limit,) = integers(trips, "the trip count") or [2**63]
-    going, states = constant(np.array(True)) if condition is None else condition, list(initial)
+    going = constant(np.array(True)) if condition is None else condition
+    if planning() is None:
+        return _written_out(trips, condition, going, initial, body, outputs)
+    if is_known(going) and (trips is None or is_known(trips)):
+        with suppress(_Open):
+            return _written_out(trips, condition, going, initial, body, outputs)
+    yes = constant(np.ones([1] * going.rank, bool))
+
+    def step(number: Tensor, *states: Tensor) -> list[Tensor]:
+        results = body(number, yes, *states)
+        if condition is None and not (is_known(results[0]) and is_true(results[0])):
+            raise Undecided("the body may end a loop that was given no condition")
+        return results
+
+    def most() -> Ix:
+        (count,) = extents(trips, "the trip count") or [2**62]
+        return as_extent(larger(count, 0))
+
+    limit = const(2**62, "int64") if trips is None else scalar(trips)
+    taken, states, stacks = _loop_in_plan(step, going, limit, initial, most)
+    if stacks and condition is not None:
+        count = size_from(taken, most(), "the number of steps")
+        stacks = [strided_slice(y, [0], [count]) for y in stacks]
+    return states + stacks
+
+
+class _Open(Exception):
+    """Only a run can tell whether the loop goes on."""
+
+
+def _written_out(
+    trips: Tensor | None,
+    condition: Tensor | None,
+    going: Tensor,
+    initial: Sequence[Tensor],
+    body: Body,
+    outputs: int,
+) -> list[Tensor]:
+    (limit,), states = integers(trips, "the trip count") or [2**63], list(initial)
     steps: list[list[Tensor]] = []
     if condition is None:
         check_steps(limit)
     for number in limit_steps(limit) if limit <= MOST_STEPS and is_known(going) else range(limit):
+        if planning() and not is_known(going):
+            raise _Open
         so_far = [*states, *itertools.chain(*steps)] if not is_known(going) else ()
         if not is_true(going, so_far):
             if condition is None:  # The specification goes on, and the usual runtimes stop.
@@ -99,20 +202,19 @@ def scan(
         each or [0] * len(given) for each in (scan_input_axes, scan_input_directions)
     )
     sequences = [move_dim(x, axis, 0) for x, axis in zip(given, axes, strict=True)]
-    (count,) = {static(x)[0] for x in sequences}
-    check_steps(count)
-    steps = []
-    for number in limit_steps(count):
-        places = (count - 1 - number if back else number for back in backwards)
-        slices = [step_of(x, place) for x, place in zip(sequences, places, strict=True)]
-        results = _store_results(body(*states, *slices), states)
-        states = results[: len(states)]
-        steps.append(results[len(states) :])
-    if not steps:
-        steps.append(
-            body(*states, *(_zeros(static(x)[1:], x.dtype) for x in sequences))[len(states) :]
-        )
-    collected = _stack_steps(steps, count)
+    count = sequences[0].shape[0]
+    if not all(demand_equal(x.shape[0], count) for x in sequences):
+        raise Error(f"the inputs {list(given)} are not of one length")
+    if isinstance(count, int) or not planning():
+        states, collected = _scan_written_out(body, states, sequences, backwards)
+    else:
+        yes = constant(np.array(True))
+
+        def step(number: Tensor, *states: Tensor) -> list[Tensor]:
+            places = (count - 1 - number[()] if back else number[()] for back in backwards)
+            return [yes, *body(*states, *map(_slice_at, sequences, places))]
+
+        _, states, collected = _loop_in_plan(step, yes, position(count), states, lambda: count)
     axes, backwards = (
         each or [0] * len(collected) for each in (scan_output_axes, scan_output_directions)
     )
@@ -122,6 +224,23 @@ def scan(
         )
         for y, axis, back in zip(collected, axes, backwards, strict=True)
     ]
+
+
+def _scan_written_out(
+    body: Body, states: list[Tensor], sequences: Sequence[Tensor], backwards: Sequence[int]
+) -> tuple[list[Tensor], list[Tensor]]:
+    (count,), steps = static_sizes(sequences[0].shape[:1]), []
+    check_steps(count)
+    for number in limit_steps(count):
+        places = (count - 1 - number if back else number for back in backwards)
+        slices = [step_of(x, place) for x, place in zip(sequences, places, strict=True)]
+        results = _store_results(body(*states, *slices), states)
+        states = results[: len(states)]
+        steps.append(results[len(states) :])
+    if not steps:
+        slices = [_zeros(x.shape[1:], x.dtype) for x in sequences]
+        steps.append(body(*states, *slices)[len(states) :])
+    return states, _stack_steps(steps, count)
 
 
 @lowers("Scan", since=8)
@@ -135,7 +254,7 @@ def scan_in_batches(
     """Scan as opset 8 defines it, with a batch in front of every input and output."""
     if lengths is not None:
         raise Unsupported("sequence lengths are not supported")
-    batch, length = static(inputs[-1])[:2]
+    (batch,), length = static_sizes(inputs[-1].shape[:1]), highest(inputs[-1].shape[1])
     check_steps(batch * length)
     runs = [
         scan(

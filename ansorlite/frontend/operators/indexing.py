@@ -11,13 +11,13 @@ from ansorlite.errors import Error
 from ansorlite.frontend.demands import demand_at_most, demand_shape
 from ansorlite.frontend.folding import extents as extents_in
 from ansorlite.frontend.folding import is_known, value_of
-from ansorlite.frontend.operators.shapes import shape_from, with_index
+from ansorlite.frontend.operators.shapes import reshaped, shape_from, with_index
 from ansorlite.frontend.registry import lowers
-from ansorlite.frontend.sizes import known_sign, static_sizes
+from ansorlite.frontend.sizes import known_sign, one_size
 from ansorlite.ir import dtypes
 from ansorlite.ir.checks import bounds_check
 from ansorlite.ir.define import equal
-from ansorlite.ir.expr import Expr, Load, Position, all_of, apply, cast, const, position
+from ansorlite.ir.expr import Const, Expr, Load, Position, all_of, apply, cast, const, position
 from ansorlite.ir.index import Axis, Ix, Product, bounds, ceiling, terms
 from ansorlite.ir.size_text import shape_text
 from ansorlite.ir.tensor import Tensor, compute
@@ -38,8 +38,8 @@ def look_up(x: Tensor, indices: Sequence[Ix | Expr]) -> Expr:
     for dim, (index, extent) in enumerate(zip(indices, x.shape, strict=True)):
         if not isinstance(index, Expr):
             continue
-        wide = cast(_see_through(index), "int64")
-        if isinstance(wide, Position) and _is_inside(wide.index, extent):
+        wide = cast(see_through(index), "int64")
+        if isinstance(wide, Position) and is_inside(wide.index, extent):
             resolved[dim] = wide.index
             if bounds(extent - ceiling(wide.index))[0] <= 0:  # Only a guard keeps it inside.
                 conditions.append(wide < extent)
@@ -57,15 +57,15 @@ def without_wrapping(index: Expr, extent: Ix) -> Expr:
     return apply("where", wide < 0, position(extent), wide)
 
 
-def _see_through(index: Expr) -> Expr:
+def see_through(index: Expr) -> Expr:
     """The position that an index is, if it comes from ranges of sizes that were only stacked."""
     inner = index
     while isinstance(inner, Load) and inner.tensor.has_symbols and inner.tensor.body is not None:
         inner = inner.tensor.at(inner.indices)
-    return inner if isinstance(inner, Position) else index
+    return inner if isinstance(inner, Position | Const) else index
 
 
-def _is_inside(index: Ix, extent: Ix) -> bool:
+def is_inside(index: Ix, extent: Ix) -> bool:
     """Whether positions are in range at all sizes. Of a plain run of them, that is demanded."""
     if bounds(index)[0] < 0:
         return False
@@ -102,7 +102,11 @@ def gather_elements(x: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
 
 @lowers("GatherND")
 def gather_nd(x: Tensor, indices: Tensor, *, batch_dims: int = 0) -> Tensor:
-    (depth,), end = static_sizes(indices.shape[-1:]), indices.rank - 1
+    depth, end = one_size(indices.shape[-1], x.rank), indices.rank - 1
+    if depth + batch_dims > x.rank or not demand_shape(
+        indices.shape[:batch_dims], x.shape[:batch_dims]
+    ):
+        raise Error(f"{indices!r} does not fit {x!r}")
     check_known(indices, x.shape[batch_dims:][:depth])
 
     def element(*i: Ix) -> Expr:
@@ -127,7 +131,7 @@ def _one_hot(indices: Tensor, depth: Tensor, values: Tensor, axis: int, wraps: b
         shape_from(extents_in(depth.astype("int64"), "the depth")),
         range(indices.rank + 1)[axis],
     )
-    pair = values.reshape([2])
+    pair = reshaped(values, [2])
 
     def element(*i: Ix) -> Expr:
         index = cast(indices[i[:dim] + i[dim + 1 :]], "int64")

@@ -6,7 +6,9 @@ import math
 from collections.abc import Callable
 
 from ansorlite.errors import Error
+from ansorlite.frontend.demands import demand_at_most, guarded_read
 from ansorlite.frontend.folding import integers
+from ansorlite.frontend.late_values import size_from
 from ansorlite.frontend.operators.shapes import (
     at_or,
     flatten,
@@ -15,7 +17,7 @@ from ansorlite.frontend.operators.shapes import (
 )
 from ansorlite.frontend.passes import cumulative, scan_by_doubling, sorting_order
 from ansorlite.frontend.registry import lowers
-from ansorlite.frontend.sizes import is_equal, is_less
+from ansorlite.frontend.sizes import as_extent, is_equal
 from ansorlite.ir import dtypes, scalars
 from ansorlite.ir.define import equal, exp, isnan, maximum
 from ansorlite.ir.expr import Expr, apply, cast, const, position
@@ -61,7 +63,7 @@ def place_of(op: str, x: Tensor, axis: int, keepdims: bool, last: bool = False) 
         materialize(x),
         x.dim(axis),
     )  # Both passes must see the very same numbers, never narrowed.
-    if is_equal(x.shape[dim], 0):
+    if not demand_at_most(1, x.shape[dim]):
         raise Error("an empty axis has no extreme")
     extremes = materialize(x.reduce(op, dim, keepdims=True))
 
@@ -88,7 +90,7 @@ lowers("ArgMin")(_extreme("min"))
 
 @lowers("Hardmax", since=13)
 def hardmax_along(x: Tensor, *, axis: int = -1) -> Tensor:
-    if x.size == 0:
+    if is_equal(x.shape[axis], 0):
         return x
     first = place_of("max", x, axis, keepdims=True)
     return compute(
@@ -105,13 +107,15 @@ def hardmax_from(x: Tensor, *, axis: int = 1) -> Tensor:
 def top_k(
     x: Tensor, k: Tensor | int, *, axis: int = -1, largest: int = 1, sorted: int = 1
 ) -> tuple[Tensor, Tensor]:
-    (count,), dim = [k] if isinstance(k, int) else integers(k, "k"), x.dim(axis)
-    if count < 0 or is_less(x.shape[dim], count):
-        raise Error(f"there are no top {count} of {size_text(x.shape[dim])} elements")
+    dim = x.dim(axis)
+    count = k if isinstance(k, int) else size_from(k, x.shape[dim], "k")
+    if not demand_at_most(0, count) or not demand_at_most(count, x.shape[dim]):
+        raise Error(f"there are no top {size_text(count)} of {size_text(x.shape[dim])} elements")
     rows = materialize(move_dim(x, dim, -1))
     if count == 1 and largest:
         order = materialize(place_of("max", rows, -1, keepdims=True))
     else:
-        order = strided_slice(sorting_order(rows, bool(largest)), [0], [count], [-1])
+        whole = sorting_order(rows, bool(largest))
+        order = compute([*rows.shape[:-1], as_extent(count)], lambda *i: guarded_read(whole, i))
     values = compute(order.shape, lambda *i: rows[(*i[:-1], order[i])])
     return move_dim(values, -1, dim), move_dim(order, -1, dim)

@@ -2,21 +2,21 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
 from ansorlite.errors import Error
+from ansorlite.frontend.demands import demand_equal, demand_shape
 from ansorlite.frontend.folding import fold_constant
 from ansorlite.frontend.operators.products import matmul
-from ansorlite.frontend.operators.shapes import move_dim, static, with_index
+from ansorlite.frontend.operators.shapes import move_dim, reshaped, with_index
 from ansorlite.frontend.operators.windows import conv
 from ansorlite.frontend.registry import lowers
-from ansorlite.frontend.sizes import static_sizes
 from ansorlite.frontend.source import dtype_of
 from ansorlite.ir import dtypes
 from ansorlite.ir.define import equal, maximum, minimum, where
 from ansorlite.ir.expr import Expr, apply, cast, const
+from ansorlite.ir.index import Ix, ceil_div, product
 from ansorlite.ir.tensor import Tensor, compute, elementwise, materialize
 
 #: Differences of 8-bit integers are exact in fp16, and this many of their products in an fp32 sum.
@@ -33,8 +33,10 @@ def _spread(parameter: Tensor | None, x: Tensor, axis: int, block_size: int = 0)
         return parameter.reshape([])
     dim = x.dim(axis)
     if not block_size:
-        return parameter.reshape([x.shape[dim], *[1] * (x.rank - 1 - dim)])
-    if list(parameter.shape) != with_index(x.shape, dim, -(-x.shape[dim] // block_size)):
+        return reshaped(parameter, [x.shape[dim], *[1] * (x.rank - 1 - dim)])
+    if not demand_shape(
+        parameter.shape, [*x.shape[:dim], ceil_div(x.shape[dim], block_size), *x.shape[dim + 1 :]]
+    ):
         raise Error(f"{parameter!r} does not fit {x!r} in blocks of {block_size}")
     return compute(x.shape, lambda *i: parameter[with_index(i, dim, i[dim] // block_size)])
 
@@ -106,8 +108,10 @@ def quantize_by_range(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     return quantize(x, scale, zero), scale, zero
 
 
-def _run_length(depth: int, taps: int = 1) -> int | None:
+def _run_length(depth: Ix, taps: Ix = 1) -> int | None:
     """Into runs of how many channels a product is cut for tensor cores, if it can be."""
+    if not isinstance(depth, int) or not isinstance(taps, int):
+        return None
     length = max((n for n in range(1, _EXACT_TERMS // taps + 1) if depth % n == 0), default=0)
     return length if depth and (length == depth or length * taps >= _FEWEST_TERMS) else None
 
@@ -132,7 +136,8 @@ def _by_column(parameter: Tensor | None, b: Tensor) -> Tensor:
 def integer_matmul(
     a: Tensor, b: Tensor, a_zero: Tensor | None = None, b_zero: Tensor | None = None
 ) -> Tensor:
-    (depth,) = static_sizes(a.shape[-1:])
+    depth = a.shape[-1]
+    demand_equal(depth, b.shape[-min(b.rank, 2)])
     run = _run_length(depth) if min(a.rank, b.rank) > 1 else None
     dtype = "int32" if run is None else "float16"
     a, b = (
@@ -143,7 +148,7 @@ def integer_matmul(
         return matmul(a, b)
     left = move_dim(a.reshape([*a.shape[:-1], depth // run, run]), -2, -3)
     right = b.reshape([*b.shape[:-2], depth // run, run, b.shape[-1]])
-    return _whole(matmul(left, right), depth > run).sum(-3)
+    return _whole(matmul(left, right), depth != run).sum(-3)
 
 
 def _whole(sums: Tensor, are_partial: bool) -> Tensor:
@@ -163,20 +168,20 @@ def integer_conv(
     group: int = 1,
     **window: Any,
 ) -> Tensor:
-    filters, depth, *kernel = static(w)
-    run = _run_length(depth, math.prod(kernel))
+    filters, depth, *kernel = w.shape
+    run = _run_length(depth, product(kernel))
     dtype = "int32" if run is None else "float16"
     x, w = (
         _subtract_zero_point(x, _spread(x_zero, x, 1), dtype),
         _subtract_zero_point(w, _spread(w_zero, w, 0), dtype),
     )
-    if run is None:
+    if run is None or not isinstance(depth, int):
         return conv(x, w, group=group, **window)
     runs, share = depth // run, filters // group  # Each run of channels becomes a group.
-    cut = move_dim(w.reshape([group, share, runs, run, *kernel]), 2, 1).reshape(
+    cut = move_dim(reshaped(w, [group, share, runs, run, *kernel]), 2, 1).reshape(
         [filters * runs, run, *kernel]
     )
-    sums = _whole(conv(x, cut, group=group * runs, **window), runs > 1)
+    sums = _whole(conv(x, cut, group=group * runs, **window), runs != 1)
     batch, _, *image = sums.shape
     return (
         sums.reshape([batch, group, runs, share, *image]).sum(2).reshape([batch, filters, *image])

@@ -6,8 +6,9 @@ import math
 from collections.abc import Callable, Iterable, Sequence
 
 from ansorlite.errors import Error, Unsupported
+from ansorlite.frontend.demands import demand_equal
 from ansorlite.frontend.folding import integers
-from ansorlite.frontend.operators.shapes import Ints, at_or
+from ansorlite.frontend.operators.shapes import Ints, at_or, reshaped
 from ansorlite.frontend.registry import lowers
 from ansorlite.ir import dtypes
 from ansorlite.ir.define import equal, exp, log, softmax, sqrt, where
@@ -113,7 +114,7 @@ def standardise(x: Tensor, axes: Iterable[int], epsilon: float) -> tuple[Tensor,
 
 
 def per_channel(parameter: Tensor, x: Tensor) -> Tensor:
-    return parameter.reshape([x.shape[1] if x.rank > 1 else 1, *[1] * (x.rank - 2)])
+    return reshaped(parameter, [x.shape[1] if x.rank > 1 else 1, *[1] * (x.rank - 2)])
 
 
 @lowers("MeanVarianceNormalization", since=9)
@@ -143,7 +144,9 @@ def local_response_norm(
     return compute(x.shape, element)
 
 
-@lowers("LayerNormalization")  # onnxruntime writes it into files of opsets before 17 too.
+@lowers(
+    "LayerNormalization", broadcasts=True
+)  # onnxruntime writes it into files of opsets before 17 too.
 def layer_norm(
     x: Tensor,
     scale: Tensor,
@@ -158,7 +161,7 @@ def layer_norm(
     return y, mean.astype("float32"), inverse.astype("float32")
 
 
-@lowers("RMSNormalization", since=23)
+@lowers("RMSNormalization", since=23, broadcasts=True)
 def rms_norm(
     x: Tensor, scale: Tensor, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
 ) -> Tensor:
@@ -182,8 +185,9 @@ def group_norm(
     epsilon: float = 1e-5,
     stash_type: int = 1,
 ) -> Tensor:
-    groups = x.reshape([x.shape[0], num_groups, product(x.shape[1:]) // num_groups])
-    unit = standardise(groups, [2], epsilon)[0].reshape(x.shape)
+    demand_equal(x.shape[1] % num_groups, 0)
+    groups = reshaped(x, [x.shape[0], num_groups, product(x.shape[1:]) // num_groups])
+    unit = reshaped(standardise(groups, [2], epsilon)[0], x.shape)
     return unit * per_channel(scale, x) + per_channel(bias, x)
 
 

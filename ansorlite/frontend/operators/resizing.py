@@ -8,25 +8,46 @@ is therefore computed in single precision, step for step as onnxruntime does.
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from fractions import Fraction
+from functools import partial
 from itertools import compress
 from typing import Any, TypeAlias
 
 import numpy as np
 
 from ansorlite.errors import Error, Unsupported
+from ansorlite.frontend.demands import demand_at_most
 from ansorlite.frontend.folding import Array, extents, value_of
 from ansorlite.frontend.limits import check_folded
+from ansorlite.frontend.operators.coordinates import coordinate
 from ansorlite.frontend.operators.shapes import with_index
 from ansorlite.frontend.registry import lowers
-from ansorlite.frontend.sizes import static_sizes
+from ansorlite.frontend.sizes import (
+    SizeDependent,
+    as_extent,
+    is_equal,
+    is_nonzero,
+    known_sign,
+    sizes_in,
+    static_sizes,
+)
 from ansorlite.ir import dtypes
-from ansorlite.ir.define import where
-from ansorlite.ir.expr import Expr, cast, const
-from ansorlite.ir.index import Ix
-from ansorlite.ir.size_text import shape_text
-from ansorlite.ir.tensor import Tensor, compute, constant, fold_by_halves, sum_over
+from ansorlite.ir.define import equal, maximum, minimum, where
+from ansorlite.ir.expr import Expr, apply, cast, const, position
+from ansorlite.ir.index import Ix, highest, indicator, larger_of
+from ansorlite.ir.size_text import dimension_names, shape_text
+from ansorlite.ir.tensor import (
+    Tensor,
+    compute,
+    constant,
+    elementwise,
+    fold_by_halves,
+    materialize,
+    sum_over,
+)
 
 #: NumPy's float32 or float64.
 Real: TypeAlias = Any
@@ -40,6 +61,8 @@ _ROUNDINGS: dict[str, Callable[[Array], Array]] = {
 }
 #: Stands for the rule before opset 11: an axis that grows rounds down, and one that shrinks up.
 _BY_DIRECTION = ""
+#: At one scale, these give each result the same coordinate whatever the sizes.
+_BY_SCALE_ALONE = "half_pixel", "pytorch_half_pixel", "tf_half_pixel_for_nn", "asymmetric"
 _MOST_WRITTEN_OUT = 4  # Taps along one axis; more become a reduction.
 
 
@@ -94,32 +117,70 @@ def _scaled_length(length: int, scale: float) -> float:
     return float(real(length) * real(scale))
 
 
-def _axes(
-    x: Tensor, dims: Sequence[int], scales: Sequence[float], sizes: Sequence[int], policy: str
-) -> list[_Axis]:
-    given = static_sizes(x.shape[dim] for dim in dims)
+@dataclass(frozen=True)
+class _Change:
+    """What happens to one dimension. Without a scale, the ratio of its sizes varies."""
+
+    dim: int
+    given: Ix
+    size: Ix
+    scale: float | None
+
+    def as_table(self, mode: str, excludes: bool) -> _Axis | None:
+        """An axis whose tables serve every size, if there is one."""
+        if self.scale is None:
+            return None
+        is_alone = mode == "pytorch_half_pixel" and not known_sign(self.size - 2)
+        is_fixed = isinstance(self.given, int) and isinstance(self.size, int)
+        if not is_fixed and (mode not in _BY_SCALE_ALONE or excludes or is_alone):
+            return None
+        return _Axis(self.dim, highest(self.given), highest(self.size), self.scale)
+
+
+def _scaled_size(length: Ix, scale: float) -> Ix:
+    if isinstance(length, int):
+        return math.floor(_scaled_length(length, scale))
+    if scale.is_integer():
+        return length * int(scale)
+    found = sizes_in(compute([], lambda: cast(cast(position(length), "float32") * scale, "int64")))
+    if found is None:
+        raise SizeDependent(f"no formula gives {dimension_names(length)} times {scale}")
+    return as_extent(found[0])
+
+
+def _ratio(size: Ix, given: Ix) -> float | None:
+    if isinstance(size, int) and isinstance(given, int):
+        return size / given if given else 1.0
+    ratio = Fraction(highest(size), highest(given) or 1)
+    return float(ratio) if size * ratio.denominator == given * ratio.numerator else None
+
+
+def _changes(
+    x: Tensor, dims: Sequence[int], scales: Sequence[float], sizes: Sequence[Ix], policy: str
+) -> list[_Change]:
+    given = [x.shape[dim] for dim in dims]
     if not dims:
         return []
     if bool(scales) == bool(sizes) or len(scales or sizes) != len(set(dims)):
         raise Error(f"either scales or sizes are needed, one for each of the axes {list(dims)}")
     if not all(0 < scale < math.inf for scale in scales):
         raise Error(f"the scales must be positive, not {list(scales)}")
-    if any(size < 0 or (size and not n) for size, n in zip(sizes, given, strict=False)):
-        raise Error(f"the sizes {shape_text(given)} cannot be resized to {shape_text(sizes)}")
+    for size, n in zip(sizes, given, strict=False):
+        if not demand_at_most(0, size) or not demand_at_most(indicator(size - 1), n):
+            raise Error(f"the sizes {shape_text(given)} cannot be resized to {shape_text(sizes)}")
+    factors: list[float | None] = list(scales)
     if scales:
-        sizes = [
-            math.floor(_scaled_length(n, scale)) for n, scale in zip(given, scales, strict=True)
-        ]
+        sizes = list(map(_scaled_size, given, scales))
+    elif policy == "stretch":
+        factors, sizes = list(map(_ratio, sizes, given)), list(map(as_extent, sizes))
     else:
-        scales = [size / n if n else 1.0 for size, n in zip(sizes, given, strict=True)]
-        if policy != "stretch":
-            scale = {"not_larger": min, "not_smaller": max}[policy](scales)
-            scales, sizes = (
-                [scale] * len(dims),
-                [int(_scaled_length(n, scale) + 0.5) for n in given],
-            )
-    check_folded(max(sizes), max(given))  # Each axis gets a table of its coordinates.
-    return list(map(_Axis, dims, given, sizes, scales))
+        lengths = static_sizes(given)
+        ratios = (m / n if n else 1.0 for m, n in zip(static_sizes(sizes), lengths, strict=True))
+        scale = {"not_larger": min, "not_smaller": max}[policy](ratios)
+        factors, sizes = [scale] * len(dims), [int(_scaled_length(n, scale) + 0.5) for n in lengths]
+    # Each axis gets a table of its coordinates.
+    check_folded(max(map(highest, sizes)), max(map(highest, given)))
+    return list(map(_Change, dims, given, sizes, factors))
 
 
 def _without_idle_symbols(
@@ -131,32 +192,140 @@ def _without_idle_symbols(
     return list(compress(dims, keep)), list(compress(scales, keep)), list(compress(sizes, keep))
 
 
-def _pick(x: Tensor, dim: int, sources: Array) -> Tensor:
+def _with_size(x: Tensor, change: _Change) -> list[Ix]:
+    return [*x.shape[: change.dim], change.size, *x.shape[change.dim + 1 :]]
+
+
+def _pick(x: Tensor, change: _Change, table: Tensor) -> Tensor:
     """Whole repeats, the usual case, are index arithmetic."""
-    count, table = len(sources), constant(sources.astype(np.int64))
-    repeats = max(count // max(static_sizes([x.shape[dim]])[0], 1), 1)
-    is_regular = np.array_equal(sources, np.arange(count) // repeats)
-    shape = [*x.shape[:dim], count, *x.shape[dim + 1 :]]
+    dim, count = change.dim, highest(change.size)
+    repeats = max(count // max(highest(change.given), 1), 1)
+    is_regular = table.value is not None and np.array_equal(
+        table.value, np.arange(count) // repeats
+    )
+    is_regular = is_regular and bool(known_sign(change.given * repeats - change.size))
     return compute(
-        shape, lambda *i: x[with_index(i, dim, i[dim] // repeats if is_regular else table[i[dim]])]
+        _with_size(x, change),
+        lambda *i: x[with_index(i, dim, i[dim] // repeats if is_regular else table[i[dim]])],
     )
 
 
-def _blend(x: Tensor, dim: int, firsts: Array, weights: Array) -> Tensor:
+def _blend(x: Tensor, change: _Change, starts: Tensor, table: Tensor, taps: Ix) -> Tensor:
     """Each result is a weighted run of neighbours, and those past an edge repeat it."""
-    count, taps = weights.shape
-    starts = constant(firsts.astype(np.int64))
-    table = constant(weights.ravel().astype(dtypes.in_registers(x.dtype)))
+    dim = change.dim
 
     def element(*i: Ix) -> Expr:
         def term(tap: Ix) -> Expr:
             return x[with_index(i, dim, starts[i[dim]] + tap)] * table[i[dim] * taps + tap]
 
-        if taps > _MOST_WRITTEN_OUT:
+        if not isinstance(taps, int) or taps > _MOST_WRITTEN_OUT:
             return sum_over(taps, term)
         return fold_by_halves(lambda a, b: a + b, [term(tap) for tap in range(taps)])
 
-    return compute([*x.shape[:dim], count, *x.shape[dim + 1 :]], element)
+    return compute(_with_size(x, change), element)
+
+
+@dataclass(frozen=True)
+class _Method:
+    """How every axis is resized."""
+
+    mode: str
+    transform: str
+    nearest_mode: str
+    antialias: bool
+    excludes: bool
+    cubic_a: float
+
+    @property
+    def crops(self) -> bool:
+        return self.transform == "tf_crop_and_resize"
+
+    @property
+    def radius(self) -> int:
+        return {"linear": 1, "cubic": 2}[self.mode]
+
+    def rounding(self, scale: float | None) -> str:
+        return self.nearest_mode or ("ceil" if (scale or 1) < 1 else "floor")
+
+    def by_table(
+        self, x: Tensor, change: _Change, axis: _Axis, crop: Sequence[float]
+    ) -> tuple[Tensor, Tensor | None]:
+        """The resized tensor, and which of its places lie outside the input, if any do."""
+        at = axis.coordinates(self.transform, crop)
+        at = np.where(abs(at - at.round()) < 1e-9, at.round(), at)  # Whole ones stay whole.
+        real = np.float32 if self.crops else _precision(axis.scale)
+        rounded = axis.coordinates(self.transform, crop, real)
+        if change.size == change.given and np.array_equal(at, np.arange(axis.given)):
+            return x, None
+        beyond = (rounded < 0) | (rounded > axis.given - 1)
+        outside = constant(beyond) if self.crops and beyond.any() else None
+        if self.mode == "nearest":
+            sources = _ROUNDINGS[self.rounding(axis.scale)](rounded).clip(0, axis.given - 1)
+            return _pick(x, change, constant(sources.astype(np.int64))), outside
+        squeeze = min(axis.scale, 1) if self.antialias and axis.size else 1
+        reach = math.ceil(self.radius / squeeze)
+        taps = np.floor(at)[:, None] + np.arange(1 - reach, reach + 1)
+        distance = np.abs(taps - at[:, None]) * squeeze
+        weights = np.maximum(1 - distance, 0)
+        if self.mode == "cubic":
+            weights = np.select([distance <= 1, distance < 2], cubic(distance, self.cubic_a))
+        if self.excludes:
+            weights *= (taps >= 0) & (taps < axis.given)
+        totals = weights.sum(1, keepdims=True)
+        shares = (weights / np.where(totals == 0, 1, totals)).ravel()
+        tables = taps[:, 0].astype(np.int64), shares.astype(dtypes.in_registers(x.dtype))
+        return _blend(x, change, constant(tables[0]), constant(tables[1]), 2 * reach), outside
+
+    def by_formula(
+        self, x: Tensor, change: _Change, crop: Sequence[float]
+    ) -> tuple[Tensor, Tensor | None]:
+        """The same, with tables that small kernels compute at each run."""
+        given, size, scale = change.given, change.size, change.scale
+
+        def coordinates(dtype: str) -> Tensor:
+            how = given, size, scale, self.transform, crop, dtype
+            return materialize(compute([size], lambda p: coordinate(p, *how)))
+
+        is_whole = scale is not None and scale.is_integer() and not self.crops
+        rounded = coordinates("float64" if is_whole else "float32")
+        outside = (rounded < 0) | (rounded > given - 1) if self.crops else None
+        if self.mode == "nearest":
+            sources = elementwise(partial(_rounded, self.rounding(scale)), rounded)
+            return _pick(x, change, materialize(sources)), outside
+        at, squeeze = coordinates("float64"), const(1, "float64")
+        reach: Ix = self.radius
+        if self.antialias and scale is not None:
+            squeeze, reach = const(min(scale, 1), "float64"), math.ceil(reach / min(scale, 1))
+        elif self.antialias:
+            ratio = cast(position(larger_of(size, 1)), "float64") / larger_of(given, 1)
+            squeeze = minimum(ratio, 1)
+            reach = larger_of((given * reach - 1) // larger_of(size, 1) + 1, reach)
+        starts = materialize(elementwise(lambda v: _rounded("floor", v) + (1 - reach), at))
+
+        def weight(p: Ix, k: Ix) -> Expr:
+            tap = starts[p] + k
+            distance = abs(cast(tap, "float64") - at[p]) * squeeze
+            value: Expr = maximum(1 - distance, 0)
+            if self.mode == "cubic":
+                near, far = cubic(distance, self.cubic_a)
+                value = where(distance <= 1, near, where(distance < 2, far, 0))
+            return apply("where", (tap >= 0) & (tap < given), value, 0) if self.excludes else value
+
+        weights = compute([size, 2 * reach], weight)
+        shares = elementwise(
+            lambda w, n: w / where(equal(n, 0), 1, n), weights, weights.sum(1, True)
+        )
+        table = materialize(shares.astype(dtypes.in_registers(x.dtype))).reshape([weights.size])
+        return _blend(x, change, starts, table, 2 * reach), outside
+
+
+def _rounded(how: str, at: Expr) -> Expr:
+    """`_ROUNDINGS`, as a formula."""
+    if how in ("floor", "ceil"):
+        return cast(apply(how, at), "int64")
+    over, tie = at - apply("floor", at) - 0.5, float(_TIE)
+    is_up = {"round_prefer_floor": over > tie, "round_prefer_ceil": over >= -tie}[how]
+    return _rounded("floor", at) + cast(is_up, "int64")
 
 
 def _numbers(given: Tensor | None, what: str) -> list[float]:
@@ -192,36 +361,24 @@ def resize(
         and len(factors) + len(wanted) == len(dims)
     ):
         dims, factors, wanted = _without_idle_symbols(x, dims, factors, wanted)
-    resized = _axes(x, dims, factors, static_sizes(wanted), keep_aspect_ratio_policy)
-    if not crops and all(axis.size == axis.given for axis in resized):
-        return x  # As in onnxruntime and PyTorch, even if a scale is not 1.
-    y, outside = x, {}
-    for number, axis in enumerate(resized):
-        if axis.scale == 1 and not crops:
+    changes = _changes(x, dims, factors, wanted, keep_aspect_ratio_policy)
+    # Equal sizes leave the input as it is, as in onnxruntime and PyTorch, even if a scale is not 1.
+    is_same = operator.eq if wanted else is_equal
+    may_stay = not crops and not any(known_sign(is_nonzero(c.size - c.given) - 1) for c in changes)
+    if may_stay and all(is_same(change.size, change.given) for change in changes):
+        return x
+    how = coordinate_transformation_mode, nearest_mode, bool(antialias), bool(exclude_outside)
+    method, y, outside = _Method(mode, *how, cubic_coeff_a), x, dict[int, Tensor]()
+    for number, change in enumerate(changes):
+        if change.scale == 1 and not crops:
             continue
-        transform = coordinate_transformation_mode, window[number :: len(dims)]
-        at = axis.coordinates(*transform)
-        at = np.where(abs(at - at.round()) < 1e-9, at.round(), at)  # Whole ones stay whole.
-        rounded = axis.coordinates(*transform, np.float32 if crops else _precision(axis.scale))
-        if np.array_equal(at, np.arange(axis.given)):
-            continue
-        if crops and (beyond := (rounded < 0) | (rounded > axis.given - 1)).any():
-            outside[axis.dim] = constant(beyond)
-        if mode == "nearest":
-            rounding = nearest_mode or ("ceil" if axis.scale < 1 else "floor")
-            y = _pick(y, axis.dim, _ROUNDINGS[rounding](rounded).clip(0, axis.given - 1))
-            continue
-        squeeze = min(axis.scale, 1) if antialias and axis.size else 1
-        reach = math.ceil({"linear": 1, "cubic": 2}[mode] / squeeze)
-        taps = np.floor(at)[:, None] + np.arange(1 - reach, reach + 1)
-        distance = np.abs(taps - at[:, None]) * squeeze
-        weights = np.maximum(1 - distance, 0)
-        if mode == "cubic":
-            weights = np.select([distance <= 1, distance < 2], cubic(distance, cubic_coeff_a))
-        if exclude_outside:
-            weights *= (taps >= 0) & (taps < axis.given)
-        totals = weights.sum(1, keepdims=True)
-        y = _blend(y, axis.dim, taps[:, 0], weights / np.where(totals == 0, 1, totals))
+        axis, crop = change.as_table(method.transform, method.excludes), window[number :: len(dims)]
+        y, flags = (
+            method.by_formula(y, change, crop)
+            if axis is None
+            else method.by_table(y, change, axis, crop)
+        )
+        outside |= {} if flags is None else {change.dim: flags}
 
     def element(*i: Ix) -> Expr:
         value = cast(y[i], x.dtype)

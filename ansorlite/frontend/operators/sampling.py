@@ -10,19 +10,19 @@ from dataclasses import dataclass
 from functools import reduce
 
 from ansorlite.errors import Error, Unsupported
+from ansorlite.frontend.demands import demand_equal, demand_shape
 from ansorlite.frontend.folding import value_of
 from ansorlite.frontend.operators.products import einsum
 from ansorlite.frontend.operators.reductions import per_channel
 from ansorlite.frontend.operators.resizing import cubic
-from ansorlite.frontend.operators.shapes import static
+from ansorlite.frontend.operators.shapes import reshaped
 from ansorlite.frontend.operators.windows import Sizes, slides, taps_at
 from ansorlite.frontend.registry import lowers
-from ansorlite.frontend.sizes import static_sizes
 from ansorlite.ir import dtypes, scalars
 from ansorlite.ir.checks import bounds_check
 from ansorlite.ir.define import maximum, minimum, where
 from ansorlite.ir.expr import Expr, all_of, apply, cast, const, position
-from ansorlite.ir.index import Ix, unflatten
+from ansorlite.ir.index import Ix, larger_of, product, unflatten
 from ansorlite.ir.tensor import (
     Tensor,
     compute,
@@ -60,15 +60,15 @@ def _terms(
         places, weights = zip(*corner, strict=True)
         value = x[(*image, *places)]
         if zeros:
-            spans = zip(places, static_sizes(x.shape[2:]), strict=True)
+            spans = zip(places, x.shape[2:], strict=True)
             value = where(all_of([(p >= 0) & (p < extent) for p, extent in spans]), value, 0)
         terms.append(value * reduce(operator.mul, weights))
     return terms
 
 
-def _reflect(place: Expr, extent: int, on_centres: bool) -> Expr:
+def _reflect(place: Expr, extent: Ix, on_centres: bool) -> Expr:
     """Mirrors stand on the centres of the outermost pixels, or else on their outer edges."""
-    period = max(2 * extent - 2 * on_centres, 1)
+    period = larger_of(2 * extent - 2 * on_centres, 1)
     turn = apply("rem", apply("rem", place, period) + period, period)
     return apply("where", turn < extent, turn, (period - (not on_centres)) - turn)
 
@@ -82,8 +82,10 @@ def grid_sample(
     mode: str = "linear",
     padding_mode: str = "zeros",
 ) -> Tensor:
-    mode, sizes = mode.removeprefix("bi"), static_sizes(x.shape[2:])
-    if grid.rank != x.rank or (grid.shape[0], grid.shape[-1]) != (x.shape[0], len(sizes)):
+    mode, sizes = mode.removeprefix("bi"), x.shape[2:]
+    if grid.rank != x.rank or not demand_shape(
+        (grid.shape[0], grid.shape[-1]), (x.shape[0], len(sizes))
+    ):
         raise Error(f"the grid {grid!r} does not fit {x!r}")
     if padding_mode not in ("zeros", "border", "reflection"):
         raise Error(f"{padding_mode!r} is not a kind of padding")
@@ -122,7 +124,7 @@ def _roi_align(default_mode: str) -> Callable[..., Tensor]:
         spatial_scale: float = 1.0,
     ) -> Tensor:
         shift = {"half_pixel": 0.5, "output_half_pixel": 0.0}[coordinate_transformation_mode]
-        if x.rank != 4 or rois.shape != (*images.shape, 4):
+        if x.rank != 4 or not demand_shape(rois.shape, (*images.shape, 4)):
             raise Error(f"the regions {rois!r} and {images!r} do not fit {x!r}")
         edges = rois.astype(dtypes.in_registers(rois.dtype)) * spatial_scale - shift
         sides = [
@@ -182,7 +184,7 @@ def _pooled_regions(x: Tensor, images: Tensor, sides: Sequence[_Side], op: str) 
         def sample(*number: Ix) -> Expr:
             taps, within, exists = [], [], []
             for side, extent, count, p, k in zip(
-                sides, static_sizes(x.shape[2:]), counts, place, number, strict=True
+                sides, x.shape[2:], counts, place, number, strict=True
             ):
                 width = side.widths[r]
                 at = side.starts[r] + position(p) * width + (position(k) + 0.5) * width / count
@@ -219,11 +221,12 @@ def deformable_conv(
     strides: Sizes | None = None,
 ) -> Tensor:
     """The samples of every window are stored, and then multiplied by the weights."""
-    (batch, channels, *_), (filters, depth, *kernel) = static(x), static(w)
-    window, count = slides(x, kernel, strides, dilations, pads, "NOTSET"), math.prod(kernel)
+    (batch, channels, *_), (filters, depth, *kernel) = x.shape, w.shape
+    demand_equal(channels, depth * group)
+    window, count = slides(x, kernel, strides, dilations, pads, "NOTSET"), product(kernel)
     image = [slide.positions for slide in window]
-    shifts = materialize(offsets).reshape([batch, offset_group, count, len(kernel), *image])
-    gains = None if mask is None else mask.reshape([batch, offset_group, count, *image])
+    shifts = reshaped(materialize(offsets), [batch, offset_group, count, len(kernel), *image])
+    gains = None if mask is None else reshaped(mask, [batch, offset_group, count, *image])
 
     def sample(n: Ix, c: Ix, tap: Ix, *place: Ix) -> Expr:
         team = c // (channels // offset_group)
@@ -232,11 +235,12 @@ def deformable_conv(
         value = fold_by_halves(operator.add, _terms(x, [n, c], taps, zeros=True))
         return value if gains is None else value * gains[(n, team, tap, *place)]
 
-    samples = compute([batch, channels, count, *image], sample).reshape(
-        [batch, group, depth * count, math.prod(image)]
+    samples = reshaped(
+        compute([batch, channels, count, *image], sample),
+        [batch, group, depth * count, product(image)],
     )
     y = einsum(
-        samples, w.reshape([group, filters // group, depth * count]), equation="ngkp,gfk->ngfp"
+        samples, reshaped(w, [group, filters // group, depth * count]), equation="ngkp,gfk->ngfp"
     )
-    y = y.reshape([batch, filters, *image])
+    y = reshaped(y, [batch, filters, *image])
     return y if bias is None else y + per_channel(bias, y)

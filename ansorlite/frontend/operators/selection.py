@@ -1,4 +1,4 @@
-"""Operators whose results have a size that depends on data. They ask the run for it."""
+"""Operators whose results have a size that depends on data. The host reads it in the run."""
 
 from __future__ import annotations
 
@@ -6,13 +6,21 @@ import math
 from collections.abc import Callable, Sequence
 
 from ansorlite.errors import Error, Unsupported
-from ansorlite.frontend.folding import value_of
-from ansorlite.frontend.operators.shapes import move_dim, scalar, static, strided_slice, with_index
+from ansorlite.frontend.demands import demand_shape
+from ansorlite.frontend.folding import is_known, value_of
+from ansorlite.frontend.late_values import planning, repeat, size_from
+from ansorlite.frontend.operators.shapes import (
+    at_or,
+    move_dim,
+    scalar,
+    strided_slice,
+    with_index,
+)
 from ansorlite.frontend.passes import count_up_to, cumulative, sorting_order, stack
 from ansorlite.frontend.registry import lowers
 from ansorlite.ir.define import equal, maximum, minimum, where
-from ansorlite.ir.expr import TRUE, Expr, apply, less, position
-from ansorlite.ir.index import Ix, strides
+from ansorlite.ir.expr import TRUE, Expr, apply, const, less, position
+from ansorlite.ir.index import Axis, Ix, highest, larger_of, product, strides
 from ansorlite.ir.size_text import size_text
 from ansorlite.ir.tensor import Tensor, compute, elementwise, materialize, reduce_over
 
@@ -20,15 +28,23 @@ _WIDEST_SLICE = 64  # Unique sorts once for each element of a slice.
 _ROUNDS = 8  # Of suppression, between two looks at whether it has converged.
 
 
-def places_where(flags: Tensor, keep: Sequence[Tensor] = ()) -> Tensor:
-    """The places of a vector's true elements."""
+def places_where(flags: Tensor, keep: Sequence[Tensor] = (), most: Ix | None = None) -> Tensor:
+    """The places of a vector's true elements, which may be known to number `most` at most."""
     if flags.size == 0:
         return compute([0], lambda _: 0)
+    # Exporters select by one mask again and again, and each count would cost a wait.
+    known = assumed.selections if (assumed := planning()) else {}
+    key = flags[Axis("n", flags.size).index], flags.size
+    if key not in known:
+        known[key] = _find_places(flags, keep, most)
+    return known[key]
+
+
+def _find_places(flags: Tensor, keep: Sequence[Tensor], most: Ix | None) -> Tensor:
     totals = cumulative("sum", flags.astype("int64"))
-    last = strided_slice(totals, [-1], static(totals))
-    return count_up_to(
-        totals, int(value_of(last, "the size of the result", [totals, *keep]).item())
-    )
+    last = compute([1], lambda _: at_or(totals, [flags.size - 1], 0))
+    limit = flags.size if most is None else min(highest(flags.size), highest(most))
+    return count_up_to(totals, size_from(last, limit, "the size of the result", [totals, *keep]))
 
 
 def _take(x: Tensor, places: Tensor, dim: int = 0) -> Tensor:
@@ -36,10 +52,11 @@ def _take(x: Tensor, places: Tensor, dim: int = 0) -> Tensor:
     return compute(shape, lambda *i: x[with_index(i, dim, places[i[dim]])])
 
 
-def _coordinates(places: Tensor, shape: Sequence[int]) -> list[Tensor]:
-    def digit(extent: int, stride: Ix) -> Tensor:
+def _coordinates(places: Tensor, shape: Sequence[Ix]) -> list[Tensor]:
+    def digit(extent: Ix, stride: Ix) -> Tensor:
         return elementwise(
-            lambda p: apply("rem", apply("idiv", p, stride or 1), extent or 1), places
+            lambda p: apply("rem", apply("idiv", p, larger_of(stride, 1)), larger_of(extent, 1)),
+            places,
         )
 
     return list(map(digit, shape, strides(shape)))
@@ -49,20 +66,20 @@ def _coordinates(places: Tensor, shape: Sequence[int]) -> list[Tensor]:
 def non_zero(x: Tensor) -> Tensor:
     if x.rank == 0:
         raise Unsupported("the result for a scalar has no agreed shape")
-    return stack(_coordinates(places_where(x.astype("bool").reshape([x.size])), static(x)))
+    return stack(_coordinates(places_where(x.astype("bool").reshape([x.size])), x.shape))
 
 
 @lowers("Compress", since=9)
 def compress(x: Tensor, condition: Tensor, *, axis: int | None = None) -> Tensor:
     x, dim = (x.reshape([x.size]), 0) if axis is None else (x, x.dim(axis))
-    return _take(x, places_where(strided_slice(condition, [0], [static(x)[dim]])), dim)
+    return _take(x, places_where(strided_slice(condition, [0], [x.shape[dim]])), dim)
 
 
 @lowers("Unique", since=11)
 def unique(x: Tensor, *, axis: int | None = None, sorted: int = 1) -> tuple[Tensor, ...]:
     x, dim = (x.reshape([x.size]), 0) if axis is None else (x, x.dim(axis))
-    length, *rest = static(move_dim(x, dim, 0))
-    if (width := math.prod(rest)) > _WIDEST_SLICE:
+    length, *rest = move_dim(x, dim, 0).shape
+    if highest(width := product(rest)) > _WIDEST_SLICE:
         raise Unsupported(
             f"slices of up to {_WIDEST_SLICE} elements can be compared, not {size_text(width)}"
         )
@@ -70,8 +87,13 @@ def unique(x: Tensor, *, axis: int | None = None, sorted: int = 1) -> tuple[Tens
         materialize(move_dim(x, dim, 0).reshape([length, width])),
         compute([length], position),
     )
-    for column in reversed(range(width)):
-        keys = compute([length], lambda n, c=column, order=order: slices[order[n], c])
+    for column in reversed(range(highest(width))):
+        keys = compute(
+            [length],
+            lambda n, c=column, order=order: where(
+                less(c, width), slices[order[n], c], const(0, x.dtype)
+            ),
+        )
         order = materialize(_take(order, sorting_order(keys)))
 
     def is_new(n: Ix) -> Expr:
@@ -116,12 +138,14 @@ def _survivors(valid: Tensor, clash: Callable[..., Expr], keep: Sequence[Tensor]
 
         return materialize(compute(valid.shape, element))
 
-    alive = valid
-    while True:
+    def rounds(carried: Sequence[Tensor]) -> list[Tensor]:
+        alive = carried[1]
         for _ in range(_ROUNDS):
             before, alive = alive, suppress_once(alive)
-        if not value_of((before ^ alive).max(), "the selection", [alive, valid, *keep]):
-            return alive
+        return [(before ^ alive).max(), alive]
+
+    start = [compute([], lambda: TRUE), valid]
+    return repeat(start, rounds, [valid, *keep], is_constant=all(map(is_known, [valid, *keep])))[1]
 
 
 @lowers("NonMaxSuppression", since=10)
@@ -134,8 +158,8 @@ def non_max_suppression(
     *,
     center_point_box: int = 0,
 ) -> Tensor:
-    batch, classes, length = static(scores)
-    if boxes.shape != (batch, length, 4):
+    batch, classes, length = scores.shape
+    if not demand_shape(boxes.shape, (batch, length, 4)):
         raise Error(f"{boxes!r} does not fit the scores {scores!r}")
     if most is None or most.size == 0 or scores.size == 0:
         return compute([0, 3], lambda *_: 0)
@@ -145,9 +169,12 @@ def non_max_suppression(
     if score_threshold is not None and score_threshold.size:
         passing = materialize(scores > score_threshold.reshape([]))
         ranked = materialize(where(passing, scores, -math.inf))
-        longest = int(value_of(passing.sum(-1).max(), "the selection", [passing, ranked]).item())
-        length = min(length, 1 << max(longest - 1, 0).bit_length())
-    order = strided_slice(sorting_order(ranked, descending=True), [0], [length], [2])
+        longest = maximum(passing.sum(-1).max(), 0)
+        length = size_from(longest, length, "the selection", [passing, ranked], is_named=False)
+        if isinstance(length, int) and isinstance(whole := scores.shape[2], int):
+            length = min(whole, 1 << max(length - 1, 0).bit_length())  # Few sizes need kernels.
+    ranking = sorting_order(ranked, descending=True)
+    order = compute([batch, classes, length], lambda *i: at_or(ranking, i, 0))
 
     def corner(b: Ix, c: Ix, n: Ix, side: Ix) -> Expr:
         first, second = (boxes[b, order[b, c, n], side % 2 + k] for k in (0, 2))
@@ -162,6 +189,7 @@ def non_max_suppression(
     valid = materialize(compute(order.shape, lambda b, c, n: passing[b, c, order[b, c, n]]))
     alive = _survivors(valid, clash, [order, corners])
     chosen = alive & (cumulative("sum", alive.astype("int64")) <= most.reshape([]))
-    places = places_where(chosen.reshape([chosen.size]), [order])
+    each = max(int(value_of(most).item()), 0) if is_known(most) else length
+    places = places_where(chosen.reshape([chosen.size]), [order], batch * classes * each)
     images, kinds, _ = _coordinates(places, [batch, classes, length])
     return stack([images, kinds, _take(order.reshape([order.size]), places)]).transpose(1, 0)

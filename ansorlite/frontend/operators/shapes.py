@@ -21,6 +21,7 @@ from ansorlite.frontend.demands import (
     with_shape,
 )
 from ansorlite.frontend.folding import extents, integers, is_known, value_of
+from ansorlite.frontend.late_values import planning, size_from
 from ansorlite.frontend.registry import lowers
 from ansorlite.frontend.sizes import (
     as_extent,
@@ -37,7 +38,16 @@ from ansorlite.frontend.sizes import (
 from ansorlite.frontend.source import dtype_of
 from ansorlite.ir import dtypes
 from ansorlite.ir.expr import Expr, Operand, apply, cast, const, inside, less, position
-from ansorlite.ir.index import Ix, bounds, ceil_div, indicator, larger_of, product, unflatten
+from ansorlite.ir.index import (
+    Ix,
+    bounds,
+    ceil_div,
+    highest,
+    indicator,
+    larger_of,
+    product,
+    unflatten,
+)
 from ansorlite.ir.index import flatten as flat_position
 from ansorlite.ir.size_text import shape_text, size_text
 from ansorlite.ir.tensor import Tensor, broadcast_shape, compute, constant, elementwise, few
@@ -160,7 +170,10 @@ def reshaped(x: Tensor, sizes: Sequence[Ix]) -> Tensor:
     shape = shape_from(sizes)
     if -1 in shape:
         whole, rest = _without_common(x.shape, [size for size in shape if size != -1])
-        shape = [as_extent(whole // rest) if size == -1 else size for size in shape]
+        shape = [
+            as_extent(whole // (larger_of(rest, 1) if rest else 0)) if size == -1 else size
+            for size in shape
+        ]
     if product(shape) == x.size or not demand_equal(*_without_common(shape, x.shape)):
         return x.reshape(shape)
     return compute(shape, lambda *i: guarded_read(x, unflatten(flat_position(i, shape), x.shape)))
@@ -232,9 +245,11 @@ def tile(x: Tensor, repeats: Tensor) -> Tensor:
 def strided_slice(
     x: Tensor, starts: Extents, ends: Extents, axes: Ints = None, steps: Ints = None
 ) -> Tensor:
-    firsts, lasts = extents(starts, "starts"), extents(ends, "ends")
-    dims = integers(axes, "axes") or range(len(firsts))
-    strides = integers(steps, "steps") or [1] * len(firsts)
+    count = highest(starts.size) if isinstance(starts, Tensor) else len(starts or ())
+    dims = integers(axes, "axes") or range(count)
+    strides = integers(steps, "steps") or [1] * count
+    limits = [x.shape[x.dim(axis)] for axis in dims] if min(strides, default=0) > 0 else []
+    firsts, lasts = _places(starts, limits, "starts"), _places(ends, limits, "ends")
     if len(set(map(x.dim, dims))) < len(dims):
         raise Error(f"the axes {list(dims)} name one twice")
     shape, lines = list(x.shape), list[tuple[Ix, int]]([(0, 1)] * x.rank)
@@ -256,6 +271,22 @@ def strided_slice(
         return x[at] if is_plain else guarded_read(x, at)
 
     return compute(shape, element)
+
+
+def _places(given: Extents, limits: Sequence[Ix], what: str) -> list[Ix]:
+    """The starts or ends of a slice. Those that data decide are sizes, bounded by `limits`."""
+    if not isinstance(given, Tensor) or given.shape != (len(limits),) or not planning():
+        return extents(given, what)
+    if is_known(given) or sizes_in(given) is not None:
+        return extents(given, what)
+
+    def place(number: int, limit: Ix) -> Ix:
+        value = cast(given[number], "int64")
+        forwards = apply("where", value < 0, value + limit, value)
+        clamped = compute([], lambda: apply("min", apply("max", forwards, 0), limit))
+        return size_from(clamped, limit, what)
+
+    return list(itertools.starmap(place, enumerate(limits)))
 
 
 def _from_the_front(place: Ix, extent: Ix) -> Ix:

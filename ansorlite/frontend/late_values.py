@@ -1,0 +1,110 @@
+"""Sizes that kernels compute, and loops, inside one plan."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+
+from ansorlite.errors import Error
+from ansorlite.frontend.assumptions import ASSUMED, Assumptions
+from ansorlite.frontend.demands import with_shape
+from ansorlite.frontend.folding import Undecided, is_known, is_true, value_of
+from ansorlite.frontend.registry import TensorList
+from ansorlite.frontend.sizes import known_sign, sizes_in
+from ansorlite.frontend.source import Range
+from ansorlite.ir import dtypes
+from ansorlite.ir.index import Ix, highest
+from ansorlite.ir.tensor import Tensor, topological
+
+#: From the values that a loop carries to their next ones. The first says whether to go on.
+Step = Callable[[Sequence[Tensor]], Sequence[Tensor]]
+
+#: A run waits for each, and a kernel may take them all as sizes.
+MOST_COUNTS = 16
+
+
+def planning() -> Assumptions | None:
+    """The import under way, if it can leave sizes and loops to the plan."""
+    assumed = ASSUMED.get()
+    return None if assumed is None or assumed.is_in_loop else assumed
+
+
+@contextmanager
+def inside_loop() -> Iterator[None]:
+    """The body of a loop in the plan is one phase, so it has no sizes or loops of its own."""
+    assumed = planning()
+    assert assumed is not None
+    assumed.is_in_loop = True
+    try:
+        yield
+    finally:
+        assumed.is_in_loop = False
+
+
+def size_from(
+    value: Tensor, most: Ix, what: str, keep: Sequence[Tensor] = (), *, is_named: bool = True
+) -> Ix:
+    """One integer from 0 to `most` as a size. If data decide it, the plan reads it as it runs.
+
+    `is_named` says that it is the size of the node's result, which the user may have bounded.
+    """
+    if not is_known(value) and (found := sizes_in(value)):
+        return found[0]
+    if is_known(value) or (assumed := planning()) is None:
+        return int(value_of(value, what, keep).item())
+    names = assumed.node if is_named else [f"{assumed.node[0]} inner"]
+    return counted(assumed, value, (0, highest(most)), names)
+
+
+def counted(assumed: Assumptions, value: Tensor, ends: Range, names: Sequence[str]) -> Ix:
+    """A symbol for a value. A range that the user gave to one of `names` bounds it further."""
+    if value.size != 1:
+        raise Error(f"one number is needed, not {value!r}")
+    if (known := assumed.counted.get(value)) is not None and known.high >= ends[1]:
+        return assumed.case.values[known]
+    for low, high in (assumed.ranges[name] for name in names if name in assumed.ranges):
+        ends = max(ends[0], min(low, ends[1])), min(ends[1], high)
+    symbol = assumed.counted[value] = assumed.count_symbol(next(filter(None, names)), ends)
+    if symbol.high < ends[1] or len(assumed.counts) > MOST_COUNTS:
+        raise Undecided(f"a plan can have at most {MOST_COUNTS} sizes that depend on data")
+    hidden = assumed.hidden
+    hidden.counts.append((symbol, hidden.add(f"size {symbol.name}", value.astype("int64"))))
+    return assumed.case.values[symbol]
+
+
+def unbounded_source(tensor: Tensor, names: dict[Tensor, str]) -> str | None:
+    """The name of the first single integer through which data reach a tensor of sizes."""
+
+    def is_sizes(x: Tensor) -> bool:
+        return x.dtype in dtypes.INTEGERS and highest(x.size) <= 64
+
+    stages = topological([tensor], stop=lambda x: x is not tensor and not is_sizes(x))
+    single = (x for x in stages if is_sizes(x) and x.size == 1 and x in names)
+    return next((names[x] for x in single if sizes_in(x) is None), None)
+
+
+def repeat(
+    initial: Sequence[Tensor], step: Step, keep: Sequence[Tensor] = (), *, is_constant: bool = False
+) -> Sequence[Tensor]:
+    """The values after as many steps as begin with the first of them true."""
+    if is_constant or (assumed := planning()) is None:
+        while is_true(initial[0], [*initial, *keep]):
+            initial = step(initial)
+        return initial
+    hidden, number = assumed.hidden, next(assumed.serial)
+    before = [hidden.add(f"before {number}.{n}", x) for n, x in enumerate(initial)]
+    with inside_loop():
+        results = step(list(map(hidden.read, before)))
+    after = []
+    for n, (x, y) in enumerate(zip(initial, results, strict=True)):
+        if isinstance(x, TensorList) or x.dtype != y.dtype or not _has_same_shape(x, y):
+            raise Undecided("a value that a loop carries changes its shape from step to step")
+        after.append(hidden.add(f"after {number}.{n}", with_shape(y, x.shape)))
+    hidden.loops.append(tuple(zip(before, after, strict=True)))
+    return list(map(hidden.read, after))
+
+
+def _has_same_shape(x: Tensor, y: Tensor) -> bool:
+    return x.rank == y.rank and all(
+        known_sign(a - b) and known_sign(b - a) for a, b in zip(x.shape, y.shape, strict=True)
+    )
