@@ -5,14 +5,18 @@ If no GPU has checked the kernels, the calls reach every one of them.
 
 from __future__ import annotations
 
+import itertools
 import math
 import struct
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 from typing import BinaryIO
 
 import numpy as np
 
+from ansorlite.compiler.importing import _in_phases as in_phases
 from ansorlite.errors import Error
+from ansorlite.ir import dtypes
 from ansorlite.ir.extents import Sizes, modest_size
 from ansorlite.ir.graph import Call, Program
 from ansorlite.ir.index import Symbol, evaluate, lone_atom
@@ -24,13 +28,17 @@ from ansorlite.plan.dispatch import room_guards
 from ansorlite.plan.plan import Plan
 from ansorlite.runtime.archive import Package
 from ansorlite.runtime.executables import Planned
+from ansorlite.runtime.sizes import sizes_for
 from ansorlite.runtime.tensors import Array, concrete
 
 _MOST_CALLS, _MOST_ELEMENTS = 256, 1 << 27
+#: Where data decide what runs, float inputs are shifted by each in turn until all has run.
+_SHIFTS = 0.0, 0.0, 1.0, -1.0, 0.5, -0.5, 4.0, -4.0
 _ADVICE = "save the model, load it on its GPU, and export it there"
 
 #: The sizes of calls that follow one another, from an empty state.
 Episode = Sequence[Sizes]
+Run = Callable[[Mapping[str, Array]], dict[str, Array]]
 
 
 class Episodes:
@@ -54,14 +62,13 @@ class Episodes:
                 elif isinstance(symbol, Symbol):
                     self._growing[symbol.name] = plan.outputs[pair.output], axis
 
-    def choose(self) -> tuple[list[Episode], set[str]]:
-        """The episodes, and the digests of the kernels that they or a GPU vouch for."""
+    def choose(self) -> list[Episode]:
         plan, symbols = self._plan, self._plan.symbols
         modest = {x.name: min(modest_size(x.low, x.high), max(x.low, 7)) for x in symbols}
         if self._is_checked:
             empty = [-x.index for x in symbols if x.name in self._growing]
             first = satisfy([*self._guards, *empty], symbols, modest)
-            return [[first]] if first is not None else [], {x.spec.digest for x in plan.launches}
+            return [[first]] if first is not None else []
         episodes: list[Episode] = []
         reached, tried = set[str](), set[object]()
         for launch in plan.launches:
@@ -79,7 +86,7 @@ class Episodes:
             raise Error(
                 f"no GPU has checked its kernels, and their answers are too many: {_ADVICE}"
             )
-        return episodes or [[modest]], reached
+        return episodes or [[modest]]
 
     def _leading_to(self, last: Sizes) -> Episode:
         """Calls that let the state grow to the sizes of the last one, by the largest steps."""
@@ -115,34 +122,57 @@ class Episodes:
 
 def write_answers(
     file: BinaryIO, planned: Planned, package: Package, episodes: Sequence[Episode]
-) -> None:
-    """In the layout that `template/net_example.c` describes."""
+) -> set[str]:
+    """Write them as `template/net_example.c` describes, and give the digests that they reach."""
     tolerance = tolerance_of(launch.definition for launch in package.plan.launches)
-    file.write(struct.pack("<qd", sum(map(len, episodes)), tolerance))
-    read = {name for _, name in package.plan.size_rules.readings}
-    for episode in episodes:
-        for number, (inputs, outputs) in enumerate(_calls(planned, package, episode)):
-            file.write(struct.pack("<q", number == 0))
-            stored = [(x, int(x.item()) if name in read else 0) for name, x in inputs.items()]
-            for x, value in stored + [(y.astype(np.float64), 0) for y in outputs.values()]:
-                file.write(struct.pack(f"<{x.ndim + 2}q", *x.shape, value, x.nbytes) + x.tobytes())
+    read, reached = {name for _, name in package.plan.size_rules.readings}, set[str]()
+    running, calls = set[str](), list[tuple[int, tuple[Mapping[str, Array], ...]]]()
+
+    def by_reference(program: Program, inputs: Mapping[str, Array]) -> dict[str, Array]:
+        sizes = sizes_for(program, inputs)
+        running.update(call.label for call in program.calls if call.runs_at(sizes))
+        return simulate(program, inputs, planned.machine.device.where).outputs
+
+    is_checked = package.checked_on is not None
+    run: Run = partial(in_phases, _program_of(package.plan), run=by_reference)
+    if is_checked and planned.machine.has_gpu:
+        run = planned.run_once
+    shifts = _SHIFTS if package.plan.size_rules.counts else (0.0,)
+    for (attempt, shift), episode in itertools.product(enumerate(shifts), episodes):
+        if attempt and calls and (is_checked or reached >= package.binaries.keys()):
+            break
+        running.clear()
+        try:
+            made = list(_calls(package, episode, run, attempt, shift))
+            if not (attempt and calls and running <= reached):
+                calls += enumerate(made)
+            reached |= running
+        except Error:  # Made-up inputs may exceed the bound on a size that data decide.
+            if not package.plan.size_rules.counts:
+                raise
+    if not calls and not is_checked:
+        raise Error(f"no GPU has checked its kernels, nor can stored calls: {_ADVICE}")
+    file.write(struct.pack("<qd", len(calls), tolerance))
+    for number, (inputs, outputs) in calls:
+        file.write(struct.pack("<q", number == 0))
+        stored = [(x, int(x.item()) if name in read else 0) for name, x in inputs.items()]
+        for x, value in stored + [(y.astype(np.float64), 0) for y in outputs.values()]:
+            file.write(struct.pack(f"<{x.ndim + 2}q", *x.shape, value, x.nbytes) + x.tobytes())
+    return reached
 
 
 def _calls(
-    planned: Planned, package: Package, episode: Episode
+    package: Package, episode: Episode, run: Run, first_seed: int, shift: float
 ) -> Iterator[tuple[Mapping[str, Array], Mapping[str, Array]]]:
-    """Without a GPU the answers are the reference's, since the interpreter would take hours."""
+    """The inputs and outputs of each call."""
     plan, state = package.plan, dict[str, Array]()
-    for seed, sizes in enumerate(episode):
+    for seed, sizes in enumerate(episode, first_seed):
         inputs = plan.size_rules.with_readings(network_inputs(plan.at(sizes), seed), sizes)
+        floats = {name: x for name, x in inputs.items() if x.dtype.name in dtypes.FLOATS}
+        inputs |= {name: np.asarray(x + shift, x.dtype) for name, x in floats.items()}
         zeros = {pair.input: np.zeros_like(inputs.pop(pair.input)) for pair in package.state}
         state = state or zeros
-        if planned.machine.has_gpu:
-            outputs = planned.run_once(inputs | state)
-        else:
-            outputs = simulate(
-                _program_of(plan), inputs | state, planned.machine.device.where
-            ).outputs
+        outputs = run(inputs | state)
         for pair in package.state:
             if (present := outputs.pop(pair.output)).size:
                 state[pair.input] = present
@@ -150,8 +180,9 @@ def _calls(
 
 
 def _program_of(plan: Plan) -> Program:
+    """Each call is labelled with its kernel's digest."""
     calls = tuple(
-        Call(x.definition, x.inputs, x.outputs, bucket=x.bucket, lookups=x.lookups)
+        Call(x.definition, x.inputs, x.outputs, x.spec.digest, bucket=x.bucket, lookups=x.lookups)
         for x in plan.launches
     )
     parts = plan.inputs, plan.outputs, plan.buffers, plan.constants, calls

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import warnings
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import replace
@@ -11,15 +12,16 @@ from pathlib import Path
 
 from ansorlite.c_export.answers import Episodes, write_answers
 from ansorlite.c_export.blobs import Blob, write_weights
+from ansorlite.c_export.layout import Layout
 from ansorlite.c_export.tables import FIRST_LINE, Tables
-from ansorlite.errors import Error
+from ansorlite.errors import Error, quantity
 from ansorlite.runtime.archive import KERNEL_REVISION, Package
 from ansorlite.runtime.executables import Executable, Partitioned, Planned
 from ansorlite.runtime.files import replacing
 from ansorlite.runtime.foreign import OURS
 from ansorlite.runtime.state import StatePair
 
-_SOURCES = "net.h", "net.c", "net_driver.h", "net_records.h", "net_example.c", "CMakeLists.txt"
+_TEMPLATE = resources.files(__package__) / "template"
 _NAME = re.compile(r"[A-Za-z]\w{0,63}", re.ASCII)
 #: An exported header of such a name would hide the system's, or the name is the engine's own.
 _TAKEN = re.compile(r"std\w+|string|strings|dlfcn|inttypes|features|alloca|cuda|out_of", re.I)
@@ -53,8 +55,6 @@ def _exportable(executable: Executable) -> tuple[Planned, Package]:
             raise Error(f"it cannot be exported, since {others[0].engine} runs {nodes[:8]}")
         raise Error(f"only a model of one plan can be exported, but this one is {executable}")
     plan = executable.package.plan
-    if plan.size_rules.has_phases:
-        raise Error("a model that waits for sizes, loops or draws noise cannot be exported")
     for launch in plan.launches:
         if call := launch.spec.library:
             raise Error(
@@ -74,24 +74,34 @@ def _write(planned: Planned, package: Package, folder: Path, name: str) -> None:
             r"\b(net(?=[_.])|NET(?=_))", lambda x: name if x[0] == "net" else name.upper(), text
         )
 
-    made = *_SOURCES, "net_plan.h", "net.kernels", "net.weights", "net.answers"
+    sources = sorted(file.name for file in _TEMPLATE.iterdir())
+    made = *sources, "net_plan.h", "net.kernels", "net.weights", "net.answers"
     paths = {file: folder / renamed(file) for file in made}
     plan = paths["net_plan.h"]
     is_ours = plan.is_file() and plan.read_bytes().startswith(FIRST_LINE.encode())
     if not is_ours and (taken := [path for path in paths.values() if path.exists()]):
         raise Error(f"{taken[0]} is not from an earlier export of {name!r}; use another folder")
-    episodes, vouched_for = Episodes(package).choose()
+    episodes = Episodes(package).choose()
     folder.mkdir(parents=True, exist_ok=True)
     with ExitStack() as stack:  # No file is replaced until all are written.
         files = {file: stack.enter_context(replacing(path)) for file, path in paths.items()}
+        reached = write_answers(files["net.answers"], planned, package, episodes)
+        vouched_for = reached if package.checked_on is None else package.binaries
         kernels, weights = (Blob(renamed(x), files[x]) for x in ("net.kernels", "net.weights"))
         cubins = {d: kernels.add(b.cubin) for d, b in package.binaries.items() if d in vouched_for}
-        tables = Tables(package, write_weights(package.plan, weights), cubins)
+        layout = Layout(package)
+        needed = {launch.spec.digest for part in layout.parts for launch in part.launches}
+        if left_out := len(needed - cubins.keys()):
+            warnings.warn(
+                f"the export lacks {quantity(left_out, 'kernel')} that no GPU has checked and no "
+                "stored call reaches, and refuses sizes that need one; export it on its GPU",
+                stacklevel=4,
+            )
+        tables = Tables(package, layout, write_weights(package.plan, weights), cubins)
         text = tables.source(renamed("net_records.h"), renamed("net_info"), kernels, weights)
         files["net_plan.h"].write(text.encode())
-        write_answers(files["net.answers"], planned, package, episodes)
-        counts = len(tables.inputs), len(tables.outputs), tables.most_dims
+        counts = len(layout.inputs), len(layout.outputs), layout.most_dims
         values = dict(zip(("INPUTS", "OUTPUTS", "MOST_DIMS", "NAME"), (*counts, name), strict=True))
-        for source in _SOURCES:
-            text = renamed((resources.files(__package__) / "template" / source).read_text())
+        for source in sources:
+            text = renamed((_TEMPLATE / source).read_text())
             files[source].write(re.sub(r"@(\w+)@", lambda x: str(values[x[1]]), text).encode())

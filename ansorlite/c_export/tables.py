@@ -9,15 +9,17 @@ from typing import Any
 from cuda.bindings import driver
 
 from ansorlite.c_export.blobs import Blob
+from ansorlite.c_export.layout import CELL_BYTES, Layout
 from ansorlite.c_export.spelling import array, braces, formula, string
 from ansorlite.errors import Error
 from ansorlite.ir import dtypes
-from ansorlite.ir.index import Ix, Shape, bounds, highest, lone_atom, product
+from ansorlite.ir.index import Ix, Shape, bounds, highest, lone_atom, product, symbols_in
+from ansorlite.ir.size_rules import SEEDS
 from ansorlite.ir.size_text import condition_text, dimension_names
 from ansorlite.plan.dispatch import Tiles, conditions_of, own_values, room_guards, tiles_of
 from ansorlite.plan.kernel import Argument, Packing
 from ansorlite.plan.look_ahead import prefetched_bytes, weights_ahead
-from ansorlite.plan.plan import ALIGNMENT, Launch, capacity
+from ansorlite.plan.plan import Launch, Plan
 from ansorlite.runtime.archive import Package
 from ansorlite.runtime.index_faults import flag_layout, suspects
 from ansorlite.runtime.state import StatePair
@@ -30,13 +32,18 @@ FIRST_LINE = "/* The plan of a network, as ansorlite exported it. */"
 #: The type of each table's rows.
 _TABLES = {
     **{f"{x}s": f"{x}_record" for x in ("symbol", "tensor", "state", "guard", "condition")},
-    **{f"{x}s": f"{x}_record" for x in ("kernel", "descriptor", "parameter")},
+    **{f"{x}s": f"{x}_record" for x in ("bucket", "kernel", "descriptor", "parameter")},
+    **{f"{x}s": f"{x}_record" for x in ("phase", "preset", "count")},
+    "kept": "kept_record",
+    "carried": "carried_record",
+    "deliveries": "delivery_record",
     "flag_names": "char *const",
-    "buckets": "span",
     "waits": "int",
     "launches": "launch_record",
 }
-_NONE, _CELL = "NONE", 8
+_WORK_OUT = """static void work_out(const int64_t *sizes, int64_t *frame) {
+    (void)sizes, (void)frame;"""
+_NONE = "NONE"
 _TRITON_SCRATCH_POINTERS = 2
 
 
@@ -44,60 +51,25 @@ class Tables:
     def __init__(
         self,
         package: Package,
+        layout: Layout,
         weights: Mapping[tuple[str, Packing | None], int],
         cubins: Mapping[str, int],
     ) -> None:
         """`weights` and `cubins` are offsets in their files. A kernel without one is left out."""
-        plan = self._plan = package.plan
+        self._plan, self._layout, self._position = package.plan, layout, layout.position
         self._package, self._weights, self._cubins = package, weights, cubins
-        fed, kept = {p.input for p in package.state}, {p.output for p in package.state}
-        self.inputs = {name: x for name, x in plan.inputs.items() if name not in fed}
-        self.outputs = {name: y for name, y in plan.outputs.items() if name not in kept}
-        ends = [*plan.inputs.values(), *plan.outputs.values()]
-        self.most_dims = max([1, *(len(plan.buffers[name].shape) for name in ends)])
-        self._holders = {(cache.input, cache.output): x for x, cache in plan.caches.items()}
-        pairs = [self._ends(pair) for pair in package.state]
-        moving = [*self.inputs.values(), *self.outputs.values()]
-        moving += (name for pair in pairs if pair not in self._holders for name in pair)
-        self._addresses, self._count = {name: n for n, name in enumerate(moving)}, len(moving)
-        self._formulas: dict[Ix | Tiles, int] = {}
-        for _, value in (each for launch in plan.launches for each in own_values(launch)):
-            self._position(value)
         self._loaded: set[int] = set()
-        self._ahead = dict(zip(map(id, plan.launches), weights_ahead(plan.launches), strict=True))
-        self._session_bytes = 0
-        self._reserve(_CELL * (self._count + len(self._formulas) + 1))
-        arena = self._reserve(plan.arena_bytes)
-        self._homes = {name: arena + offset for name, offset in plan.offsets.items()}
-        self._homes |= {name: self._reserve(capacity(plan.buffers[name])) for name in plan.caches}
-        self._scratch = {key: self._reserve(size) for key, size in self._scratch_bytes().items()}
-        self._flag_starts, self._flag_names = flag_layout(plan.launches)
+        launches = package.plan.launches
+        self._ahead = dict(zip(map(id, launches), weights_ahead(launches), strict=True))
+        self._flag_starts, self._flag_names = flag_layout(launches)
         self._rows: dict[str, list[str]] = defaultdict(list)
         self._numbers: dict[str, dict[Any, int]] = defaultdict(dict)
         self._most = {"PARAMETERS": 0, "DESCRIPTORS": 0, "WAITS": 0}
-
-    def _ends(self, pair: StatePair) -> tuple[str, str]:
-        return self._plan.inputs[pair.input], self._plan.outputs[pair.output]
-
-    def _position(self, value: Ix | Tiles) -> int:
-        return self._formulas.setdefault(value, self._count + len(self._formulas))
+        #: The phase that computes each size that data decide.
+        self._known_after = {x: n for n, phase in enumerate(layout.phases) for x, _ in phase.counts}
 
     def _number(self, value: Ix | Tiles) -> Operand:
         return ("CONSTANT", value) if isinstance(value, int) else ("FRAME", self._position(value))
-
-    def _reserve(self, size: int) -> int:
-        """An offset in the session's memory."""
-        start = self._session_bytes
-        self._session_bytes += -(-size // ALIGNMENT) * ALIGNMENT
-        return start
-
-    def _scratch_bytes(self) -> dict[tuple[int, str], int]:
-        sizes: dict[tuple[int, str], int] = {}
-        for launch, slot in zip(self._plan.launches, self._plan.slots, strict=True):
-            tiles = highest(launch.spec.grid[0]) if launch.spec.partial_bytes else 0
-            for role, each in ("partials", launch.spec.partial_bytes), ("arrivals", 4):
-                sizes[slot.track, role] = max(sizes.get((slot.track, role), 0), tiles * each)
-        return sizes
 
     def _extend(self, table: str, rows: Iterable[str]) -> tuple[int, int]:
         """The span that the rows take."""
@@ -118,11 +90,16 @@ class Tables:
         lone = [symbols.index(x) if x in symbols else _NONE for x in map(lone_atom, shape)]
         return braces(list(map(self._position, shape)), lone)
 
+    def _phase_of(self, value: Ix) -> int | str:
+        """That after which the value is known, unless it is from the start."""
+        known = self._known_after
+        return max((known[x] for x in symbols_in(value) if x in known), default=_NONE)
+
     def _add_tensors(self) -> None:
         plan = self._plan
         used = {name for launch in plan.launches for name in launch.inputs + launch.outputs}
         read = {name: plan.symbols.index(symbol) for symbol, name in plan.size_rules.readings}
-        for ends, readings in (self.inputs, read), (self.outputs, {}):
+        for ends, readings in (self._layout.inputs, read), (self._layout.outputs, {}):
             for name, buffer in ends.items():
                 shape, dtype = plan.buffers[buffer].shape, plan.buffers[buffer].dtype
                 dims = [
@@ -133,28 +110,30 @@ class Tables:
                 ] or [("NULL", 0, 0)]
                 kind = string(dtype), dtypes.ITEMSIZE[dtype], len(shape)
                 self._extend("infos", [braces(string(name), *kind, dims, name in readings)])
-                facts = self._shape(shape), readings.get(name, _NONE), buffer in used
+                room = tuple(highest(x) if self._phase_of(x) != _NONE else x for x in shape)
+                facts = (
+                    self._shape(shape),
+                    self._shape(room),
+                    readings.get(name, _NONE),
+                    buffer in used,
+                )
                 self._extend("tensors", [braces(*facts)])
         shapes = (plan.buffers[name].shape for name in plan.inputs.values())
-        shown = {lone_atom(x) for shape in shapes for x in shape}
-        shown.update(symbol for symbol, name in plan.size_rules.readings if name in self.inputs)
+        shown = {lone_atom(x) for shape in shapes for x in shape} | self._known_after.keys()
+        shown.update(x for x, name in plan.size_rules.readings if name in self._layout.inputs)
         if hidden := [symbol.name for symbol in plan.symbols if symbol not in shown]:
             raise Error(f"it cannot be exported, since no input's shape or value gives {hidden}")
 
     def _add_state(self, pair: StatePair) -> None:
-        before, after = (self._plan.buffers[name] for name in self._ends(pair))
+        before, after = (self._plan.buffers[name] for name in self._layout.ends(pair))
         start = [
-            (0, list(self.inputs).index(dim.follows[0]), dim.follows[1])
+            (0, list(self._layout.inputs).index(dim.follows[0]), dim.follows[1])
             if dim.follows
             else (dim.size or 0, _NONE, 0)
             for dim in pair.dims
         ] or [(0, _NONE, 0)]
-        place: tuple[int, int, int | str]
-        if holder := self._holders.get(self._ends(pair)):
-            place = self._homes[holder], capacity(self._plan.buffers[holder]), _NONE
-        else:
-            size = max(capacity(before), capacity(after))
-            place = self._reserve(2 * size), size, self._addresses[self._ends(pair)[0]]
+        offset, size, position = self._layout.states[pair]
+        place = offset, size, _NONE if position is None else position
         shapes = self._shape(before.shape), self._shape(after.shape)
         self._extend("states", [braces(string(pair.input), len(pair.dims), *shapes, start, *place)])
 
@@ -165,9 +144,35 @@ class Tables:
             complaints[guard] = f"the network cannot take these sizes, since it needs {demand}"
         for _, guard in room_guards(self._plan):
             complaints[guard] = "the state is full; reset the session"
-        self._extend(
-            "guards", (braces(self._position(x), string(y)) for x, y in complaints.items())
-        )
+        for guard, complaint in complaints.items():
+            record = braces(self._position(guard), self._phase_of(guard), string(complaint))
+            self._extend("guards", [record])
+
+    # Phases.
+
+    def _scalar(self, name: str) -> tuple[int, int, bool]:
+        dtype = self._plan.buffers[name].dtype
+        return self._layout.addresses[name], dtypes.ITEMSIZE[dtype], dtype.startswith("int")
+
+    def _add_phases(self) -> None:
+        plan, layout, rules = self._plan, self._layout, self._plan.size_rules
+        self._extend("kept", (braces(layout.addresses[x], *at) for x, at in layout.kept.items()))
+        unless_written = {name: symbol.low for symbol, name in rules.counts}
+        unless_written |= {loop[0][0]: 0 for loop in rules.loops}
+        for phase in layout.phases:
+            preset = [y for y in phase.fields["outputs"] if y in unless_written and rules.branches]
+            rows = {
+                "presets": [(self._scalar(y), unless_written[y]) for y in preset],
+                "counts": [(self._scalar(y), plan.symbols.index(x)) for x, y in phase.counts],
+                "carried": [(self._scalar(x), list(layout.kept).index(y)) for x, y in phase.loop],
+            }
+            spans = [self._extend(name, (braces(*x) for x in own)) for name, own in rows.items()]
+            self._extend("phases", [braces(*spans)])
+        for name, position in layout.deliveries.items():
+            size = product(plan.buffers[name].shape) * dtypes.ITEMSIZE[plan.buffers[name].dtype]
+            self._extend(
+                "deliveries", [braces(position, layout.addresses[name], self._position(size))]
+            )
 
     # Launches.
 
@@ -175,13 +180,13 @@ class Tables:
         name = (launch.inputs + launch.outputs)[slot]
         if name in self._plan.constants:
             return "WEIGHTS", self._weights[name, launch.spec.packings[slot]]
-        if name in self._homes:
-            return "SESSION", self._homes[name]
-        return "FRAME", self._addresses[name]
+        if name in self._layout.homes:
+            return "SESSION", self._layout.homes[name]
+        return "FRAME", self._layout.addresses[name]
 
     def _cell(self, position: int) -> Operand:
         self._loaded.add(position)
-        return "SESSION", _CELL * position
+        return "SESSION", CELL_BYTES * position
 
     def _parameters(self, launch: Launch, track: int) -> Iterable[tuple[Operand, int | str]]:
         sizes = {symbol.name: value for symbol, value in own_values(launch)}
@@ -194,9 +199,8 @@ class Tables:
                 case "tensor":
                     value = self._address(launch, argument.slot)
                 case "address":
-                    value = self._cell(
-                        self._addresses[(launch.inputs + launch.outputs)[argument.slot]]
-                    )
+                    name = (launch.inputs + launch.outputs)[argument.slot]
+                    value = self._cell(self._layout.addresses[name])
                 case "stored_size":
                     value = self._cell(self._position(sizes[argument.symbol]))
                 case "size":
@@ -214,7 +218,7 @@ class Tables:
                 case "faults":
                     value = "FLAGS", 4 * self._flag_starts[suspects(launch)]
                 case role:
-                    value = "SESSION", self._scratch[track, role]
+                    value = "SESSION", self._layout.scratch[track, role]
             yield value, _NONE
         yield from [(("CONSTANT", 0), _NONE)] * _TRITON_SCRATCH_POINTERS
 
@@ -237,21 +241,21 @@ class Tables:
         yield from ((x, _NONE) for x in (rows, *map(self._number, (columns, columns, 1))))
 
     def _add_launch(
-        self, launch: Launch, track: int, waits: Sequence[int], may_overlap: bool
+        self, launch: Launch, phase: int, track: int, waits: Sequence[int], may_overlap: bool
     ) -> int:
         spec, binary = launch.spec, self._package.binaries[launch.spec.digest]
         code = self._cubins.get(spec.digest, 0), spec.digest in self._cubins
         kernel = braces(*code, binary.threads, binary.shared_memory, spec.grid[1])
-        if (conditions := conditions_of(launch)) not in self._numbers["buckets"]:
-            rows = [braces(self._position(value), low, high) for value, low, high in conditions]
-            self._number_in("buckets", braces(*self._extend("conditions", rows)), conditions)
+        if (bucket := (phase, conditions_of(launch))) not in self._numbers["buckets"]:
+            rows = [braces(self._position(value), low, high) for value, low, high in bucket[1]]
+            self._number_in("buckets", braces(phase, self._extend("conditions", rows)), bucket)
         parameters = [braces(*each) for each in self._parameters(launch, track)]
         described = sum(argument.window is not None for argument in spec.arguments)
         for name, count in ("PARAMETERS", len(parameters)), ("DESCRIPTORS", described):
             self._most[name] = max(self._most[name], count)
         record = braces(
             self._number_in("kernels", kernel, spec.digest),
-            self._numbers["buckets"][conditions],
+            self._numbers["buckets"][bucket],
             self._number(tiles_of(spec, {x.name: value for x, value in own_values(launch)})),
             self._extend("parameters", parameters),
             self._add_waits(waits),
@@ -266,18 +270,18 @@ class Tables:
 
     @property
     def _has_branches(self) -> bool:
-        return len({track for track, _ in self._scratch}) > 1
+        return len({track for track, _ in self._layout.scratch}) > 1
 
-    def _add_launches(self) -> tuple[int, int]:
+    def _add_launches(self, plan: Plan, phase: int) -> tuple[int, int]:
         """Returns the launches whose end is the graph's. One without tiles is left out."""
         tails: dict[int, list[int]] = {}
         ends: list[list[int]] = []
-        for launch, slot in zip(self._plan.launches, self._plan.slots, strict=True):
+        for launch, slot in zip(plan.launches, plan.slots, strict=True):
             waits = tails.get(slot.track, []) + [x for n in slot.after for x in ends[n]]
             waits = list(dict.fromkeys(waits))
             if launch.spec.grid[0] != 0:
                 may_overlap = slot.track in tails and len(waits) == 1
-                waits = [self._add_launch(launch, slot.track, waits, may_overlap)]
+                waits = [self._add_launch(launch, phase, slot.track, waits, may_overlap)]
             tails[slot.track] = waits
             ends.append(waits)
         return self._add_waits(list(dict.fromkeys(x for tail in tails.values() for x in tail)))
@@ -291,44 +295,48 @@ class Tables:
         for pair in self._package.state:
             self._add_state(pair)
         self._add_guards()
-        last_waits = self._add_launches()
-        counted = "symbol", "state", "guard", "bucket", "kernel"
-        numbers = {
-            "ARCHITECTURE": plan.target.arch,
+        self._add_phases()
+        ends = [self._add_launches(part, phase) for phase, part in enumerate(self._layout.parts)]
+        seed = plan.size_rules.seed
+        constants = {
+            "char target_name[]": string(plan.target.name),
+            "size_t session_bytes": self._layout.session_bytes,
+            "span last_waits": braces(*ends[-1]),
+            "scalar_record seed_buffer": braces(
+                *self._scalar(seed) if seed in self._layout.kept else ()
+            ),
+            "file_record kernels_file": _file_record(kernels),
+            "file_record weights_file": _file_record(weights),
+        }
+        formulas = self._layout.formulas.items()
+        lines = [f"    frame[{n}] = {formula(x, plan.symbols)};" for x, n in formulas]
+        sections = [
+            [FIRST_LINE, f'#include "{records_header}"'],
+            ["enum {", *(f"    {name} = {x}," for name, x in self._numbers_of_all().items()), "};"],
+            [f"static const {declared} = {value};" for declared, value in constants.items()],
+            [_WORK_OUT, *lines, "}"],
+            [array(f"{info_type} infos", self._rows["infos"])],
+            *([array(f"{kind} {name}", self._rows[name])] for name, kind in _TABLES.items()),
+        ]
+        return "\n\n".join(map("\n".join, sections)) + "\n"
+
+    def _numbers_of_all(self) -> dict[str, int]:
+        counted = {name: kind for name, kind in _TABLES.items() if kind.endswith("_record")}
+        return {
+            "ARCHITECTURE": self._plan.target.arch,
             "HAS_BRANCHES": int(self._has_branches),
-            "FRAME_SIZE": self._count + len(self._formulas),
+            "SEEDS": SEEDS,
+            "FRAME_SIZE": self._layout.frame_size,
             "TABLE_START": min(self._loaded, default=0),
             "TABLE_END": max(self._loaded, default=-1) + 1,
             "FLAG_COUNT": len(self._flag_names),
-            "LAUNCH_COUNT": len(self._rows["launches"]),
-            **{f"{name.upper()}_COUNT": len(self._rows[f"{name}s"]) for name in counted},
+            **{
+                f"{x.removesuffix('_record').upper()}_COUNT": len(self._rows[name])
+                for name, x in counted.items()
+            },
             **{f"MOST_{name}": count for name, count in self._most.items()},
         }
-        files = {"kernels": kernels, "weights": weights}
-        formulas = (f"frame[{n}] = {formula(x, plan.symbols)};" for x, n in self._formulas.items())
-        return (
-            "\n\n".join(
-                [
-                    f'{FIRST_LINE}\n#include "{records_header}"',
-                    "enum {\n"
-                    + "".join(f"    {name} = {x},\n" for name, x in numbers.items())
-                    + "};",
-                    f"static const char target_name[] = {string(plan.target.name)};\n"
-                    f"static const size_t session_bytes = {self._session_bytes};\n"
-                    f"static const span last_waits = {braces(*last_waits)};",
-                    "\n".join(
-                        f"static const file_record {role}_file = "
-                        f"{braces(string(blob.name), blob.size, f'{blob.crc32}u')};"
-                        for role, blob in files.items()
-                    ),
-                    "static void work_out(const int64_t *sizes, int64_t *frame) {\n    "
-                    + "\n    ".join(["(void)sizes, (void)frame;", *formulas])
-                    + "\n}",
-                    *(
-                        array(f"{kind} {name}", self._rows[name])
-                        for name, kind in ({"infos": info_type} | _TABLES).items()
-                    ),
-                ]
-            )
-            + "\n"
-        )
+
+
+def _file_record(blob: Blob) -> str:
+    return braces(string(blob.name), blob.size, f"{blob.crc32}u")

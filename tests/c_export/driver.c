@@ -119,6 +119,12 @@ CUresult cuMemcpyHtoDAsync(CUdeviceptr to, const void *from, size_t bytes, CUstr
     table_writes++;
     return cuMemcpyHtoD(to, from, bytes);
 }
+CUresult cuMemcpyDtoHAsync(void *to, CUdeviceptr from, size_t bytes, CUstream stream) {
+    return cuMemcpyDtoH(to, from, bytes);
+}
+CUresult cuMemcpyDtoDAsync(CUdeviceptr to, CUdeviceptr from, size_t bytes, CUstream stream) {
+    return cuMemcpyDtoH((void *)to, from, bytes);
+}
 CUresult cuMemsetD8Async(CUdeviceptr to, unsigned char value, size_t count, CUstream stream) {
     IN_CONTEXT;
     memset((void *)to, value, count);

@@ -1,8 +1,9 @@
-/* Makes each call of the stand-in driver fail in turn, with two exported models in one program. */
+/* Makes each call of the stand-in driver fail in turn, with three exported models in one program. */
 #include <assert.h>
 #include <stdlib.h>
 #include <string.h>
 
+#include "chooser.h"
 #include "decoder.h"
 #include "towers.h"
 
@@ -31,14 +32,15 @@ static _Alignas(16) char memory[4][1 << 16];
     }
 USE(decoder)
 USE(towers)
+USE(chooser)
 
 int main(int count, char **folders) {
-    assert(count == 3 && !use_decoder(folders[1]) && !use_towers(folders[2]));
+    assert(count == 4 && !use_chooser(folders[3]) && !use_decoder(folders[1]) && !use_towers(folders[2]));
     int all = calls, failed = 0;
     for (failing_call = 0; failing_call < all; failing_call++) {
         calls = 0;
-        failed += use_decoder(folders[1]) || use_towers(folders[2]);
+        failed += use_decoder(folders[1]) || use_towers(folders[2]) || use_chooser(folders[3]);
     }
-    assert(failed >= all - 4); /* Freeing reports nothing. */
+    assert(failed >= all - 6); /* Freeing reports nothing. */
     return 0;
 }

@@ -177,6 +177,68 @@ def test_an_input_picks_the_branch(device, driver, tmp_path):
         assert run_example(tmp_path, stand_in, driver) == 0
 
 
+def agrees_on(file, feeds, device, driver, folder, **options):
+    model = compiled(file, device, **options)
+    with exported(model, folder, driver) as (client, stand_in):
+        for feed in feeds:
+            got = same_bits(client, model, feed)
+            for name, wanted in by_onnxruntime(file, feed).items():
+                np.testing.assert_allclose(got[name], wanted, 1e-4, 1e-5, strict=True)
+        assert run_example(folder, stand_in, driver) == 0
+
+
+def test_sizes_that_data_decide_in_suppression(device, driver, tmp_path):
+    weights = {"most": ints(9), "overlap": np.float32([0.3]), "floor": np.float32([0.1])}
+    inputs = {"boxes": [1, 12, 4], "scores": [1, 1, 12]}
+    file = model_of(
+        "y = NonMaxSuppression(boxes, scores, most, overlap, floor)", inputs, "y", weights
+    )
+    boxes = np.float32([[[0, n, 1, n + 2.5] for n in range(12)]])
+    feeds = [
+        {"boxes": boxes, "scores": np.float32([[np.linspace(top, top / 2, 12)]])}
+        for top in (1, 0, 0.15)
+    ]
+    agrees_on(file, feeds, device, driver, tmp_path)
+
+
+def test_stored_calls_reach_both_sides_of_a_branch_that_data_decide(device, driver, tmp_path):
+    body = """s = ReduceSum<keepdims=0>(x); c = Greater(s, zero)
+        y = If(c) <then_branch = a () => (t) { i = NonZero(x) t = Cast<to=1>(i) },
+        else_branch = b () => (e) { e = Softmax(x) }>"""
+    file = model_of(body, {"x": [3, 8]}, weights={"zero": np.float32(0)})
+    agrees_on(file, [{"x": normal(3, 8)}, {"x": -normal(3, 8)}], device, driver, tmp_path)
+
+
+def test_a_loop_ends_when_its_data_say(device, driver, tmp_path):
+    body = """y = Loop(most, going, x) <body = g (int64 i, bool on, float[3] v) => (more, w) {
+        w = Mul(v, half); top = ReduceMax<keepdims=0>(w); more = Greater(top, half) }>"""
+    weights = {"half": np.float32(0.5), "most": np.int64(1000)}
+    file = model_of(body, {"x": [3], "going": np.array(True)}, "y", weights)
+    cases = (0.1, True), (9, True), (16, False), (1000, True)
+    feeds = [{"x": abs(normal(3)) * scale, "going": np.array(going)} for scale, going in cases]
+    agrees_on(file, feeds, device, driver, tmp_path)
+
+
+def test_noise_moves_on_and_a_bound_that_data_exceed_leaves_the_state(device, driver, tmp_path):
+    body = """m = Greater(x, zero); at = NonZero(m); r = RandomUniformLike(x)
+        next_total = Add(total, x); y = Neg(total)"""
+    file = model_of(body, {"x": [6], "total": [6]}, "at, r, y, next_total", {"zero": np.float32(0)})
+    model, x = (
+        compiled(file, device, shapes={"at": (0, 5)}, state="auto"),
+        np.float32([1, -1, 2, 0, 0, 3]),
+    )
+    with exported(model, tmp_path, driver) as (client, _):
+        first = client.run({"x": x})
+        with pytest.raises(Failure, match=r"2: .* is 6, outside its range of 0 to 5"):
+            client.run({"x": x + 2})
+        second = client.run({"x": x})
+        client.function("seed")(client.session, 1)
+        third = client.run({"x": x})
+    assert first["at"].tolist() == [[0, 2, 5]]
+    np.testing.assert_array_equal([first["y"], second["y"], third["y"]], [0 * x, -x, -2 * x])
+    assert (first["r"] == third["r"]).all() and (first["r"] != second["r"]).all()
+
+
 def test_names_stay_text_and_a_bad_index_is_reported(device, driver, tmp_path):
     file = model_of("y = Gather(w, i)", {"i": ints(0, 1)}, "y", {"w": W})
     name = 'i"; */ ??/ %n\\\n#error net_ é'
@@ -192,7 +254,8 @@ def folders(tmp_path_factory):
     root = tmp_path_factory.mktemp("exports")
     decoder_on("cpu").export(root / "decoder")
     towers_on("cpu").export(root / "towers")
-    return root / "decoder", root / "towers"
+    compiled(model_of("y = NonZero(x)", {"x": [8]}), "cpu").export(root / "chooser")
+    return root / "decoder", root / "towers", root / "chooser"
 
 
 def test_no_failure_of_the_driver_leaks_under_the_sanitizers(folders, tmp_path):

@@ -4,6 +4,7 @@ Without a GPU, its driver is a stand-in that hands each launch to Triton's inter
 """
 
 import ctypes
+import math
 import subprocess
 from pathlib import Path
 
@@ -176,8 +177,11 @@ class Client:
         inputs, outputs, tensors = self.prepare(feed)
         self.call("run", self.session, inputs, outputs, None)
         self.call("wait", self.session, None)
-        results = zip(self.outputs, tensors[len(inputs) :], strict=True)
-        return {info.name.decode(): to_numpy(y) for info, y in results}
+        results = {}
+        for info, record, y in zip(self.outputs, outputs, tensors[len(inputs) :], strict=True):
+            shape = record.shape[: info.rank]
+            results[info.name.decode()] = to_numpy(y.view(-1)[: math.prod(shape)].view(shape))
+        return results
 
     def reset(self):
         self.function("reset")(self.session)

@@ -63,11 +63,13 @@ const net_info *net_output(int number);
 net_status net_load(const char *folder, int device, net_model **model);
 net_status net_create_session(net_model *model, net_session **session);
 
-/* Sets the `shape` and `bytes` that each output of the next run would have. Needs no `data`. */
+/* Sets the `shape` and `bytes` that each output of the next run would have. Needs no `data`.
+ * A dimension that the inputs' values decide is given at its highest. */
 net_status net_output_shapes(const net_session *session, const net_tensor *inputs,
                              net_tensor *outputs);
 /* Queues a run on `stream`, a CUstream or cudaStream_t, and sets each output's `shape`.
- * Without state, it can be captured in your own CUDA graph. */
+ * Where values decide a size, a branch or a loop, it waits for the stream to learn them. A model
+ * without those, state or noise can be captured in your own CUDA graph. */
 net_status net_run(net_session *session, const net_tensor *inputs, net_tensor *outputs,
                    void *stream);
 /* Waits for the stream and reports a bad index, which a later net_run would otherwise do. After
@@ -75,6 +77,8 @@ net_status net_run(net_session *session, const net_tensor *inputs, net_tensor *o
 net_status net_wait(net_session *session, void *stream);
 /* Empties the state. */
 void net_reset(net_session *session);
+/* The seed of random operators in the next run. Each run moves it on, and a session starts at 1. */
+void net_seed(net_session *session, uint32_t seed);
 
 /* Both wait for the GPU, and take NULL. Free a model's sessions first. */
 void net_free_session(net_session *session);

@@ -72,6 +72,8 @@ typedef struct {
     F(cuMemcpyHtoD, "_v2", (device_address, const void *, size_t))                                \
     F(cuMemcpyDtoH, "_v2", (void *, device_address, size_t))                                      \
     F(cuMemcpyHtoDAsync, "_v2", (device_address, const void *, size_t, handle))                   \
+    F(cuMemcpyDtoHAsync, "_v2", (void *, device_address, size_t, handle))                         \
+    F(cuMemcpyDtoDAsync, "_v2", (device_address, device_address, size_t, handle))                 \
     F(cuMemsetD8Async, "", (device_address, unsigned char, size_t, handle))                       \
     F(cuMemsetD32Async, "", (device_address, unsigned, size_t, handle))                           \
     F(cuModuleLoadData, "", (handle *, const void *))                                             \

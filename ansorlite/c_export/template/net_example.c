@@ -93,6 +93,7 @@ static void run_stored_call(net_session *session, double tolerance) {
     int64_t is_reset;
     read_into(&is_reset, sizeof is_reset);
     if (is_reset) net_reset(session);
+    net_seed(session, 1);
     for (int n = 0; n < NET_INPUTS; n++) {
         void *elements = read_tensor(net_input(n), &inputs[n]);
         check_driver(cuda.cuMemcpyHtoD(allocate(&inputs[n]), elements, inputs[n].bytes));
@@ -107,7 +108,8 @@ static void run_stored_call(net_session *session, double tolerance) {
     for (int n = 0; n < NET_OUTPUTS; n++) {
         net_tensor stored = {0};
         double *wanted = read_tensor(net_output(n), &stored);
-        size_t count = outputs[n].bytes / net_output(n)->element_bytes;
+        size_t count = 1;
+        for (int dim = 0; dim < net_output(n)->rank; dim++) count *= (size_t)outputs[n].shape[dim];
         unsigned char *got = malloc(outputs[n].bytes + 1);
         if (!got) stop("the host is out of memory");
         check_driver(cuda.cuMemcpyDtoH(got, (uintptr_t)outputs[n].data, outputs[n].bytes));

@@ -1,8 +1,8 @@
 /* The records in which net_plan.h describes the plan.
  *
  * All that changes between calls is in the frame, an array of numbers: first the address of each
- * input, output and alternating state, and then each formula of the sizes. Kernels load the first
- * few from a table on the GPU, and take any others by value.
+ * input, output and alternating state and of what passes between phases, and then each formula of
+ * the sizes. Kernels load the first few from a table on the GPU, and take any others by value.
  */
 #ifndef NET_RECORDS_H
 #define NET_RECORDS_H
@@ -23,6 +23,7 @@ typedef struct {
 
 typedef struct {
     shape_record shape;
+    shape_record room; /* The same, but for the extents that only a run can give. */
     int reading; /* The symbol that an input's one element is, or NONE. */
     int is_used; /* Whether a kernel touches it. */
 } tensor_record;
@@ -51,6 +52,7 @@ typedef struct {
 /* The frame's number must not be negative. */
 typedef struct {
     int position;
+    int phase; /* That after which it is checked, or NONE to check it before the first. */
     const char *complaint;
 } guard_record;
 
@@ -83,6 +85,51 @@ typedef struct {
 typedef struct {
     int first, count;
 } span;
+
+typedef struct {
+    int phase;
+    span conditions;
+} bucket_record;
+
+/* A plan is cut into phases where the host must look at a result. Most need none. */
+typedef struct {
+    span presets; /* What holds if the branch that is taken does not write it. */
+    span counts;  /* The sizes that it computes. */
+    span carried; /* If there are any, it is a loop, which runs while the first is not 0. */
+} phase_record;
+
+/* A buffer of one integer. */
+typedef struct {
+    int position;
+    size_t bytes;
+    int is_signed;
+} scalar_record;
+
+typedef struct {
+    scalar_record scalar;
+    int64_t value;
+} preset_record;
+
+typedef struct {
+    scalar_record scalar;
+    int symbol;
+} count_record;
+
+/* What passes between phases lies in the session's memory. A loop's result has two buffers. */
+typedef struct {
+    int position;
+    size_t offset, bytes;
+} kept_record;
+
+typedef struct {
+    scalar_record before;
+    int after; /* Its number among the kept. */
+} carried_record;
+
+/* An output or a state is copied from its kept buffer at the end. All three are positions. */
+typedef struct {
+    int to, from, bytes;
+} delivery_record;
 
 typedef struct {
     int kernel;
