@@ -1,7 +1,7 @@
 """How a launch is made, beyond what its kernel says. Tuning decides each flag inside the network.
 
 A flag's name is its key in logs and saved models. To add one, list it here, honour it in
-`runtime/gpu.py`, and give it a contest in `search/in_network.py`.
+`runtime/launches.py`, and give it a contest in `search/in_network.py`.
 """
 
 from __future__ import annotations

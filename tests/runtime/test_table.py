@@ -1,5 +1,8 @@
 """Sizes and addresses that kernels load, so that one CUDA graph serves many calls."""
 
+import os
+import subprocess
+import sys
 from dataclasses import replace
 
 import numpy as np
@@ -115,6 +118,22 @@ def test_a_kernel_is_told_of_the_next_large_weight(monkeypatch):
     assert [len(x) for x in given] == [256 * 256, 256 * 256, 0, 0]
     np.testing.assert_array_equal(given[0].sort().values, np.sort(weights["c"].ravel()))
     assert "ahead_bytes" in compile_with_triton(plan.launches[0].spec, 90).asm["ttir"]
+
+
+def test_a_kernel_that_loads_addresses_runs_alone_and_can_be_edited(device, tmp_path):
+    model, x = al.compile(CHAIN, shapes={"n": (1, 16)}, device=device), normal(5, 64)
+    kernel, path = model.kernels[0], tmp_path / "k.py"
+    assert "x_address" in kernel.source
+    np.testing.assert_allclose(kernel(x, W), x @ W, atol=1e-5)
+    kernel.export(path)
+    path.write_text(path.read_text().replace("def kernel(", "# Edited.\ndef kernel(", 1))
+    np.testing.assert_allclose(model.with_kernel(0, path)(x), x @ W @ V @ W, atol=1e-4)
+    check = (
+        f"import runpy, torch; k = runpy.run_path({str(path)!r}); x, w = k['sample_inputs']();"
+        "torch.testing.assert_close(k['run'](x[:3], w), x[:3] @ w)"
+    )
+    environment = os.environ | {"TRITON_INTERPRET": str(int(not torch.cuda.is_available()))}
+    subprocess.run([sys.executable, "-c", check], env=environment, check=True)
 
 
 def test_a_guard_is_checked_at_each_call():
