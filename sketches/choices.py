@@ -20,8 +20,6 @@ class Choices:
         self._given, self._random = given, random
         self.answers: dict[str, Answer] = {}
         self.options: dict[str, tuple[Answer, ...]] = {}
-        #: The switches that only a timing of the whole network can judge.
-        self.switches: list[str] = []
 
     def among(self, name: str, options: Iterable[Value], default: Value | None = None) -> Value:
         """One of the options. An answer that is not among them falls to the nearest that is."""
@@ -45,13 +43,6 @@ class Choices:
 
     def whether(self, name: str, default: bool = False) -> bool:
         return self.among(name, (False, True), default)
-
-    def switch(self, name: str) -> bool:
-        """A knob that is off unless it is given. It is never drawn, and stored only if it is on."""
-        self.switches.append(name)
-        if is_on := self._given.get(name) is True:
-            self.answers[name] = True
-        return is_on
 
 
 def _level(number: Any) -> float:

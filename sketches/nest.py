@@ -132,8 +132,6 @@ class Nest:
     #: When the next kernel may start (PDL): "off", "first", "early" or "late".
     overlap: str = "off"
     prefetch: bool = False
-    #: Whether it prefetches the first weights of a later kernel.
-    look_ahead: bool = False
     warps: int = 4
     stages: int = 1
     rounding: Rounding = field(default_factory=Rounding)

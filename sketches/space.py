@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property
 from random import Random
 from weakref import WeakValueDictionary
@@ -108,8 +108,6 @@ class Candidate:
     schedule: Schedule
     options: Mapping[str, tuple[Answer, ...]]
     nest: Nest
-    #: Its knobs that only tuning inside a network turns.
-    switches: tuple[str, ...] = field(default=(), kw_only=True)
 
     @cached_property
     def spec(self) -> KernelSpec:
@@ -156,10 +154,6 @@ class Candidate:
             if knob in self.options
             for value in self.alternatives(knob)
         ]
-
-    def switched(self) -> list[Schedule]:
-        """The schedules that differ from this one in one of its `switches`."""
-        return [self.schedule.changed(**{x: x not in self.schedule.knobs}) for x in self.switches]
 
 
 @dataclass(frozen=True, eq=False)
@@ -227,8 +221,7 @@ class Space:
             nest = _by_own_rule(self._own[sketch], nest, choose)
         for rule in SKETCHES.get(str(sketch), (reduce_blocks, launch)):
             nest = rule(nest, choose)
-        schedule = Schedule.of(str(sketch), choose.answers)
-        made = Candidate(schedule, choose.options, nest, switches=tuple(choose.switches))
+        made = Candidate(Schedule.of(str(sketch), choose.answers), choose.options, nest)
         return self._held.setdefault(made.schedule, made)
 
     def sample(self, random: Random) -> Candidate:

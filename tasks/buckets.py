@@ -60,7 +60,7 @@ def buckets_of(definition: Definition, rows: range = ALL_ROWS) -> list[tuple[Def
         boxes = [whole]
     elif (queries := step_symbol(general)) is not None:
         step, prompt = (_narrow(whole, queries, *ends) for ends in ((1, 1), (2, queries.high)))
-        boxes = _refine(general, [step], _MOST_BUCKETS // 2, whole, _TINY >> 4)
+        boxes = _refine(general, [step], _MOST_BUCKETS * 2 // 3, whole, _TINY // 4)
         boxes += _refine(general, [prompt], _MOST_BUCKETS // 2, whole)
     else:
         boxes = _refine(general, [whole], _MOST_BUCKETS, whole)

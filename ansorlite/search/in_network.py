@@ -204,8 +204,7 @@ class NetworkTuner:
         sites, space = self._sites(task), self._tuner.searches[task.key].space
         for site in sites if len(sites) > 1 else ():
             incumbent = self.chosen.candidates[site[0]]
-            near = incumbent.switched() + incumbent.neighbours(_NEIGHBOURLY)
-            variants = list(map(space.candidate, near))
+            variants = list(map(space.candidate, incumbent.neighbours(_NEIGHBOURLY)))
             self._contest(self._with_kernels(task, site, variants))
 
     def _contest_occupancy_cap(self, task: Task) -> None:
@@ -241,8 +240,7 @@ class NetworkTuner:
         if task.key in tuner.unprepared or not (held := self._served_calls(task)):
             return []
         search, incumbent = tuner.searches[task.key], self.chosen.candidates[held[0]]
-        near = incumbent.switched() + incumbent.neighbours()
-        first = incumbent.switched() + incumbent.neighbours(_NEIGHBOURLY)
+        near, first = incumbent.neighbours(), incumbent.neighbours(_NEIGHBOURLY)
         if not (candidates := list(map(search.space.candidate, near))):
             return []
         costs = tuner.model.costs([describe(candidate.nest) for candidate in candidates])

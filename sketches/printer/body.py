@@ -4,7 +4,10 @@ from __future__ import annotations
 
 from ansorlite.ir import dtypes
 from ansorlite.ir.expr import TRUE
-from ansorlite.ir.index import highest, terms
+from ansorlite.ir.index import (
+    highest,
+    terms,
+)
 from ansorlite.ir.node import Node, substitute, walk
 from ansorlite.ir.tensor import Tensor
 from ansorlite.sketches.blocks import (
@@ -27,8 +30,6 @@ from ansorlite.sketches.rules.flash_attention import Stream
 
 _CACHE_LINE = 128
 _MOST_PREFETCHED_LINES = 2048  # By one program.
-_AHEAD_SHARE = 4  # A later kernel's weights may take one in so many bytes of L2.
-_RUN = 1 << 14  # Bytes in one bulk prefetch.
 
 
 class BodyPrinter(ValuePrinter):
@@ -63,8 +64,6 @@ class BodyPrinter(ValuePrinter):
         for read in early:
             if read in constants:
                 self.value(read)
-        if self.nest.look_ahead:
-            self._prefetch_ahead()
         if self.nest.overlap != "off":
             self.scopes.lines.append("tl.extra.cuda.gdc_wait()")
         self._trigger("early")
@@ -106,20 +105,6 @@ class BodyPrinter(ValuePrinter):
             offset = self.index((first + lines.index) * line)
             place = f"{self._pointer(weight)} + tl.minimum({offset.text}, {size - 1})"
             self.scopes.lines.append(spelling.PREFETCH.format(place))
-
-    def _prefetch_ahead(self) -> None:
-        """The programs that start first share out a later kernel's first weights."""
-        target, (pointer, size) = self.nest.target, self.parameters.ahead()
-        tiles = highest(self.lowered.programs)
-        programs = max(min(tiles * self.nest.parts, target.multiprocessors), 1)
-        runs = min(-(-target.l2_bytes // (_AHEAD_SHARE * programs * _RUN)), 32 * self.nest.warps)
-        number = self.index(self.lowered.program.index + self.lowered.part.index * tiles).text
-        first = f"tl.minimum({number}, {programs}) * {runs * _RUN}"
-        first = self.scopes.assign("ahead_start", Value(first)).text
-        end = f"tl.minimum({size}, {programs * runs * _RUN})"
-        count = f"tl.cast(tl.minimum({end} - {first}, {runs * _RUN}), tl.int32)"
-        line = spelling.BULK_PREFETCH.format(run=_RUN, start=f"{pointer} + {first}", count=count)
-        self.scopes.lines.append(line)
 
     def _prefetch_keys(self, read: Read | TmaCopy) -> None:
         """Ask for attention's first block of a cache. Only its newest rows may yet change."""

@@ -47,13 +47,6 @@ PREFETCH = (
     'tl.inline_asm_elementwise("prefetch.global.L2 [$1]; mov.u32 $0, 0;", "=r,l", '
     "[{}], tl.int32, False, 1)"
 )
-#: Each of the first threads asks for one run of bytes, as far as they lie below the given end.
-BULK_PREFETCH = (
-    'tl.inline_asm_elementwise("{{ .reg .pred p; .reg .b32 t, n; .reg .b64 a; mov.u32 t, %tid.x; '
-    "mul.lo.s32 t, t, {run}; sub.s32 n, $2, t; min.s32 n, n, {run}; setp.gt.s32 p, n, 0; "
-    "cvt.u64.u32 a, t; add.s64 a, a, $1; @p cp.async.bulk.prefetch.L2.global [a], n; "
-    'mov.u32 $0, 0; }}", "=r,l,r", [{start}, {count}], tl.int32, False, 1)'
-)
 
 
 def type_name(dtype: str) -> str:

@@ -24,11 +24,9 @@ from ansorlite.ir.expr import (
     NotNegative,
     Position,
     Reduce,
-    all_of,
     apply,
     as_index,
     cast,
-    conjuncts,
     const,
 )
 from ansorlite.ir.index import Atom, Axis, Ix, Symbol, bounds, ceil_div, terms
@@ -74,8 +72,6 @@ class Stream(Sweep):
     causal: Causal | None = None
     #: Whether the blocks that the mask does not touch get a loop of their own.
     peeled: bool = False
-    #: Whether a mask of 0 and -inf selects scores, and is not added to them.
-    selects: bool = False
 
     @property
     def is_step(self) -> bool:
@@ -87,12 +83,12 @@ class Stream(Sweep):
         value = inside.operand(masked(inside.guard, inside(self.form.value), ZERO))
         lanes = lane_of(self.queries), keys, lane_of(self.width)
         dtype = lowering.nest.definition.operand_type(self.form.value.dtype)
-        simplify = _select_masks if self.selects else lambda score: score
-        lowered = simplify(inside(self.form.score))
+        lowered = inside(self.form.score)
         scale = _scale_of(lowered)
 
         def scores(lowered: Expr) -> Expr:
-            return simplify(where(inside.guard, _remove_scale(lowered, scale), _LOWEST))
+            result: Expr = where(inside.guard, _remove_scale(lowered, scale), _LOWEST)
+            return result
 
         def weight(score: Expr, base: Expr) -> Expr:
             # One fused multiply-add would be quicker, but overflows where scores are huge.
@@ -134,7 +130,7 @@ class Stream(Sweep):
             state: Sequence[Expr] = _LOWEST, ZERO, ZERO
             clear, stop = self._steps(lowering)
             if clear != 0 and self.causal is not None:
-                state = sweep(simplify(inside(self.causal.open_score)), state, clear, 0)
+                state = sweep(inside(self.causal.open_score), state, clear, 0)
             peak, mass, acc = sweep(lowered, state, stop, clear)
         if self.tile.parts > 1:
             part = Lane("parts", self.tile.parts, -1.0)
@@ -177,28 +173,6 @@ def _base(peak: Expr) -> Expr:
     """What scores are taken relative to. While all are masked, other keys may yet not be."""
     result: Expr = where(equal(peak, _LOWEST), 0, peak)
     return result
-
-
-def _select_masks(score: Expr) -> Expr:
-    """One selection for all its masks. Those on the keys alone are combined first."""
-    conditions = []
-    while (found := _outer_mask(score)) is not None:
-        conditions += conjuncts(found[0])
-        score = found[1]
-    conditions.sort(key=lambda condition: len(lanes_of(condition)))
-    return apply("where", all_of(conditions), score, _LOWEST)
-
-
-def _outer_mask(score: Expr) -> tuple[Expr, Expr] | None:
-    """A condition, and the score where it holds, if the score is -inf elsewhere."""
-    match score:
-        case Apply("where", (condition, inner, Const(low))) if low == -math.inf:
-            return condition, inner
-        case Apply("add", (inner, Apply("where", (condition, Const(0), Const(low))))) if (
-            low == -math.inf
-        ):
-            return condition, inner
-    return None
 
 
 def _scale_of(score: Expr) -> float:
@@ -310,9 +284,6 @@ def stream_softmax(nest: Nest, choose: Choices) -> Nest:
         sweep = replace(sweep, causal=causal, peeled=peeled)
         if by_rows and nest.group == 1 and nest.programs > nest.target.multiprocessors:
             nest = nest.but(last_rows_first=choose.whether("longest_first", default=True))
-    if _outer_mask(form.score) and isinstance(form.score, Apply) and form.score.op == "add":
-        selects = choose.whether("select_masks", default=bool(nest.definition.symbols))
-        sweep = replace(sweep, selects=selects)
     nest = nest.sweeping(total, sweep)
     if not queries.axes:
         return _sum_scores(nest, form.score)

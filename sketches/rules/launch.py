@@ -112,5 +112,4 @@ def _overlap(nest: Nest, choose: Choices) -> Nest:
     has_weights = any(x.constant for x in nest.definition.inputs)
     is_step = any(isinstance(x, Stream) and x.is_step for x in nest.sweeps.values())
     prefetch = overlap != "off" and (has_weights or is_step) and choose.whether("prefetch", is_step)
-    look_ahead = (has_weights or is_step) and bool(nest.sweeps) and choose.switch("look_ahead")
-    return nest.but(overlap=overlap, prefetch=prefetch, look_ahead=look_ahead)
+    return nest.but(overlap=overlap, prefetch=prefetch)

@@ -116,14 +116,3 @@ def test_a_rotary_pair_is_one_dot_of_twice_the_width():
     apart = Space(default.nest.definition, H100).candidate(default.schedule.changed(pair_up=False))
     assert (default.source.count("tl.dot("), apart.source.count("tl.dot(")) == (3, 5)
     assert default.spec.packings == apart.spec.packings
-
-
-def test_only_tuning_inside_a_network_turns_on_looking_ahead():
-    default, *drawn = candidates("gate and up, one row", 20)
-    assert not any("ahead" in candidate.source for candidate in (default, *drawn))
-    space = Space(default.nest.definition, H100, chained=True)
-    (looking,) = map(space.candidate, default.switched())
-    assert looking.source.index("cp.async.bulk.prefetch") < looking.source.index("gdc_wait")
-    assert space.candidate(*looking.switched()).schedule == default.schedule
-    assert build(looking.spec, 90).spilled_bytes == 0
-    assert Bench(space.definition, open_device("cpu")).check_sample(looking.spec, 3) is None
