@@ -18,7 +18,6 @@ from ansorlite.ir.size_rules import SEEDS
 from ansorlite.ir.size_text import condition_text, dimension_names
 from ansorlite.plan.dispatch import Tiles, conditions_of, own_values, room_guards, tiles_of
 from ansorlite.plan.kernel import Argument, Packing
-from ansorlite.plan.look_ahead import prefetched_bytes, weights_ahead
 from ansorlite.plan.plan import Launch, Plan
 from ansorlite.runtime.archive import Package
 from ansorlite.runtime.index_faults import flag_layout, suspects
@@ -59,9 +58,7 @@ class Tables:
         self._plan, self._layout, self._position = package.plan, layout, layout.position
         self._package, self._weights, self._cubins = package, weights, cubins
         self._loaded: set[int] = set()
-        launches = package.plan.launches
-        self._ahead = dict(zip(map(id, launches), weights_ahead(launches), strict=True))
-        self._flag_starts, self._flag_names = flag_layout(launches)
+        self._flag_starts, self._flag_names = flag_layout(package.plan.launches)
         self._rows: dict[str, list[str]] = defaultdict(list)
         self._numbers: dict[str, dict[Any, int]] = defaultdict(dict)
         self._most = {"PARAMETERS": 0, "DESCRIPTORS": 0, "WAITS": 0}
@@ -205,16 +202,6 @@ class Tables:
                     value = self._cell(self._position(sizes[argument.symbol]))
                 case "size":
                     value = self._number(sizes[argument.symbol])
-                case "ahead" | "ahead_bytes" if (ahead := self._ahead[id(launch)]) is not None:
-                    offset = self._weights[ahead.name, ahead.packing]
-                    is_count = argument.role == "ahead_bytes"
-                    value = (
-                        ("CONSTANT", prefetched_bytes(ahead.bytes))
-                        if is_count
-                        else ("WEIGHTS", offset)
-                    )
-                case "ahead" | "ahead_bytes":
-                    value = "CONSTANT", 0
                 case "faults":
                     value = "FLAGS", 4 * self._flag_starts[suspects(launch)]
                 case role:

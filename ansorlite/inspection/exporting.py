@@ -49,8 +49,6 @@ def prepare(*inputs):
         **{name: tensors[slot] for name, slot in SLOTS.items()},
         "partials_ptr": torch.empty(grid[0] * PARTIAL_BYTES // 4, device=device).float(),
         "arrivals_ptr": torch.zeros(grid[0], dtype=torch.int32, device=device),
-        "ahead_ptr": torch.empty(16, dtype=torch.uint8, device=device),
-        "ahead_bytes": 0,  # Inside a network, those of a later kernel's weight.
         "faults_ptr": torch.zeros(FAULT_FLAGS, dtype=torch.int32, device=device),
     }
     for name in SLOTS:

@@ -14,7 +14,6 @@ from ansorlite.ir.definition import Definition
 from ansorlite.measure.bench import STRAY, Bench, Measurement
 from ansorlite.measure.timing import paced_us, time_us
 from ansorlite.plan.kernel import Binary, KernelSpec
-from ansorlite.plan.look_ahead import weights_ahead
 from ansorlite.plan.plan import Plan
 from ansorlite.plan.target import Target
 from ansorlite.runtime.device import Work
@@ -111,14 +110,11 @@ class GpuWorker:
 
     def _graph(self, plan: Plan, binaries: Mapping[str, Binary]) -> Work:
         runs, memory = [], self._memory
-        aheads = weights_ahead(plan.launches)
-        for launch, slot, ahead in zip(plan.launches, plan.slots, aheads, strict=True):
+        for launch, slot in zip(plan.launches, plan.slots, strict=True):
             digest, names = launch.spec.digest, launch.inputs + launch.outputs
             places = memory.workspace.arena.data_ptr(), *map(plan.offsets.get, names)
-            if (key := (digest, names, places, slot.track, launch.flags, ahead)) not in self._bound:
-                self._bound[key] = memory.bind(
-                    plan, launch, binaries[digest], Frame(), slot.track, ahead=ahead
-                )
+            if (key := (digest, names, places, slot.track, launch.flags)) not in self._bound:
+                self._bound[key] = memory.bind(plan, launch, binaries[digest], Frame(), slot.track)
             runs.append(self._bound[key])
         return self._device.record(runs, plan.slots)
 

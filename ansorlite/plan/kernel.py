@@ -59,7 +59,6 @@ class Argument:
     pointer to such a tensor's address), "stored_size" (a pointer to a symbol's value), "size" (that
     value itself), "partials" (scratch), "arrivals" (counters that are zero before and after a
     launch) or "faults" (`slot` flags, each of which is set if an index is outside its table).
-    "ahead" and "ahead_bytes" are a later launch's weight; see `look_ahead.py`.
     """
 
     name: str
@@ -68,11 +67,6 @@ class Argument:
     slot: int = 0
     #: Set if the tensor is passed as a TMA descriptor. The name is a key of saved models.
     window: TmaDescriptor | None = None
-
-    @property
-    def is_number(self) -> bool:
-        """Whether it is passed by value, and is no pointer."""
-        return self.role in ("size", "ahead_bytes")
 
     @property
     def symbol(self) -> str:

@@ -54,7 +54,7 @@ def _signature(argument: Argument) -> str:
     short = _SHORT_TYPES.get(argument.dtype) or argument.dtype.replace(kind, _SHORT_KINDS[kind])
     if argument.window is not None:
         return f"tensordesc<{short}{list(argument.window.block)}>"
-    return short if argument.is_number else f"*{short}"
+    return short if argument.role == "size" else f"*{short}"
 
 
 def compile_with_triton(spec: KernelSpec, arch: int) -> Any:

@@ -13,16 +13,7 @@ from ansorlite.plan.dispatch import tiles_of
 from ansorlite.plan.graph_branches import Slot
 from ansorlite.plan.kernel import Argument, Binary, KernelSpec
 from ansorlite.plan.launching import PLAIN, LaunchFlags
-from ansorlite.plan.look_ahead import prefetched_bytes
-from ansorlite.runtime.frame import (
-    Frame,
-    Number,
-    Operand,
-    Variable,
-    Varying,
-    address_of,
-    current_tensor,
-)
+from ansorlite.runtime.frame import Frame, Number, Operand, Variable, Varying, address_of
 from ansorlite.runtime.tensors import torch_type, wait_until_written
 
 Work = Callable[[], None]
@@ -115,10 +106,7 @@ class Device(Protocol):
         scratch: Scratch,
         flags: LaunchFlags = PLAIN,
     ) -> Work:
-        """`tensors` are the definition's inputs, already packed, and then its outputs.
-
-        One more, if there is one, is the weight that the kernel looks ahead to.
-        """
+        """`tensors` are the definition's inputs, already packed, and then its outputs."""
 
     def record(
         self, runs: Sequence[Work], slots: Sequence[Slot] = (), frame: Frame | None = None
@@ -144,12 +132,6 @@ def arguments_of(
             case "address":
                 operand = tensors[argument.slot]
                 return Indirect(scratch.cell(address_of(operand), spec), operand)
-            case "ahead" | "ahead_bytes":
-                weight = tensors[argument.slot] if argument.slot < len(tensors) else None
-                if argument.role == "ahead_bytes":
-                    return 0 if weight is None else prefetched_bytes(current_tensor(weight).nbytes)
-                pointed = scratch.arrivals if weight is None else current_tensor(weight)
-                return pointed.view(-1).view(torch.uint8)
             case "size":
                 return sizes[argument.symbol]
             case "stored_size":  # The low half comes first.

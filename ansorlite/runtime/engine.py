@@ -18,7 +18,6 @@ from ansorlite.errors import Error
 from ansorlite.ir import dtypes
 from ansorlite.ir.index import evaluate, strides
 from ansorlite.plan.dispatch import conditions_of, cuts_of, own_values, room_guards
-from ansorlite.plan.look_ahead import weights_ahead
 from ansorlite.runtime.archive import Package
 from ansorlite.runtime.calling import check_target
 from ansorlite.runtime.device import Work
@@ -299,9 +298,8 @@ class Engine:
                 frame,
                 slot.track,
                 self.faults.flags_of(launch),
-                ahead,
             )
-            for launch, slot, ahead in zip(launches, slots, weights_ahead(launches), strict=True)
+            for launch, slot in zip(launches, slots, strict=True)
         ]
         after = [group.after for group in self.state.groups]
         work_out = self._code.evaluator(list(frame.formulas), self._layouts, after)

@@ -121,7 +121,7 @@ def _argument(argument: Any, value: Any) -> Any:
         rows = window.rows or value.numel() // window.columns
         matrix = value.view(-1)[: rows * window.columns].view(rows, window.columns)
         value = TensorDescriptor.from_tensor(matrix, list(window.block))
-    elif argument.is_number:
+    elif argument.role == "size":
         value = current_value(value)
     elif argument.dtype == "bool" and argument.role == "tensor":
         value = value.view(torch.uint8)

@@ -64,7 +64,7 @@ class BoundLaunch:
                 self._parameters.append(tensor_map.parameter)
                 self._set(tensor_map.point_at, address_of(value), rows)
                 numbers = [rows, columns, columns, 1]
-            elif argument.is_number:
+            elif argument.role == "size":
                 numbers = [value]
             else:
                 numbers = [address_of(value.cell if isinstance(value, Indirect) else value)]

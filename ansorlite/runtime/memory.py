@@ -12,7 +12,6 @@ from ansorlite.ir import dtypes
 from ansorlite.ir.index import highest, product
 from ansorlite.plan.dispatch import own_values
 from ansorlite.plan.kernel import Binary
-from ansorlite.plan.look_ahead import Ahead
 from ansorlite.plan.plan import Launch, Plan
 from ansorlite.runtime.device import Device, Scratch, Work
 from ansorlite.runtime.frame import Frame, Operand, Varying
@@ -89,7 +88,6 @@ class Memory:
         frame: Frame,
         track: int,
         fault_flags: torch.Tensor | None = None,
-        ahead: Ahead | None = None,
     ) -> Work:
         operands = [
             self._weights.tensor(name, packing)
@@ -98,8 +96,6 @@ class Memory:
             for name, packing in zip(launch.inputs, launch.spec.packings, strict=True)
         ]
         operands += [self._buffer(plan, name, frame) for name in launch.outputs]
-        if ahead is not None and ahead.name in self._weights:
-            operands.append(self._weights.tensor(ahead.name, ahead.packing))
         sizes = {symbol.name: frame.number(value) for symbol, value in own_values(launch)}
         scratch = self.workspace.scratch[track].reporting_to(fault_flags)
         device = self.workspace.device

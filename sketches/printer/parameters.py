@@ -95,13 +95,6 @@ class Parameters:
         self._declared[symbol] = Argument(f"{name}_ptr", "stored_size", self.index_type, slot)
         return name
 
-    def ahead(self) -> tuple[str, str]:
-        """A pointer to the bytes of a later launch's weight, and their count, which may be 0."""
-        slot = len(self._nest.definition.inputs + self._nest.definition.outputs)
-        self._declared["ahead"] = Argument("ahead_ptr", "ahead", "uint8", slot)
-        self._declared["ahead_bytes"] = Argument("ahead_bytes", "ahead_bytes", "int32", slot)
-        return "ahead_ptr", "ahead_bytes"
-
     def scratch(self, role: str, dtype: str, slot: int = 0) -> str:
         """`role` is "partials", "arrivals" or "faults"."""
         self._declared[role] = Argument(f"{role}_ptr", role, dtype, slot)

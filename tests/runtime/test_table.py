@@ -96,30 +96,6 @@ def test_sizes_far_below_the_top_of_a_large_bucket(device):
         assert torch.equal(model(x), x + 1)
 
 
-def test_a_kernel_is_told_of_the_next_large_weight(monkeypatch):
-    """Each kernel here also asks for the parameters, and the interpreter says what it was given."""
-    from ansorlite.runtime import interpreter
-    from ansorlite.sketches.printer.parameters import Parameters
-
-    pointer, given, interpret = Parameters.pointer, [], interpreter.interpret
-    monkeypatch.setattr(Parameters, "pointer", lambda self, x: self.ahead() and pointer(self, x))
-
-    def watch(spec, values, tiles):
-        by_role = dict(zip((a.role for a in spec.arguments), values, strict=True))
-        given.append(by_role["ahead"][: by_role["ahead_bytes"]].view(torch.float32))
-        interpret(spec, values, tiles)
-
-    monkeypatch.setattr(interpreter, "interpret", watch)
-    weights = {"a": normal(8, 16), "b": normal(16, 256), "c": normal(256, 256) / 16}
-    body = "p = MatMul(x, a); q = MatMul(p, b); r = MatMul(q, c); y = Softmax(r)"
-    program = program_of(model_of(body, {"x": ["n", 8]}, "y", weights), shapes={"n": (1, 300)})
-    model, plan = model_with(program, "cpu")
-    model(normal(2, 8))
-    assert [len(x) for x in given] == [256 * 256, 256 * 256, 0, 0]
-    np.testing.assert_array_equal(given[0].sort().values, np.sort(weights["c"].ravel()))
-    assert "ahead_bytes" in compile_with_triton(plan.launches[0].spec, 90).asm["ttir"]
-
-
 def test_a_kernel_that_loads_addresses_runs_alone_and_can_be_edited(device, tmp_path):
     model, x = al.compile(CHAIN, shapes={"n": (1, 16)}, device=device), normal(5, 64)
     kernel, path = model.kernels[0], tmp_path / "k.py"

@@ -90,7 +90,7 @@ class StandIn:
         spec, words, tiles = self.launches[number]
 
         def value(argument, words):
-            if argument.is_number:
+            if argument.role == "size":
                 return words[0]
             if argument.role == "address":
                 cell = memory_at(words[0], 1, "int64")
