@@ -20,7 +20,9 @@ import ansorlite as al
 
 Calls = Sequence[dict[str, torch.Tensor]]
 
-_WIDTH, _CALLS = 64, 400
+_WIDTH, _CALLS = 64, 200
+#: A range of one bucket, with room for a new size at every call.
+_LOW, _HIGH = 513, 1024
 _ADDRESSES = 16  # More sets of tensors than a model keeps graphs for.
 
 
@@ -79,8 +81,8 @@ def _row(model: al.Model, rows: Callable[[int], int]) -> dict[str, float]:
     found = {}
     for column, count in ("same", 1), ("moving", _ADDRESSES):
         model.reset()
-        store = torch.randn(count, len(model.inputs), 2 * _CALLS + 1, _WIDTH, device="cuda")
-        sizes = (rows(2 * n + (count > 1) + 1) for n in range(_CALLS))
+        store = torch.randn(count, len(model.inputs), _HIGH, _WIDTH, device="cuda")
+        sizes = (rows(2 * n + (count > 1)) for n in range(_CALLS))
         calls = [
             dict(zip(model.inputs, store[n % count, :, :size], strict=True))
             for n, size in enumerate(sizes)
@@ -94,15 +96,15 @@ ROWS: dict[str, Callable[[], dict[str, float]]] = {
     "4 tensors": lambda: _row(al.compile(chain(3, 1, 16)), lambda _: 16),
     "8 tensors": lambda: _row(al.compile(chain(4, 4, 16)), lambda _: 16),
     "4 tensors, new sizes": lambda: _row(
-        al.compile(chain(3, 1, "n"), shapes={"n": (1, 1024)}), lambda n: n
+        al.compile(chain(3, 1, "n"), shapes={"n": (_LOW, _HIGH)}), lambda n: _LOW + n
     ),
     "8 tensors, new sizes": lambda: _row(
-        al.compile(chain(4, 4, "n"), shapes={"n": (1, 1024)}), lambda n: n
+        al.compile(chain(4, 4, "n"), shapes={"n": (_LOW, _HIGH)}), lambda n: _LOW + n
     ),
     "12 growing states": lambda: _row(
         al.compile(
             decoder(),
-            shapes={"past": (0, 512)},
+            shapes={"past": (0, _CALLS)},
             state={f"present{n}": f"past{n}" for n in range(12)},
         ),
         lambda _: 1,

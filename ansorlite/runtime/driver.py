@@ -21,10 +21,14 @@ class CudaError(Error):
     """The driver refused a call."""
 
 
+def refusal(function: Any, status: Any) -> CudaError:
+    return CudaError(f"{function.__name__} failed with {status.name}")
+
+
 def call(function: Any, *arguments: Any) -> Any:
     answer = function(*arguments)
     if answer[0] != _SUCCESS:
-        raise CudaError(f"{function.__name__} failed with {answer[0].name}")
+        raise refusal(function, answer[0])
     return answer[1] if len(answer) == 2 else answer[1:]
 
 

@@ -6,6 +6,7 @@ import ctypes
 import struct
 import weakref
 from collections.abc import Callable, Sequence
+from functools import lru_cache
 from operator import itemgetter
 from typing import TYPE_CHECKING, Any
 
@@ -13,7 +14,7 @@ import torch
 from cuda.bindings import driver
 
 from ansorlite.plan.graph_branches import Slot
-from ansorlite.runtime.driver import call, capture_after, captured_last
+from ansorlite.runtime.driver import call, capture_after, captured_last, refusal
 from ansorlite.runtime.frame import Frame
 from ansorlite.runtime.launches import BoundLaunch
 
@@ -23,6 +24,8 @@ if TYPE_CHECKING:
 #: A loop that keeps its last result, or fills two input buffers in turn, alternates between a few
 #: sets of addresses. Each gets its own copy of the graph, which then needs no updating.
 _GRAPH_COPIES = 4
+#: The bindings take a fifth of a launch's time to make a handle from a number.
+_stream_handle = lru_cache(maxsize=64)(driver.CUstream)
 
 
 class TableWriter:
@@ -32,22 +35,23 @@ class TableWriter:
         assert frame.table is not None
         self._gpu, self._frame, self._table, self._span = gpu, frame, frame.table, frame.span
         cells = frame.table.cells[frame.span]
-        self._pack, self._host = (
-            struct.Struct(f"{len(cells)}q").pack_into,
-            (ctypes.c_uint32 * (2 * len(cells)))(),
-        )
-        self._copy = cells.data_ptr(), ctypes.addressof(self._host), cells.nbytes
+        self._pack = struct.Struct(f"{len(cells)}q").pack_into
+        self._host = (ctypes.c_uint32 * (2 * len(cells)))()
+        self._start, self._target = cells.data_ptr(), driver.CUdeviceptr(cells.data_ptr())
+        self._source, self._bytes = ctypes.addressof(self._host), cells.nbytes
 
     def __call__(self) -> None:
         with self._gpu.current():
             (self.enqueue if self._gpu.capture is None else self.capture)(self._gpu.stream)
 
-    def enqueue(self, stream: int) -> None:
+    def enqueue(self, stream: Any) -> None:
         """The driver has read pageable memory by the time that the call returns."""
         table, numbers = self._table, self._frame.numbers[self._span]
         if (wanted := (self._span.start, numbers)) != table.written or table.is_shared:
             self._pack(self._host, 0, *numbers)
-            call(driver.cuMemcpyHtoDAsync, *self._copy, stream)
+            (status,) = driver.cuMemcpyHtoDAsync(self._target, self._source, self._bytes, stream)
+            if status:
+                raise refusal(driver.cuMemcpyHtoDAsync, status)
             table.written = wanted
 
     def capture(self, stream: int) -> None:
@@ -55,7 +59,7 @@ class TableWriter:
         self._table.is_shared = True
         self._pack(self._host, 0, *self._frame.numbers[self._span])
         for number, word in enumerate(self._host):
-            call(driver.cuMemsetD32Async, self._copy[0] + 4 * number, word, 1, stream)
+            call(driver.cuMemsetD32Async, self._start + 4 * number, word, 1, stream)
 
 
 def _capture(
@@ -116,9 +120,11 @@ class CudaGraph:
             else:
                 key = self._key_of(self._frame.numbers)
                 executable, _ = self._copies.get(key) or self._copy_for(key)
+                handle = _stream_handle(stream)
                 if self._writer is not None:
-                    self._writer.enqueue(stream)
-                call(driver.cuGraphLaunch, executable, stream)
+                    self._writer.enqueue(handle)
+                if status := driver.cuGraphLaunch(executable, handle)[0]:
+                    raise refusal(driver.cuGraphLaunch, status)
         finally:
             if is_elsewhere:
                 driver.cuCtxPopCurrent()
