@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Container, Sequence
+from collections.abc import Callable, Container, Sequence
 from functools import lru_cache
 from itertools import pairwise
 from typing import NamedTuple
@@ -31,6 +31,7 @@ FEW_ROWS = 16
 ALL_ROWS = range(1 << 62)
 #: The buckets of a product with that many weights end at each of these numbers of rows.
 _HEAVY, _SKINNY = 1 << 16, (1, 8, FEW_ROWS)
+_FEW_KEYS = 256
 _MOST_BUCKETS = 12
 #: A bucket's largest tensor grows by at most this factor, if that takes few enough buckets.
 _SPREAD = 2
@@ -60,7 +61,7 @@ def buckets_of(definition: Definition, rows: range = ALL_ROWS) -> list[tuple[Def
         boxes = [whole]
     elif (queries := step_symbol(general)) is not None:
         step, prompt = (_narrow(whole, queries, *ends) for ends in ((1, 1), (2, queries.high)))
-        boxes = _refine(general, [step], _MOST_BUCKETS * 2 // 3, whole, _TINY // 4)
+        boxes = _refine(general, [step], _MOST_BUCKETS * 2 // 3, whole, _step_spread)
         boxes += _refine(general, [prompt], _MOST_BUCKETS // 2, whole)
     else:
         boxes = _refine(general, [whole], _MOST_BUCKETS, whole)
@@ -110,12 +111,16 @@ def _narrow(box: Box, symbol: Symbol, low: int, high: int) -> Box:
 
 
 def _refine(
-    definition: Definition, boxes: list[Box], most: int, free: Box, tiny: int = _TINY
+    definition: Definition,
+    boxes: list[Box],
+    most: int,
+    free: Box,
+    spread: Callable[[Definition, Box], float] | None = None,
 ) -> list[Box]:
     """Cut the box whose work varies most, again and again, along one of the `free` symbols."""
-    names = frozenset(symbol.name for symbol in free)
+    names, spread = frozenset(symbol.name for symbol in free), spread or _spread
     while len(boxes) < most:
-        spreads = {x: _spread(definition, x, tiny) for x in boxes if _cut(definition, x, names)}
+        spreads = {x: spread(definition, x) for x in boxes if _cut(definition, x, names)}
         if max(spreads.values(), default=1) <= _SPREAD:
             break
         place = boxes.index(max(spreads, key=spreads.__getitem__))
@@ -129,14 +134,24 @@ def _largest(tensors: Sequence[Tensor], box: Box, raised: Container[Symbol]) -> 
     return max([1, *(evaluate(x.size, sizes) for x in tensors if not isinstance(x.size, int))])
 
 
-def _spread(definition: Definition, box: Box, tiny: int) -> float:
+def _spread(definition: Definition, box: Box) -> float:
     """A large input may be reduced to too few results to fill the GPU, so those count as well."""
 
     def ratio(tensors: Sequence[Tensor]) -> float:
-        least, most = (min(max(_largest(tensors, box, each), tiny), _HUGE) for each in ((), box))
+        least, most = (min(max(_largest(tensors, box, each), _TINY), _HUGE) for each in ((), box))
         return most / least
 
     return max(ratio(definition.inputs + definition.stages), ratio(definition.outputs))
+
+
+def _step_spread(definition: Definition, box: Box) -> float:
+    """How much the work of attention varies, when it only reads its keys and values."""
+
+    def work(sizes: dict[str, int]) -> int:
+        keys = max(evaluate(length, sizes) for length in _lengths(definition))
+        return max(keys, _FEW_KEYS) * max(evaluate(definition.outputs[0].size, sizes), 1)
+
+    return work({x.name: x.high for x in box}) / work({x.name: x.low for x in box})
 
 
 @lru_cache(maxsize=1024)

@@ -10,7 +10,7 @@ from ansorlite.ir import dtypes
 from ansorlite.ir.expr import Apply, Const, Expr, Load, Loaded, Reduce
 from ansorlite.ir.graph import Graph
 from ansorlite.ir.index import highest
-from ansorlite.ir.node import walk
+from ansorlite.ir.node import Node, walk
 from ansorlite.ir.structure import (
     contraction,
     factors,
@@ -198,9 +198,19 @@ class ResultTypes:
             for node in nodes
             if isinstance(node, Reduce)
         )
-        numbers = np.array([node.value for node in nodes if isinstance(node, Const)], float)
+        # Integers that are never cast, such as a table's length, are no values of the result.
+        kinds = dtypes.ALL if any(map(_casts_integers, nodes)) else dtypes.FLOATS
+        constants = (node for node in nodes if isinstance(node, Const) and node.dtype in kinds)
+        numbers = np.array([node.value for node in constants], float)
         is_mask = stage in self._scores or overflows(numbers, narrow)
         return "float32" if is_statistic or is_mask else narrow
+
+
+def _casts_integers(node: Node) -> bool:
+    match node:
+        case Apply("cast", (value,), dtype):
+            return dtype in dtypes.FLOATS and value.dtype in dtypes.INTEGERS
+    return False
 
 
 def _products(stage: Tensor) -> list[Reduce]:

@@ -10,6 +10,7 @@ from functools import partial
 
 from ansorlite.inspection.report import TaskReport
 from ansorlite.ir.definition import Definition
+from ansorlite.ir.graph import Program
 from ansorlite.measure.bench import Measurement
 from ansorlite.measure.pool import UNPREPARED
 from ansorlite.measure.samples import network_inputs
@@ -29,8 +30,14 @@ from ansorlite.tasks.task import Task, optional_tasks
 
 #: Of the budget; the rest is spent inside the networks. One with ranges has many sizes to visit.
 _SEARCH_SHARE, _RANGED_SEARCH_SHARE = 0.72, 0.5
-_CLOSING_SECONDS = 4.0  # Kept for building and checking each model.
+#: Kept for building and checking a model: for any, for each of its tasks, and for a GB of weights.
+_CLOSING_SECONDS, _FOR_A_TASK, _FOR_A_GB = 2.0, 0.2, 2.0
 _FINALISTS = 8
+
+
+def _closing_seconds(program: Program) -> float:
+    gigabytes = sum(weight.nbytes for weight in program.constants.values()) / 1e9
+    return _CLOSING_SECONDS + _FOR_A_TASK * len(program.weights) + _FOR_A_GB * gigabytes
 
 
 class MeasuringRunner(Runner):
@@ -53,7 +60,7 @@ class MeasuringRunner(Runner):
         weights = (sum(w.nbytes for w in program.constants.values()) for program in programs)
         cold = any(2 * size > workers.target.l2_bytes for size in weights)
         mixes = [mix for program in programs for mix in mixes_of(program)]
-        closing_seconds = min(_CLOSING_SECONDS * len(programs), settings.time_limit / 10)
+        closing_seconds = min(sum(map(_closing_seconds, programs)), settings.time_limit / 5)
         until = settings.time_limit - closing_seconds
         share = 1.0 if not programs else _RANGED_SEARCH_SHARE if mixes else _SEARCH_SHARE
         # Before new trials make another GPU's choice give way to kernels that were timed alone.

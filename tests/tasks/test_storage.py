@@ -192,3 +192,10 @@ def test_a_result_that_a_tiny_factor_would_flush_stays_wide(step, device):
     file = model_of(f"h = MatMul(x, w); s = {step}; y = MatMul(s, v)", {"x": X}, weights=weights)
     got = al.compile(file, precision="fp16", device=device).run({"x": X})["y"]
     assert error_of(got, by_onnxruntime(file, {"x": X})["y"]) < 5e-3
+
+
+def test_the_length_of_a_large_table_does_not_widen_its_rows():
+    body = "e = Gather(table, ids); t = Tanh(e); p = MatMul(t, w); r = MatMul(p, v); y = Add(r, e)"
+    weights = {"table": normal(70000, 2), "w": normal(2, 4), "v": normal(4, 2)}
+    file = model_of(body, {"ids": ints(1, 2, 3)}, "y", weights)
+    assert stored_types(program_of(file, precision="fp16")) == {"float16"}
