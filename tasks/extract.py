@@ -24,7 +24,7 @@ from ansorlite.tasks import storage
 from ansorlite.tasks.buckets import buckets_of
 from ansorlite.tasks.caches import Held, hold_in_place
 from ansorlite.tasks.fusion import stored_stages
-from ansorlite.tasks.joining import joins
+from ansorlite.tasks.joining import joins, shared_concatenations
 from ansorlite.tasks.magnitudes import cast_weight
 from ansorlite.tasks.norms import fold_norms
 from ansorlite.tasks.powers import Powers
@@ -116,8 +116,9 @@ class _Extraction:
         self.contents = {x for pair in held for x in pair.contents}
         self.outputs = set(graph.outputs.values()) - self.contents
         self.powers = powers = Powers(graph)
-        self._store(stored_stages(graph, powers))
-        needed = {*self.outputs, *(root for root in self.groups if root.kept)}
+        self.shared = shared_concatenations(graph)
+        self._store(stored_stages(graph, powers, self.shared))
+        needed = {*self.outputs, *self.shared, *(root for root in self.groups if root.kept)}
         if left := left_to_readers(self.groups, needed, self.pieces):
             self._store([root for root in self.groups if root not in left])
         self.precisions = storage.Precisions(
@@ -199,6 +200,10 @@ class _Extraction:
             return False
         if whole in self.outputs:
             return piece not in self.outputs and self._kernels_reading[piece] == 1
+        if whole in self.shared and not self.powers[piece].is_square:  # A pool's mean, for one.
+            return self.precisions.storage_precision(piece) != "fp32" or self._type(
+                whole
+            ) == self._type(piece)
         return piece not in self.outputs and self._type(piece) == self._type(whole)
 
     @cached_property

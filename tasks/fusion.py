@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 
 from ansorlite.ir import dtypes
@@ -55,9 +56,13 @@ class _Read:
     in_product: bool = False
 
 
-def stored_stages(graph: Graph, powers: Powers) -> list[Tensor]:
+def stored_stages(graph: Graph, powers: Powers, needed: Iterable[Tensor] = ()) -> list[Tensor]:
     """The stages whose results go to memory, in the order of their computation."""
-    outputs = {*graph.outputs.values(), *(tensor for tensor in graph.tensors if tensor.kept)}
+    outputs = {
+        *needed,
+        *graph.outputs.values(),
+        *(tensor for tensor in graph.tensors if tensor.kept),
+    }
     stages = [tensor for tensor in graph.tensors if tensor.body is not None]
     streamed = {inner for stage in stages for inner in _attention_weights(stage, graph, outputs)}
     terms = _terms_of_norms(stages, graph, powers)

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from ansorlite.ir.definition import inliner
 from ansorlite.ir.expr import Apply, Const, Expr, Load, NotNegative
+from ansorlite.ir.graph import Graph
 from ansorlite.ir.index import highest
 from ansorlite.ir.node import substituter
 from ansorlite.ir.tensor import Tensor, fresh_axes
@@ -31,10 +32,10 @@ def joins(
     """
     places: dict[Tensor, Place] = {}
     joined: set[Tensor] = set()
-    for root, group in reversed(list(groups.items())):
-        if any(stage.reductions for stage in group):
+    for root in sorted(list(groups)[::-1], key=lambda root: -highest(root.size)):
+        if any(stage.reductions for stage in groups[root]):
             continue
-        if (found := _pieces(root, inliner(group)(root.body))) is None:
+        if (found := _pieces(root, inliner(groups[root])(root.body))) is None:
             continue
         dim, starts = found
         own = places.get(root, Place(root, dim, 0))
@@ -44,7 +45,43 @@ def joins(
         ):
             places |= {piece: Place(own.whole, dim, own.start + n) for piece, n in starts.items()}
             joined.add(root)
+        elif (
+            root not in places
+            and (run := _run_in(places, dim, starts))
+            and may_share(root, run.whole)
+        ):
+            places[root] = run
+            joined.add(root)
     return places, joined
+
+
+def _run_in(places: Mapping[Tensor, Place], dim: int, starts: Mapping[Tensor, int]) -> Place | None:
+    """Where these pieces begin, if they already lie end to end in a larger tensor."""
+    first = places.get(next(iter(starts)))
+    if first is None or first.dim != dim:
+        return None
+    moved = {piece: Place(first.whole, dim, first.start + n) for piece, n in starts.items()}
+    return first if moved.items() <= places.items() else None
+
+
+def shared_concatenations(graph: Graph) -> set[Tensor]:
+    """Concatenations that are runs of a longer one's pieces, with that one and its pieces.
+
+    If all these are stored, they share one buffer, and none needs a kernel. Fused into its reader,
+    each would be a tree of selections.
+    """
+    outputs = set(graph.outputs.values())
+    stages = (x for x in reversed(graph.tensors) if x.body is not None and x not in outputs)
+    found = {x: own for x in stages if x.body is not None and (own := _pieces(x, x.body))}
+    places: dict[Tensor, Place] = {}
+    shared: set[Tensor] = set()
+    for stage in sorted(found, key=lambda stage: -highest(stage.size)):
+        dim, starts = found[stage]
+        if run := _run_in(places, dim, starts):
+            shared |= {stage, run.whole, *found[run.whole][1]}
+        elif all(x.body is not None and x not in outputs and x not in places for x in starts):
+            places |= {piece: Place(stage, dim, start) for piece, start in starts.items()}
+    return shared
 
 
 def _pieces(stage: Tensor, formula: Expr) -> tuple[int, dict[Tensor, int]] | None:

@@ -23,6 +23,7 @@ WEIGHTS = {
     "one": normal(1, 16, 1, 1) / 4,
     "w": normal(8, 47, 3, 3) / 20,
     "w31": normal(8, 31, 1, 1) / 6,
+    "w39": normal(8, 39, 1, 1) / 6,
     "w25": normal(8, 25, 1, 1) / 5,
     "w24": normal(8, 24, 3, 3) / 15,
     "w48": normal(8, 48, 1, 1) / 7,
@@ -42,6 +43,12 @@ JOINS = {
         f"i = Concat<axis=1>(a, b); k = Conv(i, w31); r = Relu(k); m = Conv<{PADS}>(a, w24);"
         "j = Concat<axis=1>(i, r, m); y = Conv(j, w)",
         5,
+    ),
+    "dense": (
+        f"s = AveragePool<kernel_shape=[3,3], {PADS}>(a); i = Concat<axis=1>(s, b); t = Tanh(i);"
+        "k = Conv(t, w31); h = Concat<axis=1>(s, b, k); q = Relu(h); m = Conv(q, w39);"
+        "j = Concat<axis=1>(s, b, k, m); y = Conv(j, w)",
+        8,
     ),
     "one channel": ("j = Concat<axis=1>(a, o); y = Conv(j, w25)", 3),
     "an output": ("y = Concat<axis=1>(b, a, p)", 3),
