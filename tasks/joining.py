@@ -32,7 +32,7 @@ def joins(
     """
     places: dict[Tensor, Place] = {}
     joined: set[Tensor] = set()
-    for root in sorted(list(groups)[::-1], key=lambda root: -highest(root.size)):
+    for root in sorted(groups, key=lambda root: highest(root.size))[::-1]:
         if any(stage.reductions for stage in groups[root]):
             continue
         if (found := _pieces(root, inliner(groups[root])(root.body))) is None:

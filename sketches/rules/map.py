@@ -44,6 +44,8 @@ def map_elements(nest: Nest, choose: Choices) -> Nest:
         products = sum(bool(weights_of(total)) for total in nest.outermost)
         filling = span(nest.axes) // (2 * nest.target.multiprocessors)
         share = max(min(8192 // (products * round_up(length)), round_up(filling + 1) // 2), 1)
+    elif shared and length > 4 * width:  # A few statistics of each long row.
+        share = width * min(max(height // nest.target.multiprocessors, 1), 64)
     elif length > 49 and not shared:
         share = max(2048 // round_up(length), 1) if along else 32
     widest = min(width, limit if shared else limit // 4)

@@ -89,7 +89,7 @@ def _own(nest: Nest, total: Reduce, live: tuple[Tile, ...], choose: Choices) -> 
         wanted = room
     elif is_window and (others >= 64 or not nest.reduction_last):
         wanted = 1
-    elif not is_leaf:
+    elif any(not inner.free.isdisjoint(total.axes) for inner in reductions_in((total.body,))):
         wanted = min(wanted, 32)
     block = choose.among(f"block_{name}", powers_of_two(1, min(round_up(length), room)), wanted)
     tile = Tile(name, memory_order(total), block, COLUMNS + 1 + len(taken))

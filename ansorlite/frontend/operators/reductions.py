@@ -8,12 +8,17 @@ from collections.abc import Callable, Iterable, Sequence
 from ansorlite.errors import Error, Unsupported
 from ansorlite.frontend.demands import demand_equal
 from ansorlite.frontend.folding import integers
+from ansorlite.frontend.operators.image_norms import (
+    for_each_channel,
+    large_image,
+    standardise_image,
+)
 from ansorlite.frontend.operators.shapes import Ints, at_or, reshaped
 from ansorlite.frontend.registry import lowers
 from ansorlite.ir import dtypes
 from ansorlite.ir.define import equal, exp, log, softmax, sqrt, where
 from ansorlite.ir.expr import Expr, apply, cast
-from ansorlite.ir.index import Ix, product
+from ansorlite.ir.index import Ix, highest, product
 from ansorlite.ir.tensor import Tensor, compute, elementwise, sum_over
 
 Reducer = Callable[[Tensor, list[int], bool], Tensor]
@@ -171,6 +176,14 @@ def rms_norm(
 
 @lowers("InstanceNormalization")
 def instance_norm(x: Tensor, scale: Tensor, bias: Tensor, *, epsilon: float = 1e-5) -> Tensor:
+    if (
+        scale.shape == bias.shape == x.shape[1:2]
+        and (image := large_image(x, x.shape[1])) is not None
+    ):
+        scale, bias = (for_each_channel(p, image.shape[1]) for p in (scale, bias))
+        return reshaped(
+            group_norm(image, scale, bias, num_groups=highest(x.shape[1]), epsilon=epsilon), x.shape
+        )
     unit = standardise(x, range(2, x.rank), epsilon)[0]
     return unit * per_channel(scale, x) + per_channel(bias, x)
 
@@ -186,8 +199,11 @@ def group_norm(
     stash_type: int = 1,
 ) -> Tensor:
     demand_equal(x.shape[1] % num_groups, 0)
-    groups = reshaped(x, [x.shape[0], num_groups, product(x.shape[1:]) // num_groups])
-    unit = reshaped(standardise(groups, [2], epsilon)[0], x.shape)
+    if large_image(x, num_groups) is x:
+        unit = standardise_image(x, num_groups, epsilon)
+    else:
+        groups = reshaped(x, [x.shape[0], num_groups, product(x.shape[1:]) // num_groups])
+        unit = reshaped(standardise(groups, [2], epsilon)[0], x.shape)
     return unit * per_channel(scale, x) + per_channel(bias, x)
 
 
@@ -198,8 +214,7 @@ def group_norm_by_group(
     """Before opset 21, each group has one scale and one bias."""
     if not scale.shape == bias.shape == (num_groups,):
         raise Error(f"the scale and the bias need one value for each of {num_groups} groups")
-    share = x.shape[1] // num_groups
-    scale, bias = (compute(x.shape[1:2], lambda c, p=p: p[c // share]) for p in (scale, bias))
+    scale, bias = (for_each_channel(p, x.shape[1]) for p in (scale, bias))
     return group_norm(x, scale, bias, num_groups=num_groups, epsilon=epsilon)
 
 

@@ -1,0 +1,54 @@
+"""GroupNorm and InstanceNorm of images whose groups are too large for one program."""
+
+import io
+
+import pytest
+import torch
+from torch import nn
+
+import ansorlite as al
+from support.building import program_of
+from support.graphs import relative_error
+
+pytestmark = pytest.mark.filterwarnings("ignore")
+NORMS = {
+    "groups": lambda: nn.GroupNorm(2, 12),
+    "instances": lambda: nn.InstanceNorm2d(12, affine=True),
+}
+
+
+def exported(module, x, **options):
+    torch.onnx.export(module, x, file := io.BytesIO(), dynamo=False, input_names=["x"], **options)
+    return file.getvalue()
+
+
+def seeded(module):
+    torch.manual_seed(0)
+    for parameter in module.parameters():
+        nn.init.normal_(parameter, std=0.5)
+    return module.eval()
+
+
+@pytest.mark.parametrize("norm", NORMS)
+def test_a_large_mean_cancels_no_digits(norm, device):
+    module = seeded(NORMS[norm]())
+    x = 300 + torch.randn(2, 12, 70, 61) + torch.randn(2, 12, 70, 1)
+    model = al.compile(exported(module, x), device=device)
+    assert len(model.sources) == 3
+    assert relative_error(model(x.numpy()), module.double()(x.double()).detach()) < 5e-5
+
+
+def test_a_range_of_sizes_in_fp16(device):
+    module = seeded(nn.Sequential(nn.Conv2d(3, 12, 1), NORMS["groups"](), nn.SiLU()))
+    file = exported(module, torch.randn(1, 3, 9, 9), dynamic_axes={"x": {2: "h", 3: "w"}})
+    model = al.compile(file, shapes={"h": (1, 40), "w": (2, 40)}, precision="fp16", device=device)
+    for size in (1, 2), (33, 40):
+        x = 500 * torch.randn(1, 3, *size)  # Its variance is beyond fp16.
+        assert relative_error(model(x.numpy()), module(x).detach()) < 2e-3
+
+
+def test_convolutions_around_a_group_norm_stay_channels_last():
+    layers = nn.Conv2d(3, 12, 3), NORMS["groups"](), nn.SiLU(), nn.Conv2d(12, 4, 3)
+    file = exported(seeded(nn.Sequential(*layers)), torch.randn(1, 3, 130, 140))
+    last = program_of(file, precision="fp16").calls[-1].definition
+    assert (last.inputs[0].shape, last.inputs[0].dtype) == ((1, 128, 138, 12), "float16")
