@@ -48,7 +48,8 @@ class Ours(Generator):
         self.session, self._length = model.session(), 0
         self._mask = torch.ones(batch, capacity, dtype=torch.int64, device=device)
         self._positions = torch.arange(capacity, device=device).repeat(batch, 1)
-        self._position = torch.zeros_like(self.ids)
+        # Each step's positions, in rows that start at aligned addresses.
+        self._each_position = self._positions.T.repeat(1, 2)[:, :batch, None].unbind()
 
     def start(self, prompt: torch.Tensor) -> torch.Tensor:
         self.session.reset()
@@ -57,17 +58,15 @@ class Ours(Generator):
             places = self._positions[:, self._length : self._length + ids.shape[1]]
             logits = self.session.run(self._inputs(ids, places))["logits"]
             self._length += ids.shape[1]
-        self._position.fill_(self._length)
         return self._pick(logits)
 
     def step(self) -> torch.Tensor:
         logits = self.session.run(self.step_inputs())["logits"]
         self._length += 1
-        self._position += 1
         return self._pick(logits)
 
     def step_inputs(self) -> dict[str, torch.Tensor]:
-        return self._inputs(self.ids, self._position)
+        return self._inputs(self.ids, self._each_position[self._length])
 
     def _inputs(self, ids: torch.Tensor, places: torch.Tensor) -> dict[str, torch.Tensor]:
         mask = self._mask[:, : self._length + ids.shape[1]]

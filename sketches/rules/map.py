@@ -31,7 +31,10 @@ def map_elements(nest: Nest, choose: Choices) -> Nest:
     # By default a program gets about this many results, and the GPU at least two waves.
     share = max(min(1024, width * height // round_up(2 * nest.target.multiprocessors)), 128)
     if nest.target.interpreted:
-        share = limit // (1 if shared or length <= 49 else min(round_up(length), 512))
+        fills_lanes = bool(shared) and length <= 4 * width
+        share = limit // (
+            1 if fills_lanes or (length <= 49 and not shared) else min(round_up(length), 512)
+        )
     elif not shared and any(
         s.free.isdisjoint(columns) for t in nest.outermost for s in scores_in(t)
     ):
