@@ -13,7 +13,10 @@ ROOT = Path(__file__).parent.parent
 RESULTS = ROOT / "benchmarks" / "results"
 PAGES = (
     ROOT / "README.md",
-    *(ROOT / "docs" / f"{name}.md" for name in ("performance", "shapes", "checking")),
+    *(
+        ROOT / "docs" / f"{name}.md"
+        for name in ("performance", "shapes", "checking", "language-models")
+    ),
 )
 _NAMES = {
     "resnet50": "ResNet-50",
@@ -30,6 +33,7 @@ _NAMES = {
     "lstm": "LSTM",
     "yolov8s": "YOLOv8s",
 }
+_DECODERS = {"llama-1b": "Llama-3.2-1B", "llama-8b": "Llama-3.1-8B", "smollm2": "SmolLM2-135M"}
 _PEERS = "max-autotune", "eager"
 
 Rows = Mapping[str, Mapping[str, Any]]
@@ -122,6 +126,40 @@ def _races() -> str:
     return _table(["product", *counts.values(), "repeats, s", "fastest, µs"], rows)
 
 
+def _decoding() -> str:
+    """Only times with right logits are shown, and only peers on the same card."""
+    rows, cards = [], set()
+    for name, row in read("decoding", having="speedup").items():
+        if not (ours := row["ansorlite"])["is_right"]:
+            continue
+        decoder, _, batch = name.rpartition("-")
+        cards.add(ours["card"])
+        peers = (
+            [
+                x["us"]
+                for x in map(row.get, sides)
+                if x and x["is_right"] and x["card"] == ours["card"]
+            ]
+            for sides in (["hugging-face"], ["module", "module-masked"])
+        )
+        work = "a prompt of 512" if batch == "prompt" else f"batch {batch}"
+        rows.append(
+            [
+                f"{_DECODERS.get(decoder, decoder)}, {work}",
+                f"{ours['tuning_s']:.0f}",
+                _us(ours["us"]),
+                *(_us(min(times)) if times else "" for times in peers),
+                f"{row['speedup']:.2f}×" if row["speedup"] else "",
+                f"{ours['tokens_per_s']:,}",
+                "" if batch == "prompt" else f"{row['bandwidth_share']:.0%}",
+                _error(ours["error"]),
+            ]
+        )
+    times = (f"{who}, µs" for who in ("ansorlite", "Hugging Face", "plain module"))
+    rest = "speedup", "tokens a second", "of the bandwidth", "error"
+    return _table([f"on {' and '.join(sorted(cards))}", "tuning, s", *times, *rest], rows)
+
+
 def _headline(networks: Rows, operators: Rows) -> str:
     def line(title: str, rivals: str, rows: Rows) -> list[str]:
         speedups = [row["speedup"] for row in rows.values()]
@@ -189,6 +227,7 @@ def tables() -> dict[str, str]:
         "ranges": _ranges(),
         "deploying": _deploying(),
         "races": _races(),
+        "decoding": _decoding(),
     }
 
 
