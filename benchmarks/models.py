@@ -44,6 +44,9 @@ def compare(
         errors = {}
         for precision in precisions:
             model = al.compile(path, precision=precision, device=device, **sizes)
+            if case.shapes:
+                model.save(saved := Path(folder) / "model.ansor")
+                model = al.load(saved, device=device)
             error = max(map(relative_error, map(model.run, case.feeds), expected))
             errors[precision] = float(f"{error:.2g}")
     return {"weights": "published" if published else "seeded", "error": errors}
@@ -78,11 +81,11 @@ def main(arguments: Sequence[str] | None = None) -> int:
     results = json.loads(options.results.read_text()) if options.results.exists() else {}
     where = torch.cuda.get_device_name() if torch.cuda.is_available() else "the interpreter"
     rows, names = results.setdefault(where, {}), options.names or list(zoo.MODELS)
+    names = [name for name in names if not (options.seeded and name in zoo.DOWNLOADED)]
     for name in names:
         if options.again or name not in rows:
             began, published = time.monotonic(), name in zoo.PUBLISHED and not options.seeded
-            # A detection near a threshold may come or go with rounding.
-            rows[name] = compare(name, published, ["fp32", *["fp16"] * (name != "SSDlite")])
+            rows[name] = compare(name, published, ["fp32", *["fp16"] * (name not in zoo.FP32_ONLY)])
             print(name, rows[name], f"{time.monotonic() - began:.0f} s", flush=True)
             options.results.write_text(json.dumps(results, indent=1) + "\n")
     if options.results == RESULTS:

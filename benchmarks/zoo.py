@@ -264,6 +264,105 @@ def ssdlite(path: Path, _: bool) -> Case:
     return Case([{"x": x}])
 
 
+def _ranged(
+    path: Path,
+    model: nn.Module,
+    sizes: Sequence[tuple[int, int]],
+    shapes: Mapping[str, tuple[int, int]],
+    call: Callable[..., Any] | None = None,
+) -> Case:
+    """An export whose image has a free height, width or both."""
+    runs = [{"x": _picture(max(size))[..., : size[0], : size[1]].contiguous()} for size in sizes]
+    axes = {dim: name for dim, name in ((2, "height"), (3, "width")) if name in shapes}
+    _export(path, model, runs[0], call, {"x": axes})
+    return Case(runs, shapes)
+
+
+def ranged_unet(path: Path, _: bool) -> Case:
+    model, ranges = _calibrate(_UNet(), _picture(64)), {"height": (8, 512), "width": (8, 512)}
+    return _ranged(path, model, [(32, 48), (8, 8), (72, 40)], ranges)
+
+
+class _Detector(nn.Module):
+    """As YOLO: a backbone, a neck that doubles and joins, anchors from the size, and then NMS."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        widths = (3, 8), (8, 16), (16, 32), (32, 64), (64, 64)
+        self.down = nn.ModuleList(self._block(a, b, 2) for a, b in widths)
+        self.up = nn.ModuleList([self._block(128, 64, 1), self._block(96, 64, 1)])
+        self.head, self.threshold = nn.Conv2d(64, 4 + 80, 1), 0.0
+
+    @staticmethod
+    def _block(given: int, width: int, stride: int) -> nn.Module:
+        return nn.Sequential(
+            nn.Conv2d(given, width, 3, stride, 1), nn.BatchNorm2d(width), nn.SiLU()
+        )
+
+    def candidates(self, x: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        maps = [x := block(x) for block in self.down]
+        levels = [maps.pop()]
+        for block in self.up:
+            doubled = nn.functional.interpolate(levels[-1], scale_factor=2.0)
+            levels.append(block(torch.cat([doubled, maps.pop()], 1)))
+        rows = []
+        for level, stride in zip(levels, (32, 16, 8), strict=True):
+            y = self.head(level)[0]
+            places = (torch.arange(n, dtype=torch.float32) + 0.5 for n in y.shape[1:])
+            centres = torch.stack(torch.meshgrid(*places, indexing="ij"))
+            sides = nn.functional.softplus(y[:4]) + 1
+            boxes = torch.cat([centres - sides[:2], centres + sides[2:]]) * stride
+            rows.append(torch.cat([boxes, y[4:].sigmoid()]).flatten(1))
+        anchors = torch.cat(rows, 1).T
+        return anchors[:, :4], anchors[:, 4:].amax(1)
+
+    def forward(self, x: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        boxes, scores = self.candidates(x)
+        boxes, scores = boxes[likely := scores > self.threshold], scores[likely]
+        kept = torchvision.ops.nms(boxes, scores, 0.45)
+        return boxes[kept], scores[kept]
+
+
+def detector(path: Path, _: bool) -> Case:
+    model, x = _Detector(), _picture(320)
+    _calibrate(_Calling(model, model.candidates), x)
+    with torch.no_grad():
+        model.threshold = float(model.candidates(x)[1].topk(_CANDIDATES + 1).values[-2:].mean())
+    ranges = {"height": (320, 1280), "width": (320, 1280)}
+    return _ranged(path, model, [(320, 320), (352, 448), (640, 320)], ranges)
+
+
+def recogniser(path: Path, _: bool) -> Case:
+    """Convolutions over a line of text, and a bidirectional LSTM along it."""
+    layers = (
+        (nn.Conv2d(given, width, 3, padding=1), nn.ReLU(), nn.MaxPool2d(pool))
+        for given, width, pool in ((3, 32, 2), (32, 64, 2), (64, 64, (8, 1)))
+    )
+    columns = nn.Sequential(*(layer for three in layers for layer in three))
+    parts = nn.ModuleList([columns, nn.LSTM(64, 64, bidirectional=True), nn.Linear(128, 37)])
+
+    def read(x: torch.Tensor) -> torch.Tensor:
+        return parts[2](parts[1](columns(x)[:, :, 0].permute(2, 0, 1))[0]).log_softmax(-1)
+
+    return _ranged(path, parts, [(32, 100), (32, 9), (32, 150)], {"width": (8, 1024)}, read)
+
+
+def piper(path: Path, _: bool) -> Case:
+    """A published voice, whose length follows from predicted durations. Its noise is set to 0."""
+    voice = "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"
+    shutil.copyfile(hf_hub_download("rhasspy/piper-voices", voice), path)
+    scales = torch.tensor([0.0, 1.0, 0.0])
+    runs = [
+        {
+            "input": torch.randint(1, 50, (1, n)),
+            "input_lengths": torch.tensor([n]),
+            "scales": scales,
+        }
+        for n in (3, 6, 11)
+    ]
+    return Case(runs, {"batch_size": (1, 1), "phonemes": (2, 256), "/Cast_output_0": (1, 2048)})
+
+
 _IMAGE = 1, 3, 224, 224
 #: Each writes its file. Those here can have published weights.
 PUBLISHED = {
@@ -276,6 +375,7 @@ PUBLISHED = {
     "T5-small": t5,
     "Whisper-tiny": whisper,
     "DETR": detr,
+    "Piper, ranged": piper,
 }
 MODELS: dict[str, Callable[[Path, bool], Case]] = PUBLISHED | {
     "EfficientNet-B0": partial(_seeded_case, torchvision.models.efficientnet_b0, _IMAGE),
@@ -285,7 +385,14 @@ MODELS: dict[str, Callable[[Path, bool], Case]] = PUBLISHED | {
     "DCGAN": partial(_seeded_case, _dcgan, (4, 100, 1, 1)),
     "R3D-18": partial(_seeded_case, torchvision.models.video.r3d_18, (1, 3, 8, 56, 56)),
     "SSDlite": ssdlite,
+    "U-Net, ranged": ranged_unet,
+    "Detector with NMS, ranged": detector,
+    "Text recogniser, ranged": recogniser,
 }
+#: These exist only as published files.
+DOWNLOADED = ("Piper, ranged",)
+#: A detection near a threshold, or a frame of speech, may come or go with rounding.
+FP32_ONLY = ("SSDlite", "Detector with NMS, ranged", "Piper, ranged")
 
 
 def write_case(name: str, path: Path, published: bool) -> Case:

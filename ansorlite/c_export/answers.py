@@ -14,7 +14,7 @@ from typing import BinaryIO
 
 import numpy as np
 
-from ansorlite.compiler.importing import _in_phases as in_phases
+from ansorlite.compiler.importing import in_phases
 from ansorlite.errors import Error
 from ansorlite.ir import dtypes
 from ansorlite.ir.extents import Sizes, modest_size

@@ -16,6 +16,7 @@ from ansorlite.compiler.network import Network, modest_sizes
 from ansorlite.errors import Error, Unsupported
 from ansorlite.frontend.folding import Undecided
 from ansorlite.frontend.importer import Importer
+from ansorlite.frontend.scope import shows_invalid_file
 from ansorlite.frontend.segments import QUESTION
 from ansorlite.ir import dtypes
 from ansorlite.ir.extents import Sizes
@@ -118,8 +119,12 @@ def import_network(network: Network) -> Imported:
         fused = Fused(network, variants, fuse_variants(network, variants))
     except Error as error:
         if network.has_ranges:
-            # If fixed sizes fail too, the ranges are not to blame.
-            import_network(network.with_all_sizes())
+            try:  # If fixed sizes fail too, the ranges are not to blame.
+                import_network(network.with_all_sizes())
+            except Error as other:
+                # Sizes that were made up may just not suit the file.
+                if network.seen or shows_invalid_file(error) or not shows_invalid_file(other):
+                    raise other from None
             raise Unranged(f"one set of kernels cannot serve the ranges: {error}") from error
         # Branches that cannot be merged can still be compiled one at a time.
         has_symbols = isinstance(variants, Variants) and variants.symbols
@@ -177,7 +182,7 @@ def simulate_samples(
         parts.append(simulate(program, inputs, where, real, at_step, shake))
         return parts[-1].outputs
 
-    while QUESTION in (outputs := _in_phases(imported.program_after(answers), known, run)):
+    while QUESTION in (outputs := in_phases(imported.program_after(answers), known, run)):
         known |= outputs
         answers += (outputs[QUESTION],)
     return Simulation(
@@ -188,7 +193,7 @@ def simulate_samples(
     )
 
 
-def _in_phases(
+def in_phases(
     program: Program,
     inputs: Mapping[str, Array],
     run: Callable[[Program, Mapping[str, Array]], dict[str, Array]],

@@ -172,7 +172,7 @@ def open_network(
         if not callable(function):
             raise Error(f"the operator {name!r} must be a function, not {type(function).__name__}")
     if (hashed := with_hashed_noise(model)) is not model:
-        model, path = embed_weights(hashed), None
+        model, path, expected = embed_weights(hashed), None, None  # A module drew other numbers.
     if providers is None:
         refusals_of(model, outputs, operators).check()
     narrow_ahead(file.weights, precision)

@@ -80,7 +80,9 @@ class Pipeline:
 
     def _has_samples(self, fused: Fused) -> bool:
         """Whether there are samples to check on. A CPU is slow, so takes only the user's."""
-        return fused.network.has_own_samples or (self.machine.has_gpu and _is_modest(fused.program))
+        rules = fused.program.size_rules  # Made-up data may break a bound, or never end a loop.
+        can_make_up = _is_modest(fused.program) and not (rules.counts or rules.loops)
+        return fused.network.has_own_samples or (self.machine.has_gpu and can_make_up)
 
     def with_precision(self, fused: Fused, *, on_samples: bool = False) -> Fused:
         """Keep in fp32 the nodes that the log names, and those that the samples need.

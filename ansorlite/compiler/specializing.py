@@ -36,7 +36,8 @@ class Specializer:
         network = self._network
         if network.is_open:
             sizes = source.sizes_from(network.ports, shapes, network.ranges)
-            sizes = {x: n for x, n in sizes.items() if not source.has_range(x, network.ranges)}
+            derived = [x for x in sizes if source.has_range(x, network.ranges) or _is_sum(x, sizes)]
+            sizes = {x: n for x, n in sizes.items() if x not in derived}
             self._changed |= {x for x, n in sizes.items() if self._first.setdefault(x, n) != n}
             if self._changed:
                 ranges = {x: _octave(n) if x in self._changed else (n, n) for x, n in sizes.items()}
@@ -59,6 +60,13 @@ class Specializer:
             return False
         read = [symbol for symbol, _ in (*rules.readings, *rules.counts)]
         return satisfy(rules.guards, read, sizes | {s.name: s.low for s in read}) is not None
+
+
+def _is_sum(name: str, sizes: Mapping[str, int]) -> bool:
+    """Whether a dimension is the sum of others, as its name says."""
+    parts = source.summands(name)
+    is_known = len(parts) > 1 and all(isinstance(part, int) or part in sizes for part in parts)
+    return is_known and source.size_of_sum(name, sizes) == sizes[name]
 
 
 def _key(network: Network) -> object:

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from ansorlite.frontend.assumptions import ASSUMED, Reimport
 from ansorlite.frontend.sizes import is_equal, is_nonzero, known_sign, simplest
 from ansorlite.ir.expr import Expr, apply, const, inside
-from ansorlite.ir.index import Ix, Shape
+from ansorlite.ir.index import Div, Ix, Shape, symbols_in, with_symbols
 from ansorlite.ir.node import walk
 from ansorlite.ir.tensor import Tensor, compute
 
@@ -70,15 +70,18 @@ def with_simplest_shape(x: Tensor) -> Tensor:
 def broadcast_extent(a: Ix, b: Ix) -> Ix | None:
     """What two extents other than 1 broadcast to, if they can.
 
-    Two that vary are taken to be equal, unless samples show otherwise: with a branch for each way
-    in which one might be 1, a few inputs whose dimensions are named apart would have dozens.
+    Two that vary are mostly taken to be equal: with a branch for each way in which one might be 1,
+    a few inputs whose dimensions are named apart would have dozens. It is asked only if samples
+    show them to differ, or if one is the quotient of another dimension, as a head's size is.
     """
     if (assumed := ASSUMED.get()) is None:
         return a if demand_equal(a, b) else None
     assumed.watch(assumed.case, a - b, True)
     asks = isinstance(a, int) or isinstance(b, int) or assumed.differs_in_sample(a, b)
-    may_be_one = any(known_sign(is_nonzero(extent - 1) - 1) is None for extent in (a, b))
-    if is_equal(a, b) if asks and may_be_one else demand_equal(a, b):
+    ones = [extent for extent in (a, b) if known_sign(is_nonzero(extent - 1) - 1) is None]
+    parts = walk(*(with_symbols(extent, assumed.case.origins) for extent in ones))
+    asks |= symbols_in(a) != symbols_in(b) and any(isinstance(part, Div) for part in parts)
+    if is_equal(a, b) if asks and ones else demand_equal(a, b):
         return plainest_of(a, b)
     return a if is_equal(b, 1) else b if demand_equal(a, 1) else None
 

@@ -77,7 +77,24 @@ def resolve_names(
         ]
         if found.name in seen:
             seen[found.meaning] = seen[found.name]
-    return inputs, ranges
+    return inputs, ranges | _totals(inputs, ranges, seen)
+
+
+def _totals(
+    inputs: Sequence[Port], ranges: Mapping[str, Range], seen: Mapping[str, int]
+) -> dict[str, Range]:
+    """A range for a `total` beside a `past` that has one, where the graph ties it to nothing.
+
+    So it is with GroupQueryAttention, which takes the mask's length as a number.
+    """
+    dims = source.open_dimensions(inputs)
+    highs = {dim: ranges[dim][1] for dim in dims if dim in ranges}
+    if not (pasts := [dim for dim in highs if "past" in dim and source.varies(dim, ranges)]):
+        return {}
+    others = (high for dim, high in highs.items() if dim not in pasts)
+    most = max(highs[dim] for dim in pasts) + max(others, default=1)
+    open_ = (dim for dim in dims if "total" in dim and not source.has_range(dim, ranges))
+    return {dim: (1, most) for dim in open_ if seen.get(dim, 1) <= most}
 
 
 def _highest(

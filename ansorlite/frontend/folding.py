@@ -13,7 +13,13 @@ import numpy as np
 from ansorlite.errors import Unsupported
 from ansorlite.frontend.assumptions import ASSUMED
 from ansorlite.frontend.limits import check_folded
-from ansorlite.frontend.sizes import is_equal, sizes_in, static_sizes, tensor_of_sizes
+from ansorlite.frontend.sizes import (
+    is_equal,
+    is_list_of_sizes,
+    sizes_in,
+    static_sizes,
+    tensor_of_sizes,
+)
 from ansorlite.ir import dtypes, scalars
 from ansorlite.ir.checks import BoundsCheck
 from ansorlite.ir.expr import Apply, Const, Load, Loaded, NotNegative, Position, Reduce
@@ -107,7 +113,7 @@ def is_true(condition: Tensor, keep: Sequence[Tensor] = ()) -> bool:
 
 def fold_constant(tensor: Tensor) -> Tensor:
     """A constant in the stage's place, if it can be had without growing or copying weights."""
-    if tensor.body is None or tensor.value is not None:
+    if tensor.body is None or tensor.value is not None or is_list_of_sizes(tensor):
         return tensor
     if not all(source.value is not None or _is_formula(source) for source in tensor.sources):
         return tensor

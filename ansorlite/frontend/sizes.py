@@ -6,6 +6,7 @@ import operator
 from collections.abc import Iterable, Sequence
 from functools import lru_cache, partial, reduce
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
@@ -34,6 +35,7 @@ from ansorlite.ir.index import (
     Mod,
     bounds,
     flatten,
+    highest,
     indicator,
     larger_of,
     smaller_of,
@@ -51,6 +53,9 @@ _MOST_SIZES = 64  # In one tensor.
 _LONGEST_TABLE = 1 << 21
 #: Of a size that is computed in floats, whose rounding may change at each power of two.
 _MOST_PIECES = 48
+
+#: Of each tensor that `tensor_of_sizes` made. A decoder's file has hundreds in each layer.
+_elements: WeakKeyDictionary[Tensor, tuple[Ix, ...]] = WeakKeyDictionary()
 
 
 class SizeDependent(Unsupported):
@@ -161,7 +166,12 @@ def tensor_of_sizes(sizes: Sequence[Ix], shape: Sequence[int], dtype: str = "int
             )
         return cast(value, dtype)
 
-    return compute(shape, element)
+    _elements[tensor := compute(shape, element)] = tuple(sizes)
+    return tensor
+
+
+def is_list_of_sizes(tensor: Tensor) -> bool:
+    return tensor in _elements
 
 
 def sizes_in(tensor: Tensor, *, with_flags: bool = False) -> list[Ix] | None:
@@ -173,6 +183,8 @@ def sizes_in(tensor: Tensor, *, with_flags: bool = False) -> list[Ix] | None:
         return None
     if tensor.size > _MOST_SIZES or not all(isinstance(extent, int) for extent in tensor.shape):
         return None
+    if tensor in _elements:
+        return list(_elements[tensor])
     visit = rewriter(partial(_evaluate_sizes, with_flags))
     try:
         return [_size(visit(Load(tensor, at))) for at in np.ndindex(*static_sizes(tensor.shape))]
@@ -207,6 +219,8 @@ def _evaluate_sizes(with_flags: bool, node: Any, visit: Visit) -> Any:
                 return const(0, tensor.dtype)  # Only ever under a false condition.
             if tensor.value is not None:
                 return const(tensor.value[tuple(at)], tensor.dtype)
+            if tensor in _elements:
+                return _as_expr(_elements[tensor][highest(flatten(at, tensor.shape))], tensor.dtype)
             if with_flags and (assumed := ASSUMED.get()) and tensor in assumed.flags:
                 return _as_expr(assumed.flags[tensor], "bool")
             if tensor.body is None or None in inside:

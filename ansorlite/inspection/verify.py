@@ -14,6 +14,7 @@ import onnx
 import torch
 
 from ansorlite.compiler.importing import Fused, import_network, import_whole
+from ansorlite.compiler.inlining import with_taken_branches
 from ansorlite.compiler.network import Network
 from ansorlite.compiler.pipeline import Pipeline
 from ansorlite.errors import Error
@@ -32,7 +33,7 @@ from ansorlite.measure.tolerances import errors, tolerance_of
 from ansorlite.plan.plan import Launch
 from ansorlite.runtime.archive import Package
 from ansorlite.runtime.device import Device
-from ansorlite.runtime.executables import Planned
+from ansorlite.runtime.executables import Executable, Planned
 from ansorlite.runtime.tensors import (
     Array,
     to_numpy,
@@ -90,11 +91,26 @@ def examine(network: Network, pipeline: Pipeline, tolerance: float | None = None
 
     The model is built without the samples, so that it shows what a model made elsewhere would do.
     """
-    names, machine = [y.name for y in network.model.graph.output], pipeline.machine
     pipeline = replace(pipeline, compares=False)
-    samples = import_network(network.with_all_sizes()).samples
+    imported = import_network(network.with_all_sizes())
+    others = imported.on_other_branches() if isinstance(imported, Fused) else []
+    others = [] if network.has_own_samples else others  # Those say which branch is meant.
     network = replace(network, given=None, has_own_samples=False, expected=None)
     model = pipeline.compile(network)
+    for each in imported, *others:
+        if not (verdict := _judge(network, pipeline, model, each.samples, tolerance)).agrees:
+            break
+    return verdict
+
+
+def _judge(
+    network: Network,
+    pipeline: Pipeline,
+    model: Executable,
+    samples: Mapping[str, Array],
+    tolerance: float | None,
+) -> Verdict:
+    names, machine = [y.name for y in network.model.graph.output], pipeline.machine
     expected = by_onnxruntime(network.path or network.model, names, samples)
     got, again = model.run_once(samples), model.run_once(samples)
     if tolerance is None:
@@ -109,10 +125,10 @@ def examine(network: Network, pipeline: Pipeline, tolerance: float | None = None
     if is_right:
         return verdict
     try:
-        fixed = network.with_all_sizes()
+        fixed = with_taken_branches(network.with_all_sizes(), samples)
         if fixed is not network:  # Its tensors can be named, but its kernels are others.
             model = pipeline.compile(fixed)
-        if not isinstance(model, Planned):
+        if not isinstance(model, Planned) or model.package.plan.size_rules.has_phases:
             raise Error("shapes or branches depend on the inputs' values")
         fused = pipeline.with_precision(import_whole(fixed))
         first = _first(fused, samples, model.package, machine.device, tolerance)

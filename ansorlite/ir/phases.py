@@ -7,9 +7,8 @@ that a kernel computed is one of its readings.
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from graphlib import CycleError, TopologicalSorter
 from typing import Any, Protocol, TypeVar
 
 from ansorlite.errors import Error, Unsupported
@@ -94,15 +93,20 @@ def _turns(network: Network, steps: Sequence[Step]) -> dict[str | Symbol, tuple[
         sizes = counts.keys() & symbols_in(*(value for _, value in step.bucket), *shapes)
         needs[group[step.outputs[0]]].update(step.inputs, sizes)
     edges = {node: {group.get(x, x) for x in own} - {node} for node, own in needs.items()}
-    waits: dict[Any, int] = {}
-    try:
-        for node in TopologicalSorter(edges).static_order():
-            after = (waits[x] + isinstance(x, int) for x in edges.get(node, ()))
-            waits[node] = max(after, default=0) + (node in counts)
-    except CycleError:
-        raise Unsupported("the branches compute their sizes in different orders") from None
+    # A buffer that is written in pieces may be read between them, so there can be cycles.
+    waits: dict[Any, int] = defaultdict(int)
+    while raised := [node for node, own in edges.items() if _postpone(waits, node, own, counts)]:
+        if max(map(waits.__getitem__, raised)) > len(counts) + len(rules.loops):
+            raise Unsupported("a size or a loop depends on a buffer that is written after it")
     turns = {name: (waits[x], x if isinstance(x, int) else -1) for name, x in group.items()}
     return turns | {symbol: (waits[symbol], -1) for symbol in counts}
+
+
+def _postpone(waits: dict[Any, int], node: Any, needs: set[Any], counts: Container[Any]) -> bool:
+    """Put a node after what it needs. Gives whether that moved it."""
+    least = max((waits[x] + isinstance(x, int) for x in needs), default=0) + (node in counts)
+    is_moved, waits[node] = least > waits[node], least
+    return is_moved
 
 
 def phases_of(network: Network, steps: Sequence[Step]) -> list[Phase]:
@@ -116,6 +120,8 @@ def phases_of(network: Network, steps: Sequence[Step]) -> list[Phase]:
     kept = {*network.outputs.values(), *(name for _, name in rules.counts), *carried}
     for turn, numbers in members.items():
         kept.update(x for n in numbers for x in steps[n].inputs if turns.get(x, turn) != turn)
+    if any(turns.get(name, (0, -1))[1] >= 0 for name in kept - carried):
+        raise Unsupported("a loop shares a buffer with what lies outside it")
     phases = []
     for turn, numbers in sorted(members.items()):
         written = dict.fromkeys(name for n in numbers for name in steps[n].outputs)
@@ -186,7 +192,7 @@ def run_phases(
             if not symbol.low <= (size := int(values[name].item())) <= symbol.high:
                 raise Error(
                     f"on these inputs the size {symbol.name!r} is {size}, outside its range of "
-                    f"{symbol.low} to {symbol.high}"
+                    f"{symbol.low} to {symbol.high}; give it a wider one, or other (sample) inputs"
                 )
             values[_buffer_of(symbol)] = number(size)
     return {name: values[buffer] for name, buffer in network.outputs.items()}

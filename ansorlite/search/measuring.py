@@ -139,7 +139,7 @@ class MeasuringRunner(Runner):
         return inside
 
     def _time_whole(self, tuner: Tuner, job: NetworkJob, inside: NetworkTuner) -> None:
-        if self._is_remote:
+        if self._is_remote and not job.program.size_rules.has_phases:  # It runs at fixed sizes.
             samples = job.fused.samples
             given = sizes_for(job.program, samples), samples, inside.weights
             job.outputs = NetworkTuner(tuner, job.program, inside.chosen, *given).outputs()

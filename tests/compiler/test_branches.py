@@ -9,6 +9,8 @@ import pytest
 import ansorlite as al
 from ansorlite.compiler.importing import import_whole
 from ansorlite.compiler.network import open_network
+from ansorlite.compiler.pipeline import pipeline_for
+from ansorlite.inspection.verify import examine
 from ansorlite.runtime.sizes import sizes_for
 from support.building import program_of
 from support.graphs import by_onnxruntime, ints, model_of, normal
@@ -83,6 +85,20 @@ def test_tuning_covers_both_branches_of_a_network_of_fixed_sizes(monkeypatch):
     assert len(model.report.tasks) == 2 and all(task.trials for task in model.report.tasks)
     for flag in FLAG, ~FLAG:
         assert_right(model, file, {"x": normal(4, 16), "flag": flag})
+
+
+def test_verify_visits_each_branch_and_names_a_tensor_inside_one():
+    body = branch("y", "flag", "# = Neg(x)", "big = MatMul(x, w) # = MatMul(big, v)")
+    weights = {"w": normal(16, 16) * 1.5e4, "v": normal(16, 16) * 1e-3}
+    file = model_of(body, {"x": [4, 16], "flag": FLAG}, weights=weights)
+
+    def examined(**options):
+        return examine(open_network(file, **options), pipeline_for("cpu", None, None))
+
+    assert examined().agrees
+    verdict = examined(precision="fp16")
+    assert not verdict.agrees and (verdict.first.tensor, verdict.first.cause) == ("big", "overflow")
+    assert examined(precision="fp16", keep_fp32=verdict.first.keep_fp32).agrees
 
 
 def chain(conditions):

@@ -137,8 +137,8 @@ def test_a_fault_of_the_file_is_not_blamed_on_its_ranges():
 def test_a_kernel_that_is_right_only_at_the_highest_size_is_caught():
     file = model_of("y = ReduceMean <axes = [0]> (x)", {"x": ["n", 4]})
     (launch,) = launches_of(al.compile(file, shapes={"n": (5, 8)}, device="cpu"))
-    head, _, body = launch.spec.source.partition("):\n")
-    broken = replace(launch.spec, source=f"{head}):\n    size_n = size_n - size_n % 8\n{body}")
+    load = "tl.load(size_n_ptr)"
+    broken = replace(launch.spec, source=launch.spec.source.replace(load, f"{load} // 8 * 8"))
     bench = Bench(launch.definition, Interpreter())
     assert bench.check(launch.spec, None) is None
     assert "at the sizes {'n': 7}" in bench.check(broken, None)
@@ -171,7 +171,7 @@ def test_a_transformer_serves_batches_and_lengths(name, device):
 def test_tuning_reaches_every_bucket_and_its_log_gives_the_same_model(monkeypatch, tmp_path):
     timed = []
 
-    def load_network(self, plan, inputs):
+    def load_network(self, plan, inputs, *_):
         self.outputs = plan.outputs
         timed.append(len(inputs["input"]))
         assert all(own_sizes(launch.bucket, {}) for launch in plan.launches)

@@ -84,3 +84,11 @@ def test_a_sum_that_the_graph_leaves_free_keeps_its_own_range():
     file, given = decoder("y = Relu(mask)"), feed(3, 2, mask=7)
     model = al.compile(file, inputs=feed(3, 2), shapes={"past + 1": (1, 9)}, device="cpu")
     assert relative_error(model.run(given)["y"], by_onnxruntime(file, given)["y"]) < 1e-6
+
+
+def test_a_total_that_the_graph_leaves_free_has_room_for_the_past_and_the_new():
+    file = decoder("y = Relu(mask)", "total_length")
+    model = al.compile(file, shapes=RANGES, device="cpu")
+    assert len(model.executable.packages) == 1
+    given = feed(4, 8)
+    assert relative_error(model.run(given)["y"], by_onnxruntime(file, given)["y"]) < 1e-6

@@ -140,3 +140,9 @@ def test_a_simplified_case_has_exactly_the_sizes_of_its_facts(zero, positive):
         assert bounds(zero)[0] <= evaluate(zero, sizes) <= bounds(zero)[1]
         holds = evaluate(zero, sizes) == 0 and evaluate(positive, sizes) >= 0
         assert holds == (case is not None and all(evaluate(c, sizes) >= 0 for c in case.conditions))
+
+
+def test_a_short_time_transform_of_a_signal_of_rank_two():
+    weights = {"hop": np.int64(3), "window": normal(8), "points": np.int64(8)}
+    file = model_of("y = STFT(x, hop, window, points)", {"x": [2, "n"]}, weights=weights)
+    assert_formulas_right(file, {"n": (1, 40)}, ({"x": normal(2, n)} for n in (8, 21, 40)))

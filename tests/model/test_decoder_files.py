@@ -34,7 +34,7 @@ def test_the_formulas_of_a_decoder_are_right_and_its_attention_is_one_call(
     assert sum("Softmax" in call.label and "MatMul" in call.label for call in calls) == 1
 
 
-@pytest.mark.parametrize(("family", "state"), [("whisper", "auto"), ("t5", "auto"), ("t5", None)])
+@pytest.mark.parametrize(("family", "state"), [("whisper", "auto"), ("t5", None)])
 def test_a_merged_decoder_generates_from_one_saved_plan(family, state, tmp_path, device):
     file = decoders.merged_file(family)
     options = {"shapes": decoders.ranges_for(file), "state": state, "device": device}

@@ -17,11 +17,11 @@ from ansorlite.frontend.demands import (
 from ansorlite.frontend.operators.indexing import look_up
 from ansorlite.frontend.operators.shapes import at_or, concat, move_dim, reshaped
 from ansorlite.frontend.registry import lowers
-from ansorlite.frontend.sizes import is_equal
+from ansorlite.frontend.sizes import is_nonzero
 from ansorlite.ir import dtypes
 from ansorlite.ir.define import equal, exp, tanh, where
 from ansorlite.ir.expr import Expr, apply, const, position
-from ansorlite.ir.index import Ix
+from ansorlite.ir.index import Ix, indicator
 from ansorlite.ir.size_text import shape_text, size_text
 from ansorlite.ir.structure import multiply
 from ansorlite.ir.tensor import Tensor, broadcast_shape, compute, elementwise, materialize, sum_over
@@ -181,13 +181,11 @@ def _pad_mask(mask: Tensor, length: Ix) -> Tensor:
     """A mask that is shorter than the keys hides the rest."""
     if mask.shape[-1] == length:
         return mask
-    if mask.shape[-1] != 1 and demand_equal(mask.shape[-1], length):
-        return mask
-    if is_equal(mask.shape[-1], 1):
-        raise Unsupported("a mask of one key could be meant to broadcast, or to hide the others")
     hidden = const(0 if mask.dtype == "bool" else -math.inf, mask.dtype)
     if not demand_at_most(mask.shape[-1], length):
         raise Error(f"{mask!r} is longer than the {size_text(length)} keys")
+    if not demand_at_most(indicator(length - 2), is_nonzero(mask.shape[-1] - 1)):
+        raise Unsupported("a mask of one key could be meant to broadcast, or to hide the others")
     return compute([*mask.shape[:-1], length], lambda *i: at_or(mask, i, hidden))
 
 

@@ -106,6 +106,7 @@ def short_time_transform(
     *,
     onesided: int = 1,
 ) -> Tensor:
+    x = x.reshape([*x.shape, 1]) if x.rank == 2 else x  # As PyTorch exports a real signal.
     (batch, samples, parts), (hop,) = x.shape, integers(step, "the step")
     (points,) = extents(length, "the frame's length") or (
         [samples] if window is None else list(window.shape)
