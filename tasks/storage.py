@@ -26,6 +26,10 @@ from ansorlite.tasks.fusion import only_widens
 from ansorlite.tasks.magnitudes import is_matrix, out_of_range, overflows
 from ansorlite.tasks.powers import Powers
 
+_PERIODIC = {"sin", "cos", "tan"}
+#: A product over at most this many terms combines coordinates, and a longer one is a layer.
+_MOST_COORDINATES = 8
+
 
 def dimension_order(stage: Tensor, formula: Expr) -> tuple[int, ...]:
     """Store a result the way its inputs are stored, with the axes that only weights read last.
@@ -65,8 +69,8 @@ class Precisions:
     """The network's precision, and where it does not apply.
 
     All that a node in `keep_fp32` reads and gives is in fp32, and so is what the file itself casts
-    to fp32. Operands outside fp16's range are multiplied in tf32, which has as many digits.
-    `groups` has each stored stage with all that is fused into it.
+    to fp32, and angles. Operands outside fp16's range are multiplied in tf32, which has as many
+    digits. `groups` has each stored stage with all that is fused into it.
     """
 
     def __init__(
@@ -85,6 +89,7 @@ class Precisions:
         self._kept = {root for root, group in groups.items() if not wide.isdisjoint(group)}
         self._read = {x for root in self._kept for stage in groups[root] for x in stage.sources}
         self._upcast = _upcast(graph, powers) if precision in ("fp16", "bf16") else set()
+        self._upcast |= _angles(graph) if precision not in (None, "fp32") else set()
         self._extreme = out_of_range(graph) if precision == "fp16" else {}
         self._causes = unfit
         seen = {stage for stage, (_, node) in graph.origins.items() if node in unfit}
@@ -246,6 +251,26 @@ def _upcast(graph: Graph, powers: Powers) -> set[Tensor]:
                 found.add(stage)
     read = (x for stage in found for x in stage.sources if x in powers.weights)
     return found.union(x for x in topological(read, lambda _: False) if x.dtype == "float32")
+
+
+def _angles(graph: Graph) -> set[Tensor]:
+    """What a sine's argument is made of, back to the last layer, whose result is rounded anyway.
+
+    Rounding grows with an angle, but its sine does not: in fp16, position 1,000 of a rotary
+    embedding would be off by a quarter of a radian.
+    """
+    activations: set[Tensor] = set()
+    read: list[Tensor] = []
+    for stage in (x for x in graph.tensors if x.body is not None):
+        if any(highest(total.extent) > _MOST_COORDINATES for total in _products(stage)) or (
+            not stage.reductions and not activations.isdisjoint(stage.sources)
+        ):
+            activations.add(stage)
+        for node in walk(stage.body, stop=lambda node: isinstance(node, Load)):
+            if isinstance(node, Apply) and node.op in _PERIODIC:
+                read += [load.tensor for load in loads_in(node)]
+    parts = topological(read, activations.__contains__)
+    return {x for x in parts if x.dtype == "float32" and x not in activations}
 
 
 def _is_shifted_by_its_maximum(tensor: Tensor, graph: Graph) -> bool:

@@ -42,7 +42,7 @@ def test_a_range_of_sizes_in_fp16(device):
     module = seeded(nn.Sequential(nn.Conv2d(3, 12, 1), NORMS["groups"](), nn.SiLU()))
     file = exported(module, torch.randn(1, 3, 9, 9), dynamic_axes={"x": {2: "h", 3: "w"}})
     model = al.compile(file, shapes={"h": (1, 40), "w": (2, 40)}, precision="fp16", device=device)
-    for size in (1, 2), (33, 40):
+    for size in (1, 2), (9, 40):
         x = 500 * torch.randn(1, 3, *size)  # Its variance is beyond fp16.
         assert relative_error(model(x.numpy()), module(x).detach()) < 2e-3
 

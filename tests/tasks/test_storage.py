@@ -199,3 +199,40 @@ def test_the_length_of_a_large_table_does_not_widen_its_rows():
     weights = {"table": normal(70000, 2), "w": normal(2, 4), "v": normal(4, 2)}
     file = model_of(body, {"ids": ints(1, 2, 3)}, "y", weights)
     assert stored_types(program_of(file, precision="fp16")) == {"float16"}
+
+
+#: Each gives `a`, angles of up to thousands of radians.
+ANGLES = {
+    "frequencies for each row": "t = Cast<to=1>(ids); u = Unsqueeze(t, last); a = Mul(u, matrix)",
+    "a table of angles": "a = Gather(table, ids)",
+    "features of coordinates": "a = MatMul(points, directions)",
+    "a running phase": "s = Abs(speeds); a = CumSum(s, zero)",
+}
+
+
+@pytest.mark.parametrize("precision", ["fp16", "bf16", "tf32"])
+@pytest.mark.parametrize("name", ANGLES)
+def test_large_angles_are_not_rounded(name, precision, device):
+    body = ANGLES[name] + "; s1 = Sin(a); c1 = Cos(a); p = MatMul(s1, w); y = Add(p, c1)"
+    weights = {
+        "w": WEIGHTS["w"],
+        "last": ints(-1),
+        "zero": np.int64(0),
+        "matrix": normal(20, 32),
+        "table": normal(3000, 32) * 1000,
+        "directions": normal(3, 32) * 30,
+    }
+    every = {
+        "ids": np.arange(2000, 2020),
+        "points": normal(20, 3) * 30,
+        "speeds": normal(20, 32) * 100,
+    }
+    inputs = {key: x for key, x in every.items() if key in body}
+    file = model_of(body, inputs, "y", {key: x for key, x in weights.items() if key in body})
+    got = al.compile(file, precision=precision, device=device).run(inputs)["y"]
+    assert error_of(got, by_onnxruntime(file, inputs)["y"]) < 5e-3
+
+
+def test_the_sine_of_a_layer_leaves_it_narrow():
+    body = "h = MatMul(x, w); s = Sin(h); r = Add(s, h); g = MatMul(r, v); y = Sin(g)"
+    assert stored_types(program_for(body)) == {"float16"}
