@@ -69,7 +69,7 @@ class Comparison:
             return _Reference({name: network.expected[name] for name in names}, "the module")
         try:
             outputs = by_onnxruntime(network.path or network.model, names, self._samples)
-            return _Reference(outputs, ONNXRUNTIME)
+            return _Reference(network.with_kept_state(self._samples, outputs), ONNXRUNTIME)
         except Error as error:
             cpu = torch.device("cpu")
             outputs = discrepancies.node_by_node(network, self._samples, cpu, checks=False)

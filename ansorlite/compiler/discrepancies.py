@@ -124,7 +124,7 @@ def node_by_node(
             results = first.outputs if first else ours().outputs
         reads.subtract(node.reads)
         values = {name: x for name, x in (values | results).items() if reads[name] > 0}
-    return {name: value(name) for name in wanted}
+    return network.with_kept_state(samples, {name: value(name) for name in wanted})
 
 
 def _simulate_file(

@@ -87,6 +87,13 @@ class Network:
         ports = source.with_sizes(self.ports, fixed)
         return replace(self._given_if(shapes), ports=ports, ranges=ranges, seen=shapes)
 
+    def with_kept_state(
+        self, inputs: Mapping[str, Array], outputs: Mapping[str, Array]
+    ) -> dict[str, Array]:
+        """The file's outputs as a model gives them: a state for which it gives nothing stays."""
+        empty = (x for x in self.state if x.output in outputs and not outputs[x.output].size)
+        return {**outputs, **{x.output: inputs[x.input] for x in empty if inputs[x.input].size}}
+
     def with_all_sizes(self, shapes: Mapping[str, Sequence[int]] | None = None) -> Network:
         """A copy in which every dimension is fixed, by `shapes` or else by the samples."""
         if shapes is None and not self.has_ranges:

@@ -112,6 +112,7 @@ def _judge(
 ) -> Verdict:
     names, machine = [y.name for y in network.model.graph.output], pipeline.machine
     expected = by_onnxruntime(network.path or network.model, names, samples)
+    expected = network.with_kept_state(samples, expected)
     got, again = model.run_once(samples), model.run_once(samples)
     if tolerance is None:
         definitions = [x.definition for package in model.packages for x in package.plan.launches]

@@ -6,7 +6,7 @@ and columns fill accumulators side by side, and a product inside an operand beco
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import lru_cache
 
 from ansorlite.ir import dtypes
@@ -38,7 +38,7 @@ class Contract(Sweep):
     right: Expr
     scale: Expr
     #: The operand, 0 or 1, that an earlier product in the same loop loads for it.
-    borrowed: int | None = None
+    borrowed: int | None = field(default=None, kw_only=True)
 
     def lower(self, total: Reduce, lowering: Lowering) -> Expr:
         inside = lowering.enter(self.tile)
@@ -164,7 +164,7 @@ def contract_all(
             continue
         shared = _shared_depth(nest, total, rows, columns, found[:2])
         depth, borrowed = shared or (depth_tile(nest, choose, total, rows, columns), None)
-        nest = nest.sweeping(total, Contract(depth, rows, columns, *found, borrowed))
+        nest = nest.sweeping(total, Contract(depth, rows, columns, *found, borrowed=borrowed))
         nest = contract_all(nest, choose, found[:1], rows, depth)
         nest = contract_all(nest, choose, found[1:2], depth, columns)
     return nest

@@ -38,7 +38,8 @@ def test_the_formulas_of_a_decoder_are_right_and_its_attention_is_one_call(
 def test_a_merged_decoder_generates_from_one_saved_plan(family, state, tmp_path, device):
     file = decoders.merged_file(family)
     options = {"shapes": decoders.ranges_for(file), "state": state, "device": device}
-    al.compile(file, **options).save(tmp_path / "net.ansor")
+    prompt, _ = next(decoders.generation_steps(file))  # So that each branch is compared.
+    al.compile(file, inputs=prompt, **options).save(tmp_path / "net.ansor")
     model = al.load(tmp_path / "net.ansor", device=device)
     for inputs, wanted in decoders.generation_steps(file):
         assert_close(model.run({name: inputs[name] for name in model.inputs}), wanted)

@@ -90,7 +90,7 @@ def test_times_taken_with_and_without_a_flush_never_mix(quickly, tmp_path):
 def test_fusions_and_tracks_are_taken_where_they_measure_faster(quickly, tmp_path, monkeypatch):
     monkeypatch.setattr("ansorlite.tasks.scheduler._LAUNCH_BOUND_US", math.inf)
     monkeypatch.setattr("ansorlite.tasks.scheduler._TUNED", 8)
-    body = "n = LogSoftmax(x); a = MatMul(n, w); y = Relu(a); z = Neg(x)"
+    body = "n = LogSoftmax(x); a = MatMul(n, w); y = Relu(a); z = Concat<axis=0>(x, x)"
     file, log = model_of(body, X, "y, z", {"w": normal(64, 16)}), tmp_path / "log.jsonl"
     options = {"precision": "fp16", "log": log, "device": quickly}
     model = al.tune_network(file, trials=64, task_scheduler="round-robin", **options)
@@ -132,7 +132,7 @@ def test_a_launch_is_unspaced_together_with_the_fused_one_that_follows_it(monkey
     stand_ins.pretend_everything(monkeypatch, time_networks=time_networks)
     monkeypatch.setattr("ansorlite.tasks.scheduler._LAUNCH_BOUND_US", math.inf)
     monkeypatch.setattr("ansorlite.tasks.scheduler._TUNED", 8)
-    text = "q = MatMul(x, u); n = LogSoftmax(q); a = MatMul(n, w); y = Relu(a); z = Neg(x)"
+    text = "q = MatMul(x, u); n = LogSoftmax(q); a = MatMul(n, w); y = Relu(a); z = Concat<axis=0>(x, x)"
     weights = {"u": normal(64, 64) / 8, "w": normal(64, 16)}
     file = model_of(text, {"x": (32, 64)}, "y, z", weights)
     options = {"task_scheduler": "round-robin", "precision": "fp16", "device": "cpu"}
