@@ -146,7 +146,7 @@ def _decoding() -> str:
         rows.append(
             [
                 f"{_DECODERS.get(decoder, decoder)}, {work}",
-                f"{ours['tuning_s']:.0f}",
+                f"{ours['tuning_s']:.0f}" if ours["tuning_s"] else "from a log",
                 _us(ours["us"]),
                 *(_us(min(times)) if times else "" for times in peers),
                 f"{row['speedup']:.2f}×" if row["speedup"] else "",
@@ -188,7 +188,6 @@ def tables() -> dict[str, str]:
             f"{row['times']['untuned']['us'] / row['times']['fp16']['us']:.2f}×",
             f"{row['roofline']['us'] / row['times']['fp16']['us']:.0%}",
             "{fp16:.0f} / {eager:.0f}".format(**row["peak_mib"]),
-            f"{row['host_us']:.0f} / {row['host_us_moving']:.0f}",
         ]
         for name, row in on_h200.items()
     ]
@@ -203,7 +202,7 @@ def tables() -> dict[str, str]:
         for name, row in read("networks", having="tuner").items()
     ]
     effort = "tuning, s", "trials", "kernels", "defaults over tuned"
-    memory = "peak MiB, ours / eager", "host µs, same / moving"
+    memory = "peak MiB, ours / eager"
     others = {"bf16": on_h100, "fp32": on_h100, "tf32": on_h200}
     precisions = [
         [_title(name), *(_error(row["error"][who]) for who in ("eager", "fp16"))]
@@ -218,7 +217,7 @@ def tables() -> dict[str, str]:
         "speed": _with_mean(
             [first, *(f"{x}, µs" for x in ("ansorlite", *_PEERS))], speed, networks
         ),
-        "details": _table([first, "untuned over tuned", "roofline", *memory], details),
+        "details": _table([first, "untuned over tuned", "roofline", memory], details),
         "tuning": _table([first, *effort], tuning),
         "precisions": _table(
             [first, "eager fp16", "fp16", "bf16", "fp32", "tf32, H200"], precisions

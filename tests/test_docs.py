@@ -51,7 +51,7 @@ def test_the_readmes_examples_run_with_smaller_budgets(ray, tmp_path, monkeypatc
     readme, x, w = DOCS.parent / "README.md", normal(4, 32), normal(32, 16)
     monkeypatch.chdir(tmp_path)
     onnx.save(model_of("y = MatMul(input, w)", {"input": x}, weights={"w": w}), "net.onnx")
-    (example,) = blocks(readme)
+    example, _ = blocks(readme)  # The other is run with the page on language models.
     exec(re.sub(r"(seconds|trials)=\d+", "trials=1", example), scope := {"x": x})
     assert relative_error(scope["outputs"]["y"], x @ w) < 2e-3
     assert "tl.dot" in scope["kernel"].source
@@ -74,6 +74,12 @@ def test_the_table_of_real_models_is_that_of_the_stored_run():
     assert all(models.is_right(row) for rows in results.values() for row in rows.values())
 
 
+def paired_products():
+    body = "h = MatMul(x, w); a, b = Split<axis=1, num_outputs=2>(h); y = Mul(a, b)"
+    file = model_of(body, {"x": (256, 64)}, weights={"w": normal(64, 256)}, opset=18)
+    return al.extract_tasks(file, precision="fp16")[0]
+
+
 def test_the_knob_table_lists_exactly_the_knobs_that_rules_ask_for():
     sketches, knobs, _ = re.split(r"(?m)^## .*", (DOCS / "knobs.md").read_text())
     assert re.findall(r"(?m)^\| `(\w+)`", sketches) == list(SKETCHES)
@@ -82,6 +88,7 @@ def test_the_knob_table_lists_exactly_the_knobs_that_rules_ask_for():
         *corpus.held_out_tasks(),
         al.tasks.attention(8, 16, 1024, 64, causal=True),
         al.tasks.matmul(4096, 4096, 4096),
+        paired_products(),
     ]
     asked, random = {}, Random(0)
     for task in tasks:

@@ -12,12 +12,16 @@ from benchmarks import text
 from support.decoders import causal_model
 
 PAGE = Path(__file__).parent.parent / "docs" / "language-models.md"
+README = PAGE.parent.parent / "README.md"
 
 
 @pytest.mark.filterwarnings("ignore")
 def test_they_generate_hugging_faces_tokens(device, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     export, tune, loop = re.findall(r"```python\n(.*?)```", PAGE.read_text(), re.S)
+    short = re.findall(r"```python\n(.*?)```", README.read_text(), re.S)[1]
+    *same, call = short.replace("llm", "model").splitlines()
+    assert tune.splitlines()[:2] == same
     tune = tune.replace("tune_network", "compile").replace("seconds=120", f"device={device!r}")
     tune = tune.replace("4096", "8").replace("512", "4").replace("(1, 8)", "2")
     llm = causal_model("llama")
@@ -28,3 +32,6 @@ def test_they_generate_hugging_faces_tokens(device, tmp_path, monkeypatch):
     exec(export + tune.partition("model.save")[0] + loop.replace("count=20", "count=3"), scope)
     assert scope["tokens"].tolist() == wanted.tolist()
     assert text.generate(scope["model"], ids, mask, 2).tolist() == wanted[:, :2].tolist()
+    scope["model"].reset()
+    exec(call, scope := scope | {"positions": (scope["mask"].cumsum(1) - 1).clamp(min=0)})
+    assert scope["logits"][:, -1].argmax(1).tolist() == wanted[:, 0].tolist()

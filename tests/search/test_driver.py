@@ -132,7 +132,7 @@ def test_a_launch_is_unspaced_together_with_the_fused_one_that_follows_it(monkey
     stand_ins.pretend_everything(monkeypatch, time_networks=time_networks)
     monkeypatch.setattr("ansorlite.tasks.scheduler._LAUNCH_BOUND_US", math.inf)
     monkeypatch.setattr("ansorlite.tasks.scheduler._TUNED", 8)
-    text = "q = MatMul(x, u); n = LogSoftmax(q); a = MatMul(n, w); y = Relu(a); z = Concat<axis=0>(x, x)"
+    text = "q = MatMul(x, u); n = LogSoftmax(q); a = MatMul(n, w); y = Relu(a); z = Neg(x)"
     weights = {"u": normal(64, 64) / 8, "w": normal(64, 16)}
     file = model_of(text, {"x": (32, 64)}, "y, z", weights)
     options = {"task_scheduler": "round-robin", "precision": "fp16", "device": "cpu"}
