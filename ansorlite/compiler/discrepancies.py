@@ -29,16 +29,22 @@ from ansorlite.frontend.folding import value_of
 from ansorlite.frontend.importer import wanted_outputs
 from ansorlite.frontend.nodes import Node, live_nodes, weight
 from ansorlite.frontend.segments import QUESTION
+from ansorlite.ir import dtypes
 from ansorlite.ir.definition import Definition
 from ansorlite.ir.expr import Apply
 from ansorlite.ir.graph import Program
 from ansorlite.ir.index import highest
+from ansorlite.ir.phases import phases_of, run_phases
+from ansorlite.ir.size_rules import CHECKED_SEED
 from ansorlite.ir.tensor import Tensor
 from ansorlite.measure.onnx_oracles import isolate_node, opinions_on
 from ansorlite.measure.reference import places_of
 from ansorlite.measure.simulation import Simulation, simulate
 from ansorlite.measure.stepping import run_one_by_one
 from ansorlite.measure.tolerances import errors, relative_error, tolerance_of
+from ansorlite.plan.plan import Plan
+from ansorlite.runtime.archive import Package
+from ansorlite.runtime.device import Device
 from ansorlite.runtime.executables import Executable, Planned, Segmented
 from ansorlite.runtime.sizes import sizes_for
 from ansorlite.runtime.tensors import Array, concrete, to_numpy
@@ -232,11 +238,56 @@ def check_launches(executable: Executable, samples: Outputs) -> None:
 
 
 def _check_plan(planned: Planned, samples: Outputs, got: Outputs) -> None:
-    plan, device = planned.package.plan, planned.machine.device
-    if plan.size_rules.has_phases:  # It has no one set of sizes, and may repeat its launches.
-        return
-    plan = plan.at(sizes_for(plan, samples))
-    buffers = run_one_by_one(replace(planned.package, plan=plan), device, samples)
+    package, device = planned.package, planned.machine.device
+    step = _step_phases if package.plan.size_rules.has_phases else _step
+    stepped = step(package, device, samples)
+    if any(stepped[name].tobytes() != y.tobytes() for name, y in got.items()):
+        raise WrongAnswer(
+            "the network gives other bits than its kernels do one at a time, so the fault lies in "
+            "how they overlap or share memory; please report it"
+        )
+
+
+def _step_phases(package: Package, device: Device, samples: Outputs) -> Outputs:
+    """A loop's kernels are checked in its first pass."""
+    plan, seen = package.plan, set[int]()
+    phases = phases_of(plan, plan.launches)
+
+    def run_phase(number: int, inputs: Outputs, presets: Mapping[str, int]) -> Outputs:
+        phase, is_first = phases[number], number not in seen
+        seen.add(number)
+        own = replace(plan, launches=tuple(plan.launches[n] for n in phase.steps), **phase.fields)
+        return _step(replace(package, plan=own), device, inputs, presets, checks=is_first)
+
+    return run_phases(
+        plan, phases, samples, run_phase, partial(np.array, dtype=np.int64), CHECKED_SEED
+    )
+
+
+def _step(
+    package: Package,
+    device: Device,
+    inputs: Outputs,
+    presets: Mapping[str, int] | None = None,
+    *,
+    checks: bool = True,
+) -> Outputs:
+    """The outputs after each launch in turn. Those of a branch that is not taken are `presets`."""
+    plan = package.plan.at(sizes_for(package.plan, inputs))
+    buffers = run_one_by_one(replace(package, plan=plan), device, inputs)
+    if checks:
+        _check_kernels(plan, buffers, device)
+
+    def output(name: str) -> Array:
+        if name in buffers:
+            return to_numpy(buffers[name])
+        shape, dtype = concrete(plan.buffers[name].shape, {}), plan.buffers[name].dtype
+        return np.full(shape, (presets or {}).get(name, 0), dtypes.to_numpy(dtype))
+
+    return {y: output(name) for y, name in plan.outputs.items()}
+
+
+def _check_kernels(plan: Plan, buffers: Mapping[str, torch.Tensor], device: Device) -> None:
     for launch in plan.launches:
         definition = launch.static_definition
         given = _by_name(definition.inputs, launch.inputs, buffers)
@@ -249,11 +300,6 @@ def _check_plan(planned: Planned, samples: Outputs, got: Outputs) -> None:
             raise WrongAnswer(
                 f"the kernel for {launch.label} is wrong on the samples; please report it"
             )
-    if any(to_numpy(buffers[b]).tobytes() != got[y].tobytes() for y, b in plan.outputs.items()):
-        raise WrongAnswer(
-            "the network gives other bits than its kernels do one at a time, so the fault lies in "
-            "how they overlap or share memory; please report it"
-        )
 
 
 def _by_name(

@@ -303,13 +303,13 @@ def test_an_einsum_of_three_does_not_overflow_between_them(device):
 @pytest.mark.parametrize(
     ("last", "warning", "fallback"),
     [
-        ("u = Unsqueeze(k, one); y = RNN<hidden_size=16>(u, w, w)", "each new size", None),
+        ("y = Squeeze(k)", "each new size", None),
         ("d = Det(m); y = Mul(k, d)", "onnxruntime runs", "onnxruntime"),
     ],
     ids=["each-size", "part"],
 )
 def test_what_the_samples_widened_stays_wide_at_other_sizes(last, warning, fallback):
-    weights = {"a": W["a"], "b": W["b"] / 1e5, "w": W["b"][None] / 8, "one": ints(1)}
+    weights = {"a": W["a"], "b": W["b"] / 1e5}
     x = {"x": 2 * LARGE["x"][:3], "m": np.eye(2, dtype=np.float32)}
     file = model_of(f"{LAYERS.replace('y =', 'k =')}; {last}", x, weights=weights)
     file.graph.input[0].type.tensor_type.shape.dim[0].dim_param = "n"

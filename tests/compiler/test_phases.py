@@ -5,6 +5,7 @@ import pytest
 import torch
 
 import ansorlite as al
+from ansorlite.compiler.discrepancies import check_launches
 from ansorlite.compiler.importing import import_whole, simulate_samples
 from ansorlite.compiler.network import open_network
 from ansorlite.measure.bench import Measurement
@@ -20,6 +21,7 @@ def assert_saved_and_right(tmp_path, device):
     def check(file, feeds, shapes=None):
         al.compile(file, shapes=shapes, device=device).save(tmp_path / "net.ansor")
         model = al.load(tmp_path / "net.ansor", device=device)
+        check_launches(model.executable, feeds[-1])
         for inputs in feeds:
             wanted = by_onnxruntime(file, inputs)
             fused = import_whole(open_network(file, inputs, shapes))

@@ -109,7 +109,7 @@ def test_a_search_tries_the_nearest_tasks_best_right_after_the_default(ray, monk
 
 @pytest.mark.parametrize("fate", ["fits", "spills", "hangs"])
 def test_a_run_has_its_workers_judge_the_guess_for_a_task_without_trials(monkeypatch, fate):
-    task, real = al.tasks.softmax(999, 640), stand_ins.PretendBuilder.build
+    task, real = al.tasks.softmax(9999, 200), stand_ins.PretendBuilder.build
     space = Space(task.definition, H100)
     guess = first_choice(CostModel.on(H100), Database(space.target), space)
     assert guess.schedule != space.candidate().schedule
