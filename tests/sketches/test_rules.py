@@ -70,9 +70,11 @@ def test_causal_attention_is_right_in_any_order_and_however_it_is_peeled(
     assert Bench(definition, where).check(candidate.spec, binary) is None
 
 
-@pytest.mark.parametrize(("keys", "depth", "masked"), [(90, 32, 0), (90, 48, 1), (600, 128, 1)])
+@pytest.mark.parametrize(
+    ("keys", "depth", "masked", "least"), [(90, 32, 0, 64), (90, 48, 1, 64), (600, 128, 1, 32)]
+)
 def test_attention_with_one_query_sums_each_score_at_once_and_in_few_programs(
-    keys, depth, masked, device
+    keys, depth, masked, least, device
 ):
     q, k, v = (zoo.half(1, 2, rows, depth) for rows in (1, keys, keys))
     inputs = [q, k, v, *[zoo.half(1, 1, 1, keys)] * masked]
@@ -81,8 +83,8 @@ def test_attention_with_one_query_sums_each_score_at_once_and_in_few_programs(
     target = replace(getattr(where, "target", H100), multiprocessors=2)
     default = Space(definition, target).candidate()
     tiles = [sweep.tile for sweep in default.nest.sweeps.values()]
-    assert {tile.steps for tile in tiles if tile.axes[0].extent == depth} == {1}
-    assert min(tile.block for tile in tiles if tile.axes[0].extent == keys) >= 32
+    assert [tile.steps for tile in tiles if tile.axes[0].extent == depth] == [1]
+    assert min(tile.block for tile in tiles if tile.axes[0].extent == keys) >= least
     assert default.nest.programs <= 4
     binary = build(default.spec, target.arch)
     assert not binary.spilled_bytes
