@@ -55,19 +55,6 @@ class _Kernel:
     lookups: tuple[str, ...]
 
 
-def extract(
-    graph: Graph,
-    precision: str | None = None,
-    keep_fp32: Collection[str] = (),
-    unfit: Mapping[str, str] = {},
-) -> Program:
-    """Fuse the graph's stages, choose each stored tensor's layout and type, and list the calls.
-
-    `unfit` has the nodes whose values left fp16's range on samples, each with the cause.
-    """
-    return extract_variants([graph], precision, keep_fp32, unfit, {})[0]
-
-
 def extract_variants(
     graphs: Sequence[Graph],
     precision: str | None,
@@ -75,8 +62,10 @@ def extract_variants(
     unfit: Mapping[str, str],
     state: Mapping[str, str],
 ) -> list[Program]:
-    """`extract` for each branch of one network. They agree on the buffers that hold its state.
+    """Fuse each graph's stages, choose each stored tensor's layout and type, and list the calls.
 
+    The graphs are the branches of one network, and agree on the buffers that hold its state.
+    `unfit` has the nodes whose values left fp16's range on samples, each with the cause.
     `state` has the name of the input that each of some outputs becomes.
     """
     options = dtypes.checked_precision(precision), keep_fp32, unfit

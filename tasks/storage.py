@@ -239,9 +239,7 @@ def _upcast(graph: Graph, powers: Powers) -> set[Tensor]:
     found: set[Tensor] = set()
     for stage in graph.tensors:
         if stage.dtype == "float32" and stage not in powers.weights:
-            if _products(stage) and sorted(
-                (only_widens(x), powers[x].degree) for x in stage.sources
-            ) == [(False, 0), (True, 1)]:
+            if _averages_halves(stage, powers):
                 continue
             nodes = walk(stage.body, stop=lambda node: isinstance(node, Load))
             casts = (node for node in nodes if isinstance(node, Apply) and node.op == "cast")
@@ -251,6 +249,12 @@ def _upcast(graph: Graph, powers: Powers) -> set[Tensor]:
                 found.add(stage)
     read = (x for stage in found for x in stage.sources if x in powers.weights)
     return found.union(x for x in topological(read, lambda _: False) if x.dtype == "float32")
+
+
+def _averages_halves(stage: Tensor, powers: Powers) -> bool:
+    """Whether it is a product of bounded weights, as a softmax gives, and widened 16-bit values."""
+    kinds = sorted((only_widens(x), powers[x].degree) for x in stage.sources)
+    return bool(_products(stage)) and kinds == [(False, 0), (True, 1)]
 
 
 def _angles(graph: Graph) -> set[Tensor]:

@@ -25,11 +25,7 @@ class Layout:
         self.most_dims = max([1, *(len(plan.buffers[name].shape) for name in ends)])
         self.phases = phases_of(plan, plan.launches) if plan.size_rules.has_phases else []
         #: The plan of each phase, or else the whole.
-        self.parts = [
-            replace(plan, launches=tuple(plan.launches[n] for n in x.steps), tracks=1, **x.fields)
-            for x in self.phases
-        ] or [plan]
-
+        self.parts = [replace(plan.in_phase(x), tracks=1) for x in self.phases] or [plan]
         holders = {(cache.input, cache.output): name for name, cache in plan.caches.items()}
         moving = [*self.inputs.values(), *self.outputs.values()]
         moving += (x for pair in map(self.ends, package.state) if pair not in holders for x in pair)

@@ -17,7 +17,7 @@ from ansorlite.ir.index import Ix, Shape, bounds, highest, lone_atom, product, s
 from ansorlite.ir.size_rules import SEEDS
 from ansorlite.ir.size_text import condition_text, dimension_names
 from ansorlite.plan.dispatch import Tiles, conditions_of, own_values, room_guards, tiles_of
-from ansorlite.plan.kernel import Argument, Packing
+from ansorlite.plan.kernel import TRITON_SCRATCH_POINTERS, Argument, Packing
 from ansorlite.plan.plan import Launch, Plan
 from ansorlite.runtime.archive import Package
 from ansorlite.runtime.index_faults import flag_layout, suspects
@@ -43,7 +43,6 @@ _TABLES = {
 _WORK_OUT = """static void work_out(const int64_t *sizes, int64_t *frame) {
     (void)sizes, (void)frame;"""
 _NONE = "NONE"
-_TRITON_SCRATCH_POINTERS = 2
 
 
 class Tables:
@@ -154,8 +153,7 @@ class Tables:
     def _add_phases(self) -> None:
         plan, layout, rules = self._plan, self._layout, self._plan.size_rules
         self._extend("kept", (braces(layout.addresses[x], *at) for x, at in layout.kept.items()))
-        unless_written = {name: symbol.low for symbol, name in rules.counts}
-        unless_written |= {loop[0][0]: 0 for loop in rules.loops}
+        unless_written = rules.unless_written
         for phase in layout.phases:
             preset = [y for y in phase.fields["outputs"] if y in unless_written and rules.branches]
             rows = {
@@ -207,7 +205,7 @@ class Tables:
                 case role:
                     value = "SESSION", self._layout.scratch[track, role]
             yield value, _NONE
-        yield from [(("CONSTANT", 0), _NONE)] * _TRITON_SCRATCH_POINTERS
+        yield from [(("CONSTANT", 0), _NONE)] * TRITON_SCRATCH_POINTERS
 
     def _descriptor(
         self, launch: Launch, argument: Argument, box: tuple[int, int, int]

@@ -29,7 +29,6 @@ from ansorlite.frontend.folding import value_of
 from ansorlite.frontend.importer import wanted_outputs
 from ansorlite.frontend.nodes import Node, live_nodes, weight
 from ansorlite.frontend.segments import QUESTION
-from ansorlite.ir import dtypes
 from ansorlite.ir.definition import Definition
 from ansorlite.ir.expr import Apply
 from ansorlite.ir.graph import Program
@@ -47,7 +46,7 @@ from ansorlite.runtime.archive import Package
 from ansorlite.runtime.device import Device
 from ansorlite.runtime.executables import Executable, Planned, Segmented
 from ansorlite.runtime.sizes import sizes_for
-from ansorlite.runtime.tensors import Array, concrete, to_numpy
+from ansorlite.runtime.tensors import Array, concrete, filled, to_numpy
 
 Outputs = Mapping[str, Array]
 #: Evaluates something by its formulas, given the options of `simulate`.
@@ -254,10 +253,9 @@ def _step_phases(package: Package, device: Device, samples: Outputs) -> Outputs:
     phases = phases_of(plan, plan.launches)
 
     def run_phase(number: int, inputs: Outputs, presets: Mapping[str, int]) -> Outputs:
-        phase, is_first = phases[number], number not in seen
+        own, is_first = replace(package, plan=plan.in_phase(phases[number])), number not in seen
         seen.add(number)
-        own = replace(plan, launches=tuple(plan.launches[n] for n in phase.steps), **phase.fields)
-        return _step(replace(package, plan=own), device, inputs, presets, checks=is_first)
+        return _step(own, device, inputs, presets, checks=is_first)
 
     return run_phases(
         plan, phases, samples, run_phase, partial(np.array, dtype=np.int64), CHECKED_SEED
@@ -268,7 +266,7 @@ def _step(
     package: Package,
     device: Device,
     inputs: Outputs,
-    presets: Mapping[str, int] | None = None,
+    presets: Mapping[str, int] = {},
     *,
     checks: bool = True,
 ) -> Outputs:
@@ -277,14 +275,10 @@ def _step(
     buffers = run_one_by_one(replace(package, plan=plan), device, inputs)
     if checks:
         _check_kernels(plan, buffers, device)
-
-    def output(name: str) -> Array:
-        if name in buffers:
-            return to_numpy(buffers[name])
-        shape, dtype = concrete(plan.buffers[name].shape, {}), plan.buffers[name].dtype
-        return np.full(shape, (presets or {}).get(name, 0), dtypes.to_numpy(dtype))
-
-    return {y: output(name) for y, name in plan.outputs.items()}
+    return {
+        y: to_numpy(buffers[x]) if x in buffers else filled(plan.buffers[x], presets.get(x, 0))
+        for y, x in plan.outputs.items()
+    }
 
 
 def _check_kernels(plan: Plan, buffers: Mapping[str, torch.Tensor], device: Device) -> None:

@@ -18,7 +18,6 @@ from ansorlite.frontend.folding import Undecided
 from ansorlite.frontend.importer import Importer
 from ansorlite.frontend.scope import shows_invalid_file
 from ansorlite.frontend.segments import QUESTION
-from ansorlite.ir import dtypes
 from ansorlite.ir.extents import Sizes
 from ansorlite.ir.graph import Graph, Program
 from ansorlite.ir.index import highest, product, symbols_in
@@ -30,7 +29,7 @@ from ansorlite.measure.reference import StepHook
 from ansorlite.measure.samples import network_inputs
 from ansorlite.measure.simulation import Shake, Simulation, simulate
 from ansorlite.runtime.sizes import sizes_for, symbol_sizes
-from ansorlite.runtime.tensors import Array, concrete
+from ansorlite.runtime.tensors import Array, filled
 from ansorlite.tasks.branches import extract_branches
 from ansorlite.tasks.extract import extract_variants
 
@@ -209,7 +208,7 @@ def in_phases(
         sized = own.at(sizes_for(own, given))
         written = {name for call in sized.calls for name in call.outputs}
         others = {
-            y: np.full(concrete(x.shape, {}), presets.get(y, 0), dtypes.to_numpy(x.dtype))
+            y: filled(x, presets.get(y, 0))
             for y, x in sized.buffers.items()
             if y in own.outputs and y not in written
         }

@@ -128,11 +128,6 @@ def larger(a: Ix, b: Ix) -> Ix:
     return a if known_sign(a - b) else simplest(larger_of(a, b))
 
 
-def maximum_size(a: Ix, b: Ix) -> Ix:
-    """The larger of two extents, as a formula that holds whatever is assumed of them."""
-    return larger_of(a, b)
-
-
 def as_extent(size: Ix) -> Ix:
     """A size that is known not to be negative, written so that its bounds show it."""
     return larger_of(simplest(size), 0)

@@ -173,8 +173,7 @@ def run_phases(
     rules = network.size_rules
     values = {buffer: inputs[name] for name, buffer in network.inputs.items()}
     values |= {} if rules.seed is None else {rules.seed: number(seed)}
-    unless_written = {name: symbol.low for symbol, name in rules.counts}
-    unless_written |= {loop[0][0]: 0 for loop in rules.loops}
+    unless_written = rules.unless_written
 
     def run(place: int, phase: Phase) -> None:
         given = {name: values[buffer] for name, buffer in phase.fields["inputs"].items()}

@@ -47,6 +47,12 @@ class SizeRules:
         """Whether the host has a part in a run, beyond launching it."""
         return bool(self.counts or self.loops or self.seed)
 
+    @property
+    def unless_written(self) -> dict[str, int]:
+        """The value of each count and loop condition, by its buffer, on a branch that skips it."""
+        counts = {name: symbol.low for symbol, name in self.counts}
+        return counts | {loop[0][0]: 0 for loop in self.loops}
+
     def allows(self, sizes: Sizes) -> bool:
         return all(evaluate(guard, sizes) >= 0 for guard in self.guards)
 

@@ -19,8 +19,16 @@ from ansorlite.plan.target import Target
 from ansorlite.runtime.device import Work
 from ansorlite.runtime.frame import Frame
 from ansorlite.runtime.machine import open_device
-from ansorlite.runtime.memory import Memory, Workspace, corner
-from ansorlite.runtime.tensors import Array, concrete, from_numpy, ready, to_numpy, torch_type
+from ansorlite.runtime.memory import Memory, Workspace
+from ansorlite.runtime.tensors import (
+    Array,
+    concrete,
+    corner,
+    from_numpy,
+    ready,
+    to_numpy,
+    torch_type,
+)
 from ansorlite.runtime.weights import Weights
 
 if TYPE_CHECKING:

@@ -9,10 +9,10 @@ import torch
 from ansorlite.ir.extents import own_sizes
 from ansorlite.runtime.archive import Package
 from ansorlite.runtime.device import Device, Scratch
-from ansorlite.runtime.memory import corner
 from ansorlite.runtime.tensors import (
     Array,
     concrete,
+    corner,
     from_numpy,
     pack_weight,
     ready,

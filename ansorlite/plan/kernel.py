@@ -15,6 +15,7 @@ from ansorlite.plan.target import Target
 
 #: The name of the function in every kernel's source.
 ENTRY = "kernel"
+TRITON_SCRATCH_POINTERS = 2  # Triton appends these to every kernel's parameters.
 _TENSOR_MEMORY_COLUMNS = 512
 
 

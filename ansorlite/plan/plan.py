@@ -14,6 +14,7 @@ from ansorlite.ir.definition import Definition
 from ansorlite.ir.extents import Bucket, Sizes, bucket_at, own_sizes, specialize
 from ansorlite.ir.graph import Buffer, Cache, symbols_of
 from ansorlite.ir.index import Symbol, highest, product
+from ansorlite.ir.phases import Phase
 from ansorlite.ir.size_rules import NO_RULES, SizeRules
 from ansorlite.plan.arena import Block, assign_offsets
 from ansorlite.plan.graph_branches import Slot, assign
@@ -81,6 +82,10 @@ class Plan:
     def symbols(self) -> tuple[Symbol, ...]:
         """The dimensions of its inputs that have a range, and the values read from its inputs."""
         return symbols_of((self.buffers[x] for x in self.inputs.values()), self.size_rules)
+
+    def in_phase(self, phase: Phase) -> Plan:
+        """The ordinary plan that runs one of its phases."""
+        return replace(self, launches=tuple(self.launches[n] for n in phase.steps), **phase.fields)
 
     def at(self, sizes: Sizes | None = None) -> Plan:
         """The launches that run at these sizes, or else the highest, on buffers of those sizes."""

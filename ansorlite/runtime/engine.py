@@ -23,12 +23,12 @@ from ansorlite.runtime.calling import check_target
 from ansorlite.runtime.device import Work
 from ansorlite.runtime.frame import Frame, Table
 from ansorlite.runtime.index_faults import IndexFault, IndexFaults
-from ansorlite.runtime.memory import Memory, Workspace, corner
+from ansorlite.runtime.memory import Memory, Workspace
 from ansorlite.runtime.resident import ResidentState, Shapes
 from ansorlite.runtime.size_code import SizeCode, Values
 from ansorlite.runtime.sizes import sizes_for
 from ansorlite.runtime.state import NOT_CAPTURED, SPOILED, StatePair
-from ansorlite.runtime.tensors import is_plain, is_ready, ready, torch_type
+from ansorlite.runtime.tensors import corner, is_plain, is_ready, ready, torch_type
 from ansorlite.runtime.weights import Weights
 
 _GRAPHS_KEPT = 256

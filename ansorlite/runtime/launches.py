@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from cuda.bindings import driver
 
-from ansorlite.plan.kernel import ENTRY, Binary, KernelSpec, TmaDescriptor
+from ansorlite.plan.kernel import ENTRY, TRITON_SCRATCH_POINTERS, Binary, KernelSpec, TmaDescriptor
 from ansorlite.plan.launching import LaunchFlags
 from ansorlite.plan.occupancy_cap import crowding_out, padded_bytes
 from ansorlite.plan.target import Target
@@ -21,8 +21,6 @@ from ansorlite.runtime.frame import Number, Operand, Variable, Varying, address_
 
 if TYPE_CHECKING:
     from ansorlite.runtime.gpu import Gpu
-
-_TRITON_SCRATCH_POINTERS = 2  # Triton appends these to every kernel's parameters.
 
 
 class Function:
@@ -71,7 +69,7 @@ class BoundLaunch:
             for number in numbers:  # The driver reads as many low bytes as each parameter has.
                 self._parameters.append(parameter := ctypes.c_uint64())
                 self._set(partial(setattr, parameter, "value"), number)
-        self._parameters += [ctypes.c_uint64(0) for _ in range(_TRITON_SCRATCH_POINTERS)]
+        self._parameters += [ctypes.c_uint64(0) for _ in range(TRITON_SCRATCH_POINTERS)]
         addresses = list(map(ctypes.addressof, self._parameters))
         self._addresses = (ctypes.c_void_p * len(addresses))(*addresses)
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import threading
 from collections import defaultdict
-from collections.abc import Sequence
 
 import torch
 
@@ -100,8 +99,3 @@ class Memory:
         scratch = self.workspace.scratch[track].reporting_to(fault_flags)
         device = self.workspace.device
         return device.bind(launch.spec, binary, operands, sizes, scratch, launch.flags)
-
-
-def corner(holder: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:
-    """The leading part of that shape. One of no elements may be of any shape."""
-    return holder[tuple(map(slice, shape))] if all(shape) else holder.new_empty(shape)

@@ -29,10 +29,7 @@ class PhasedEngine:
         plan = self._plan = package.plan
         self._phases, self._workspace = phases_of(plan, plan.launches), workspace
         self._draws = draws and plan.size_rules.seed is not None
-        plans = (
-            replace(plan, launches=tuple(plan.launches[n] for n in phase.steps), **phase.fields)
-            for phase in self._phases
-        )
+        plans = map(plan.in_phase, self._phases)
         self.engines = [Engine(replace(package, plan=own), weights, workspace) for own in plans]
 
     def run(

@@ -18,9 +18,9 @@ from ansorlite.errors import Error
 from ansorlite.ir.index import Shape, Symbol, highest, lone_atom, product
 from ansorlite.plan.plan import Plan
 from ansorlite.runtime.index_faults import IndexFault
-from ansorlite.runtime.memory import Memory, corner
+from ansorlite.runtime.memory import Memory
 from ansorlite.runtime.state import SPOILED, StatePair, checked_values
-from ansorlite.runtime.tensors import concrete, torch_type
+from ansorlite.runtime.tensors import concrete, corner, torch_type
 
 Shapes = tuple[tuple[int, ...], ...]
 

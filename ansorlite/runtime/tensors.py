@@ -14,6 +14,7 @@ from torch.utils.dlpack import from_dlpack
 
 from ansorlite.errors import Error
 from ansorlite.ir import dtypes
+from ansorlite.ir.graph import Buffer
 from ansorlite.ir.index import Shape, evaluate
 from ansorlite.plan.kernel import Packing
 
@@ -119,8 +120,13 @@ def wait_until_written(weight: torch.Tensor) -> torch.Tensor:
 
 
 def corner(whole: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:
-    """The view of that shape which starts at the first element."""
-    return whole[tuple(map(slice, shape))]
+    """The leading part of that shape, as a view. One of no elements may be of any shape."""
+    return whole[tuple(map(slice, shape))] if all(shape) else whole.new_empty(shape)
+
+
+def filled(buffer: Buffer, value: int) -> Array:
+    """An array for a buffer of a fixed shape."""
+    return np.full(concrete(buffer.shape, {}), value, dtypes.to_numpy(buffer.dtype))
 
 
 def concrete(shape: Shape, sizes: Mapping[str, int]) -> tuple[int, ...]:

@@ -6,20 +6,11 @@ from random import Random
 
 import pytest
 import torch
-from torch import nn
 from torch.nn import functional
 
 import ansorlite as al
 from benchmarks import opinfo
-
-
-class Function(nn.Module):
-    def __init__(self, function):
-        super().__init__()
-        self.function = function
-
-    def forward(self, *inputs):
-        return self.function(*inputs)
+from support.modules import Function
 
 
 def is_eager(function, examples, inputs, rtol=1e-5, atol=0):

@@ -4,8 +4,7 @@ import numpy as np
 import pytest
 
 import ansorlite as al
-from ansorlite.frontend.sizes import maximum_size
-from ansorlite.ir.index import Symbol, evaluate, highest
+from ansorlite.ir.index import Symbol, evaluate, highest, larger_of
 from ansorlite.ir.structure import outermost_reductions, softmax_average
 from support.graphs import agrees, by_onnxruntime, ints, launches_of, model_of, normal
 
@@ -168,7 +167,7 @@ def test_what_cannot_be_done_is_named(attributes, total, cause):
 
 
 def test_the_larger_of_two_ranged_sizes_is_a_size():
-    size = maximum_size(Symbol("a", 0, 6).index, Symbol("b", 2, 9).index)
+    size = larger_of(Symbol("a", 0, 6).index, Symbol("b", 2, 9).index)
     assert highest(size) == 9
     for a, b in np.ndindex(7, 8):
         assert evaluate(size, {"a": a, "b": b + 2}) == max(a, b + 2)

@@ -6,15 +6,7 @@ from torch import nn
 
 import ansorlite as al
 from ansorlite.frontend import modules
-
-
-class Function(nn.Module):
-    def __init__(self, function):
-        super().__init__()
-        self.function = function
-
-    def forward(self, *inputs):
-        return self.function(*inputs)
+from support.modules import Function
 
 
 class Named(nn.Module):

@@ -18,7 +18,7 @@ from ansorlite.frontend.operators.products import attend, merged_heads, split_he
 from ansorlite.frontend.operators.reductions import rms_norm
 from ansorlite.frontend.operators.shapes import scalar, split, static
 from ansorlite.frontend.registry import lowers
-from ansorlite.frontend.sizes import maximum_size, sizes_in, static_sizes
+from ansorlite.frontend.sizes import sizes_in, static_sizes
 from ansorlite.ir.define import equal, tanh
 from ansorlite.ir.expr import (
     FALSE,
@@ -32,7 +32,7 @@ from ansorlite.ir.expr import (
     not_negative,
     position,
 )
-from ansorlite.ir.index import Ix, bounds
+from ansorlite.ir.index import Ix, bounds, larger_of
 from ansorlite.ir.tensor import Tensor, compute
 from ansorlite.ir.updates import overwrite
 
@@ -86,11 +86,11 @@ def _lengths(last: Tensor, total: Tensor, q: Tensor, past: Ix, bias: Maybe) -> _
     if known is not None:
         size, value = known[0], position(known[0])
     else:
-        size = maximum_size(past, new) if bias is None else bias.shape[3]
+        size = larger_of(past, new) if bias is None else bias.shape[3]
     is_gap = bounds(size - past)[0] > 0 and bounds(past + new - size)[0] > 0 and past != 0
     if known is not None and (is_gap or bounds(size - past - new)[0] > 0):
         raise Error(f"a past of {past} and {new} new tokens do not make a total length of {size}")
-    return _Lengths(last.reshape([batch]), value, new, past, maximum_size(past, size), size)
+    return _Lengths(last.reshape([batch]), value, new, past, larger_of(past, size), size)
 
 
 def _heads(q: Tensor, k: Maybe, v: Maybe, heads: int, kv_heads: int) -> tuple[Tensor, ...]:
