@@ -13,7 +13,6 @@ from ansorlite.ir.expr import TRUE, Const, Expr, all_of, apply
 from ansorlite.ir.index import Axis, Ix
 from ansorlite.ir.node import Node, free
 from ansorlite.ir.tensor import Tensor
-from ansorlite.plan.kernel import TmaDescriptor
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,20 +36,6 @@ class Read(Expr):
     offset: Ix
     mask: Expr
     fill: Const
-
-    @property
-    def dtype(self) -> str:
-        return self.tensor.dtype
-
-
-@dataclass(frozen=True, eq=False)
-class TmaCopy(Expr):
-    """A block moved through a TMA descriptor; `lanes` run down and across its matrix."""
-
-    tensor: Tensor
-    window: TmaDescriptor
-    corner: tuple[Ix, Ix]
-    lanes: tuple[Lane, Lane]
 
     @property
     def dtype(self) -> str:
@@ -170,13 +155,6 @@ class Result(Expr):
     def free(self) -> frozenset[Axis]:
         scalars = self.loop.free.difference(lanes_of(self.loop))
         return scalars.union(self.loop.carried[self.number].lanes)
-
-
-@dataclass(frozen=True)
-class Write:
-    #: Where the value goes, as the read or transfer that would fetch it back.
-    place: Read | TmaCopy
-    value: Expr
 
 
 def looped(

@@ -28,10 +28,10 @@ from ansorlite.ir.index import Axis, Ix, flatten, highest, product, unflatten
 from ansorlite.ir.node import Node, Visit, rewriter, substituter, walk
 from ansorlite.ir.tensor import Tensor
 from ansorlite.plan.kernel import Packing
-from ansorlite.sketches.blocks import Half, Lane, Read, Reported, Write, lanes_of
+from ansorlite.sketches.blocks import Half, Lane, Read, Reported, lanes_of
 from ansorlite.sketches.nest import Nest, Store, Tile
 from ansorlite.sketches.packing import packed_loads
-from ansorlite.sketches.tma import as_tma_copy
+from ansorlite.sketches.tma import TmaCopy, as_tma_copy
 
 
 def lane_of(tile: Tile) -> Lane:
@@ -40,6 +40,13 @@ def lane_of(tile: Tile) -> Lane:
 
 def step_of(tile: Tile) -> Axis:
     return Axis(f"{tile.name}_step", tile.trips)
+
+
+@dataclass(frozen=True)
+class Write:
+    #: Where the value goes, as the read or transfer that would fetch it back.
+    place: Read | TmaCopy
+    value: Expr
 
 
 @dataclass(frozen=True)

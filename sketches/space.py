@@ -21,7 +21,7 @@ from ansorlite.sketches.nest import Nest
 from ansorlite.sketches.normalise import initial_nest
 from ansorlite.sketches.printer import print_kernel
 from ansorlite.sketches.rounding import Rounding
-from ansorlite.sketches.rules.contract import choose_transfers, contract, main_product
+from ansorlite.sketches.rules.contract import contract, main_product
 from ansorlite.sketches.rules.flash_attention import stream_softmax, streamed_form
 from ansorlite.sketches.rules.launch import launch
 from ansorlite.sketches.rules.map import map_elements
@@ -31,6 +31,7 @@ from ansorlite.sketches.rules.reduce import reduce_blocks
 from ansorlite.sketches.rules.reuse import reuse_loads
 from ansorlite.sketches.rules.split_k import split_reduction
 from ansorlite.sketches.rules.stream_weights import stream_weights
+from ansorlite.sketches.rules.transfers import choose_transfers
 from ansorlite.sketches.vendor import library_kernels
 
 Rule = Callable[[Nest, Choices], Nest]

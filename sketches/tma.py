@@ -2,15 +2,32 @@
 
 from __future__ import annotations
 
+from dataclasses import dataclass
+
 from ansorlite.ir import dtypes
 from ansorlite.ir.expr import Expr, Loaded, conjuncts, inside
-from ansorlite.ir.index import bounds, highest, terms
+from ansorlite.ir.index import Ix, bounds, highest, terms
 from ansorlite.ir.node import walk
-from ansorlite.plan.kernel import TmaDescriptor
-from ansorlite.sketches.blocks import Read, TmaCopy, lanes_of
+from ansorlite.ir.tensor import Tensor
+from ansorlite.plan.descriptor import TmaDescriptor
+from ansorlite.sketches.blocks import Lane, Read, lanes_of
 
 _ALIGNMENT = 16  # Bytes, for rows, blocks and corners alike.
 _LONGEST_SIDE = 256
+
+
+@dataclass(frozen=True, eq=False)
+class TmaCopy(Expr):
+    """A block moved through a TMA descriptor; `lanes` run down and across its matrix."""
+
+    tensor: Tensor
+    window: TmaDescriptor
+    corner: tuple[Ix, Ix]
+    lanes: tuple[Lane, Lane]
+
+    @property
+    def dtype(self) -> str:
+        return self.tensor.dtype
 
 
 def as_tma_copy(read: Expr) -> TmaCopy | None:

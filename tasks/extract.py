@@ -25,6 +25,7 @@ from ansorlite.tasks.buckets import buckets_of
 from ansorlite.tasks.caches import Held, hold_in_place
 from ansorlite.tasks.fusion import stored_stages
 from ansorlite.tasks.joining import joins, shared_concatenations
+from ansorlite.tasks.layout import dimension_order
 from ansorlite.tasks.magnitudes import cast_weight
 from ansorlite.tasks.norms import fold_norms
 from ansorlite.tasks.powers import Powers
@@ -279,7 +280,7 @@ class _Extraction:
         place = self.places.get(root)
         whole, order, part = place.whole if place else root, tuple(range(root.rank)), None
         if whole not in self.outputs and not pair:
-            order = storage.dimension_order(result, inliner(copies.values())(result.body))
+            order = dimension_order(result, inliner(copies.values())(result.body))
         if place is not None:
             order = self.orders.setdefault(whole, order)
             part = Placement(order.index(place.dim), place.start, highest(whole.shape[place.dim]))

@@ -1,4 +1,4 @@
-"""How each stored tensor is kept: the order of its dimensions, and its type."""
+"""The type in which each stored tensor is kept."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 import numpy as np
 
 from ansorlite.ir import dtypes
-from ansorlite.ir.expr import Apply, Const, Expr, Load, Loaded, Reduce
+from ansorlite.ir.expr import Apply, Const, Expr, Load, Reduce
 from ansorlite.ir.graph import Graph
 from ansorlite.ir.index import highest
 from ansorlite.ir.node import Node, walk
@@ -16,10 +16,6 @@ from ansorlite.ir.structure import (
     factors,
     loads_in,
     operands,
-    outermost_reductions,
-    pairing,
-    softmax_average,
-    stride,
 )
 from ansorlite.ir.tensor import Tensor, topological
 from ansorlite.tasks.fusion import only_widens
@@ -29,25 +25,6 @@ from ansorlite.tasks.powers import Powers
 _PERIODIC = {"sin", "cos", "tan"}
 #: A product over at most this many terms combines coordinates, and a longer one is a layer.
 _MOST_COORDINATES = 8
-
-
-def dimension_order(stage: Tensor, formula: Expr) -> tuple[int, ...]:
-    """Store a result the way its inputs are stored, with the axes that only weights read last.
-
-    That makes convolutions channels-last and keeps the heads of attention side by side.
-    `formula` is the stage's body in terms of stored tensors.
-    """
-    nodes = walk(formula, stop=lambda node: isinstance(node, Loaded))
-    loads = [node for node in nodes if isinstance(node, Load) and not node.tensor.constant]
-    # Attention follows its queries. Its keys and values may be a cache, which has its own order.
-    nested = (x for x in nodes if isinstance(x, Reduce) and outermost_reductions(x.body))
-    if any(map(softmax_average, outermost_reductions(formula))):
-        keys = {axis for total in nested for axis in total.axes}
-        loads = [load for load in loads if load.free.isdisjoint(keys)] or loads
-    elif pairing(formula, stage.axes):  # A rotary embedding's tables say nothing of the order.
-        loads = [load for load in loads_in(*outermost_reductions(formula)) if load in loads]
-    steps = [max((stride(load, axis) for load in loads), default=0) for axis in stage.axes]
-    return tuple(sorted(range(stage.rank), key=lambda d: (stage.shape[d] != 1, -steps[d])))
 
 
 def stored_type(dtype: str, precision: str | None) -> str:

@@ -10,6 +10,7 @@ from importlib import metadata
 from typing import Any
 
 from ansorlite.ir.index import Ix
+from ansorlite.plan.descriptor import TmaDescriptor
 from ansorlite.plan.library import LibraryCall, View
 from ansorlite.plan.target import Target
 
@@ -38,18 +39,6 @@ class Packing:
     @property
     def size(self) -> int:
         return math.prod(self.shape)
-
-
-@dataclass(frozen=True)
-class TmaDescriptor:
-    """A tensor seen as a matrix, from which the Tensor Memory Accelerator moves whole blocks."""
-
-    #: None if it depends on a symbol: the tensor that is bound then says.
-    rows: int | None
-    columns: int
-    block: tuple[int, int]
-    #: Whether it may describe more rows than the tensor has: what lies there reaches no result.
-    may_overrun: bool = False
 
 
 @dataclass(frozen=True)

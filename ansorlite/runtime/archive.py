@@ -15,8 +15,9 @@ from ansorlite.ir import dtypes, serial
 from ansorlite.ir.definition import Definition
 from ansorlite.ir.graph import Buffer, Cache
 from ansorlite.ir.size_rules import SizeRules
+from ansorlite.plan.descriptor import TmaDescriptor
 from ansorlite.plan.graph_branches import checked_tracks
-from ansorlite.plan.kernel import Argument, Binary, KernelSpec, Packing, TmaDescriptor
+from ansorlite.plan.kernel import Argument, Binary, KernelSpec, Packing
 from ansorlite.plan.launching import LaunchFlags
 from ansorlite.plan.library import LibraryCall, View, library_version
 from ansorlite.plan.plan import Launch, Plan

@@ -11,7 +11,7 @@ from cuda.bindings import driver
 
 from ansorlite.errors import Error
 from ansorlite.ir import dtypes
-from ansorlite.plan.kernel import TmaDescriptor
+from ansorlite.plan.descriptor import TmaDescriptor
 
 _TENSOR_MAP_BYTES = 128
 _SUCCESS = driver.CUresult.CUDA_SUCCESS

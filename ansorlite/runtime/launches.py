@@ -11,7 +11,8 @@ from typing import TYPE_CHECKING, Any
 
 from cuda.bindings import driver
 
-from ansorlite.plan.kernel import ENTRY, TRITON_SCRATCH_POINTERS, Binary, KernelSpec, TmaDescriptor
+from ansorlite.plan.descriptor import TmaDescriptor
+from ansorlite.plan.kernel import ENTRY, TRITON_SCRATCH_POINTERS, Binary, KernelSpec
 from ansorlite.plan.launching import LaunchFlags
 from ansorlite.plan.occupancy_cap import crowding_out, padded_bytes
 from ansorlite.plan.target import Target

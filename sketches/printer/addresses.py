@@ -28,12 +28,12 @@ from ansorlite.ir.tensor import Tensor
 from ansorlite.sketches.blocks import (
     Lane,
     Read,
-    TmaCopy,
     lanes_of,
 )
 from ansorlite.sketches.lowering import Lowered, lane_of
 from ansorlite.sketches.printer.parameters import Parameters
 from ansorlite.sketches.printer.scopes import Scopes, Value
+from ansorlite.sketches.tma import TmaCopy
 
 
 def shape_of(lanes: tuple[Lane, ...]) -> str:
@@ -205,6 +205,11 @@ class AddressPrinter:
         else:
             pointers = offset_by(pointers, read.offset)
         return self._filling(pointers, lanes).text
+
+    def _copied_in(self, transfer: TmaCopy) -> Value:
+        lanes = lanes_of(transfer)
+        text = f"{self.parameters.descriptor(transfer)}.load({self._corner(transfer)})"
+        return Value(text + ".T" * (transfer.lanes != lanes), lanes, transfer.dtype)
 
     def _corner(self, transfer: TmaCopy) -> str:
         texts = [self.index(start).text for start in transfer.corner]

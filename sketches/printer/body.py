@@ -17,16 +17,15 @@ from ansorlite.sketches.blocks import (
     Loop,
     Read,
     Result,
-    TmaCopy,
-    Write,
     lanes_of,
 )
 from ansorlite.sketches.choices import round_up
-from ansorlite.sketches.lowering import lane_of, step_of
+from ansorlite.sketches.lowering import Write, lane_of, step_of
 from ansorlite.sketches.printer import spelling
 from ansorlite.sketches.printer.scopes import Value
 from ansorlite.sketches.printer.values import ValuePrinter
 from ansorlite.sketches.rules.flash_attention import Stream
+from ansorlite.sketches.tma import TmaCopy
 
 _CACHE_LINE = 128
 _MOST_PREFETCHED_LINES = 2048  # By one program.

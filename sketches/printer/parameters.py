@@ -13,10 +13,10 @@ from typing import Any
 from ansorlite.ir.index import Axis, Symbol, product
 from ansorlite.ir.tensor import Tensor
 from ansorlite.plan.kernel import Argument
-from ansorlite.sketches.blocks import TmaCopy
 from ansorlite.sketches.lowering import lane_of
 from ansorlite.sketches.nest import Nest
 from ansorlite.sketches.printer.scopes import Scopes
+from ansorlite.sketches.tma import TmaCopy
 
 _TENSORS = "tensor", "address"
 

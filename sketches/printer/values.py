@@ -20,12 +20,12 @@ from ansorlite.sketches.blocks import (
     Read,
     Reported,
     Result,
-    TmaCopy,
     lanes_of,
 )
 from ansorlite.sketches.printer import spelling
 from ansorlite.sketches.printer.addresses import AddressPrinter, shape_of
 from ansorlite.sketches.printer.scopes import Value
+from ansorlite.sketches.tma import TmaCopy
 
 _LONGEST_INLINE = 48
 _ROLES = {"add": "total", "mul": "scaled", "div": "ratio", "sub": "difference", "where": "chosen"}
@@ -89,8 +89,7 @@ class ValuePrinter(AddressPrinter):
                 loaded = Value(f"tl.load({', '.join(options)})", lanes, stored)
                 return self._convert(loaded, tensor.dtype)
             case TmaCopy():
-                text = f"{self.parameters.descriptor(node)}.load({self._corner(node)})"
-                return Value(text + ".T" * (node.lanes != lanes), lanes, node.dtype)
+                return self._copied_in(node)
             case Apply():
                 return self._apply(node, lanes)
             case Reported():

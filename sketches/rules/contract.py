@@ -13,7 +13,7 @@ from ansorlite.ir import dtypes
 from ansorlite.ir.expr import Expr, Reduce, const
 from ansorlite.ir.index import Axis, highest
 from ansorlite.ir.node import substituter
-from ansorlite.ir.structure import contraction, loads_in, operands, span, weights_of
+from ansorlite.ir.structure import contraction, operands, span, weights_of
 from ansorlite.sketches.blocks import Carried, Lane, dot, lanes_of, looped, masked
 from ansorlite.sketches.choices import Choices, powers_of_two, round_up
 from ansorlite.sketches.lowering import Lowering, lane_of, step_of
@@ -215,29 +215,3 @@ def depth_tile(nest: Nest, choose: Choices, total: Reduce, rows: Tile, columns: 
     ragged = len(axes) > 1 and axes[-1].extent % block != 0 and 2 * innermost > block
     padded = ragged and choose.whether(f"pad_{name}", default=not nest.target.interpreted)
     return Tile(name, axes, block, (rows.rank + columns.rank) / 2, padded)
-
-
-def choose_transfers(nest: Nest, choose: Choices) -> Nest:
-    """Choose weight packing, TMA descriptors and epilogue subtiling (`halve_epilogue`)."""
-    products = [(t, sweep) for t, sweep in nest.sweeps.items() if sweep.product_block]
-    if not products:
-        return nest
-    has_weights = any(_has_weights(operand) for _, sweep in products for operand, _ in sweep.staged)
-    all_fast = all(on_tensor_cores(nest, total) for total, _ in products)
-    if has_weights:  # Without tensor cores, each thread reads a run of columns.
-        is_fixed = bool(nest.definition.symbols)  # All buckets share one packing.
-        along = all_fast if is_fixed else choose.whether("weights_along_k", default=all_fast)
-        nest = nest.but(reduction_last=along)
-    if nest.target.has_descriptors and all_fast:
-        options = ["none", *["weights"] * has_weights, "loads", "all"]
-        nest = nest.but(windows=choose.among("descriptors", options))
-    rows, columns = nest.tiles[1:]
-    all_dots = all(isinstance(nest.sweeps[total], Contract) for total in nest.outermost)
-    if nest.windows == "all" and all_dots and columns.block >= 128 and rows.rank < columns.rank:
-        nest = nest.but(halved=choose.whether("halve_epilogue"))
-    return nest
-
-
-@lru_cache(maxsize=4096)
-def _has_weights(operand: Expr) -> bool:
-    return any(load.tensor.constant for load in loads_in(operand))

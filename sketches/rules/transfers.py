@@ -1,0 +1,37 @@
+"""The transfer rule: how a product's operands and results move."""
+
+from __future__ import annotations
+
+from functools import lru_cache
+
+from ansorlite.ir.expr import Expr
+from ansorlite.ir.structure import loads_in
+from ansorlite.sketches.choices import Choices
+from ansorlite.sketches.nest import Nest
+from ansorlite.sketches.rules.contract import Contract, on_tensor_cores
+
+
+def choose_transfers(nest: Nest, choose: Choices) -> Nest:
+    """Choose weight packing, TMA descriptors and epilogue subtiling (`halve_epilogue`)."""
+    products = [(t, sweep) for t, sweep in nest.sweeps.items() if sweep.product_block]
+    if not products:
+        return nest
+    has_weights = any(_has_weights(operand) for _, sweep in products for operand, _ in sweep.staged)
+    all_fast = all(on_tensor_cores(nest, total) for total, _ in products)
+    if has_weights:  # Without tensor cores, each thread reads a run of columns.
+        is_fixed = bool(nest.definition.symbols)  # All buckets share one packing.
+        along = all_fast if is_fixed else choose.whether("weights_along_k", default=all_fast)
+        nest = nest.but(reduction_last=along)
+    if nest.target.has_descriptors and all_fast:
+        options = ["none", *["weights"] * has_weights, "loads", "all"]
+        nest = nest.but(windows=choose.among("descriptors", options))
+    rows, columns = nest.tiles[1:]
+    all_dots = all(isinstance(nest.sweeps[total], Contract) for total in nest.outermost)
+    if nest.windows == "all" and all_dots and columns.block >= 128 and rows.rank < columns.rank:
+        nest = nest.but(halved=choose.whether("halve_epilogue"))
+    return nest
+
+
+@lru_cache(maxsize=4096)
+def _has_weights(operand: Expr) -> bool:
+    return any(load.tensor.constant for load in loads_in(operand))
