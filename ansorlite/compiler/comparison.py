@@ -57,7 +57,7 @@ class Comparison:
     """Each check raises `WrongAnswer`. The reference is computed on a thread meanwhile."""
 
     def __init__(self, imported: Imported, where: torch.device) -> None:
-        self._imported, self._where, self._samples = imported, where, imported.samples
+        self._imported, self._where, self.samples = imported, where, imported.samples
         thread = ThreadPoolExecutor(1, "reference")
         self._reference = thread.submit(self._compute_reference)
         thread.shutdown(wait=False)
@@ -68,11 +68,11 @@ class Comparison:
         if network.expected is not None:
             return _Reference({name: network.expected[name] for name in names}, "the module")
         try:
-            outputs = by_onnxruntime(network.path or network.model, names, self._samples)
-            return _Reference(network.with_kept_state(self._samples, outputs), ONNXRUNTIME)
+            outputs = by_onnxruntime(network.path or network.model, names, self.samples)
+            return _Reference(network.with_kept_state(self.samples, outputs), ONNXRUNTIME)
         except Error as error:
             cpu = torch.device("cpu")
-            outputs = discrepancies.node_by_node(network, self._samples, cpu, checks=False)
+            outputs = discrepancies.node_by_node(network, self.samples, cpu, checks=False)
             return _Reference(outputs, "the node-by-node reference", str(error))
 
     def has_reference(self, seconds: float = 0.0) -> bool:
@@ -94,18 +94,18 @@ class Comparison:
     def check_model(self, executable: Executable, seconds: float = MOST_SECONDS) -> Agreement:
         """Run it on the samples. On a GPU it must also give the same bits, for up to `seconds`."""
         try:
-            got = executable.run_once(self._samples)
+            got = executable.run_once(self.samples)
         except IndexFault as fault:
             if self._imported.network.given is not None:
                 raise
             advice = "give sample inputs of these shapes"
             return Agreement(None, ONNXRUNTIME, f"on generated inputs, {fault}; {advice}")
         if isinstance(executable, Planned) and self._where.type == "cuda":
-            _check_repeats(executable, self._samples, seconds)
+            _check_repeats(executable, self.samples, seconds)
         plans = (package.plan for package in executable.packages)
         found = self._check_outputs(got, [x.definition for plan in plans for x in plan.launches])
         if found.note == _MAGNIFIED:
-            discrepancies.check_launches(executable, self._samples)
+            discrepancies.check_launches(executable, self.samples)
         return found
 
     def check_remote(
@@ -171,7 +171,7 @@ class Comparison:
         network, wanted = self._imported.network, reference.outputs
         cause = "PyTorch's exporter has changed the meaning of one of its operators"
         if network.expected is None:
-            wanted = discrepancies.node_by_node(network, self._samples, self._where, checks=True)
+            wanted = discrepancies.node_by_node(network, self.samples, self._where, checks=True)
             cause = "each node is right alone, but not once they are fused; please report it"
         is_narrow = any(y.dtype.name in dtypes.HALVES for y in wanted.values())
         wide = self._imported.with_options(precision=None if is_narrow else "fp32")

@@ -50,6 +50,8 @@ class Fused:
     program: Program
     #: Of the samples that are made up, if they are not to be the usual ones.
     sizes: Sizes | None = None
+    #: The mean and standard deviation of their floats.
+    normal: tuple[float, float] = (0.0, 1.0)
 
     def with_options(self, **options: Any) -> Fused:
         """Fused again, with another precision or other nodes kept in fp32."""
@@ -69,7 +71,7 @@ class Fused:
         if self.sizes is None and network.seen is not None:
             seen = {**sizes, **symbol_sizes(self.variants.shapes, network.seen)}
             sizes = program.size_rules.nearest(program.symbols, seen) or seen
-        made_up = network_inputs(program.at(sizes), network.seed)
+        made_up = network_inputs(program.at(sizes), network.seed, normal=self.normal)
         return program.size_rules.with_readings(made_up, sizes)
 
     def on_other_branches(self) -> list[Fused]:

@@ -13,6 +13,7 @@ from ansorlite.compiler.comparison import Comparison, suits_interpreter
 from ansorlite.compiler.database import Choice, Database
 from ansorlite.compiler.importing import Fused, Segments, Unranged, import_network
 from ansorlite.compiler.network import Network
+from ansorlite.compiler.sampling import NoSamples, other_branches, with_working_samples
 from ansorlite.compiler.specializing import Specializer
 from ansorlite.compiler.untuned import first_choice, unless_it_spills
 from ansorlite.compiler.widening import widen, widen_for_samples
@@ -59,15 +60,17 @@ class Pipeline:
             return self.specializing(network)
         if isinstance(imported, Segments):
             return self._build_segments(imported)
-        fused = self.with_precision(imported)
-        is_compared = self.compares and self._has_samples(fused)
-        sampled = [fused, *fused.on_other_branches()] if is_compared else []
-        comparisons = [Comparison(each, self._where) for each in sampled]
+        with_samples = self._with_samples(imported)
+        if with_samples and self.compares:
+            fused, comparisons = self.with_comparisons(with_samples)
+        else:
+            fused = self.with_precision(with_samples or imported, on_samples=bool(with_samples))
+            comparisons = []
         choice = self.choose(fused.program)
         planned = self.build(fused.program, choice, shares_weights=is_one_of_many)
-        for each, comparison in zip(sampled, comparisons, strict=True):
+        for comparison in comparisons:
             if self.machine.has_gpu or suits_interpreter(
-                fused.program, choice.candidates, each.samples
+                fused.program, choice.candidates, comparison.samples
             ):
                 comparison.check_model(planned)
             else:
@@ -78,24 +81,39 @@ class Pipeline:
     def _where(self) -> torch.device:
         return self.machine.device.where
 
-    def _has_samples(self, fused: Fused) -> bool:
-        """Whether there are samples to check on. A CPU is slow, so takes only the user's."""
-        rules = fused.program.size_rules  # Made-up data may break a bound, or never end a loop.
-        can_make_up = _is_modest(fused.program) and not (rules.counts or rules.loops)
-        return fused.network.has_own_samples or (self.machine.has_gpu and can_make_up)
+    def _with_samples(self, fused: Fused) -> Fused | None:
+        """The network with samples to check on, if any. A CPU is slow, so takes only the user's."""
+        if fused.network.has_own_samples or (self.machine.has_gpu and _is_modest(fused.program)):
+            try:
+                return with_working_samples(fused, self._where)
+            except NoSamples as cause:
+                warnings.warn(f"only its kernels are checked, since {cause}", stacklevel=5)
+        return None
+
+    def with_comparisons(self, fused: Fused) -> tuple[Fused, list[Comparison]]:
+        """The network in the precision that its samples need, and a comparison for each branch.
+
+        Their references are computed from now on.
+        """
+
+        def start(own: Fused) -> list[Comparison]:
+            return [Comparison(x, self._where) for x in (own, *other_branches(own, self._where))]
+
+        comparisons, wide = start(fused), self.with_precision(fused, on_samples=True)
+        return wide, comparisons if wide is fused else start(wide)
 
     def with_precision(self, fused: Fused, *, on_samples: bool = False) -> Fused:
         """Keep in fp32 the nodes that the log names, and those that the samples need.
 
-        It also reads the log for the resulting tasks. `on_samples` makes some up if need be.
+        It also reads the log for the resulting tasks. `on_samples` takes made-up ones too.
         """
         self.database.log.read(fused.program.task_keys)
         known = fused.network.known_wide
         known |= self.database.wide_nodes(fused.program)
         fused = widen(fused, known)
-        if on_samples or self._has_samples(fused):
+        if on_samples or fused.network.has_own_samples:
             fused = widen_for_samples(fused, self._where)
-            for other in fused.on_other_branches():
+            for other in other_branches(fused, self._where):
                 fused = widen(fused, widen_for_samples(other, self._where).network.widened)
         if fused.network.has_own_samples:
             known |= fused.network.widened

@@ -17,12 +17,15 @@ from ansorlite.ir.index import bounds, evaluate, highest
 from ansorlite.ir.node import walk
 from ansorlite.ir.structure import factors, loads_in
 from ansorlite.ir.tensor import Tensor
+from ansorlite.measure.integer_uses import Use, integer_uses
 from ansorlite.measure.tails import make_tails_count
 from ansorlite.plan.plan import Plan
 from ansorlite.runtime.tensors import Array, concrete, torch_type
 
 #: A number of this size or more stands for infinity, as in a mask.
 MASK_VALUES = 1e30
+#: Positions start between half of this and this, where fp16 no longer holds every whole number.
+_FAR_POSITIONS = 4096
 
 
 def index_limits(definition: Definition, sizes: Sizes | None = None) -> dict[Tensor, int]:
@@ -37,9 +40,16 @@ def index_limits(definition: Definition, sizes: Sizes | None = None) -> dict[Ten
 
 
 def network_inputs(
-    network: Program | Plan, seed: int = 0, *, with_caches: bool = True
+    network: Program | Plan,
+    seed: int = 0,
+    *,
+    with_caches: bool = True,
+    normal: tuple[float, float] = (0.0, 1.0),
 ) -> dict[str, Array]:
-    """Indices lie within their tables, other integers are ones, and symbols at their highest."""
+    """Valid inputs, with symbols at their highest.
+
+    Floats have the mean and standard deviation of `normal`, and indices lie within their tables.
+    """
     limits: dict[str, int] = {}
     for call in network.calls if isinstance(network, Program) else network.launches:
         if set(call.inputs).isdisjoint(network.inputs.values()):
@@ -47,20 +57,43 @@ def network_inputs(
         for x, limit in index_limits(call.definition).items():
             buffer = call.inputs[call.definition.inputs.index(x)]
             limits[buffer] = min(limits.get(buffer, limit), limit)
-    random, samples = np.random.default_rng(seed), {}
+    random, samples, uses = np.random.default_rng(seed), {}, integer_uses(network)
     left_out = {cache.input for cache in network.caches.values() if not with_caches}
     for name, buffer in network.inputs.items():
         if buffer in left_out:
             continue
         dtype = network.buffers[buffer].dtype
         shape = [highest(extent) for extent in network.buffers[buffer].shape]
-        values: Any = np.ones(shape)
+        values: Any
         if dtype in dtypes.FLOATS:
-            values = random.standard_normal(shape)
+            values = random.normal(*normal, shape)
         elif buffer in limits:
             values = random.integers(min(limits[buffer], int(dtypes.limits(dtype)[1])), size=shape)
+        else:
+            values = _plain_integers(shape, dtype, uses[buffer], random)
         samples[name] = np.asarray(values).astype(dtypes.to_numpy(dtype))
     return samples
+
+
+def _plain_integers(
+    shape: list[int], dtype: str, uses: set[Use], random: np.random.Generator
+) -> Array:
+    """Positions count up along each row, and bytes of data are random. The rest are ones.
+
+    Ones suit masks and lengths, but would hide any fault in an angle or in the layout of an image.
+    """
+    length = shape[-1] if shape else 1
+    if Use.ANGLE in uses and length <= dtypes.limits(dtype)[1] // 2:
+        steps = np.arange(length).reshape(shape[-1:])
+        if uses == {Use.ANGLE}:
+            top = min(_FAR_POSITIONS, int(dtypes.limits(dtype)[1]) // 2)
+            return steps + random.integers(top // 2, top, [*shape[:-1], 1][: len(shape)])
+        if length > 1:  # They may also say what a mask hides, or where a cache is written.
+            return np.broadcast_to(steps, shape)
+    if Use.OPERAND in uses and dtypes.ITEMSIZE[dtype] == 1:
+        low, high = map(int, dtypes.limits(dtype))
+        return random.integers(low, high + 1, shape)
+    return np.ones(shape)
 
 
 def _scales(definition: Definition) -> dict[Tensor, float]:

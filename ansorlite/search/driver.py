@@ -9,13 +9,14 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-from ansorlite.compiler.comparison import Agreement, Comparison
+from ansorlite.compiler.comparison import Agreement
 from ansorlite.compiler.database import Database
 from ansorlite.compiler.headers import header_of
 from ansorlite.compiler.importing import Fused, import_whole
 from ansorlite.compiler.network import Network
 from ansorlite.compiler.partitioning import Parts, partition_network
 from ansorlite.compiler.pipeline import Pipeline
+from ansorlite.compiler.sampling import with_working_samples
 from ansorlite.errors import Interrupted
 from ansorlite.inspection.report import Report, join_reports
 from ansorlite.measure.isolation import warm_up
@@ -124,14 +125,11 @@ def _task_keys(tunable: Task | Fused) -> set[str]:
 
 
 def _network_job(fused: Fused, pipeline: Pipeline) -> NetworkJob:
-    """A network's job, in the precision that its samples need.
-
-    The reference is computed meanwhile.
-    """
-    where = pipeline.machine.device.where
-    comparison, wide = Comparison(fused, where), pipeline.with_precision(fused, on_samples=True)
+    """A network's job, in the precision that its samples need."""
+    fused = with_working_samples(fused, pipeline.machine.device.where)
+    wide, comparisons = pipeline.with_comparisons(fused)
     pipeline.database.add_widened(fused.program, wide.network.widened)
-    return NetworkJob(wide, comparison if wide is fused else Comparison(wide, where))
+    return NetworkJob(wide, comparisons)
 
 
 def _search(runner: Runner, machine: Machine, pool: AbstractContextManager[Workers]) -> None:

@@ -6,7 +6,7 @@ import statistics
 import warnings
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from ansorlite.compiler.assembly import build_package, plan_of
 from ansorlite.compiler.comparison import Agreement, Comparison, suits_interpreter
@@ -77,15 +77,16 @@ class NetworkJob:
     """A network of one program, or one part of a partitioned one."""
 
     fused: Fused
-    comparison: Comparison
-    #: What the comparison of its formulas found.
-    agreement: Agreement | None = None
+    #: One for each branch.
+    comparisons: Sequence[Comparison]
+    #: What the comparisons of its formulas have found so far.
+    agreements: list[Agreement] = field(default_factory=list)
     chosen: Choice | None = None
     #: Its timings with default schedules, and with the chosen ones.
     before_us: Sequence[float] = ()
     after_us: Sequence[float] = ()
-    #: What it gave on a cluster's GPU, if there is none here to run it.
-    outputs: Mapping[str, Array] | None = None
+    #: For each comparison, what it gave on a cluster's GPU, if there is none here to run it.
+    outputs: Sequence[Mapping[str, Array]] = ()
 
     @property
     def program(self) -> Program:
@@ -98,9 +99,11 @@ class NetworkJob:
         return [replace(task, weight=calls[task.definition]) for task in tasks_of(self.program)]
 
     def check_formulas(self, seconds: float | None) -> None:
-        """Compare them once, unless the reference takes longer than `seconds` more."""
-        if self.agreement is None and (seconds is None or self.comparison.has_reference(seconds)):
-            self.agreement = self.comparison.check_formulas()
+        """Compare them once, unless a reference takes longer than `seconds` more."""
+        for comparison in self.comparisons[len(self.agreements) :]:
+            if seconds is not None and not comparison.has_reference(seconds):
+                return
+            self.agreements.append(comparison.check_formulas())
 
     def choose(self, run: Run, choice: Choice) -> None:
         """A log may hold kernels from a run that was allowed more workspace."""
@@ -132,14 +135,22 @@ class NetworkJob:
         return Planned(Package(plan, {digest: b for digest, b in found.items() if b}), machine)
 
     def compare(self, planned: Planned, seconds: float) -> Agreement:
-        """Compare the model with the reference, on a GPU or, if it is small, in the interpreter."""
-        assert self.chosen is not None and self.agreement is not None
-        if self.outputs is not None:
-            return self.comparison.check_remote(self.outputs, self.program.weights)
-        candidates, samples = self.chosen.candidates, self.fused.samples
-        if planned.machine.has_gpu or suits_interpreter(self.program, candidates, samples):
-            return self.comparison.check_model(planned, seconds)
-        return self.agreement
+        """Compare the model with the reference, on a GPU or, if it is small, in the interpreter.
+
+        This gives the branch that agrees least.
+        """
+
+        def on_branch(number: int, comparison: Comparison) -> Agreement:
+            assert self.chosen is not None
+            if self.outputs:
+                return comparison.check_remote(self.outputs[number], self.program.weights)
+            candidates, samples = self.chosen.candidates, comparison.samples
+            if planned.machine.has_gpu or suits_interpreter(self.program, candidates, samples):
+                return comparison.check_model(planned, seconds / len(self.comparisons))
+            return self.agreements[number]
+
+        found = [on_branch(*each) for each in enumerate(self.comparisons)]
+        return max(found, key=lambda each: -1 if each.error is None else each.error)
 
     def report(
         self, run: Run, tasks: Sequence[Task], describe: Describer, measured: bool

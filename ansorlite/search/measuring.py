@@ -140,9 +140,9 @@ class MeasuringRunner(Runner):
 
     def _time_whole(self, tuner: Tuner, job: NetworkJob, inside: NetworkTuner) -> None:
         if self._is_remote and not job.program.size_rules.has_phases:  # It runs at fixed sizes.
-            samples = job.fused.samples
-            given = sizes_for(job.program, samples), samples, inside.weights
-            job.outputs = NetworkTuner(tuner, job.program, inside.chosen, *given).outputs()
+            at = partial(NetworkTuner, tuner, job.program, inside.chosen, weights=inside.weights)
+            every = (comparison.samples for comparison in job.comparisons)
+            job.outputs = [at(sizes_for(job.program, x), x).outputs() for x in every]
         job.after_us, job.before_us = inside.against_defaults()
         if job.after_us:
             self.run.database.add_choice(job.program, inside.chosen, job.after_us)
