@@ -258,4 +258,5 @@ def _is_shifted_by_its_maximum(tensor: Tensor, graph: Graph) -> bool:
     """Whether it is what a softmax is taken of, and so may have a mask in it."""
     readers = graph.readers[tensor]
     peaks = [stage for stage in readers if [total.op for total in stage.reductions] == ["max"]]
+    peaks = [stage for stage in peaks if stage.shape != tensor.shape]  # Those are max pools.
     return any(peak in reader.sources for peak in peaks for reader in readers)
