@@ -85,9 +85,23 @@ class Call:
     bucket: Bucket = ()
     #: The node behind each of its bounds checks, as error messages name it.
     lookups: tuple[str, ...] = ()
+    #: The producer and the consumer whose work it does, if a prologue fusion made it. It reads the
+    #: producer's inputs and then the consumer's others.
+    parts: tuple[Call, ...] = ()
 
     def runs_at(self, sizes: Sizes) -> bool:
         return own_sizes(self.bucket, sizes) is not None
+
+    def unfused(self) -> list[Call]:
+        """Calls that do its work in turn, and store each operand that it only rounds."""
+        if not self.parts:
+            return [self]
+        producer, consumer = self.parts
+        count, slot = len(producer.inputs), consumer.inputs.index(producer.outputs[0])
+        operand, others = f"{self.outputs[0]} operand", self.inputs[count:]
+        first = replace(producer, inputs=self.inputs[:count], outputs=(operand,))
+        inputs = (*others[:slot], operand, *others[slot:])
+        return [*first.unfused(), *replace(consumer, inputs=inputs, outputs=self.outputs).unfused()]
 
 
 @dataclass(frozen=True)
