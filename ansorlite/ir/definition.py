@@ -52,6 +52,9 @@ class Definition:
     scatters: Mapping[int, Scatter] = field(default_factory=dict)
     #: Whether each output has programs of its own, and only the launch is shared.
     apart: bool = False
+    #: In a recurrence, what stands for each output in the formulas. The first dimension of the
+    #: outputs is then a step, and a step reads only those before it.
+    earlier: tuple[Tensor, ...] = ()
 
     @cached_property
     def stored(self) -> tuple[Tensor, ...]:
@@ -90,7 +93,7 @@ class Definition:
         return self._encode(with_checks=True)
 
     def _encode(self, *, with_checks: bool) -> dict[str, Any]:
-        tensors = self.inputs + self.stages
+        tensors = self.inputs + self.earlier + self.stages
         outputs = [tensors.index(output) for output in self.outputs]
         table = serial.encode(tensors, with_checks=with_checks)
         data = {**table, "outputs": outputs, "precision": self.precision}
@@ -99,23 +102,27 @@ class Definition:
             data["scatters"] = [[n, tensors.index(x.places), x.size] for n, x in spread]
         if self.apart:
             data["apart"] = True
+        if self.earlier:
+            data["earlier"] = [tensors.index(x) for x in self.earlier]
         return data if self.part is None else data | {"part": list(astuple(self.part))}
 
     @staticmethod
     def from_json(data: dict[str, Any]) -> Definition:
         tensors = serial.decode(data)
-        inputs = tuple(tensor for tensor in tensors if tensor.body is None)
+        earlier = tuple(tensors[number] for number in data.get("earlier", ()))
+        inputs = tuple(x for x in tensors if x.body is None and x not in earlier)
         outputs = tuple(tensors[number] for number in data["outputs"])
         part = Placement(*map(int, data["part"])) if "part" in data else None
         scatters = {int(n): Scatter(tensors[at], int(x)) for n, at, x in data.get("scatters", ())}
         precision = dtypes.checked_precision(data["precision"])
-        return Definition(inputs, outputs, precision, part, scatters, "apart" in data)
+        return Definition(inputs, outputs, precision, part, scatters, "apart" in data, earlier)
 
     def of_copies(self, inputs: Sequence[Tensor], copies: Mapping[Tensor, Tensor]) -> Definition:
         """This definition, with `copies` for its roots. Those read the given inputs."""
         scatters = {n: Scatter(copies[x.places], x.size) for n, x in self.scatters.items()}
         outputs = [copies[y] for y in self.outputs]
-        return canonical(inputs, outputs, self.precision, self.part, scatters, apart=self.apart)
+        stored, earlier = (self.precision, self.part, scatters), [copies[x] for x in self.earlier]
+        return canonical(inputs, outputs, *stored, apart=self.apart, earlier=earlier)
 
     @property
     def unplaced(self) -> Definition:
@@ -209,6 +216,7 @@ def canonical(
     scatters: Mapping[int, Scatter] = {},
     *,
     apart: bool = False,
+    earlier: Sequence[Tensor] = (),
 ) -> Definition:
     """Cut a definition out of a graph, and name its tensors and axes by their positions."""
     if not outputs or len(set(inputs)) < len(inputs) or len(set(outputs)) < len(outputs):
@@ -223,6 +231,8 @@ def canonical(
         x: Tensor(name("w" if x.constant else "x"), x.shape, x.dtype, constant=x.constant)
         for x in inputs
     }
+    for number, x in enumerate(earlier):  # Each has the name of its output.
+        renamed[x] = Tensor(f"y{number + 1}" if number else "y", x.shape, x.dtype)
     roots = [*outputs, *(scatter.places for scatter in scatters.values())]
     for stage in topological(roots, stop=lambda tensor: tensor in renamed):
         if stage in renamed and stage not in outputs:
@@ -240,6 +250,7 @@ def canonical(
         part,
         {n: Scatter(renamed[x.places], x.size) for n, x in scatters.items()},
         apart,
+        tuple(renamed[x] for x in earlier),
     )
 
 

@@ -8,7 +8,7 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial, reduce
+from functools import cached_property, partial, reduce
 from typing import Any
 
 import torch
@@ -64,9 +64,29 @@ def evaluate(
     values = {
         x: _indexable(given.to(where)) for x, given in zip(definition.inputs, inputs, strict=True)
     }
-    for stage in definition.stages:
-        values[stage] = _Stage(stage, values, sizes, where, real, at_step, failed).whole()
+    stages = [_Stage(x, values, sizes, where, real, at_step, failed) for x in definition.stages]
+    if definition.earlier:
+        _take_steps(definition, stages, values)
+    else:
+        for each in stages:
+            values[each.stage] = each.fill(each.empty())
     return [values[output] for output in definition.outputs]
+
+
+def _take_steps(
+    definition: Definition, stages: Sequence[_Stage], values: dict[Tensor, torch.Tensor]
+) -> None:
+    """Evaluate a recurrence one step at a time, but for the stages that need no earlier step."""
+    stepped = {*definition.earlier, *definition.outputs}
+    for each in stages:
+        if not stepped.isdisjoint(each.stage.sources):
+            stepped.add(each.stage)
+        result = each.empty()
+        values[each.stage] = result.zero_() if each.stage in stepped else each.fill(result)
+    values.update(zip(definition.earlier, [values[y] for y in definition.outputs], strict=True))
+    for step in range(len(values[definition.outputs[0]])):
+        for each in (each for each in stages if each.stage in stepped):
+            each.fill(values[each.stage], step)
 
 
 def places_of(
@@ -130,12 +150,16 @@ class _Stage:
         self.axes = list(dict.fromkeys([*stage.axes, *summed]))
         self.ranges: dict[Axis, range] = {}
 
-    def whole(self) -> torch.Tensor:
-        extents = concrete(tuple(axis.extent for axis in self.axes), self.sizes)
+    def empty(self) -> torch.Tensor:
         dtype = _working_type(self.stage.dtype, self.real)
-        result = torch.empty(extents[: self.stage.rank], dtype=dtype, device=self.where)
-        temporaries = self._temporaries()
-        chunks = [dict(zip(self.axes, map(range, extents), strict=True))] if result.numel() else []
+        return torch.empty(concrete(self.stage.shape, self.sizes), dtype=dtype, device=self.where)
+
+    def fill(self, result: torch.Tensor, step: int | None = None) -> torch.Tensor:
+        """Compute all of `result`, or only that position of its first dimension."""
+        extents = concrete(tuple(axis.extent for axis in self.axes), self.sizes)
+        whole = dict(zip(self.axes, map(range, extents), strict=True))
+        whole |= {} if step is None else {self.axes[0]: range(step, step + 1)}
+        temporaries, chunks = self._temporaries, [whole] if result.numel() else []
         while chunks:
             ranges = self.ranges = chunks.pop()
             largest = max(temporaries, key=lambda axes: math.prod(len(ranges[a]) for a in axes))
@@ -152,6 +176,7 @@ class _Stage:
                 result[place] = value.reshape(value.shape[: self.stage.rank])
         return result
 
+    @cached_property
     def _temporaries(self) -> list[frozenset[Axis]]:
         """The axes of each value that is held whole; einsum never forms a sum's full product."""
         found = [frozenset(self.stage.axes)]
