@@ -61,7 +61,8 @@ def simulate(
         buffer: from_numpy(inputs[name]).to(where) for name, buffer in program.inputs.items()
     }
     ends = *program.outputs.values(), *program.caches
-    reads = Counter([*ends, *(x for call in program.calls for x in call.inputs)])
+    calls = [part for call in program.calls for part in call.unfused()]
+    reads = Counter([*ends, *(x for call in calls for x in call.inputs)])
 
     def narrow(value: torch.Tensor, dtype: str, what: str, nodes: tuple[str, ...]) -> torch.Tensor:
         if not rounds or value.dtype != torch.float32 or dtype not in (*dtypes.HALVES, "tf32"):
@@ -81,7 +82,7 @@ def simulate(
         past = buffers[cache.input]
         whole = buffers[name] = zeros(name, past)
         corner(whole, past.shape).copy_(narrow(past, program.buffers[name].dtype, "", ()))
-    for call in program.calls:
+    for call in calls:
         found.definitions.add(definition := specialize(call.definition, call.bucket))
         operands, given = definition.operands, []
         blamed = call.nodes if definition.apart else call.nodes[-1:]
