@@ -29,7 +29,6 @@ from ansorlite.ir.structure import loads_in
 from ansorlite.measure.onnx_oracles import by_onnxruntime
 from ansorlite.measure.tolerances import relative_error, tolerance_of
 from ansorlite.plan.target import Target
-from ansorlite.search.progress import live_progress
 from benchmarks import examples, harness, peers, together
 
 BUILT_IN = (
@@ -56,8 +55,7 @@ def export(workload: str) -> tuple[bytes, dict[str, Any]]:
 
 def tune(options: argparse.Namespace, file: bytes, inputs: Mapping[str, Any]) -> harness.Row:
     settings = {"seconds": options.seconds, "precision": "fp16", "log": options.log}
-    with live_progress() as progress:
-        report = al.tune_network(file, inputs=inputs, progress=progress, **settings).report
+    report = al.tune_network(file, inputs=inputs, progress=True, **settings).report
     assert report is not None
     show_report(report)
     return {

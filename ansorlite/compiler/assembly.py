@@ -97,13 +97,15 @@ def build_package(
     binaries: Mapping[str, Binary] | None = None,
     *,
     checked: Container[str] = (),
+    complaints: Mapping[str, str] = {},
     chained: bool = True,
     seconds: float = float("inf"),
 ) -> Package:
     """Build what `binaries` lacks and, on a GPU, check every kernel but those that are `checked`.
 
     One of `binaries` that the log vouches for is only run again and again, which for all kernels
-    together takes about `seconds` at most. A kernel that fails is replaced, with a warning.
+    together takes about `seconds` at most. A kernel that fails is replaced, with a warning, as
+    is one that an earlier check has `complaints` about.
     """
     if plan.target.interpreted:
         return Package(plan, {})
@@ -116,6 +118,8 @@ def build_package(
     each = min(seconds / max(len(distinct), 1), MOST_SECONDS)
 
     def complaint(definition: Definition, spec: KernelSpec) -> str | None:
+        if spec.digest in complaints:  # A race need not show again.
+            return complaints[spec.digest]
         if spec.digest not in built:
             built.update(build_all([spec], plan.target.arch))
         if isinstance(binary := built[spec.digest], BuildError):
