@@ -242,7 +242,8 @@ def _fits(fill: Const, load: Load) -> bool:
 
 
 def lower(nest: Nest) -> Lowered:
-    tiles = [tile for tile in nest.tiles if not tile.serial]
+    steps = [Tile("step", nest.definition.outputs[0].axes[:1])] * bool(nest.definition.earlier)
+    tiles = [tile for tile in (*steps, *nest.tiles) if not tile.serial]
     program, part = Axis("program", product(t.trips for t in tiles)), Axis("part", nest.parts)
     turn = program.extent - 1 - program.index if nest.backwards else program.index
     numbers = list(unflatten(turn, [tile.trips for tile in tiles]))
@@ -260,7 +261,7 @@ def lower(nest: Nest) -> Lowered:
     writes = []
     for copy in range(nest.tiles[-2].copies):
         lowering, guards = Lowering(shared, {}, {}), []
-        for tile in nest.tiles:
+        for tile in (*steps, *nest.tiles):
             lowering = lowering.enter(tile, None if tile.serial else grid[tile][0].index, copy)
             guards.append(lowering.guard)
         halves = (lowering.half(nest.tiles[-1], number) for number in range(2))

@@ -27,6 +27,12 @@ from ansorlite.sketches.rules.launch import launch
 from ansorlite.sketches.rules.map import map_elements
 from ansorlite.sketches.rules.pair import pair_products
 from ansorlite.sketches.rules.persist import persist
+from ansorlite.sketches.rules.recurrence import (
+    contract_gates,
+    launch_steps,
+    one_step,
+    recurrent_sketches,
+)
 from ansorlite.sketches.rules.reduce import reduce_blocks
 from ansorlite.sketches.rules.reuse import reuse_loads
 from ansorlite.sketches.rules.split_k import split_reduction
@@ -53,6 +59,8 @@ SKETCHES: dict[str, tuple[Rule, ...]] = {
         launch,
     ),
     "stream": (stream_softmax, reduce_blocks, choose_transfers, launch),
+    "step_contract": (one_step, contract_gates, launch_steps),
+    "step_reduce": (one_step, map_elements, stream_weights, reduce_blocks, launch_steps),
 }
 
 _OF_THE_LAUNCH = "warps", "stages", "overlap", "prefetch", "early_loads", "rounding", "indirect"
@@ -61,6 +69,8 @@ _SKINNY = 8  # With a side this short, a dot is mostly padding, and plain sums m
 
 def sketches_for(nest: Nest) -> tuple[str, ...]:
     """The sketches that suit a nest, the default first."""
+    if nest.definition.earlier:
+        return recurrent_sketches(nest)
     if not nest.outermost:
         return ("map",)
     if streamed := streamed_form(nest.outermost, nest.axes):
@@ -183,7 +193,7 @@ class Space:
         self._own = {
             sketch: rule
             for sketch, rule in by_sketch(rules).items()
-            if rule(self._start, Choices({})) is not None
+            if not definition.earlier and rule(self._start, Choices({})) is not None
         }
         self.sketches = (*sketches_for(self._start), *self._own)
         #: A candidate that anyone still holds need not be printed again.
@@ -192,7 +202,7 @@ class Space:
     @cached_property
     def libraries(self) -> dict[str, Candidate]:
         """What cuBLAS and cuDNN offer. No search draws these."""
-        specs = library_kernels(self._start).items()
+        specs = () if self.definition.earlier else library_kernels(self._start).items()
         return {n: _Library(Schedule(n), {}, self.candidate().nest, spec) for n, spec in specs}
 
     def lacks_rule(self, schedule: Schedule) -> bool:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from ansorlite.ir.index import Ix, highest
+from ansorlite.ir.index import Ix
 from ansorlite.ir.phases import phases_of
 from ansorlite.plan.dispatch import Tiles, own_values
 from ansorlite.plan.plan import ALIGNMENT, capacity
@@ -96,7 +96,7 @@ class Layout:
         sizes: dict[tuple[int, str], int] = {}
         for part in self.parts:
             for launch, slot in zip(part.launches, part.slots, strict=True):
-                tiles = highest(launch.spec.grid[0]) if launch.spec.partial_bytes else 0
+                tiles = launch.spec.counters
                 for role, each in ("partials", launch.spec.partial_bytes), ("arrivals", 4):
                     sizes[slot.track, role] = max(sizes.get((slot.track, role), 0), tiles * each)
         return sizes

@@ -9,7 +9,7 @@ from functools import cache, cached_property
 from importlib import metadata
 from typing import Any
 
-from ansorlite.ir.index import Ix
+from ansorlite.ir.index import Ix, highest
 from ansorlite.plan.descriptor import TmaDescriptor
 from ansorlite.plan.library import LibraryCall, View
 from ansorlite.plan.target import Target
@@ -85,6 +85,11 @@ class KernelSpec:
     @property
     def fault_flags(self) -> int:
         return sum(argument.slot for argument in self.arguments if argument.role == "faults")
+
+    @property
+    def counters(self) -> int:
+        """How many arrival counters it needs: one for each tile, or none."""
+        return highest(self.grid[0]) if any(x.role == "arrivals" for x in self.arguments) else 0
 
     @cached_property
     def exits_early(self) -> bool:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Protocol
 
 import torch
 
-from ansorlite.ir.index import evaluate, highest
+from ansorlite.ir.index import evaluate
 from ansorlite.plan.dispatch import tiles_of
 from ansorlite.plan.graph_branches import Slot
 from ansorlite.plan.kernel import Argument, Binary, KernelSpec
@@ -72,7 +72,7 @@ class Scratch:
 
     def make_room(self, spec: KernelSpec) -> None:
         """Grow if need be. Launches that were bound before keep the memory that they have."""
-        tiles = highest(spec.grid[0]) if spec.partial_bytes else 0
+        tiles = spec.counters
         if self.partials.nbytes < tiles * spec.partial_bytes:
             self.partials = self.partials.new_empty(tiles * spec.partial_bytes // 4)
         if len(self.arrivals) < tiles:

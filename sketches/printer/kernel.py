@@ -14,6 +14,7 @@ from ansorlite.sketches.printer import spelling
 from ansorlite.sketches.printer.addresses import Share, index_type_of
 from ansorlite.sketches.printer.body import BodyPrinter
 from ansorlite.sketches.printer.parameters import Parameters
+from ansorlite.sketches.printer.recurrence import RecurrenceParameters, RecurrencePrinter
 from ansorlite.sketches.printer.scopes import Scopes
 
 _INDENT = "    "
@@ -22,12 +23,15 @@ _INDENT = "    "
 def print_kernel(*members: Lowered) -> KernelSpec:
     """Several `members` are siblings, each of which gets a run of the programs."""
     nest, scopes = members[0].nest, Scopes()
-    parameters = Parameters(nest, scopes, index_type_of(members))
+    is_recurrent = bool(nest.definition.earlier)
+    declare = RecurrenceParameters if is_recurrent else Parameters
+    parameters = declare(nest, scopes, index_type_of(members))
     partial_bytes = max(member.partial_bytes for member in members)
     grid = sum(member.programs for member in members), max(x.nest.parts for x in members)
     printers, share = [], Share()
     for member in members:
-        printers.append(BodyPrinter(member, Scopes(scopes), parameters, share))
+        kind = RecurrencePrinter if is_recurrent else BodyPrinter
+        printers.append(kind(member, Scopes(scopes), parameters, share))
         counter = share.counter + highest(member.programs)
         share = Share(share.program + member.programs, counter, counter * partial_bytes // 4)
     outer = BodyPrinter(members[0], scopes, parameters, Share())
