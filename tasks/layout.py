@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from ansorlite.ir.expr import Expr, Load, Loaded, Reduce
+from ansorlite.ir.index import Axis, Div, Mod, terms
 from ansorlite.ir.node import walk
 from ansorlite.ir.structure import (
     loads_in,
@@ -29,5 +32,28 @@ def dimension_order(stage: Tensor, formula: Expr) -> tuple[int, ...]:
         loads = [load for load in loads if load.free.isdisjoint(keys)] or loads
     elif pairing(formula, stage.axes):  # A rotary embedding's tables say nothing of the order.
         loads = [load for load in loads_in(*outermost_reductions(formula)) if load in loads]
-    steps = [max((stride(load, axis) for load in loads), default=0) for axis in stage.axes]
+    weights = [node for node in nodes if isinstance(node, Load) and node.tensor.constant]
+    steps = [_step(axis, loads, weights) for axis in stage.axes]
     return tuple(sorted(range(stage.rank), key=lambda d: (stage.shape[d] != 1, -steps[d])))
+
+
+def _step(axis: Axis, loads: Sequence[Load], weights: Sequence[Load]) -> int:
+    """How far a step along the axis moves in the inputs.
+
+    An upsampled image moves only at every few steps. So do grouped filters, but those are told
+    apart by their weights, and go last.
+    """
+    if step := max((stride(load, axis) for load in loads), default=0):
+        return step
+    offsets = (load.offset for load in weights)
+    if axis in walk(*offsets, stop=lambda node: isinstance(node, Mod | Loaded)):
+        return 0
+    return max((_repeated_stride(load, axis) for load in loads), default=0)
+
+
+def _repeated_stride(load: Load, axis: Axis) -> int:
+    """The stride of a load that has each element several times in a row."""
+    for atom, coefficient in terms(load.offset).items():
+        if isinstance(atom, Div) and terms(atom.operand).get(axis) == 1:
+            return abs(coefficient)
+    return 0

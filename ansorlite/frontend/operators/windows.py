@@ -10,6 +10,7 @@ from ansorlite.errors import Error, Unsupported
 from ansorlite.frontend.demands import demand_at_most, demand_equal, demand_shape
 from ansorlite.frontend.folding import extents, integers
 from ansorlite.frontend.operators.shapes import at_or, reshaped, shape_from
+from ansorlite.frontend.operators.subpixel import subpixel_conv
 from ansorlite.frontend.registry import lowers
 from ansorlite.frontend.sizes import is_equal, is_less, larger, simplest
 from ansorlite.ir import scalars
@@ -119,6 +120,10 @@ def conv(
     if kernel_shape and not all(isinstance(n, int) for n in kernel):
         demand_shape(kernel, kernel_shape)
     window = slides(x, kernel, strides, dilations, pads, auto_pad)
+    if group == 1 and all(slide.stride == slide.dilation == 1 for slide in window):
+        ends = [slide.before for slide in window], [slide.positions for slide in window]
+        if (by_phases := subpixel_conv(x, w, bias, *ends)) is not None:
+            return by_phases
 
     def element(n: Ix, f: Ix, *place: Ix) -> Expr:
         def term(c: Ix, *tap: Ix) -> Expr:
