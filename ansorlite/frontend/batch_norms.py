@@ -1,4 +1,4 @@
-"""Folding batch norms into convolutions."""
+"""Folding batch norms into convolutions, or else into one multiplication and one addition."""
 
 from __future__ import annotations
 
@@ -12,6 +12,24 @@ from ansorlite.frontend.folding import is_known, value_of
 from ansorlite.frontend.nodes import Node
 from ansorlite.ir import dtypes
 from ansorlite.ir.tensor import Tensor, constant
+
+#: In deviations. A mean further from zero is subtracted first, or digits would cancel.
+_FURTHEST_MEAN = 32
+
+
+def gain_and_shift(statistics: Sequence[Tensor], epsilon: float) -> tuple[Tensor, Tensor] | None:
+    """`a` and `b` such that a batch norm with these known parameters is `x * a + b`."""
+    if len(statistics) != 4 or not all(
+        is_known(x) and x.shape == statistics[0].shape for x in statistics
+    ):
+        return None
+    gamma, beta, mean, variance = (value_of(x).astype(float) for x in statistics)
+    dtype = dtypes.in_registers(statistics[0].dtype)
+    with np.errstate(all="ignore"):
+        inverse = 1 / np.sqrt(variance + epsilon)
+        gain, shift = (x.astype(dtype) for x in (gamma * inverse, beta - mean * gamma * inverse))
+        is_safe = (np.abs(mean) * inverse <= _FURTHEST_MEAN) & np.isfinite([gain, shift])
+    return (constant(gain), constant(shift)) if is_safe.all() else None
 
 
 def fold_batch_norms(

@@ -1,71 +1,127 @@
-"""GroupNorm and InstanceNorm of large images, in steps that suit any order in memory.
+"""GroupNorm and InstanceNorm of images, in steps that suit any order in memory.
 
-A group is scattered over a channels-last image, and there are too few groups to fill a GPU. So each
-line of pixels gives its own mean and deviation for each channel, and a second step merges those. As
-in Chan's parallel algorithm, no large squares are subtracted.
+One program takes a small group whole. A large one is scattered over a channels-last image, and
+there are too few to fill a GPU. So each line of pixels gives its own mean and deviation for each
+channel, and a second step merges those. As in Chan's parallel algorithm, no large squares are
+subtracted.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 import numpy as np
 
 from ansorlite.ir.define import sqrt
-from ansorlite.ir.expr import Expr, Load, apply, less
-from ansorlite.ir.index import Ix, flatten, highest, product
+from ansorlite.ir.expr import Expr, Load, apply, cast, less
+from ansorlite.ir.index import Ix, ceil_div, flatten, highest, product
 from ansorlite.ir.tensor import Tensor, compute, constant, sum_over
 
 #: Up to this many elements in a group, or pixels in a line, one kernel does better.
 _SMALL_GROUP, _SHORT_LINE = 4096, 8
+#: A signal of one dimension is cut into lines of this length.
+_LINE = 128
 
 
-def large_image(x: Tensor, groups: Ix) -> Tensor | None:
-    """`x`, or the tensor that it is a reshape of, if that is an image with large groups."""
+def grouped_image(x: Tensor, groups: Ix) -> Tensor | None:
+    """`x`, or the tensor that it is a reshape of, if that has channels in so many groups."""
     if x.rank == 3 and x.is_view and isinstance(x.body, Load):
-        if x.body.offset != flatten(x.indices, x.shape) or x.body.tensor.shape[:1] != x.shape[:1]:
-            return None
-        x = x.body.tensor if x.body.tensor.size == x.size else x
-    if x.rank < 4 or not isinstance(channels := x.shape[1], int) or not isinstance(groups, int):
-        return None
-    is_large = highest(product(x.shape[1:])) > _SMALL_GROUP * groups > 0
-    return x if is_large and not channels % groups and highest(x.shape[-1]) > _SHORT_LINE else None
+        source = x.body.tensor
+        if (
+            x.body.offset == flatten(x.indices, x.shape)
+            and (source.shape[:1], source.size) == (x.shape[:1], x.size)
+            and has_groups(source, groups)
+        ):
+            return source
+    return x if has_groups(x, groups) else None
+
+
+def has_groups(x: Tensor, groups: Ix) -> bool:
+    if x.rank < 3 or not isinstance(channels := x.shape[1], int) or not isinstance(groups, int):
+        return False
+    return groups > 0 and not channels % groups and highest(x.size) > 0
+
+
+def has_large_groups(x: Tensor, groups: Ix) -> bool:
+    is_large = highest(product(x.shape[1:])) > _SMALL_GROUP * highest(groups)
+    return is_large and highest(x.shape[-1]) > _SHORT_LINE
 
 
 def standardise_image(x: Tensor, groups: Ix, epsilon: float) -> Tensor:
-    batch, channels, *lines, length = x.shape
+    batch, channels, *pixels = x.shape
     share = channels // groups
+    if not has_large_groups(x, groups):
+        return _in_one_kernel(x, groups, epsilon)
+    each_line = _moments_of_lines(x)
 
-    def of_line(*i: Ix) -> Expr:
-        return _moments([length], lambda k: x[(*i[:-1], k)], lambda _: 0, i[-1])
-
-    each_line = compute([batch, channels, *lines, 2], of_line)
-
-    def of_group(n: Ix, c: Ix, which: Ix) -> Expr:
+    def of_group(n: Ix, place: Ix) -> Expr:
         def moment(number: int) -> Callable[..., Expr]:
-            return lambda own, *line: each_line[(n, c // share * share + own, *line, number)]
+            first = place % channels // share * share
+            return lambda own, *line: each_line[(n, first + own, *line, number)]
 
-        return _moments([share, *lines], moment(0), lambda *k: moment(1)(*k) ** 2, which, epsilon)
+        def average(value: Callable[..., Expr]) -> Expr:
+            lines = [share, *each_line.shape[2:-1]]
+            if len(pixels) > 1:
+                return sum_over(lines, value) / product(lines)
+            total = sum_over(lines, lambda *k: value(*k) * _length_of_line(pixels[0], k[1]))
+            return total / (share * pixels[0])
 
-    # Repeated for each channel, so that the last step need not divide its index.
-    moments = compute([batch, channels, 2], of_group)
+        mean = average(moment(0))
+        variance = average(lambda *k: (moment(0)(*k) - mean) ** 2 + moment(1)(*k) ** 2)
+        return apply("where", less(place, channels), mean, 1 / sqrt(variance + epsilon))
+
+    # Each channel's mean and then its scale, so that the last step loads both as vectors.
+    moments = compute([batch, 2 * channels], of_group)
     return compute(
-        x.shape, lambda n, c, *i: (x[(n, c, *i)] - moments[n, c, 0]) * (1 / moments[n, c, 1])
+        x.shape, lambda n, c, *i: (x[(n, c, *i)] - moments[n, c]) * moments[n, channels + c]
     )
 
 
-def _moments(
-    extents: Sequence[Ix],
-    value: Callable[..., Expr],
-    variance: Callable[..., Expr | int],
-    which: Ix,
-    epsilon: float = 0,
-) -> Expr:
-    """The mean (0) or the deviation (1) of equal parts, each with a mean `value` and a variance."""
-    count = product(extents)
-    mean = sum_over(extents, value) / count
-    squares = sum_over(extents, lambda *k: (value(*k) - mean) ** 2 + variance(*k))
-    return apply("where", less(which, 1), mean, sqrt(squares / count + epsilon))
+def _in_one_kernel(x: Tensor, groups: Ix, epsilon: float) -> Tensor:
+    batch, channels, *pixels = x.shape
+    share = channels // groups
+
+    def average(y: Tensor) -> Tensor:
+        def of_group(n: Ix, group: Ix) -> Expr:
+            total = sum_over([share, *pixels], lambda c, *i: y[(n, group * share + c, *i)])
+            return total / (share * product(pixels))
+
+        return compute([batch, groups], of_group)
+
+    mean = average(x)
+    centred = compute(x.shape, lambda n, c, *i: x[(n, c, *i)] - mean[n, c // share])
+    scale = 1 / sqrt(average(centred * centred) + epsilon)
+    return compute(x.shape, lambda n, c, *i: centred[(n, c, *i)] * scale[n, c // share])
+
+
+def _moments_of_lines(x: Tensor) -> Tensor:
+    """`[batch, channel, *line, 2]`: the mean and the deviation of each line."""
+    length = x.shape[-1]
+
+    def of_line(n: Ix, c: Ix, *place: Ix) -> Expr:
+        *line, which = place
+
+        def average(value: Callable[[Expr], Expr]) -> Expr:
+            if x.rank > 3:
+                return sum_over(length, lambda k: value(x[(n, c, *line, k)])) / length
+
+            def term(k: Ix) -> Expr:
+                at = line[0] * _LINE + k
+                return apply("where", less(at, length), value(x[n, c, at]), 0)
+
+            return sum_over(_LINE, term) / _length_of_line(length, line[0])
+
+        mean = average(lambda v: v)
+        return apply("where", less(which, 1), mean, sqrt(average(lambda v: (v - mean) ** 2)))
+
+    lines = x.shape[2:-1] or [ceil_div(length, _LINE)]
+    return compute([*x.shape[:2], *lines, 2], of_line)
+
+
+def _length_of_line(length: Ix, line: Ix) -> Expr:
+    """Of a signal of that length. The last line may be short."""
+    rest = length - line * _LINE
+    return cast(apply("where", less(rest, _LINE), rest, _LINE), "float32")
 
 
 def for_each_channel(parameter: Tensor, channels: Ix) -> Tensor:

@@ -6,11 +6,14 @@ import math
 from collections.abc import Callable, Iterable, Sequence
 
 from ansorlite.errors import Error, Unsupported
+from ansorlite.frontend.batch_norms import gain_and_shift
 from ansorlite.frontend.demands import demand_equal
 from ansorlite.frontend.folding import integers
 from ansorlite.frontend.operators.image_norms import (
     for_each_channel,
-    large_image,
+    grouped_image,
+    has_groups,
+    has_large_groups,
     standardise_image,
 )
 from ansorlite.frontend.operators.shapes import Ints, at_or, reshaped
@@ -178,7 +181,8 @@ def rms_norm(
 def instance_norm(x: Tensor, scale: Tensor, bias: Tensor, *, epsilon: float = 1e-5) -> Tensor:
     if (
         scale.shape == bias.shape == x.shape[1:2]
-        and (image := large_image(x, x.shape[1])) is not None
+        and (image := grouped_image(x, x.shape[1])) is not None
+        and (image is not x or has_large_groups(x, x.shape[1]))
     ):
         scale, bias = (for_each_channel(p, image.shape[1]) for p in (scale, bias))
         return reshaped(
@@ -199,12 +203,18 @@ def group_norm(
     stash_type: int = 1,
 ) -> Tensor:
     demand_equal(x.shape[1] % num_groups, 0)
-    if large_image(x, num_groups) is x:
+    if has_groups(x, num_groups):
         unit = standardise_image(x, num_groups, epsilon)
     else:
         groups = reshaped(x, [x.shape[0], num_groups, product(x.shape[1:]) // num_groups])
         unit = reshaped(standardise(groups, [2], epsilon)[0], x.shape)
-    return unit * per_channel(scale, x) + per_channel(bias, x)
+    gain, shift = per_channel(scale, x), per_channel(bias, x)
+    # Exporters write ones and zeros here, and the real values after.
+    return unit if _is_all(scale, 1) and _is_all(bias, 0) else unit * gain + shift
+
+
+def _is_all(parameter: Tensor, number: int) -> bool:
+    return parameter.value is not None and bool((parameter.value == number).all())
 
 
 @lowers("GroupNormalization", since=18)
@@ -230,6 +240,9 @@ def batch_norm(
 ) -> Tensor:
     if training_mode or outputs > 1:  # Before opset 14, further outputs mean training.
         raise Unsupported("training mode is not supported")
+    if spatial and (affine := gain_and_shift(statistics, epsilon)):
+        gain, shift = (per_channel(p, x) for p in affine)
+        return elementwise(lambda v, a, b: v * a + b, x, gain, shift).astype(x.dtype)
     return elementwise(
         lambda v, scale, bias, mean, variance: (
             (v - mean) * (scale / sqrt(variance + epsilon)) + bias
