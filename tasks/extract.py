@@ -28,9 +28,10 @@ from ansorlite.tasks.joining import joins, shared_concatenations
 from ansorlite.tasks.layout import dimension_order
 from ansorlite.tasks.magnitudes import cast_weight
 from ansorlite.tasks.norms import fold_norms
+from ansorlite.tasks.pieces import with_loaded_starts
 from ansorlite.tasks.powers import Powers
 from ansorlite.tasks.products import left_to_readers
-from ansorlite.tasks.prologues import optional_fusions
+from ansorlite.tasks.prologues import optional_fusions, with_sure_fusions
 from ansorlite.tasks.siblings import merge_siblings
 
 _UNREMARKABLE = {"Constant", "Identity", "Reshape", "Transpose", "Flatten", "Expand", "Cast"}
@@ -156,20 +157,22 @@ class _Extraction:
             elif root not in self.homes:
                 first = self._kernel(root)
                 self._call([first, *self._siblings(first, families[self._activations(root)])])
-        used = {name for call in self.calls for name in call.inputs}
-        unused = set(self.constants) - used
         ends = self.graph.outputs.items()
         outputs = {name: outputs.get(name) or self.homes[y].buffer.name for name, y in ends}
-        folded = fold_norms(merge_siblings(self.calls), {*outputs.values(), *caches})
+        visible = {*outputs.values(), *caches}
+        folded = fold_norms(merge_siblings(self.calls), visible)
         calls = [variant for call, rows in folded for variant in _in_buckets(call, rows)]
-        is_ranged = any(call.bucket for call in calls)
+        if not (is_ranged := any(call.bucket for call in calls)):
+            calls = with_sure_fusions(with_loaded_starts(calls, self._weight), visible)
+        used = {name for call in calls for name in call.inputs}
+        unused = set(self.constants) - used
         return Program(
             inputs,
             outputs,
             {name: buffer for name, buffer in self.buffers.items() if name not in unused},
             {name: value for name, value in self.constants.items() if name in used},
             tuple(calls),
-            {} if is_ranged else optional_fusions(calls, set(outputs.values())),
+            {} if is_ranged else optional_fusions(calls, visible),
             self.precisions.wide_nodes(),
             caches,
             self.graph.size_rules,

@@ -86,7 +86,7 @@ def shared_concatenations(graph: Graph) -> set[Tensor]:
 
 def _pieces(stage: Tensor, formula: Expr) -> tuple[int, dict[Tensor, int]] | None:
     """If the formula only lays whole tensors end to end: along which dimension, and from where."""
-    leaves = _leaves(formula)
+    leaves = list(dict.fromkeys(_leaves(formula)))  # The slices of a split join up again.
     pieces = [leaf.tensor for leaf in leaves if isinstance(leaf, Load)]
     if not 1 < len(set(pieces)) == len(leaves) or any(x.rank != stage.rank for x in pieces):
         return None
@@ -102,7 +102,7 @@ def _pieces(stage: Tensor, formula: Expr) -> tuple[int, dict[Tensor, int]] | Non
         at, chosen = substituter(dict(zip(stage.axes, moved, strict=True))), formula
         while isinstance(chosen, Apply) and isinstance(taken := at(chosen.operands[0]), Const):
             chosen = chosen.operands[1 if taken.value else 2]
-        if at(chosen) is not Load(piece, tuple(indices)):
+        if set(_leaves(at(chosen))) != {Load(piece, tuple(indices))}:
             return None
         starts[piece], end = end, end + highest(piece.shape[dim])
     return (dim, starts) if end == stage.shape[dim] else None

@@ -26,6 +26,7 @@ WEIGHTS = {
     "w39": normal(8, 39, 1, 1) / 6,
     "w25": normal(8, 25, 1, 1) / 5,
     "w24": normal(8, 24, 3, 3) / 15,
+    "w12": normal(7, 12, 3, 3) / 10,
     "w48": normal(8, 48, 1, 1) / 7,
     "taps": normal(16, 1, 3, 3) / 3,
     "gain": normal(6),
@@ -48,7 +49,16 @@ JOINS = {
         f"s = AveragePool<kernel_shape=[3,3], {PADS}>(a); i = Concat<axis=1>(s, b); t = Tanh(i);"
         "k = Conv(t, w31); h = Concat<axis=1>(s, b, k); q = Relu(h); m = Conv(q, w39);"
         "j = Concat<axis=1>(s, b, k, m); y = Conv(j, w)",
-        8,
+        6,
+    ),
+    "a split": (
+        f"l, r = Split<axis=1>(a); m = Conv<{PADS}>(r, w12);"
+        "j = Concat<axis=1>(l, r, m); y = Conv(j, w31)",
+        3,
+    ),
+    "pools of pools": (
+        f"q = MaxPool<kernel_shape=[3,3], {PADS}>(a); j = Concat<axis=1>(a, q); y = Conv(j, w48)",
+        3,
     ),
     "one channel": ("j = Concat<axis=1>(a, o); y = Conv(j, w25)", 3),
     "an output": ("y = Concat<axis=1>(b, a, p)", 3),
