@@ -18,6 +18,7 @@ from ansorlite.ir.expr import Load
 from ansorlite.ir.graph import Buffer, Cache, Call, Graph, Program
 from ansorlite.ir.index import Ix, bounds, highest, parenthesize
 from ansorlite.ir.node import Visit, rewriter
+from ansorlite.ir.recurrence import step_stages
 from ansorlite.ir.structure import contraction, outermost_reductions
 from ansorlite.ir.tensor import Tensor, compute, placeholder, topological
 from ansorlite.tasks import storage
@@ -32,6 +33,7 @@ from ansorlite.tasks.pieces import with_loaded_starts
 from ansorlite.tasks.powers import Powers
 from ansorlite.tasks.products import left_to_readers
 from ansorlite.tasks.prologues import optional_fusions, with_sure_fusions
+from ansorlite.tasks.recurrences import earlier_in, state_number, with_output_for_each_state
 from ansorlite.tasks.siblings import merge_siblings
 
 _UNREMARKABLE = {"Constant", "Identity", "Reshape", "Transpose", "Flatten", "Expand", "Cast"}
@@ -108,7 +110,9 @@ class _Extraction:
         self.outputs = set(graph.outputs.values()) - self.contents
         self.powers = powers = Powers(graph)
         self.shared = shared_concatenations(graph)
-        self._store(stored_stages(graph, powers, self.shared))
+        self.in_steps = step_stages(graph.tensors)
+        stored = stored_stages(graph, powers, self.shared)
+        self._store([root for root in stored if root.kept or root not in self.in_steps])
         needed = {*self.outputs, *self.shared, *(root for root in self.groups if root.kept)}
         if left := left_to_readers(self.groups, needed, self.pieces):
             self._store([root for root in self.groups if root not in left])
@@ -149,7 +153,9 @@ class _Extraction:
             if not any(root in each for each in (self.places, self.joined, self.pieces)):
                 families[self._activations(root)].append(root)
         for root in self.groups:
-            if root in self.places:
+            if root in self.in_steps:
+                self._call_recurrence(root)
+            elif root in self.places:
                 self._place(root)
             elif root in self.pieces:
                 holder = self.homes[self.pieces[root].contents[0]].buffer
@@ -219,6 +225,22 @@ class _Extraction:
             home.buffer,
             lambda at: home.locate([i + place.start * (d == place.dim) for d, i in enumerate(at)]),
         )
+
+    def _call_recurrence(self, root: Tensor) -> None:
+        """Its states get a buffer each, in which the stages that pick them out already lie."""
+        earlier, buffers = earlier_in(self.groups[root]), []
+        for x in earlier:
+            precision = None if x.number else self.precisions.storage_precision(root)
+            buffers.append(self._buffer("result", x.shape, storage.stored_type(x.dtype, precision)))
+            self.homes[x] = _Home(buffers[-1])
+        self.homes |= {x: _Home(buffers[state_number(x)]) for x in self.graph.readers[root]}
+        kernel = self._kernel(root)
+        slots = list(map(kernel.inputs.index, buffers))
+        definition = with_output_for_each_state(kernel.definition, kernel.order, slots)
+        read = tuple(x.name for x in kernel.inputs if x not in buffers)
+        names = self._label(root, definition), self._nodes([kernel])
+        written = tuple(y.name for y in buffers)
+        self.calls.append(Call(definition, read, written, *names, lookups=kernel.lookups))
 
     def _call_into(self, buffer: Tensor, kernel: _Kernel) -> None:
         inputs, names = (x.name for x in kernel.inputs), (kernel.label, self._nodes([kernel]))

@@ -97,7 +97,7 @@ def _fusions(
 def _fuse(producer: Definition, consumer: Definition, slot: int) -> Definition | None:
     if (
         producer.part is not None
-        or any(x.apart or x.scatters for x in (producer, consumer))
+        or any(x.apart or x.scatters or x.earlier for x in (producer, consumer))
         or len(producer.stages) + len(consumer.stages) > MAX_STAGES
         or (total := _product_of(consumer, slot)) is None
     ):

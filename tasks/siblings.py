@@ -37,7 +37,7 @@ def merge_siblings(calls: Sequence[Call]) -> list[Call]:
 
 def _family(call: Call, written_by: Mapping[str, int]) -> Hashable:
     definition = call.definition
-    if definition.part is not None:
+    if definition.part is not None or definition.earlier:
         return None
     if (slot := plain_operand(definition)) is not None:
         return definition.precision, call.inputs[slot]
