@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -16,6 +17,7 @@ from ansorlite.compiler.widening import widen_for_samples
 from ansorlite.errors import Error, expect
 from ansorlite.frontend.files import Source
 from ansorlite.frontend.functions import Operators
+from ansorlite.inspection.progress import Listener, telling_steps
 from ansorlite.model.model import Model
 from ansorlite.plan.log import PathLike
 from ansorlite.plan.target import DEFAULT_TARGET, named_target
@@ -74,6 +76,7 @@ def compile(
     log: PathLike | None = None,
     device: str | None = None,
     target: str | None = None,
+    progress: Listener | bool | None = None,
 ) -> Model:
     """Compile with the best schedules that the log knows, and predicted ones for the rest.
 
@@ -82,7 +85,9 @@ def compile(
     if vendor and log is None:
         raise Error("cuBLAS and cuDNN are used only where a log shows that they won; give the log")
     pipeline, others = pipeline_for(device, target, log, vendor), providers_for(fallback, providers)
-    with memory_for("compile the network"):
+    with memory_for("compile the network"), telling_steps(progress) as tell:
+        pipeline = replace(pipeline, tell=tell)
+        tell("reading the network", 0, 0)
         opened = open_network(
             network, inputs, shapes, precision, outputs, keep_fp32, operators, others, state
         )

@@ -32,8 +32,8 @@ from ansorlite.cli.arguments import (
     Vendor,
 )
 from ansorlite.errors import WrongAnswer
+from ansorlite.inspection.progress import live_progress
 from ansorlite.inspection.text import printable
-from ansorlite.search.progress import live_progress
 from ansorlite.search.signals import stoppable
 
 _PLAIN = {"add_completion": False, "pretty_exceptions_enable": False, "rich_markup_mode": None}
@@ -213,7 +213,7 @@ def compile_network(
     named = NamedNetwork(network)
     claims = outputs.Claims([*named.paths, log], inputs)
     destination = outputs.Destination(named, output, claims, tunes=False)
-    with display.results_only():
+    with live_progress() as shown, display.results_only():
         model = al.compile(
             named.source,
             inputs=named.read_inputs(inputs),
@@ -227,6 +227,7 @@ def compile_network(
             log=log,
             device=device,
             target=target,
+            progress=shown,
         )
         path = destination.save(model, from_log=log is not None)
     result = {

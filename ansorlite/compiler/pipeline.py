@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import warnings
+from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from functools import cache, partial
 
 import torch
 
-from ansorlite.compiler.assembly import build_package, plan_of
+from ansorlite.compiler.assembly import plan_of
 from ansorlite.compiler.comparison import Comparison, suits_interpreter
 from ansorlite.compiler.database import Choice, Database
 from ansorlite.compiler.importing import Fused, Segments, Unranged, import_network
 from ansorlite.compiler.network import Network
+from ansorlite.compiler.parallel import Ahead, Tell
 from ansorlite.compiler.sampling import NoSamples, other_branches, with_working_samples
 from ansorlite.compiler.specializing import Specializer
 from ansorlite.compiler.untuned import first_choice, unless_it_spills
@@ -25,13 +27,14 @@ from ansorlite.ir.graph import Program
 from ansorlite.ir.index import highest, product
 from ansorlite.measure.isolation import warm_up
 from ansorlite.plan.log import Log, PathLike
+from ansorlite.plan.plan import Plan
 from ansorlite.runtime.archive import Package
 from ansorlite.runtime.build import build_all
 from ansorlite.runtime.executables import Executable, Planned, Segmented, Shapes, Specializing
 from ansorlite.runtime.machine import Machine, machine_for
 from ansorlite.runtime.tensors import Array
 from ansorlite.runtime.weights import WeightPool
-from ansorlite.sketches.space import Space
+from ansorlite.sketches.space import Candidate, Space
 
 _SEGMENTS_KEPT = MOST_QUESTIONS + 28
 #: Elements of one tensor. With a larger one, the reference would not fit in most hosts' memory.
@@ -44,6 +47,7 @@ class Pipeline:
     database: Database
     #: False leaves the comparison with the reference to the caller.
     compares: bool = True
+    tell: Tell = lambda *_: None
     _weights: WeightPool = field(default_factory=WeightPool)
 
     def compile(self, network: Network, *, is_one_of_many: bool = False) -> Executable:
@@ -51,6 +55,7 @@ class Pipeline:
         if network.is_open:
             return self.specializing(network)
         warm_up(self.machine.device)
+        self.tell("importing", 0, 0)
         try:
             imported = import_network(network)
         except Unranged as cause:
@@ -60,15 +65,15 @@ class Pipeline:
             return self.specializing(network)
         if isinstance(imported, Segments):
             return self._build_segments(imported)
-        with_samples = self._with_samples(imported)
-        if with_samples and self.compares:
-            fused, comparisons = self.with_comparisons(with_samples)
-        else:
-            fused = self.with_precision(with_samples or imported, on_samples=bool(with_samples))
-            comparisons = []
-        choice = self.choose(fused.program)
-        planned = self.build(fused.program, choice, shares_weights=is_one_of_many)
-        for comparison in comparisons:
+        with self._ahead() as ahead:
+            self.database.log.read(imported.program.task_keys)
+            ahead.start_guessing(imported.program.weights)
+            ahead.start_checkers(len(imported.program.weights))
+            fused, comparisons = self._prepare(imported)
+            choice = self.choose(fused.program, ahead)
+            planned = self.build(fused.program, choice, ahead, shares_weights=is_one_of_many)
+        for done, comparison in enumerate(comparisons):
+            self.tell("checking the network", done, len(comparisons))
             if self.machine.has_gpu or suits_interpreter(
                 fused.program, choice.candidates, comparison.samples
             ):
@@ -81,13 +86,25 @@ class Pipeline:
     def _where(self) -> torch.device:
         return self.machine.device.where
 
+    def _ahead(self) -> Ahead:
+        return Ahead(self.machine, self.database, self.tell)
+
+    def _prepare(self, imported: Fused) -> tuple[Fused, list[Comparison]]:
+        """The network in its final precision, and the comparisons that it must pass."""
+        if (sampled := self._with_samples(imported)) is None:
+            return self.with_precision(imported), []
+        self.tell("simulating", 0, 0)
+        if self.compares:
+            return self.with_comparisons(sampled)
+        return self.with_precision(sampled, on_samples=True), []
+
     def _with_samples(self, fused: Fused) -> Fused | None:
         """The network with samples to check on, if any. A CPU is slow, so takes only the user's."""
         if fused.network.has_own_samples or (self.machine.has_gpu and _is_modest(fused.program)):
             try:
                 return with_working_samples(fused, self._where)
             except NoSamples as cause:
-                warnings.warn(f"only its kernels are checked, since {cause}", stacklevel=5)
+                warnings.warn(f"only its kernels are checked, since {cause}", stacklevel=6)
         return None
 
     def with_comparisons(self, fused: Fused) -> tuple[Fused, list[Comparison]]:
@@ -120,7 +137,7 @@ class Pipeline:
         self.database.log.read(fused.program.task_keys)
         return fused
 
-    def choose(self, program: Program) -> Choice:
+    def choose(self, program: Program, ahead: Ahead | None = None) -> Choice:
         """The log's best for each call, or else the cost model's first choice."""
         database, target = self.database, self.machine.target
         if database.log.path and not any(map(database.trials, program.weights)):
@@ -130,22 +147,43 @@ class Pipeline:
                 stacklevel=5,
             )
         spaces = {d: Space(d, target, chained=True) for d in program.weights}
-        guess = cache(partial(first_choice, CostModel.on(target), database))
-        choice = database.choose(program, spaces, guess)
-        if not self.machine.has_gpu:
-            return choice
-        build_all((candidate.spec for candidate in choice.candidates), target.arch)
+        model = CostModel.on(target)
+        with nullcontext(ahead) if ahead else self._ahead() as ahead:
+            ahead.start_guessing(program.weights)
+            guessed = ahead.guesses()
+
+            @cache
+            def guess(space: Space) -> Candidate:
+                if schedule := guessed.get(space.definition):
+                    return space.candidate(schedule)
+                return first_choice(model, space, database.transfers(space))
+
+            choice = database.choose(program, spaces, guess)
+            if not self.machine.has_gpu:
+                return choice
+            ahead.compile(specs := [candidate.spec for candidate in choice.candidates])
+        build_all(specs, target.arch)
         return database.choose(program, spaces, lambda s: unless_it_spills(guess(s), s))
 
-    def build(self, program: Program, choice: Choice, *, shares_weights: bool = False) -> Planned:
+    def build(
+        self,
+        program: Program,
+        choice: Choice,
+        ahead: Ahead | None = None,
+        *,
+        shares_weights: bool = False,
+    ) -> Planned:
         """The interpreter runs source, so without a GPU machine code is made only on demand."""
         if shares_weights:
             program = replace(program, constants=self._weights.intern(program.constants))
         plan = plan_of(program, self.machine.target, choice)
-        package = partial(build_package, plan, self.machine, self.database)
-        if self.machine.has_gpu:
-            return Planned(package(), self.machine)
-        return Planned(Package(plan, {}), self.machine, package)
+        if not self.machine.has_gpu:
+            return Planned(Package(plan, {}), self.machine, partial(self._package, plan))
+        return Planned(ahead.package(plan) if ahead else self._package(plan), self.machine)
+
+    def _package(self, plan: Plan) -> Package:
+        with self._ahead() as ahead:
+            return ahead.package(plan)
 
     def specializing(
         self, network: Network, first: tuple[Shapes, Executable] | None = None

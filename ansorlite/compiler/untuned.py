@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from random import Random
 
-from ansorlite.compiler.database import Database
 from ansorlite.cost_model.climbing import hill_climb
 from ansorlite.cost_model.model import CostModel
+from ansorlite.cost_model.trained import shipped_model
+from ansorlite.ir.definition import Definition
 from ansorlite.plan.kernel import Binary, KernelSpec
-from ansorlite.plan.schedule import Answer
+from ansorlite.plan.schedule import Answer, Schedule
+from ansorlite.plan.target import Target
 from ansorlite.runtime.build import build_all
 from ansorlite.sketches.space import Candidate, Space
 
@@ -25,14 +27,31 @@ _RULES_KNOW_BEST = {
 }
 
 
-def first_choice(model: CostModel, database: Database, space: Space) -> Candidate:
-    """The analytical estimate alone is too rough to overrule the rules' defaults."""
-    if not model.is_trained:
+def first_choice(model: CostModel, space: Space, near: Iterable[Schedule] = ()) -> Candidate:
+    """The analytical estimate alone is too rough to overrule the rules' defaults.
+
+    `near` are the best schedules of similar tasks.
+    """
+    if not model.is_trained or space.definition.earlier:  # It has seen no step wait for another.
         return space.candidate()
-    starts = map(space.candidate, database.transfers(space))
-    return hill_climb(space, model, Random(space.definition.key), starts, _fixed_knobs(space))[
-        0
-    ].candidate
+    random, starts = Random(space.definition.key), map(space.candidate, near)
+    return hill_climb(space, model, random, starts, _fixed_knobs(space))[0].candidate
+
+
+def untuned_schedule(
+    definition: Definition, target: Target, near: Iterable[Schedule], builds: bool
+) -> Schedule:
+    """A kernel's first choice inside a network. If it `builds`, the kernel cache gets that."""
+    space = Space(definition, target, chained=True)
+    guess = first_choice(CostModel.on(target), space, near)
+    return (unless_it_spills(guess, space) if builds else guess).schedule
+
+
+def load_compiler() -> None:
+    """What a new process needs before its first `untuned_schedule`, and takes a second to load."""
+    import triton  # noqa: F401
+
+    shipped_model()
 
 
 def _fixed_knobs(space: Space) -> dict[str, Answer]:

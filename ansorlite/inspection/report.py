@@ -31,6 +31,9 @@ class Status:
     #: The sum of the tasks' best times by weight, once every task has one.
     latency_us: float | None
     measured: bool
+    #: Of a stage that has a known number of steps.
+    done: int = 0
+    total: int = 0
 
 
 @dataclass(frozen=True)

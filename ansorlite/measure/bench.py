@@ -14,6 +14,7 @@ from ansorlite.errors import WrongAnswer
 from ansorlite.ir import dtypes
 from ansorlite.ir.definition import Definition
 from ansorlite.ir.extents import Sizes, sizes_to_check
+from ansorlite.ir.index import evaluate
 from ansorlite.measure.guard_bands import GuardBands, guarded_memory, same_bytes
 from ansorlite.measure.oracle import Oracle
 from ansorlite.measure.timing import time_us
@@ -77,7 +78,10 @@ class Bench:
 
         oracle, count = self._oracle, grid_of(spec, self._oracle.sizes)[0]
         chosen: Sequence[int] = range(count)
-        if count > tiles:
+        if self._definition.earlier and count > tiles:  # A step waits for all of the one before.
+            steps = evaluate(self._definition.outputs[0].shape[0], oracle.sizes)
+            chosen = range(min(count // steps * 2 + tiles, count))
+        elif count > tiles:
             chosen = [0, *Random(0).sample(chosen[1:-1], tiles - 2), count - 1]
         outputs = oracle.poisoned_outputs()
         written = [torch.full_like(output, count <= tiles, dtype=torch.bool) for output in outputs]

@@ -7,17 +7,18 @@ import torch
 from ansorlite.errors import Error
 from ansorlite.ir.definition import Definition
 from ansorlite.measure.bench import Bench
-from ansorlite.measure.isolation import KernelFault, call_isolated
+from ansorlite.measure.isolation import call_isolated
 from ansorlite.measure.repeats import MOST_SECONDS, find_race
 from ansorlite.plan.kernel import Binary, KernelSpec
 from ansorlite.runtime.device import Device
+from ansorlite.runtime.processes import Process, ProcessFault
 from ansorlite.runtime.shortage import OutOfMemory, memory_for
 
 #: A kernel that has not passed its check by then is taken to hang.
 HANG_SECONDS = 60.0
 
 #: In the checking process: the right answers for the next check.
-_prepared: list[Bench | None] = [None]
+_prepared: dict[Definition, Bench] = {}
 
 
 class NoRoomToCheck(Error):
@@ -32,6 +33,7 @@ def check_kernel(
     *,
     is_right: bool = False,
     seconds: float = MOST_SECONDS,
+    process: Process | None = None,
 ) -> str | None:
     """What is wrong with the kernel, if anything: its answers, a fault, or bits that vary.
 
@@ -40,12 +42,12 @@ def check_kernel(
     try:
         with memory_for("check a kernel"):
             try:
-                call_isolated(device, _prepare, None if is_right else definition)
-            except KernelFault as fault:  # No kernel has run yet.
+                call_isolated(device, _prepare, None if is_right else definition, process=process)
+            except ProcessFault as fault:  # No kernel has run yet.
                 raise Error(f"kernels cannot be checked on {device.where}: {fault}") from fault
-            arguments = definition, spec, binary, seconds
-            return call_isolated(device, _check, *arguments, seconds=HANG_SECONDS)
-    except KernelFault as fault:
+            arguments = definition, spec, binary, is_right, seconds
+            return call_isolated(device, _check, *arguments, seconds=HANG_SECONDS, process=process)
+    except ProcessFault as fault:
         return f"it faulted: {fault}"
     except OutOfMemory as error:
         shapes = ", ".join(str(list(y.shape)) for y in definition.outputs)
@@ -57,17 +59,26 @@ def check_kernel(
 
 def _prepare(device: Device, definition: Definition | None) -> None:
     """Apart from the check, since it may take any time and is never the kernel's fault."""
-    _prepared[0] = Bench(definition, device) if definition else None
+    _prepared.clear()
+    if definition is not None:
+        _prepared[definition] = Bench(definition, device)
 
 
 def _check(
-    device: Device, definition: Definition, spec: KernelSpec, binary: Binary, seconds: float
+    device: Device,
+    definition: Definition,
+    spec: KernelSpec,
+    binary: Binary,
+    is_right: bool,
+    seconds: float,
 ) -> str | None:
     try:
-        complaint = _prepared[0] and _prepared[0].check(spec, binary)
-        _prepared[0] = None
-        return complaint or find_race(definition, spec, binary, device, seconds)
+        if not is_right:
+            if definition not in _prepared:  # Another thread's check has come between.
+                _prepare(device, definition)
+            if complaint := _prepared.pop(definition).check(spec, binary):
+                return complaint
+        return find_race(definition, spec, binary, device, seconds)
     finally:
-        _prepared[0] = None
         if device.where.type == "cuda" and torch.cuda.memory_reserved() > 1 << 30:
             torch.cuda.empty_cache()  # The caller is about to need it.

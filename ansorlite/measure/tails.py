@@ -39,7 +39,7 @@ def make_tails_count(
     for total in sorted(totals, key=lambda total: _OPS.index(total.op)):
         length = math.prod(evaluate(axis.extent, sizes) for axis in total.axes)
         loads = [x for x in _own_loads(total.body) if not x.free.isdisjoint(total.axes)]
-        for load in loads if length > _LONG else ():
+        for load in loads if length > _LONG and not definition.earlier else ():
             slot = definition.inputs.index(load.tensor)
             values, spread = samples[slot].view(-1), spreads[slot]
             if load.tensor in done or (has_masks and not values.is_floating_point()):

@@ -10,6 +10,7 @@ from ansorlite.cost_model.model import OwnModel
 from ansorlite.errors import Interrupted, expect
 from ansorlite.frontend.files import Source
 from ansorlite.frontend.functions import Operators
+from ansorlite.inspection.progress import Listener
 from ansorlite.inspection.report import Trial
 from ansorlite.measure.limits import Limits
 from ansorlite.model.kernel import Kernel
@@ -18,7 +19,6 @@ from ansorlite.plan.log import PathLike
 from ansorlite.runtime.foreign import providers_for
 from ansorlite.search.custom_policy import PolicyMaker
 from ansorlite.search.driver import Outcome, Subject, subject_of, tune
-from ansorlite.search.progress import Listener
 from ansorlite.search.settings import ROUND, Settings
 from ansorlite.sketches.space import OwnRule
 from ansorlite.tasks.task import Task

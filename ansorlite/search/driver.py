@@ -18,6 +18,7 @@ from ansorlite.compiler.partitioning import Parts, partition_network
 from ansorlite.compiler.pipeline import Pipeline
 from ansorlite.compiler.sampling import with_working_samples
 from ansorlite.errors import Interrupted
+from ansorlite.inspection.progress import listening
 from ansorlite.inspection.report import Report, join_reports
 from ansorlite.measure.isolation import warm_up
 from ansorlite.measure.repeats import MOST_SECONDS
@@ -32,7 +33,6 @@ from ansorlite.search import signals
 from ansorlite.search.environment import environment_for
 from ansorlite.search.head_start import head_start
 from ansorlite.search.jobs import NetworkJob, TaskJob
-from ansorlite.search.progress import listening
 from ansorlite.search.run import Run
 from ansorlite.search.runner import Runner
 from ansorlite.search.settings import Settings

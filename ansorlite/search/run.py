@@ -8,13 +8,13 @@ from collections.abc import Callable, Mapping
 from ansorlite.compiler.database import Database
 from ansorlite.cost_model.model import Adapted, CostModel
 from ansorlite.cost_model.trained import Trained
+from ansorlite.inspection.progress import Listener
 from ansorlite.inspection.report import Status, Trial
 from ansorlite.ir.definition import Definition
 from ansorlite.plan.kernel import Binary
 from ansorlite.search import signals
 from ansorlite.search.custom_policy import CustomSearch
 from ansorlite.search.evolution import Evolution
-from ansorlite.search.progress import Listener
 from ansorlite.search.settings import Settings
 from ansorlite.sketches.space import Candidate, Space
 

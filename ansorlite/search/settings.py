@@ -13,11 +13,11 @@ from typing import Any
 from ansorlite.cost_model.model import OwnModel
 from ansorlite.cost_model.trained import Trained
 from ansorlite.errors import Error, expect
+from ansorlite.inspection.progress import Listener
 from ansorlite.inspection.report import Trial
 from ansorlite.measure.limits import Limits
 from ansorlite.plan.log import PathLike
 from ansorlite.search.custom_policy import PolicyMaker
-from ansorlite.search.progress import Listener
 from ansorlite.sketches.space import OwnRule, by_sketch
 from ansorlite.tasks.scheduler import check_strategy
 

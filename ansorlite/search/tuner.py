@@ -258,7 +258,8 @@ class Tuner:
 
     def guess(self, space: Space) -> Candidate:
         build = partial(self.binaries_of, patience=_DEFAULT_PATIENCE)
-        return unless_it_spills(first_choice(self.model, self.database, space), space, build)
+        guess = first_choice(self.model, space, self.database.transfers(space))
+        return unless_it_spills(guess, space, build)
 
     def finalists(self, task: Task, count: int) -> list[Candidate]:
         """The fastest generated kernels, and the libraries that work."""

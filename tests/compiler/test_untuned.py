@@ -29,8 +29,8 @@ def test_the_first_choice_is_predicted_to_beat_a_thousand_draws_or_nearly():
     model, random = CostModel.on(H100), Random(1)
     for task in al.tasks.matmul(640, 1280, 320), al.tasks.softmax(999, 640):
         space = Space(task.definition, H100)
-        chosen = first_choice(model, Database(space.target), space)
-        assert chosen.schedule == first_choice(model, Database(space.target), space).schedule
+        chosen = first_choice(model, space)
+        assert chosen.schedule == first_choice(model, space).schedule
         others = [chosen, space.candidate(), *(space.sample(random) for _ in range(1000))]
         own, default, *drawn = model.costs([describe(other.nest) for other in others])
         assert own <= min(default, 1.03 * np.min(drawn))
@@ -43,7 +43,7 @@ def test_compile_takes_it_where_the_model_was_trained_and_else_the_default():
     for name, is_default in ("h100", False), ("a100", True):
         space = Space(task.definition, TARGETS[name], chained=True)
         model = al.compile(file, precision="fp16", device="cpu", target=name)
-        choice = first_choice(CostModel.on(TARGETS[name]), Database(space.target), space)
+        choice = first_choice(CostModel.on(TARGETS[name]), space)
         assert model.sources == [choice.spec.source]
         assert (choice.schedule == space.candidate().schedule) == is_default
         assert relative_error(model.run(x)["y"], by_onnxruntime(file, x)["y"]) < 2e-3
@@ -70,9 +70,7 @@ def test_a_guess_for_wide_operands_neither_transposes_its_weights_nor_spills(pre
     text = [f"{y}0 = Conv<pads=[1,1,1,1]>({x}, w, b)\n{y} = Relu({y}0)" for x, y in layers]
     file = model_of("\n".join(text), x, weights=w)
     for task in al.extract_tasks(file, precision=precision):
-        guess = first_choice(
-            CostModel.on(H100), Database(H100), Space(task.definition, H100, chained=True)
-        )
+        guess = first_choice(CostModel.on(H100), Space(task.definition, H100, chained=True))
         # Hopper's tensor cores read tf32 only along k, and plain threads read along the columns.
         assert guess.schedule.knobs.get("weights_along_k") is not (precision == "fp32")
         assert build(guess.spec, 90).spilled_bytes <= 64
@@ -111,7 +109,7 @@ def test_a_search_tries_the_nearest_tasks_best_right_after_the_default(ray, monk
 def test_a_run_has_its_workers_judge_the_guess_for_a_task_without_trials(monkeypatch, fate):
     task, real = al.tasks.softmax(9999, 200), stand_ins.PretendBuilder.build
     space = Space(task.definition, H100)
-    guess = first_choice(CostModel.on(H100), Database(space.target), space)
+    guess = first_choice(CostModel.on(H100), space)
     assert guess.schedule != space.candidate().schedule
 
     def built(self, spec, *rest):

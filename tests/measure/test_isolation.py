@@ -2,6 +2,7 @@
 
 import os
 from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
@@ -9,28 +10,29 @@ import torch
 import ansorlite as al
 from ansorlite.compiler.assembly import build_package
 from ansorlite.ir.graph import Program
-from ansorlite.measure import isolation
-from ansorlite.measure.isolation import KernelFault
+from ansorlite.measure.isolation import call_isolated
 from ansorlite.runtime import archive
 from ansorlite.runtime.archive import Package
 from ansorlite.runtime.build import build_all
 from ansorlite.runtime.machine import machine_for
+from ansorlite.runtime.processes import Process, ProcessFault
 from ansorlite.sketches.space import Space
 from support import isolated
 from support.building import model_from, plan_of
 
 
 def test_a_process_serves_many_calls_and_is_replaced_after_a_fault():
-    process = isolation._Process("cpu")
-    first = process.call(isolated.process_id, (), None)
+    process = Process(os.getpid)
+    call = partial(call_isolated, machine_for("cpu", None).device, process=process)
+    first = call(isolated.process_id)
     with pytest.raises(al.Error, match="refused"):
-        process.call(isolated.refuse, (), None)
-    assert process.call(isolated.process_id, (), None) == first != os.getpid()
-    with pytest.raises(KernelFault, match="died"):
-        process.call(isolated.abort, (), None)
-    assert process.call(isolated.process_id, (), None) != first
-    with pytest.raises(KernelFault, match=r"not ended after 0\.1 s"):
-        process.call(isolated.sleep, (20,), 0.1)
+        call(isolated.refuse)
+    assert call(isolated.process_id) == first != os.getpid()
+    with pytest.raises(ProcessFault, match="died"):
+        call(isolated.abort)
+    assert call(isolated.process_id) != first
+    with pytest.raises(ProcessFault, match=r"not ended after 0\.1 s"):
+        call(isolated.sleep, 20, seconds=0.1)
     assert process._running is None
 
 

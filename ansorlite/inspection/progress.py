@@ -3,19 +3,17 @@
 from __future__ import annotations
 
 import sys
+import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from typing import TYPE_CHECKING
 
 from rich.console import Console
 from rich.text import Text
 
-from ansorlite.errors import quantity
+from ansorlite.errors import Error, quantity
+from ansorlite.inspection.report import Status
 
-if TYPE_CHECKING:
-    from ansorlite.inspection.report import Status
-
-Listener = Callable[["Status"], None]
+Listener = Callable[[Status], None]
 
 _SECONDS_BETWEEN_LINES, _SECONDS_BETWEEN_UPDATES = 10, 0.5
 
@@ -23,7 +21,25 @@ _SECONDS_BETWEEN_LINES, _SECONDS_BETWEEN_UPDATES = 10, 0.5
 def listening(progress: Listener | bool | None) -> AbstractContextManager[Listener | None]:
     if isinstance(progress, bool):
         return live_progress() if progress else nullcontext()
+    if not (progress is None or callable(progress)):
+        raise Error(f"progress must be True, False or a function, not {progress!r}")
     return nullcontext(progress)
+
+
+@contextmanager
+def telling_steps(progress: Listener | bool | None) -> Iterator[Callable[[str, int, int], None]]:
+    """For work without trials. What a model compiles later, as it meets new sizes, is not told."""
+    began = time.monotonic()
+
+    def tell(stage: str, done: int, total: int) -> None:
+        if listener is not None:
+            listener(Status(stage, 0, time.monotonic() - began, None, False, done, total))
+
+    with listening(progress) as listener:
+        try:
+            yield tell
+        finally:
+            listener = None
 
 
 @contextmanager
@@ -55,6 +71,8 @@ def _sparing(write: Callable[[str], object], seconds: float) -> Listener:
 
 def _line(status: Status) -> str:
     line = f"{status.seconds:4.0f} s  {status.stage}"
+    if status.total > 1:
+        line += f", {status.done} of {status.total}"
     if status.trials:
         line += f", {quantity(status.trials, 'trial')}"
     if status.latency_us is not None:
