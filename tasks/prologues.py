@@ -60,8 +60,13 @@ def with_sure_fusions(calls: Sequence[Call], ends: Collection[str]) -> list[Call
 
 
 def optional_fusions(calls: Sequence[Call], ends: Collection[str]) -> dict[int, Fusion]:
-    """The prologue fusions on offer to tuning, by the number of the product's call."""
-    return {number: fusion for number, (fusion, _) in _fusions(calls, ends)}
+    """The prologue fusions on offer to tuning, by the number of the product's call.
+
+    Tuning may take any of them together, so no call is part of two.
+    """
+    offers = {number: fusion for number, (fusion, _) in _fusions(calls, ends)}
+    producers = {fusion.producer for fusion in offers.values()}
+    return {number: fusion for number, fusion in offers.items() if number not in producers}
 
 
 def _fusions(

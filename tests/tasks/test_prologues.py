@@ -61,6 +61,15 @@ def test_few_rows_and_wide_types_keep_two_launches(rows, precision):
     assert len(program_of(file, precision=precision).calls) == 2
 
 
+def test_no_call_is_part_of_two_offers():
+    weights = {"up": normal(144, 288), "down": normal(288, 144)}
+    body = "s = Softmax(x); " + MLP.replace("(x, up)", "(s, up)")
+    program = program_of(
+        model_of(body, {"x": normal(8192, 144)}, weights=weights), precision="fp16"
+    )
+    assert {number: x.producer for number, x in program.fusions.items()} == {2: 1}
+
+
 def test_a_hidden_layer_that_overflows_is_still_widened(device):
     layers = {"up": LAYERS["up"] * 100, "down": LAYERS["down"] / 100}
     file, inputs = model_of(MLP, ROWS, weights=layers), {"x": ROWS["x"] * 1000}
