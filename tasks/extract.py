@@ -25,7 +25,7 @@ from ansorlite.tasks import storage
 from ansorlite.tasks.buckets import buckets_of
 from ansorlite.tasks.caches import Held, hold_in_place
 from ansorlite.tasks.fusion import stored_stages
-from ansorlite.tasks.joining import joins, shared_concatenations
+from ansorlite.tasks.joining import computed_pieces, joins, shared_concatenations
 from ansorlite.tasks.layout import dimension_order
 from ansorlite.tasks.magnitudes import cast_weight
 from ansorlite.tasks.norms import fold_norms
@@ -113,6 +113,8 @@ class _Extraction:
         self.in_steps = step_stages(graph.tensors)
         stored = stored_stages(graph, powers, self.shared)
         self._store([root for root in stored if root.kept or root not in self.in_steps])
+        if pieces := computed_pieces(self.groups, graph) - self.contents:
+            self._store([x for x in graph.tensors if x in self.groups or x in pieces])
         needed = {*self.outputs, *self.shared, *(root for root in self.groups if root.kept)}
         if left := left_to_readers(self.groups, needed, self.pieces):
             self._store([root for root in self.groups if root not in left])

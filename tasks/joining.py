@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -82,6 +83,23 @@ def shared_concatenations(graph: Graph) -> set[Tensor]:
         elif all(x.body is not None and x not in outputs and x not in places for x in starts):
             places |= {piece: Place(stage, dim, start) for piece, start in starts.items()}
     return shared
+
+
+def computed_pieces(groups: Mapping[Tensor, Sequence[Tensor]], graph: Graph) -> set[Tensor]:
+    """Each piece that a concatenation's kernel computes, where it only copies all the others.
+
+    If that piece is stored too, its kernel takes the concatenation's place, and nothing is copied.
+    """
+    outputs = set(graph.outputs.values())
+    found = {x: own[1] for x in groups if x.body is not None and (own := _pieces(x, x.body))}
+    uses = Counter(piece for pieces in found.values() for piece in pieces)
+    chosen = set()
+    for root, pieces in found.items():
+        fused = [piece for piece in pieces if piece not in groups]
+        is_free = all(x.body is not None and x not in outputs and uses[x] == 1 for x in pieces)
+        if is_free and root not in outputs and len(fused) == 1:
+            chosen |= {piece for piece in fused if graph.readers[piece] == [root]}
+    return chosen
 
 
 def _pieces(stage: Tensor, formula: Expr) -> tuple[int, dict[Tensor, int]] | None:

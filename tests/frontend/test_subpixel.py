@@ -59,6 +59,22 @@ def test_a_range_of_sizes(device):
         assert relative_error(model(inputs["x"]), by_onnxruntime(file, inputs)["y"]) < 3e-3
 
 
+@pytest.mark.parametrize("order", ["u, k", "k, u"])
+@pytest.mark.parametrize(("size", "launches"), [(1, 3), (3, 4)])
+def test_an_upsampled_piece_of_a_concatenation_is_never_stored(order, size, launches):
+    inputs = {"x": normal(2, 5, 8, 6)}
+    weights = {"s": np.array([1, 1, 2, 2], np.float32), "b": normal(4)}
+    weights |= {"v": normal(7, 5, 1, 1), "t": normal(6, 7, 2, 2), "w": normal(4, 13, size, size)}
+    body = (
+        f"k = Conv(x, v); c = Conv<strides=[2,2]>(k, t); {UP}(c, , s); j = Concat<axis=1>({order});"
+        'd = Conv<auto_pad="SAME_UPPER">(j, w, b); y = Relu(d)'
+    )
+    agrees(body, inputs, weights=weights)
+    program = program_of(model_of(body, inputs, weights=weights))
+    assert len(program.calls) == launches
+    assert not any("Concat" in call.label for call in program.calls)
+
+
 def test_weights_whose_sums_overflow_are_not_merged():
     inputs = {"x": normal(1, 5, 4, 3, dtype=np.float16)}
     weights = {"s": np.array([1, 1, 2, 2], np.float32), "w": np.full((2, 5, 3, 3), 4e4, "float16")}

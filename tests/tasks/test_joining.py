@@ -129,6 +129,14 @@ def test_branches_side_by_side_give_the_same_bits_after_saving(device, tmp_path)
         assert torch.equal(captured, expected[1])
 
 
+def test_a_piece_that_is_computed_on_the_way_leaves_the_others_uncopied(device):
+    program, expected = program_and_answer(
+        PIECES + "t = Tanh(x); j = Concat<axis=1>(a, b, t); y = Conv(j, w)"
+    )
+    assert [call.definition.part is not None for call in program.calls] == [True] * 3 + [False]
+    assert relative_error(model_with(program, device)(IMAGE["x"]), expected) < 3e-3
+
+
 @pytest.mark.parametrize("name", FUSIONS)
 def test_a_product_can_take_over_the_kernel_that_feeds_it(name, device):
     program, expected = program_and_answer(FUSIONS[name])

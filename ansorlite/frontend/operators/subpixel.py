@@ -14,7 +14,7 @@ import numpy as np
 from ansorlite.frontend.folding import Array
 from ansorlite.frontend.operators.shapes import at_or
 from ansorlite.ir import dtypes
-from ansorlite.ir.expr import Expr
+from ansorlite.ir.expr import Apply, Expr, NotNegative
 from ansorlite.ir.index import Axis, Div, Ix, highest, lone_atom
 from ansorlite.ir.node import substitute, walk
 from ansorlite.ir.tensor import Tensor, compute, constant, sum_over
@@ -57,6 +57,29 @@ def _repeats(x: Tensor, dim: int) -> int:
                 if phase not in body.free:
                     return count
     return 1
+
+
+def upsampled_and_rest(x: Tensor, w: Tensor) -> list[tuple[Tensor, Tensor]] | None:
+    """If `x` joins an upsampled image to other channels: those two pieces, with their weights.
+
+    A sum of two convolutions then needs no enlarged copy of that image.
+    """
+    match x.body:
+        case Apply("where", (NotNegative(last), _, _)) if w.value is not None and not x.kept:
+            end, channels = last + x.indices[1] + 1, x.shape[1]
+            if isinstance(end, int) and isinstance(channels, int) and 0 < end < channels:
+                cuts = [(0, end), (end, channels)]
+                for own in cuts, cuts[::-1]:
+                    first, second = (_channels(x, *cut) for cut in own)
+                    if first.is_view and any(_repeats(first, d) > 1 for d in range(2, x.rank)):
+                        a, b = (constant(w.value[:, start:stop].copy()) for start, stop in own)
+                        return [(first, a), (second, b)]
+    return None
+
+
+def _channels(x: Tensor, start: int, stop: int) -> Tensor:
+    shape = x.shape[0], stop - start, *x.shape[2:]
+    return compute(shape, lambda n, c, *i: x.at([n, start + c, *i]))
 
 
 def subpixel_conv(

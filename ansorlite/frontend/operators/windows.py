@@ -10,7 +10,7 @@ from ansorlite.errors import Error, Unsupported
 from ansorlite.frontend.demands import demand_at_most, demand_equal, demand_shape
 from ansorlite.frontend.folding import extents, integers
 from ansorlite.frontend.operators.shapes import at_or, reshaped, shape_from
-from ansorlite.frontend.operators.subpixel import subpixel_conv
+from ansorlite.frontend.operators.subpixel import subpixel_conv, upsampled_and_rest
 from ansorlite.frontend.registry import lowers
 from ansorlite.frontend.sizes import is_equal, is_less, larger, simplest
 from ansorlite.ir import scalars
@@ -121,6 +121,12 @@ def conv(
         demand_shape(kernel, kernel_shape)
     window = slides(x, kernel, strides, dilations, pads, auto_pad)
     if group == 1 and all(slide.stride == slide.dilation == 1 for slide in window):
+        if halves := upsampled_and_rest(x, w):
+            upsampled, rest = halves
+            same: dict[str, Any] = {"auto_pad": auto_pad, "pads": pads}
+            # Fusion stores the first term, if it cannot take both.
+            result: Tensor = conv(*rest, **same) + conv(*upsampled, bias, **same)
+            return result
         ends = [slide.before for slide in window], [slide.positions for slide in window]
         if (by_phases := subpixel_conv(x, w, bias, *ends)) is not None:
             return by_phases
