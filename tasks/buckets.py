@@ -49,7 +49,12 @@ def buckets_of(definition: Definition, rows: range = ALL_ROWS) -> list[tuple[Def
     """
     general, values, is_in_rows = _general_form(definition)
     whole = tuple(values)
-    if is_in_rows:  # The other symbols say where results go, and change no amount of work.
+    if general.earlier:  # The number of steps changes nothing in a step.
+        steps = symbols_in(general.outputs[0].shape[0])
+        boxes = _refine(
+            general, [whole], 4, tuple(x for x in whole if x not in steps), _batch_spread
+        )
+    elif is_in_rows:  # The other symbols say where results go, and change no amount of work.
         each = _rows_for_each(general, whole[0])
         is_heavy = any(x.constant and highest(x.size) >= _HEAVY for x in general.inputs)
         skinny = _SKINNY if is_heavy and product_rows(general) is not None else ()
@@ -144,6 +149,13 @@ def _spread(definition: Definition, box: Box) -> float:
     return max(ratio(definition.inputs + definition.stages), ratio(definition.outputs))
 
 
+def _batch_spread(definition: Definition, box: Box) -> float:
+    """How much the rows of a recurrence's step vary, where that calls for other tiles."""
+    rows = product(definition.outputs[0].shape[-2:-1])
+    least, most = (evaluate(rows, {x.name: x.bounds[end] for x in box}) for end in (0, 1))
+    return most / max(least, 1) / 4
+
+
 def _step_spread(definition: Definition, box: Box) -> float:
     """How much the work of attention varies, when it only reads its keys and values."""
 
@@ -159,6 +171,8 @@ def _cut(definition: Definition, box: Box, names: frozenset[str]) -> list[Box]:
     """Halve the range that matters most at a power of two, which is what most callers ask for."""
     tensors = definition.inputs + definition.stages
     free = [symbol for symbol in box if symbol.name in names]
+    if not free:
+        return []
     symbol = max(free, key=lambda symbol: _largest(tensors, box, [symbol]))
     _, low, high = symbol.fields
     if high <= _SPREAD * max(low - 1, 0.5) or low == high:
@@ -208,7 +222,7 @@ def _in_rows(definition: Definition) -> tuple[Definition, dict[Symbol, Ix]] | No
     dims = {x: [d for d, n in enumerate(x.shape) if not isinstance(n, int)] for x in tensors}
     first = definition.outputs[0]
     extents = [first.shape[d] for d in dims[first]]
-    if not extents or definition.part is not None:
+    if not extents or definition.part is not None or definition.earlier:
         return None
     count = product(extents)
     rows = Symbol("rows", *bounds(count))

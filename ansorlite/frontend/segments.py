@@ -13,6 +13,7 @@ from ansorlite.errors import Unsupported
 from ansorlite.frontend.folding import Array, is_known
 from ansorlite.ir.definition import redirect_loads
 from ansorlite.ir.graph import Graph
+from ansorlite.ir.recurrence import step_stages
 from ansorlite.ir.tensor import Tensor, placeholder, topological
 
 #: The output that the next segment depends on. A segment without it gives the file's outputs.
@@ -73,7 +74,8 @@ class Segmenter:
             live, stop=lambda t: t in self._handed or (t in cone and not t.is_view)
         )
         stages = (t for t in reached if t in cone and t.body is not None and not t.is_view)
-        fresh = (t for t in stages if t not in self._handed and not is_known(t))
+        in_steps = step_stages(topological([question], stop=self._handed.__contains__))
+        fresh = (t for t in stages if not (t in self._handed or t in in_steps or is_known(t)))
         return sorted(fresh, key=lambda stage: stage.age)
 
     def cut(self, graph: Graph) -> Graph:

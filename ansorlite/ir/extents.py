@@ -104,7 +104,7 @@ def rebuild_definition(
                 return axes[node] if node in axes else Axis(name, visit(extent)).index
         return values.get(node)
 
-    for tensor in definition.inputs + definition.stages:
+    for tensor in definition.inputs + definition.earlier + definition.stages:
         shape = shapes[tensor] = tuple(map(rewriter(rule), tensor.shape))
         own = fresh_axes(join_run(tensor, shape, rows) if tensor in runs else shape)
         at = [axis.index for axis in own]

@@ -15,6 +15,10 @@ from ansorlite.sketches.printer.body import BodyPrinter
 from ansorlite.sketches.printer.parameters import Parameters
 from ansorlite.sketches.printer.scopes import Value
 
+#: Some ten seconds' worth. Only a faulty edit can use them up, and then must not hang the GPU.
+_MOST_POLLS = 1 << 24
+_TRAP = 'tl.inline_asm_elementwise("trap; mov.u32 $0, 0;", "=r", [], tl.int32, False, 1)'
+
 
 class RecurrenceParameters(Parameters):
     def size(self, symbol: Symbol) -> str:
@@ -46,11 +50,15 @@ class RecurrencePrinter(BodyPrinter):
                 self.value(read)
         step, programs = self._step
         before, count = self._counter(step - 1), self.index(programs).tight
+        polls = self.scopes.name("polls")
         self.scopes.lines.extend(
             [
                 f"if {self.index(step).text} > 0:",
+                f"    {polls} = 0",
                 f'    while tl.atomic_add({before}, 0, sem="acquire") < {count}:',
-                "        pass",
+                f"        {polls} += 1",
+                f"        if {polls} == {_MOST_POLLS}:  # The step before will never end.",
+                f"            {_TRAP}",
             ]
         )
         for read in reads:

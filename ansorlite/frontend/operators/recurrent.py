@@ -1,4 +1,7 @@
-"""Recurrent layers. The inputs of all steps are projected at once, and the steps share kernels."""
+"""Recurrent layers. The inputs of all steps are projected at once, and the steps are one kernel.
+
+Inside a step, tensors have the dimensions step, direction, batch and hidden unit.
+"""
 
 from __future__ import annotations
 
@@ -9,23 +12,19 @@ from typing import Any
 
 from ansorlite.errors import Error
 from ansorlite.frontend import registry
-from ansorlite.frontend.demands import demand_equal, demand_shape, with_shape
-from ansorlite.frontend.late_values import planning, repeat
-from ansorlite.frontend.operators.control import MOST_STEPS, check_steps, step_of, with_rows
+from ansorlite.frontend.demands import demand_shape, with_shape
 from ansorlite.frontend.operators.products import einsum
-from ansorlite.frontend.operators.shapes import move_dim, reshaped, strided_slice
+from ansorlite.frontend.operators.shapes import move_dim, reshaped
 from ansorlite.frontend.passes import stack
 from ansorlite.frontend.registry import lowers
-from ansorlite.frontend.sizes import static_sizes
 from ansorlite.ir.define import equal, maximum, minimum, tanh, where
-from ansorlite.ir.expr import TRUE, Expr, const, less
-from ansorlite.ir.index import Ix, highest
+from ansorlite.ir.expr import const, less, position
+from ansorlite.ir.index import Ix
+from ansorlite.ir.recurrence import recur
 from ansorlite.ir.size_text import shape_text
-from ansorlite.ir.tensor import Tensor, compute, materialize, parameter
+from ansorlite.ir.tensor import Tensor, compute, materialize, sum_over
 
 Activation = Callable[[Tensor], Tensor]
-#: From a step's projected input and the states to the next states, the hidden one first.
-Step = Callable[..., list[Tensor]]
 
 #: The activations, with how many of alpha and beta each takes.
 _PARAMETERS = {
@@ -36,9 +35,6 @@ _NOT_OPERATORS: dict[str, Callable[..., Tensor]] = {
     "Affine": lambda x, alpha, beta: x * alpha + beta,
     "ScaledTanh": lambda x, alpha, beta: tanh(x * beta) * alpha,
 }
-
-#: Of a layer whose length varies: the steps in one pass of the plan's loop.
-_STEPS_AT_ONCE = 32
 
 
 def _activations(
@@ -56,85 +52,66 @@ def _activations(
 
 @dataclass(frozen=True)
 class _Cell:
-    """One direction of a layer."""
+    """A layer's directions, side by side."""
 
-    direction: int
-    size: Ix
+    #: By time, batch, direction, gate and unit.
+    projected: Tensor
+    #: By direction, gate, unit and input; and what is added to the product with them.
     weights: Tensor
-    #: What is added to the product with the hidden state.
     bias: Tensor
-    activations: Sequence[Activation]
+    backwards: Sequence[bool]
+    #: Those of each direction.
+    activations: Sequence[Sequence[Activation]]
     clip: float | None
+    #: The steps for each time: 2 if one product needs the result of another.
+    turns: int
 
-    def gates(self, x: Tensor, first: int, count: int = 1, axis: int = -1) -> Tensor:
-        return strided_slice(x, [first * self.size], [(first + count) * self.size], [axis])
+    @property
+    def shape(self) -> list[Ix]:
+        count, batch, ways, _, size = self.projected.shape
+        return [self.turns * count + 1, ways, batch, size]
 
-    def recurrence(self, hidden: Tensor, first: int, count: int) -> Tensor:
-        weights = self.gates(self.weights, first, count, axis=0)
-        return einsum(hidden, weights, equation="bk,nk->bn") + self.gates(self.bias, first, count)
+    def time(self, step: Ix, way: Ix) -> Ix:
+        count, is_back = self.projected.shape[0], way + self.backwards[0]
+        forwards = (step + self.turns - 1) // self.turns - 1
+        return forwards + is_back * (count - 1 - 2 * forwards)
 
-    def activate(self, number: int, x: Tensor) -> Tensor:
-        bounded = x if self.clip is None else minimum(maximum(x, -self.clip), self.clip)
-        return self.activations[number](bounded)
-
-
-def _part(x: Tensor, number: int) -> Tensor:
-    return compute(x.shape[1:], lambda *i: x[(number, *i)])
-
-
-def _written_out(
-    step: Step, inputs: Tensor, states: list[Tensor], lengths: Tensor | None, backwards: bool
-) -> tuple[Tensor, list[Tensor]]:
-    """The hidden state at every time, and the last states."""
-    (count,), hidden = static_sizes(inputs.shape[:1]), {}
-    check_steps(count)
-    for time in reversed(range(count)) if backwards else range(count):
-        new = step(step_of(inputs, time), *states)
-        if lengths is not None:
-            on = compute([inputs.shape[1], 1], lambda b, _, time=time: parameter(time) < lengths[b])
-            new = [where(on, after, before) for after, before in zip(new, states, strict=True)]
-        states = list(map(materialize, new))
-        hidden[time] = states[0]
-    if not count:
-        return compute([0, *states[0].shape], lambda *_: const(0, inputs.dtype)), states
-    return stack([hidden[time] for time in range(count)]), states
-
-
-def _in_a_loop(
-    step: Step, inputs: Tensor, states: list[Tensor], lengths: Tensor | None, backwards: bool
-) -> tuple[Tensor, list[Tensor]]:
-    """The same by a loop in the plan. In its last pass, steps past the end change nothing."""
-    count, batch, width = inputs.shape
-    at_once = min(highest(count), _STEPS_AT_ONCE)
-
-    def one_step(number: Expr, states: Sequence[Tensor]) -> list[Tensor]:
-        time = count - 1 - number if backwards else number
-        on = compute(
-            [batch, 1],
-            lambda b, _: (number < count) & (TRUE if lengths is None else time < lengths[b]),
+    def given(self, gate: int) -> Tensor:
+        return compute(
+            self.shape, lambda s, d, b, n: self.projected[self.time(s, d), b, d, gate, n]
         )
-        new = step(compute([batch, width], lambda b, n: inputs[time, b, n]), *states)
-        return [
-            materialize(where(on, y, x).astype(x.dtype)) for y, x in zip(new, states, strict=True)
-        ]
 
-    def one_pass(carried: Sequence[Tensor]) -> list[Tensor]:
-        _, done, y, *states = carried
-        hidden = []
-        for number in range(at_once):
-            states = one_step(done[()] + parameter(number), states)
-            hidden.append(states[0])
-        return [
-            done + at_once < count,
-            done + at_once,
-            with_rows(y, done[()], stack(hidden)),
-            *states,
-        ]
+    def recurrence(
+        self, hidden: Tensor, count: int, gate_at: Callable[[Ix, Ix], Ix] = lambda _, g: g
+    ) -> list[Tensor]:
+        """That many products with the hidden state. `gate_at(step, number)` picks their gates."""
+        size = self.shape[-1]
 
-    nothing = compute([count, *states[0].shape], lambda *_: const(0, states[0].dtype))
-    start = [compute([], lambda: less(0, count)), compute([], lambda: 0), nothing, *states]
-    _, _, y, *states = one_pass(start) if at_once == highest(count) else repeat(start, one_pass)
-    return compute(y.shape, lambda t, *i: y[(count - 1 - t if backwards else t, *i)]), states
+        def product(s: Ix, d: Ix, b: Ix, g: Ix, n: Ix) -> Any:
+            gate = gate_at(s, g)
+            total = sum_over(size, lambda k: hidden[s, d, b, k] * self.weights[d, gate, n, k])
+            return total + self.bias[d, gate, n]
+
+        sums = compute([*self.shape[:-1], count, size], product)
+        return [compute(self.shape, lambda *i, g=g: sums[(*i[:3], g, i[3])]) for g in range(count)]
+
+    def activate(self, number: int, x: Tensor, *, clips: bool = True) -> Tensor:
+        if clips and self.clip is not None:
+            x = minimum(maximum(x, -self.clip), self.clip)
+        first, last = (own[number] for own in (self.activations[0], self.activations[-1]))
+        if repr(first) == repr(last):
+            return first(x)
+        ahead, back = first(x), last(x)
+        return compute(x.shape, lambda *i: where(less(i[1], 1), ahead[i], back[i]))
+
+
+def _of_shape(tensor: Tensor | None, dtype: str, *shape: Ix) -> Tensor:
+    """Zeros, if it is left out."""
+    if tensor is None:
+        return compute(shape, lambda *_: const(0, dtype))
+    if not demand_shape(tensor.shape, shape):
+        raise Error(f"{tensor!r} must have the shape {shape_text(shape)}")
+    return with_shape(tensor, shape)
 
 
 def _layer(
@@ -143,6 +120,7 @@ def _layer(
     usual: list[str],
     given: Sequence[Any],
     initial: Sequence[Tensor | None],
+    turns: int = 1,
     *,
     activation_alpha: Sequence[float] = (),
     activation_beta: Sequence[float] = (),
@@ -152,46 +130,53 @@ def _layer(
     hidden_size: int | None = None,
     layout: int = 0,
 ) -> list[Tensor]:
-    """`step(cell, projected input, *states)` gives the next states, the hidden one first."""
+    """The hidden state at every time, and the last states.
+
+    `step(cell, *states)` gives the next states, the hidden one first.
+    """
     x, w, r, bias, lengths = given
     backwards = {"forward": [False], "reverse": [True], "bidirectional": [False, True]}[direction]
     x = move_dim(x, 1, 0) if layout else x
     (count, batch, depth), ways = x.shape, len(backwards)
     size = hidden_size or r.shape[2]
-
-    def or_zeros(tensor: Tensor | None, *shape: Ix) -> Tensor:
-        if tensor is not None and not demand_shape(tensor.shape, shape):
-            raise Error(f"{tensor!r} must have the shape {shape_text(shape)}")
-        return (
-            compute(shape, lambda *_: const(0, x.dtype))
-            if tensor is None
-            else with_shape(tensor, shape)
-        )
-
-    w, r = or_zeros(w, ways, gates * size, depth), or_zeros(r, ways, gates * size, size)
-    biases = or_zeros(bias, ways, 2 * gates * size).reshape([ways, 2, gates * size])
+    w = _of_shape(w, x.dtype, ways, gates * size, depth).reshape([ways * gates * size, depth])
+    r = _of_shape(r, x.dtype, ways, gates * size, size).reshape([ways, gates, size, size])
+    biases = _of_shape(bias, x.dtype, ways, 2 * gates * size).reshape([ways, 2, gates, size])
+    first, second = (
+        compute([ways, gates, size], lambda d, g, n, k=k: biases[d, k, g, n]) for k in (0, 1)
+    )
     starts = [
-        or_zeros(move_dim(s, 1, 0) if layout and s is not None else s, ways, batch, size)
+        _of_shape(move_dim(s, 1, 0) if layout and s is not None else s, x.dtype, ways, batch, size)
         for s in initial
     ]
     lengths = None if lengths is None else reshaped(lengths, [batch])
     functions = _activations(activations or usual * ways, activation_alpha, activation_beta)
-    sequences, finals = [], []
-    for way, back in enumerate(backwards):
-        own = functions[way * len(usual) :][: len(usual)]
-        cell = _Cell(way, size, _part(r, way), _part(_part(biases, way), 1), own, clip)
-        projected = einsum(x, _part(w, way), equation="tbk,nk->tbn") + _part(_part(biases, way), 0)
-        projected, states = materialize(projected), [_part(start, way) for start in starts]
-        is_fixed = isinstance(count, int) and (count <= MOST_STEPS or not planning())
-        run = _written_out if is_fixed else _in_a_loop
-        y, states = run(partial(step, cell), projected, states, lengths, back)
-        if lengths is not None:
-            y = compute(y.shape, lambda t, b, n, y=y: where(lengths[b] > t, y[t, b, n], 0))
-            is_empty = equal(lengths, 0).reshape([batch, 1])
-            states = [where(is_empty, 0, state) for state in states]
-        sequences.append(y)
-        finals.append(states)
-    y, last = move_dim(stack(sequences), 0, 1), map(stack, zip(*finals, strict=True))
+    each = [functions[way * len(usual) :][: len(usual)] for way in range(ways)]
+    projected = materialize(einsum(x, w, equation="tbk,nk->tbn") + first.reshape([first.size]))
+    by_gate = projected.reshape([count, batch, ways, gates, size])
+    cell = _Cell(by_gate, r, second, backwards, each, clip, turns)
+
+    def step_within_lengths(*states: Tensor) -> list[Tensor]:
+        after = step(cell, *states)
+        if lengths is None:
+            return after
+        on = compute(cell.shape, lambda s, d, b, _: position(cell.time(s, d)) < lengths[b])
+        return [where(on, new, old) for new, old in zip(after, states, strict=True)]
+
+    hidden, *_ = states = recur(turns * count, starts, step_within_lengths)
+
+    def in_time(way: int) -> Tensor:
+        """One direction's hidden states, in the order of the input."""
+        return compute(
+            [count, batch, size],
+            lambda t, b, n: hidden[turns * (count - t if backwards[way] else t + 1), way, b, n],
+        )
+
+    y = move_dim(stack(list(map(in_time, range(ways)))), 0, 1)
+    last = [compute(s.shape[1:], lambda *i, s=s: s[(turns * count, *i)]) for s in states]
+    if lengths is not None:
+        y = compute(y.shape, lambda t, d, b, n, y=y: where(lengths[b] > t, y[t, d, b, n], 0))
+        last = [where(equal(lengths, 0).reshape([batch, 1]), 0, state) for state in last]
     return [move_dim(y, 2, 0), *(move_dim(s, 1, 0) for s in last)] if layout else [y, *last]
 
 
@@ -200,8 +185,8 @@ def plain_layer(
     x: Tensor, w: Tensor, r: Tensor, bias: Tensor | None = None, lengths: Tensor | None = None,
     hidden: Tensor | None = None, **shared: Any,
 ) -> list[Tensor]:  # fmt: skip
-    def step(cell: _Cell, given: Tensor, h: Tensor) -> list[Tensor]:
-        return [cell.activate(0, given + cell.recurrence(h, 0, 1))]
+    def step(cell: _Cell, h: Tensor) -> list[Tensor]:
+        return [cell.activate(0, cell.given(0) + cell.recurrence(h, 1)[0])]
 
     return _layer(step, 1, ["Tanh"], (x, w, r, bias, lengths), [hidden], **shared)
 
@@ -211,17 +196,27 @@ def gated_layer(
     x: Tensor, w: Tensor, r: Tensor, bias: Tensor | None = None, lengths: Tensor | None = None,
     hidden: Tensor | None = None, *, linear_before_reset: int = 0, **shared: Any,
 ) -> list[Tensor]:  # fmt: skip
-    def step(cell: _Cell, given: Tensor, h: Tensor) -> list[Tensor]:
-        sums = materialize(cell.recurrence(h, 0, 3 if linear_before_reset else 2))
-        update, reset = (
-            cell.activate(0, cell.gates(given, n) + cell.gates(sums, n)) for n in (0, 1)
-        )
-        past = (
-            reset * cell.gates(sums, 2) if linear_before_reset else cell.recurrence(reset * h, 2, 1)
-        )
-        return [(1 - update) * cell.activate(1, cell.gates(given, 2) + past) + update * h]
+    """The hidden state is held twice: as the product's operand, and with all its digits."""
 
-    return _layer(step, 3, ["Sigmoid", "Tanh"], (x, w, r, bias, lengths), [hidden], **shared)
+    def step(cell: _Cell, operand: Tensor, h: Tensor) -> list[Tensor]:
+        *sums, past = cell.recurrence(operand, 3)
+        update, reset = (cell.activate(0, cell.given(n) + total) for n, total in enumerate(sums))
+        return [(1 - update) * cell.activate(1, cell.given(2) + reset * past) + update * h] * 2
+
+    def half_step(cell: _Cell, operand: Tensor, h: Tensor, earlier: Tensor) -> list[Tensor]:
+        """An odd step finds the gates and resets the state. An even one has the last product."""
+        sums = cell.recurrence(operand, 2, lambda s, g: g + 1 - s % 2)
+        update, reset = (cell.activate(0, cell.given(n) + total) for n, total in enumerate(sums))
+        new = (1 - earlier) * cell.activate(1, cell.given(2) + sums[1]) + earlier * h
+        is_odd = compute([cell.shape[0], 1, 1, 1], lambda s, *_: less(0, s % 2))
+        return [where(is_odd, reset * h, new), where(is_odd, h, new), update]
+
+    given, usual = (x, w, r, bias, lengths), ["Sigmoid", "Tanh"]
+    if linear_before_reset:
+        y, _, last = _layer(step, 3, usual, given, [hidden, hidden], **shared)
+    else:
+        y, _, last, _ = _layer(half_step, 3, usual, given, [hidden, hidden, None], 2, **shared)
+    return [y, last]
 
 
 @lowers("LSTM", passing_to=_layer)
@@ -230,20 +225,21 @@ def long_short_term_layer(
     hidden: Tensor | None = None, memory: Tensor | None = None, peepholes: Tensor | None = None,
     *, input_forget: int = 0, **shared: Any,
 ) -> list[Tensor]:  # fmt: skip
-    def step(cell: _Cell, given: Tensor, h: Tensor, c: Tensor) -> list[Tensor]:
-        sums = materialize(given + cell.recurrence(h, 0, 4))
+    def step(cell: _Cell, h: Tensor, c: Tensor) -> list[Tensor]:
+        sums = [cell.given(n) + total for n, total in enumerate(cell.recurrence(h, 4))]
+        _, ways, _, size = cell.shape
 
         def gate(number: int, seen: Tensor) -> Tensor:
-            total = cell.gates(sums, number)
-            if peepholes is not None:
-                demand_equal(peepholes.shape[1], 3 * cell.size)
-                total += cell.gates(_part(peepholes, cell.direction), number) * seen
-            return cell.activate(0, total)
+            if peepholes is None:
+                return cell.activate(0, sums[number])
+            every = _of_shape(peepholes, x.dtype, ways, 3 * size)
+            own = compute([ways, 1, size], lambda d, _, n: every[d, number * size + n])
+            return cell.activate(0, sums[number] + own * seen)
 
         entering = gate(0, c)
         staying = 1 - entering if input_forget else gate(2, c)
-        c = materialize(staying * c + entering * cell.activate(1, cell.gates(sums, 3)))
-        return [gate(1, c) * cell.activations[2](c), c]
+        c = staying * c + entering * cell.activate(1, sums[3])
+        return [gate(1, c) * cell.activate(2, c, clips=False), c]
 
     usual = ["Sigmoid", "Tanh", "Tanh"]
     return _layer(step, 4, usual, (x, w, r, bias, lengths), [hidden, memory], **shared)
