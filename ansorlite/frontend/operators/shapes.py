@@ -319,6 +319,8 @@ def concat(*given: Tensor, axis: int) -> Tensor:
         raise Error(f"{list(given)} cannot be joined along axis {axis}")
     common = list(map(plainest_of, *beside))
     parts = [with_shape(x, [*common[:dim], x.shape[dim], *common[dim + 1 :]]) for x in parts]
+    if len(parts) == 2 and (rolled := _as_roll(parts[0], parts[1], dim)) is not None:
+        return rolled
     parts = few(parts, partial(concat, axis=axis))
     starts = list(itertools.accumulate((part.shape[dim] for part in parts), initial=0))
 
@@ -332,6 +334,17 @@ def concat(*given: Tensor, axis: int) -> Tensor:
 
     shape = [starts[-1] if d == dim else extent for d, extent in enumerate(parts[0].shape)]
     return compute(shape, lambda *i: pick(i, 0, len(parts)))
+
+
+def _as_roll(tail: Tensor, head: Tensor, dim: int) -> Tensor | None:
+    """A view, if they are the two ends of one tensor, exchanged. `torch.roll` is exported so."""
+    count, shift = tail.shape[dim] + head.shape[dim], head.shape[dim]
+    if not (isinstance(count, int) and tail.is_view and head.is_view and tail.sources):
+        return None
+    if head.at(with_index(tail.indices, dim, tail.indices[dim] + shift)) is not tail.body:
+        return None
+    shape = with_index(tail.shape, dim, count)
+    return compute(shape, lambda *i: head.at(with_index(i, dim, (i[dim] + shift) % count)))
 
 
 def at_or(x: Tensor, indices: Sequence[Ix], fill: Operand) -> Expr:
