@@ -14,9 +14,9 @@ import numpy as np
 from ansorlite.ir import dtypes
 from ansorlite.ir.checks import BoundsCheck
 from ansorlite.ir.definition import Definition, Placement, Scatter, canonical, inliner
-from ansorlite.ir.expr import Load
+from ansorlite.ir.expr import Expr, Load, position
 from ansorlite.ir.graph import Buffer, Cache, Call, Graph, Program
-from ansorlite.ir.index import Ix, bounds, highest, parenthesize
+from ansorlite.ir.index import Ix, bounds, flatten, highest, parenthesize
 from ansorlite.ir.node import Visit, rewriter
 from ansorlite.ir.recurrence import step_stages
 from ansorlite.ir.structure import contraction, outermost_reductions
@@ -31,9 +31,10 @@ from ansorlite.tasks.magnitudes import cast_weight
 from ansorlite.tasks.norms import fold_norms
 from ansorlite.tasks.pieces import with_loaded_starts
 from ansorlite.tasks.powers import Powers
-from ansorlite.tasks.products import left_to_readers
+from ansorlite.tasks.products import added_bias, left_to_readers
 from ansorlite.tasks.prologues import optional_fusions, with_sure_fusions
 from ansorlite.tasks.recurrences import earlier_in, state_number, with_output_for_each_state
+from ansorlite.tasks.reshaped_pieces import embeddings
 from ansorlite.tasks.siblings import merge_siblings
 
 _UNREMARKABLE = {"Constant", "Identity", "Reshape", "Transpose", "Flatten", "Expand", "Cast"}
@@ -124,6 +125,8 @@ class _Extraction:
         self.types = storage.ResultTypes(graph, powers, self._is_stored, self.precisions)
         self._known_types: dict[Tensor, str] = {}
         self.places, self.joined = joins(self.groups, self._may_share)
+        self.embeddings = embeddings(self.groups, self._may_embed)
+        self.joined |= {each.whole for each in self.embeddings.values()}
         #: The order of the dimensions of each tensor that is written piece by piece.
         self.orders: dict[Tensor, tuple[int, ...]] = {}
 
@@ -152,19 +155,21 @@ class _Extraction:
             caches[holder.name] = Cache(inputs[pair.input], outputs[pair.output])
         families: dict[frozenset[Tensor], list[Tensor]] = defaultdict(list)
         for root in self.groups:
-            if not any(root in each for each in (self.places, self.joined, self.pieces)):
+            if not self._is_joined(root):
                 families[self._activations(root)].append(root)
         for root in self.groups:
             if root in self.in_steps:
                 self._call_recurrence(root)
             elif root in self.places:
                 self._place(root)
+            elif root in self.embeddings:
+                self._embed(root)
             elif root in self.pieces:
                 holder = self.homes[self.pieces[root].contents[0]].buffer
                 self._call_into(holder, self._kernel(root))
             elif root not in self.homes:
                 first = self._kernel(root)
-                self._call([first, *self._siblings(first, families[self._activations(root)])])
+                self._call(self._siblings(first, families[self._activations(root)]))
         ends = self.graph.outputs.items()
         outputs = {name: outputs.get(name) or self.homes[y].buffer.name for name, y in ends}
         visible = {*outputs.values(), *caches}
@@ -207,6 +212,15 @@ class _Extraction:
             ) == self._type(piece)
         return piece not in self.outputs and self._type(piece) == self._type(whole)
 
+    def _is_joined(self, root: Tensor) -> bool:
+        """Whether it is a piece of a larger tensor, or is made of pieces."""
+        every = self.places, self.embeddings, self.joined, self.pieces
+        return any(root in each for each in every)
+
+    def _may_embed(self, piece: Tensor, whole: Tensor) -> bool:
+        is_taken = any(x in self.places or x in self.joined or x.kept for x in (piece, whole))
+        return not is_taken and self._kernels_reading[piece] == 1 and self._may_share(piece, whole)
+
     @cached_property
     def _kernels_reading(self) -> Counter[Tensor]:
         return Counter(source for root in self.groups for source in self._activations(root))
@@ -227,6 +241,28 @@ class _Extraction:
             home.buffer,
             lambda at: home.locate([i + place.start * (d == place.dim) for d, i in enumerate(at)]),
         )
+
+    def _embed(self, root: Tensor) -> None:
+        """Compute a reshaped piece of a concatenation."""
+        embedding, kernel = self.embeddings[root], self._kernel(root)
+        whole, (y,) = embedding.whole, kernel.definition.outputs
+        if whole not in self.homes:
+            order = tuple(range(whole.rank))
+            if whole not in self.outputs and root.rank:
+                order = embedding.order_with_last(kernel.order[-1])
+            buffer = self._buffer("result", [whole.shape[dim] for dim in order], y.dtype)
+            self.homes[whole] = _Home(buffer, lambda at: [at[dim] for dim in order])
+        outer = self.homes[whole]
+        home = self.homes[root] = _Home(outer.buffer, lambda at: outer.locate(embedding.locate(at)))
+
+        def place(*stored: Ix) -> Expr:
+            at = [stored[kernel.order.index(dim)] for dim in range(root.rank)]
+            return position(flatten(home.locate(at), home.buffer.shape))
+
+        scatters = {0: Scatter(compute(y.shape, place), highest(whole.size))}
+        own = kernel.definition
+        definition = canonical(own.inputs, own.outputs, own.precision, None, scatters)
+        self._call_into(home.buffer, replace(kernel, definition=definition))
 
     def _call_recurrence(self, root: Tensor) -> None:
         """Its states get a buffer each, in which the stages that pick them out already lie."""
@@ -306,7 +342,9 @@ class _Extraction:
         result = copies[root]
         place = self.places.get(root)
         whole, order, part = place.whole if place else root, tuple(range(root.rank)), None
-        if whole not in self.outputs and not pair:
+        if root in self.embeddings:
+            whole = self.embeddings[root].whole
+        if (whole not in self.outputs or root in self.embeddings) and not pair:
             order = dimension_order(result, inliner(copies.values())(result.body))
         if place is not None:
             order = self.orders.setdefault(whole, order)
@@ -338,23 +376,38 @@ class _Extraction:
         return tuple(dict.fromkeys(origin[1] for origin in origins if origin))
 
     def _siblings(self, first: _Kernel, family: Sequence[Tensor]) -> list[_Kernel]:
-        """The later kernels that are the same matrix product with other weights, as K and V are."""
+        """The kernel, and later ones that are the same product with other weights, as K and V."""
         totals = outermost_reductions(*(stage.body for stage in first.definition.stages))
         if first.root in self.outputs or not any(map(contraction, totals)):
-            return []
+            return [first]
         others = (
             self._kernel(root)
             for root in family
             if root not in self.homes and root not in self.outputs and root is not first.root
             and root.shape == first.root.shape
         )  # fmt: skip
-        return [
+        first, *rest = self._with_biases([first, *others])
+        return [first] + [
             other
-            for other in others
+            for other in rest
             if other.definition == first.definition
             and other.inputs != first.inputs
             and all(a is b or a.constant for a, b in zip(first.inputs, other.inputs, strict=True))
         ]
+
+    def _with_biases(self, kernels: Sequence[_Kernel]) -> list[_Kernel]:
+        """A product gets a bias of zeros where that alone makes it like another."""
+
+        def with_bias(bare: _Kernel) -> _Kernel:
+            for like in kernels:
+                if (slot := added_bias(like.definition, bare.definition)) is not None:
+                    bias, inputs = like.inputs[slot], list(bare.inputs)
+                    zeros = np.zeros_like(self.constants[bias.name])
+                    inputs.insert(slot, self._weight(zeros, bias.dtype))
+                    return replace(like, root=bare.root, inputs=tuple(inputs), order=bare.order)
+            return bare
+
+        return list(map(with_bias, kernels))
 
     def _call(self, kernels: Sequence[_Kernel]) -> None:
         first = kernels[0]

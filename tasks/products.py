@@ -6,8 +6,8 @@ from collections import defaultdict
 from collections.abc import Container, Mapping, Sequence
 from functools import lru_cache
 
-from ansorlite.ir.definition import Definition, inliner
-from ansorlite.ir.expr import Load
+from ansorlite.ir.definition import Definition, inliner, redirect_loads
+from ansorlite.ir.expr import Apply, Load
 from ansorlite.ir.index import Ix, highest, product
 from ansorlite.ir.structure import factors, outermost_reductions, pairing, span, weights_of
 from ansorlite.ir.tensor import Tensor
@@ -36,6 +36,22 @@ def product_rows(definition: Definition) -> Ix | None:
     for total in (total for stage in definition.stages for total in stage.reductions):
         if weights := weights_of(total):
             return product(axis.extent for axis in total.free - weights[0].free)
+    return None
+
+
+@lru_cache(maxsize=1024)
+def added_bias(definition: Definition, bare: Definition) -> int | None:
+    """The input that a definition adds to what `bare` computes, if that is all their difference."""
+    if len(definition.inputs) != len(bare.inputs) + 1 or definition.precision != bare.precision:
+        return None
+    match definition.formulas:
+        case [Apply("add", (Load(bias), total) | (total, Load(bias)))] if bias.constant:
+            others = [x for x in definition.inputs if x is not bias]
+            pairs = [*zip(bare.inputs, others, strict=True), (*bare.outputs, *definition.outputs)]
+            kinds = ({(x.shape, x.dtype, x.constant) for x in pair} for pair in pairs)
+            is_same = redirect_loads(bare.formulas[0], dict(pairs)) is total
+            if is_same and all(len(own) == 1 for own in kinds):
+                return definition.inputs.index(bias)
     return None
 
 
