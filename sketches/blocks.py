@@ -84,11 +84,49 @@ class Dot(Expr):
 
     @property
     def dtype(self) -> str:
-        return "float32"
+        return "int32" if self.operand_type == "int8" else "float32"
 
     @property
     def bound(self) -> tuple[Axis, ...]:
         return (self.lanes[1],)
+
+
+@dataclass(frozen=True, eq=False)
+class Regrouped(Expr):
+    """A value that has the lane `new` in place of `old`. One is a multiple of the other."""
+
+    value: Expr
+    old: Lane
+    new: Lane
+
+    @property
+    def dtype(self) -> str:
+        return self.value.dtype
+
+    @property
+    def bound(self) -> tuple[Axis, ...]:
+        return (self.old,)
+
+
+@dataclass(frozen=True, eq=False)
+class Repeated(Regrouped):
+    """Each element fills a run of the longer lane."""
+
+
+@dataclass(frozen=True, eq=False)
+class RunSums(Regrouped):
+    """Each run of the longer lane is added up."""
+
+
+@dataclass(frozen=True, eq=False)
+class Unpacked(Regrouped):
+    """Each word gives a run of unsigned fields, low bits first, as floats less a whole `zero`."""
+
+    zero: float
+
+    @property
+    def dtype(self) -> str:
+        return "float32"
 
 
 @dataclass(frozen=True, eq=False)

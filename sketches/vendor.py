@@ -76,6 +76,8 @@ def _padded_load(value: Expr) -> Load | None:
             guard, value = condition, inner
     if not isinstance(value, Load) or value.dtype not in dtypes.FLOATS or not value.tensor.size:
         return None
+    if value.dtype in dtypes.FLOAT8:
+        return None
     steps = [term for index in value.indices for term in terms(index).items()]
     is_regular = all(isinstance(axis, Axis) and step > 0 for axis, step in steps)
     is_padded = set(conjuncts(guard)) == set(conjuncts(inside(value.indices, value.tensor.shape)))

@@ -149,7 +149,7 @@ def out_of_range(graph: Graph) -> dict[Tensor, float]:
                 size = _estimate(tensor.body, size_of)
                 if 0 < size < _LOWEST or size > _HIGHEST:
                     sizes[tensor] = size
-        elif tensor.value is not None:
+        elif tensor.value is not None and not tensor.kept:
             # A huge constant that is only added is a mask, which a softmax takes care of.
             if tensor in multiplied and overflows(tensor.value, "float16"):
                 sizes[tensor] = _root_mean_square(tensor.value)

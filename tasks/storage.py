@@ -28,14 +28,14 @@ _MOST_COORDINATES = 8
 
 
 def stored_type(dtype: str, precision: str | None) -> str:
-    if precision is None or dtypes.in_registers(dtype) != "float32":
+    if precision is None or dtypes.in_registers(dtype) != "float32" or dtype in dtypes.FLOAT8:
         return dtype
     return dtypes.PRECISIONS[precision]
 
 
 def constant_type(tensor: Tensor, precision: str | None) -> str:
     """Weights are narrowed unless a value would overflow, as the lowest fp32 in a mask would."""
-    narrow = stored_type(tensor.dtype, precision)
+    narrow = tensor.dtype if tensor.kept else stored_type(tensor.dtype, precision)
     if narrow == tensor.dtype or narrow not in dtypes.HALVES:
         return narrow
     assert tensor.value is not None

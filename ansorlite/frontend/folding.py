@@ -23,8 +23,9 @@ from ansorlite.frontend.sizes import (
 from ansorlite.ir import dtypes, scalars
 from ansorlite.ir.checks import BoundsCheck
 from ansorlite.ir.expr import Apply, Const, Load, Loaded, NotNegative, Position, Reduce
-from ansorlite.ir.index import Axis, Div, Index, Ix, Mod, Product, highest, on_arrays
+from ansorlite.ir.index import Axis, Div, Index, Ix, Mod, Product, flatten, highest, on_arrays
 from ansorlite.ir.node import Visit, rewriter
+from ansorlite.ir.quantization import without_float_casts
 from ansorlite.ir.size_text import dimension_names
 from ansorlite.ir.structure import span
 from ansorlite.ir.tensor import Tensor, constant, topological
@@ -73,10 +74,21 @@ def value_of(tensor: Tensor, what: str = "this input", keep: Sequence[Tensor] = 
             error.tensor = tensor
             raise error
         return ask(tensor, keep)
+    if (whole := _reshaped_weight(tensor)) is not None:
+        return whole
     values: dict[Tensor, Array] = {}
     for stage in _cone(tensor):
         values[stage] = _evaluate(stage, values) if stage.value is None else stage.value
     return values[tensor]
+
+
+def _reshaped_weight(tensor: Tensor) -> Array | None:
+    """The elements of a stage that only reshapes a weight, which need no copy."""
+    if tensor.value is None and isinstance(load := tensor.body, Load):
+        is_in_order = load.offset == flatten(tensor.indices, tensor.shape)
+        if load.tensor.value is not None and is_in_order and load.tensor.size == tensor.size:
+            return load.tensor.value.reshape(static_sizes(tensor.shape))
+    return None
 
 
 def _what_decides(tensor: Tensor) -> str:
@@ -115,7 +127,9 @@ def fold_constant(tensor: Tensor) -> Tensor:
     """A constant in the stage's place, if it can be had without growing or copying weights."""
     if tensor.body is None or tensor.value is not None or is_list_of_sizes(tensor):
         return tensor
-    if not all(source.value is not None or _is_formula(source) for source in tensor.sources):
+    if is_quantized_weight(tensor) or not all(map(_is_at_hand, tensor.sources)):
+        return tensor
+    if tensor.is_view and any(map(is_quantized_weight, tensor.sources)):
         return tensor
     if any(stage.has_symbols for stage in (tensor, *tensor.sources)):
         sizes = sizes_in(tensor)
@@ -133,8 +147,26 @@ def fold_constant(tensor: Tensor) -> Tensor:
     return constant(value_of(tensor))
 
 
-def _is_formula(tensor: Tensor) -> bool:
-    return tensor.body is not None and not tensor.sources
+def loaded_constant(value: Array) -> Tensor:
+    """A constant that keeps its type and is loaded, so that no task depends on its value."""
+    return Tensor("w", value.shape, value.dtype.name, constant=True, value=value, kept=True)
+
+
+def is_quantized_weight(tensor: Tensor) -> bool:
+    """Whether it dequantizes a known matrix. It is not folded, since kernels read it narrow."""
+    if tensor.body is None or sum(extent != 1 for extent in tensor.shape) < 2:
+        return False
+    match without_float_casts(tensor.body):
+        case Apply("dequantize"):
+            return is_known(tensor)
+        case Load(source) if not tensor.is_view:
+            return is_quantized_weight(source)
+    return False
+
+
+def _is_at_hand(tensor: Tensor) -> bool:
+    is_formula = tensor.body is not None and not tensor.sources
+    return tensor.value is not None or is_formula or is_quantized_weight(tensor)
 
 
 def _cone(tensor: Tensor) -> list[Tensor]:

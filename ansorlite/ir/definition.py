@@ -16,7 +16,14 @@ from ansorlite.ir.expr import Apply, Expr, Load, Reduce
 from ansorlite.ir.formula import formula
 from ansorlite.ir.index import Axis, Symbol, highest, symbols_in
 from ansorlite.ir.node import Visit, rewriter, walk
-from ansorlite.ir.structure import contraction, factors, loads_in, outermost_reductions
+from ansorlite.ir.structure import (
+    contraction,
+    factors,
+    is_integer_product,
+    is_narrow_weight,
+    loads_in,
+    outermost_reductions,
+)
 from ansorlite.ir.tensor import Tensor, topological
 
 
@@ -142,17 +149,23 @@ class Definition:
     def flops(self) -> int:
         """Arithmetic operations, with symbols at their highest."""
 
+        def in_term(total: Reduce) -> int:
+            is_narrow = is_integer_product(total) or any(map(is_narrow_weight, factors(total.body)))
+            return 1 if is_narrow else count(total.body)
+
         def count(body: Expr | None) -> int:
             nodes = walk(body, stop=lambda node: isinstance(node, Reduce))
-            inner = (highest(n.extent) * (1 + count(n.body)) for n in nodes if type(n) is Reduce)
-            own = (n for n in nodes if isinstance(n, Apply) and n.dtype in dtypes.FLOATS)
+            inner = (highest(n.extent) * (1 + in_term(n)) for n in nodes if type(n) is Reduce)
+            own = [n for n in nodes if isinstance(n, Apply) and n.dtype in dtypes.FLOATS]
             return sum(inner) + sum(node.op not in ("where", "cast") for node in own)
 
         return sum(highest(stage.size) * count(stage.body) for stage in self.stages)
 
     def operand_type(self, dtype: str) -> str:
         """The type in which a product of that nominal type goes to the tensor cores."""
-        if self.precision is None or dtype == "float64":
+        if dtype == "int32":
+            return "int8"
+        if self.precision is None or dtype == "float64" or dtype in dtypes.FLOAT8:
             return dtype
         return "tf32" if self.precision == "tf32" else dtypes.PRECISIONS[self.precision]
 
@@ -160,13 +173,14 @@ class Definition:
     def operands(self) -> dict[Tensor, str]:
         """The inputs that go to the tensor cores, each with the type in which it does.
 
-        A softmax's mask is not among them.
+        A softmax's mask is not among them, nor is what narrow weights are made from.
         """
         found: dict[Tensor, str] = {}
         for total in walk(*self.formulas):
             if isinstance(total, Reduce) and contraction(total):
                 plain = (part for part in factors(total.body) if not outermost_reductions(part))
-                found |= {load.tensor: self.operand_type(total.dtype) for load in loads_in(*plain)}
+                loads = loads_in(*(part for part in plain if not is_narrow_weight(part)))
+                found |= {load.tensor: self.operand_type(total.dtype) for load in loads}
         return found
 
     def __eq__(self, other: object) -> bool:

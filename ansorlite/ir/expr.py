@@ -104,7 +104,7 @@ class Arithmetic:
 
 
 class Expr(Node, Arithmetic):
-    """One value. A 16-bit float `dtype` is nominal: the value is held and computed in fp32."""
+    """One value. A narrow float `dtype` is nominal: the value is held and computed in fp32."""
 
     if TYPE_CHECKING:
 
@@ -230,7 +230,7 @@ class Loaded(Atom):
 
 
 def const(value: Any, dtype: str) -> Const:
-    convert = float if dtype in dtypes.FLOATS else bool if dtype == "bool" else int
+    convert = float if "float" in dtype else bool if dtype == "bool" else int
     return Const(convert(value), dtype)
 
 
@@ -309,7 +309,7 @@ def reduction(op: str, axes: Sequence[Axis], body: Expr) -> Expr:
 
 
 def cast(value: Expr, dtype: str) -> Expr:
-    """Convert a value. A cast to a 16-bit float really rounds."""
+    """Convert a value. A cast to a narrow float really rounds."""
     return value if value.dtype == dtype else _fold("cast", (value,), dtypes.check_dtype(dtype))
 
 
@@ -351,6 +351,8 @@ def apply(op: str, *operands: Operand) -> Expr:
     result = "bool" if op in scalars.PREDICATES else dtype
     if op == "bits":
         result = scalars.SAME_WIDTH[held]
+    elif op == "dequantize":
+        result = values[1].dtype
     simpler = _simplify(op, (*condition, *values))
     if simpler is not None and dtypes.in_registers(simpler.dtype) == dtypes.in_registers(result):
         return simpler

@@ -10,6 +10,7 @@ INFIX = {
     "add": "+",
     "sub": "-",
     "mul": "*",
+    "dequantize": "*",
     "div": "/",
     "idiv": "//",
     "lt": "<",

@@ -15,6 +15,10 @@ def _truncating_divide(a: Any, b: Any) -> Any:
     return (a - np.fmod(a, b)) // b
 
 
+def _round_clip(x: Any, low: Any, high: Any) -> Any:
+    return np.rint(np.fmin(np.fmax(x, low), high))
+
+
 def _bits(x: Any) -> Any:
     return np.asarray(x).view(SAME_WIDTH[x.dtype.name])
 
@@ -50,6 +54,10 @@ REAL: dict[str, Callable[..., Any]] = {
     "floor": np.floor,
     "ceil": np.ceil,
     "round": np.rint,
+    # Between whole numbers of at most 22 bits. NaN gives the lower.
+    "round_clip": _round_clip,
+    # Whole steps times their scale. Unlike a product, it stays one operand of a matrix product.
+    "dequantize": np.multiply,
 }
 #: Operations whose result is a bool.
 PREDICATES: dict[str, Callable[..., Any]] = {
@@ -72,7 +80,7 @@ BITWISE: dict[str, Callable[..., Any]] = {
     "bitwise_right_shift": np.right_shift,
 }
 #: Operations whose result can jump when an operand changes in its last bit.
-STEPS = ("lt", "le", "eq", "floor", "ceil", "round", "rem", "bits")
+STEPS = ("lt", "le", "eq", "floor", "ceil", "round", "round_clip", "rem", "bits")
 OPERATIONS: dict[str, Callable[..., Any]] = {
     "add": np.add,
     "sub": np.subtract,

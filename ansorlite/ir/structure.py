@@ -6,13 +6,16 @@ import itertools
 import math
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
-from functools import reduce
+from functools import lru_cache, reduce
 from typing import Any, NamedTuple
 
 from ansorlite.ir import dtypes, scalars
 from ansorlite.ir.expr import Apply, Const, Expr, Load, Loaded, Reduce, const
 from ansorlite.ir.index import Axis, Ix, flatten, highest, unflatten
 from ansorlite.ir.node import Node, rewriter, substitute, walk
+
+#: With fewer terms than this, no sum of products of two int8 overflows.
+MOST_INTEGER_TERMS = 1 << 17
 
 
 def span(axes: Iterable[Axis]) -> int:
@@ -62,7 +65,29 @@ def is_step(node: Node) -> bool:
     """Whether the node's value can jump when a float changes in its last bit."""
     if not isinstance(node, Apply) or node.operands[0].dtype not in dtypes.FLOATS:
         return False
-    return node.op in scalars.STEPS or (node.op == "cast" and node.dtype not in dtypes.FLOATS)
+    if node.op == "cast":
+        return node.dtype not in dtypes.FLOATS or node.dtype in dtypes.FLOAT8
+    return node.op in scalars.STEPS
+
+
+def is_quantizing(node: Node) -> bool:
+    """Whether it is the step that rounds a value to a quantized type."""
+    if not isinstance(node, Apply) or not is_step(node):
+        return False
+    return node.op == "round_clip" or (node.op == "cast" and node.dtype in dtypes.FLOAT8)
+
+
+def is_integer_product(total: Reduce) -> bool:
+    """Whether it sums products of two int8 in int32, which tensor cores do exactly."""
+    match total:
+        case Reduce("sum", _, Apply("mul", (Apply("cast", (a,)), Apply("cast", (b,))), "int32")):
+            return a.dtype == b.dtype == "int8" and highest(total.extent) < MOST_INTEGER_TERMS
+    return False
+
+
+def _can_contract(total: Reduce) -> bool:
+    is_float = total.op == "sum" and dtypes.in_registers(total.dtype) == "float32"
+    return is_float or is_integer_product(total)
 
 
 def multiply(values: Sequence[Expr], dtype: str) -> Expr:
@@ -82,7 +107,7 @@ class Roles:
 
 def contraction(total: Reduce) -> Roles | None:
     """The largest matrix product in a reduction, if there is one. Other axes are its batch."""
-    if total.op != "sum" or dtypes.in_registers(total.dtype) != "float32":
+    if not _can_contract(total):
         return None
     summed = [f for f in factors(total.body) if not f.free.isdisjoint(total.axes)]
     classes: dict[frozenset[Expr], set[Axis]] = {}
@@ -100,8 +125,11 @@ def contraction(total: Reduce) -> Roles | None:
 def operands(
     total: Reduce, rows: Collection[Axis], columns: Collection[Axis]
 ) -> tuple[Expr, Expr, Expr] | None:
-    """`left, right, scale` such that the reduction is `scale * sum(left * right)`."""
-    if total.op != "sum" or dtypes.in_registers(total.dtype) != "float32":
+    """`left, right, scale` such that the reduction is `scale * sum(left * right)`.
+
+    Integer operands are given as the int8 that they are before they are widened.
+    """
+    if not _can_contract(total):
         return None
     left, right, scale = [], [], []
     for factor in factors(total.body):
@@ -114,16 +142,31 @@ def operands(
         else:
             return None
     a, b, c = (multiply(group, total.dtype) for group in (left, right, scale))
-    return None if a.free.isdisjoint(rows) or b.free.isdisjoint(columns) else (a, b, c)
+    if a.free.isdisjoint(rows) or b.free.isdisjoint(columns):
+        return None
+    if total.dtype == "int32" and isinstance(a, Apply) and isinstance(b, Apply):
+        return a.operands[0], b.operands[0], c
+    return a, b, c
 
 
-def weights_of(total: Reduce) -> list[Load]:
+@lru_cache(maxsize=4096)
+def is_narrow_weight(factor: Expr) -> bool:
+    """Whether it is a weight that is widened or unpacked as it is read."""
+    if not isinstance(factor, Apply) or factor.op not in ("cast", "dequantize"):
+        return False
+    read = [load.tensor for load in loads_in(factor)]
+    is_narrow = any(dtypes.ITEMSIZE[x.dtype] == 1 or x.dtype == "int32" for x in read)
+    return is_narrow and all(x.constant and x.dtype != "bool" for x in read)
+
+
+def weights_of(total: Reduce) -> list[Expr]:
     """The factors of a sum that are matrices of weights."""
-    loads = (part for part in factors(total.body) if isinstance(part, Load))
     return [
-        load
-        for load in (loads if total.op == "sum" else ())
-        if load.tensor.constant and load.free & total.free and not load.free.isdisjoint(total.axes)
+        part
+        for part in (factors(total.body) if total.op == "sum" else ())
+        if (part.tensor.constant if isinstance(part, Load) else is_narrow_weight(part))
+        and part.free & total.free
+        and not part.free.isdisjoint(total.axes)
     ]
 
 
@@ -139,7 +182,8 @@ class Pairing(NamedTuple):
 def pairing(value: Expr, axes: Sequence[Axis]) -> Pairing | None:
     """Pairs of elements that are made from the same two products, as in a rotary embedding."""
     products = [total for total in outermost_reductions(value) if weights_of(total)]
-    if len(products) < 2 or len({weights_of(total)[0].tensor for total in products}) > 1:
+    weights = {loads_in(weights_of(total)[0])[0].tensor for total in products}
+    if len(products) < 2 or len(weights) > 1:
         return None
     for axis in reversed(axes):
         if isinstance(axis.extent, int) and axis.extent % 2 == 0:

@@ -65,7 +65,7 @@ class Tensor(Arithmetic):
     #: Known when the model is built, so it may be packed and fetched early.
     constant: bool = False
     value: np.ndarray[Any, Any] | None = None
-    #: A stage that is stored in its own type, whatever fusion and the precision would choose.
+    #: It is stored in its own type, whatever fusion and the precision would choose.
     kept: bool = False
     #: Orders tensors by when they were made.
     age: int = field(default_factory=itertools.count().__next__)
@@ -262,9 +262,13 @@ def placeholder(
 
 def constant(value: np.ndarray[Any, Any]) -> Tensor:
     """A known tensor. One number, or integers in even steps, become a formula and need no load."""
+    if value.dtype.name in dtypes.SUB_BYTE:
+        return Tensor("w", value.shape, value.dtype.name, constant=True, value=value)
     dtype, axes = dtypes.check_dtype(value.dtype.name), fresh_axes(value.shape)
     body: Expr | None = None
-    if value.size == 1 or (value.size and dtype not in dtypes.FLOATS and np.ptp(value + 0) == 0):
+    if value.size == 1 or (
+        value.size and dtype not in dtypes.FLOATS and value.min() == value.max()
+    ):
         body = const(value.flat[0], dtype)
     elif value.size and dtype == "int64" and np.abs(value.astype(float)).max() < 2**31:
         first = int(value.flat[0])

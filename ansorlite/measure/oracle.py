@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import itertools
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 import torch
 
@@ -13,8 +15,8 @@ from ansorlite.ir.definition import Definition
 from ansorlite.ir.expr import Apply, Const, Expr, Load, Reduce
 from ansorlite.ir.extents import highest_sizes
 from ansorlite.ir.index import highest
-from ansorlite.ir.node import walk
-from ansorlite.ir.structure import is_step
+from ansorlite.ir.node import Node, walk
+from ansorlite.ir.structure import is_quantizing, is_step
 from ansorlite.measure.places import Places
 from ansorlite.measure.reference import evaluate, places_of
 from ansorlite.measure.samples import MASK_VALUES, float_masks, sample_inputs
@@ -25,6 +27,10 @@ _ROUNDING = {"float16": 2**-11, "bfloat16": 2**-8, "tf32": 2**-10, "float32": 2*
 _FLOOR = {"float32": 2**-17, "float64": 2**-40}  # Fast exp and division, and long sums.
 #: Operands that need no rounding still meet an accumulator that truncates at every step.
 _TRUNCATED, _TRUNCATED_BY_TERM = 2**-14, 2**-28
+#: Hopper keeps 14 bits of a sum of up to 128 products of 8-bit floats.
+_IMPRECISE_FP8_SUMS = 2**-12
+_SCATTERED_TRIES = 4
+_MOST_STEPS = 2.0**16  # Whatever is larger saturates.
 _PIECE = 1 << 25  # Elements that are worked on at once, so that a huge tensor needs no temporaries.
 
 
@@ -83,10 +89,40 @@ class Oracle:
             for value, rough, output in zip(exact, single, definition.outputs, strict=True)
         ]
 
-        if any(map(is_step, walk(*(stage.body for stage in definition.stages)))):
+        steps = list(filter(is_step, walk(*(stage.body for stage in definition.stages))))
+        if any(map(is_quantizing, steps)):
+            self._allow_for_ties(definition, where, inner)
+        if not all(map(is_quantizing, steps)):
             self._excuse_steps(definition, where, inner)
         self._places = places_of(definition, self.inputs, self.sizes, where)
         self._expected = list(map(_embed_piece, self._expected, self._places))
+
+    def _allow_for_ties(self, definition: Definition, where: torch.device, inner: float) -> None:
+        """A value that is within its rounding error of a tie may be quantized either way.
+
+        Each result may then differ by what that does to it, and by no more. All others must be
+        exact, so an error of a single quantum is still caught.
+        """
+        nodes = walk(*(stage.body for stage in definition.stages))
+        steps = [node for node in nodes if is_quantizing(node)]
+        ways: list[Sequence[int]] = list(itertools.product((1, -1), repeat=min(len(steps), 3)))
+        totals = (node for node in walk(*definition.formulas) if isinstance(node, Reduce))
+        is_summed = any(is_quantizing(x) and x.free for x in walk(*totals))
+        slacks = [torch.zeros_like(e.value) for e in self._expected]
+        generator = torch.Generator(where).manual_seed(1)
+        for way in ways + [(0,)] * (_SCATTERED_TRIES * is_summed):
+            signs = dict(zip(steps, itertools.cycle(way)))
+            nudge = partial(_compute_near_tie, signs, inner, generator)
+            values = evaluate(definition, self.inputs, self.sizes, where, at_step=nudge)
+            for slack, value, e in zip(slacks, values, self._expected, strict=True):
+                if slack.dtype != torch.bool:
+                    moved = (value.to(slack.dtype) - e.value).abs().nan_to_num(0, 0)
+                    torch.maximum(slack, moved, out=slack)
+        for number, (slack, e) in enumerate(zip(slacks, self._expected, strict=True)):
+            if slack.dtype != torch.bool:
+                slack *= 1 + 2 * is_summed  # Any of the terms may go either way.
+                tolerance = slack if e.tolerance is None else slack + e.tolerance
+                self._expected[number] = replace(e, tolerance=tolerance)
 
     def _excuse_steps(self, definition: Definition, where: torch.device, inner: float) -> None:
         """Shake the inputs by more than rounding could, and see which results jump."""
@@ -106,7 +142,7 @@ class Oracle:
                     e = self._expected[number]
                     jumped = (
                         value != e.value
-                        if e.tolerance is None
+                        if e.tolerance is None or e.dtype not in dtypes.FLOATS
                         else (value - e.value).abs() > 16 * e.tolerance
                     )
                     undecided = jumped if e.undecided is None else jumped | e.undecided
@@ -117,8 +153,10 @@ class Oracle:
         outputs = [e.value.to(torch_type(e.dtype), copy=True) for e in self._expected]
         for output, e, places in zip(outputs, self._expected, self._places, strict=True):
             own, value = places.take(output), places.take(e.value)
-            if e.tolerance is None:
-                own.copy_(~value)
+            if e.dtype not in dtypes.FLOATS:
+                own.copy_(~value if e.tolerance is None else value ^ 64)
+            elif e.dtype in dtypes.FLOAT8:
+                own.copy_(torch.where(value.isnan(), 0, torch.nan))
             else:
                 own.fill_(torch.nan).masked_fill_(value.isnan(), 0)
             if places.flat is not None:  # Then `own` is a copy.
@@ -144,6 +182,27 @@ class Oracle:
         return None
 
 
+def _compute_near_tie(
+    signs: Mapping[Node, int],
+    error: float,
+    generator: torch.Generator,
+    step: Apply,
+    compute: Callable[..., torch.Tensor],
+    x: torch.Tensor,
+    *others: torch.Tensor,
+) -> torch.Tensor:
+    """A step on an operand that is moved up or down by its error; with the sign 0, either way."""
+    if step not in signs:
+        return compute(x, *others)
+    size = x.nan_to_num(0.0, 0.0, 0.0).abs().clamp(max=_MOST_STEPS)
+    sign = signs[step] or torch.empty_like(x).normal_(generator=generator).sign()
+    moved = x + sign * error * (size + size.mean())
+    if step.op == "cast":  # What has been clipped to the type's range stays inside it.
+        low, high = dtypes.limits(step.dtype)
+        moved = torch.where(x.abs() <= high, moved.clamp(low, high), moved)
+    return compute(moved, *others)
+
+
 def _embed_piece(piece: _Expected, places: Places) -> _Expected:
     """A piece of a larger tensor, whose other elements must be left exactly as they were."""
     if places.is_whole:
@@ -167,7 +226,9 @@ def _inner_error(definition: Definition, rounded_to: str | None = None) -> float
     for total in sums:
         if isinstance(total.body, Apply) and total.body.op in ("mul", "div"):
             kind, (a, b) = definition.operand_type(total.dtype), total.body.operands
-            if kind not in dtypes.HALVES:
+            if kind in dtypes.FLOAT8:
+                accumulated = _IMPRECISE_FP8_SUMS
+            elif kind not in dtypes.HALVES:
                 kinds.add(kind)
             elif total.body.op == "mul" and all(_is_stored_as(x, kind, definition) for x in (a, b)):
                 accumulated = min(_TRUNCATED + _TRUNCATED_BY_TERM * length, _ROUNDING[kind])
@@ -195,6 +256,8 @@ def _expect(
     """`in_tf32` says that fp32 results may be stored with the digits of tf32, which are fp16's."""
     if dtype not in dtypes.FLOATS:
         return _Expected(exact, None, dtype)
+    if dtype in dtypes.FLOAT8:  # Its formula has rounded it.
+        return _Expected(exact.float(), torch.zeros_like(exact, dtype=torch.float32), dtype)
     held, stored = torch_type(dtypes.in_registers(dtype)), torch_type(dtype)
     value, tolerance = (torch.empty_like(exact, dtype=held) for _ in range(2))
     undecided = torch.empty_like(exact, dtype=torch.bool)

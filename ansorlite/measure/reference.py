@@ -19,7 +19,7 @@ from ansorlite.ir.definition import Definition
 from ansorlite.ir.expr import Apply, Const, Expr, Load, Loaded, NotNegative, Position, Reduce, const
 from ansorlite.ir.index import Axis, Div, Index, Mod, Product, Symbol, on_arrays
 from ansorlite.ir.node import Visit, rewriter, walk
-from ansorlite.ir.structure import is_step
+from ansorlite.ir.structure import is_integer_product, is_step
 from ansorlite.ir.tensor import Tensor
 from ansorlite.measure.places import Places
 from ansorlite.runtime.library import ieee_products
@@ -33,6 +33,8 @@ StepHook = Callable[..., torch.Tensor]
 _RENAMED = {
     "idiv": lambda a, b: torch.div(a, torch.where(b == 0, 1, b), rounding_mode="trunc"),
     "rem": lambda a, b: torch.fmod(a, b if b.is_floating_point() else torch.where(b == 0, 1, b)),
+    "round_clip": lambda x, low, high: torch.fmin(torch.fmax(x, low), high).round(),
+    "dequantize": torch.mul,
     "max": torch.maximum,
     "min": torch.minimum,
     "and": torch.logical_and,
@@ -107,7 +109,9 @@ def places_of(
 
 
 def _indexable(given: torch.Tensor) -> torch.Tensor:
-    """torch cannot index every unsigned type. Floats are widened only as they are read."""
+    """torch cannot index every type. Most floats are widened only as they are read."""
+    if given.is_floating_point() and given.itemsize == 1:
+        return given.half()
     return given if given.is_floating_point() or given.itemsize == 1 else given.long()
 
 
@@ -123,6 +127,16 @@ def _wrap_around(value: torch.Tensor, dtype: str) -> torch.Tensor:
         return value
     low, high = dtypes.limits(dtype)
     return (value - low) % (high - low + 1) + low
+
+
+def _nearest_float8(x: torch.Tensor, dtype: str) -> torch.Tensor:
+    """Ties go to even. What overflows becomes infinite, or NaN in a type without infinities."""
+    kind = dtypes.FLOAT8[dtype]
+    exponent = (torch.frexp(x).exponent - 1).clamp(min=1 - kind.bias) - kind.mantissa_bits
+    gap = ((exponent.clamp(max=127) + 127) << 23).view(torch.float32)
+    nearest = (x / gap).round() * gap
+    beyond = x * (math.nan if kind.overflow_code == kind.nan_code else math.inf)
+    return torch.where(nearest.abs() > dtypes.limits(dtype)[1], beyond, nearest)
 
 
 def _factors(value: Expr) -> list[Expr]:
@@ -231,6 +245,8 @@ class _Stage:
 
     def _apply(self, node: Apply, *values: torch.Tensor) -> torch.Tensor:
         dtype, x = node.dtype, values[0]
+        if node.op == "cast" and dtype in dtypes.FLOAT8:
+            return _nearest_float8(x.to(self.real), dtype)
         if node.op == "cast":
             rounded = x.to(torch_type(dtype)) if dtype in dtypes.FLOATS else x
             return _wrap_around(rounded.to(_working_type(dtype, self.real)), dtype)
@@ -253,6 +269,8 @@ class _Stage:
     def _reduce(self, total: Reduce, visit: Visit) -> torch.Tensor:
         dims = [self.axes.index(axis) for axis in total.axes]
         parts = [visit(factor) for factor in _factors(total.body)]
+        if is_exact := is_integer_product(total):  # Double precision holds such sums exactly.
+            parts = [part.double() for part in parts]
         if total.op == "sum" and len(parts) > 1 and all(p.is_floating_point() for p in parts):
             dtype = reduce(torch.promote_types, (part.dtype for part in parts))
             parts += [torch.ones_like(self._along(axis)) for axis in total.axes]
@@ -264,6 +282,7 @@ class _Stage:
             kept = [dim for dim, size in enumerate(shape) if size != 1 and dim not in dims]
             with ieee_products():
                 result = _einsum(operands, kept)
+            result = result.long() if is_exact else result
             return result.reshape([1 if dim in dims else size for dim, size in enumerate(shape)])
         value: torch.Tensor = torch.broadcast_tensors(
             visit(total.body), *map(self._along, total.axes)

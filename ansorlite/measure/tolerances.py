@@ -22,6 +22,9 @@ def tolerance_of(definitions: Iterable[Definition]) -> float:
     for definition in definitions:
         kinds.add(definition.operand_type("float32"))
         kinds |= {tensor.dtype for tensor in definition.inputs + definition.stages}
+        totals = (total for stage in definition.stages for total in stage.reductions)
+        if any(total.dtype in dtypes.FLOAT8 for total in totals):  # Their sums keep as few digits.
+            kinds.add("float16")
     return max(TOLERANCES.get(kind, 0.0) for kind in kinds)
 
 

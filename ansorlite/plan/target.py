@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from ansorlite.errors import Error, Unsupported
+from ansorlite.ir import dtypes
 
 
 @dataclass(frozen=True)
@@ -39,6 +40,24 @@ class Target:
     @property
     def has_wgmma(self) -> bool:
         return self.arch == 90 and not self.interpreted
+
+    @property
+    def has_fast_tf32(self) -> bool:
+        """Whether three products in tf32 beat one in fp32, as on the cards of data centres."""
+        return _TENSOR_OPERATIONS.get(self.arch, 0) >= 2048 and not self.interpreted
+
+    def has_float8(self, dtype: str) -> bool:
+        """Whether it converts and multiplies this 8-bit float itself."""
+        return self.arch >= 89 and dtype in ("float8_e4m3fn", "float8_e5m2")
+
+    def tensor_core_type(self, dtype: str) -> str:
+        """The type in which such operands are multiplied. fp16 holds any 8-bit float exactly."""
+        return "float16" if dtype in dtypes.FLOAT8 and not self.has_float8(dtype) else dtype
+
+    def tensor_core_rate(self, dtype: str) -> float:
+        """The nominal TFLOP/s of its tensor cores on such operands."""
+        kind = self.tensor_core_type(dtype)
+        return self.tensor_tflops * 2 / (4 if kind == "tf32" else dtypes.ITEMSIZE[kind])
 
     @property
     def has_descriptors(self) -> bool:

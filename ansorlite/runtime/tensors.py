@@ -42,6 +42,8 @@ def from_numpy(array: Array) -> torch.Tensor:
         warnings.filterwarnings("ignore", "The given NumPy array is not writable")
         if array.dtype.name == "bfloat16":
             return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
+        if array.dtype.name in dtypes.FLOAT8:
+            return torch.from_numpy(array.view(np.uint8)).view(torch_type(array.dtype.name))
         return torch.from_numpy(array)
 
 
@@ -49,6 +51,8 @@ def to_numpy(tensor: torch.Tensor) -> Array:
     tensor = tensor.detach().cpu()
     if tensor.dtype == torch.bfloat16:
         return tensor.view(torch.int16).numpy().view(dtypes.to_numpy("bfloat16"))
+    if type_name(tensor) in dtypes.FLOAT8:
+        return tensor.view(torch.uint8).numpy().view(dtypes.to_numpy(type_name(tensor)))
     return tensor.numpy()
 
 

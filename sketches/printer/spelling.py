@@ -8,7 +8,9 @@ import numpy as np
 
 from ansorlite.ir import dtypes, scalars
 from ansorlite.ir.expr import Const
+from ansorlite.plan.target import Target
 
+_TRITON_NAMES = {"bool": "int1", "float8_e4m3fn": "float8e4nv", "float8_e5m2": "float8e5"}
 _NATIVE = ("exp", "exp2", "log", "sqrt", "erf", "floor", "ceil", "abs", "where")
 FUNCTIONS = {
     **{op: f"tl.{op}" for op in _NATIVE},
@@ -18,6 +20,30 @@ FUNCTIONS = {
 
 #: Correctly rounded, and slower.
 EXACT = {"div": "tl.div_rn", "sqrt": "tl.sqrt_rn"}
+
+#: Adding this to a float of less than 2**22 rounds it, and leaves the integer in the low bits.
+ROUNDER = 1.5 * 2**23
+
+_FLOAT8_PARAMETERS = """
+    mantissa: tl.constexpr, bias: tl.constexpr, highest: tl.constexpr,
+    overflow: tl.constexpr, nan: tl.constexpr"""
+
+
+def _unpacker(bits: int) -> str:
+    """A field is masked into the mantissa of a float, which is much cheaper than converting it."""
+    lines = ["(words, zero):", "low, high = words | 0x7F800000, (words >> 16) | 0x7F800000"]
+    names = [f"f{number}" for number in range(32 // bits)]
+    for number, name in enumerate(names):
+        half, shift = divmod(number * bits, 16)
+        mask, exponent = ((1 << bits) - 1) << shift, (150 - shift) << 23
+        field = f"({('low', 'high')[half]} & {exponent | mask:#x})"
+        lines.append(
+            f"{name} = {field}.to(tl.float32, bitcast=True) - ({2 ** (23 - shift)} + zero)"
+        )
+    while (half := len(names) // 2) > 0:
+        names = [f"tl.join({a}, {b})" for a, b in zip(names[:half], names[half:], strict=True)]
+    return "\n    ".join([*lines, f"return {names[0]}"])
+
 
 #: Functions that a kernel's source defines if it uses them. `tl.max` would drop a NaN.
 HELPERS = {
@@ -40,6 +66,34 @@ HELPERS = {
     "wait_for": """(x):
     # Or the next step could overwrite the registers from which the tensor cores still read.
     return tl.inline_asm_elementwise("", "=f,0", [x], tl.float32, True, 1)""",
+    "wait_for_integers": """(x):
+    # Or the next step could overwrite the registers from which the tensor cores still read.
+    return tl.inline_asm_elementwise("", "=r,0", [x], tl.int32, True, 1)""",
+    "clip": "(x, low, high):\n    return tl.minimum(tl.maximum(x, low), high)  # NaN gives low.",
+    # The low parts are scaled up, so that those of tiny operands keep their digits.
+    "dot_tf32x3": """(a, a_high, b, b_high):
+    small = tl.dot((a - a_high) * 2048.0, b_high, input_precision="tf32")
+    small = tl.dot(a_high, (b - b_high) * 2048.0, small, input_precision="tf32")
+    # An infinite operand has no low part, and the product of the high parts says it all.
+    small = tl.where(tl.abs(small) < float("inf"), small * 0.00048828125, 0.0)
+    return tl.dot(a_high, b_high, small, input_precision="tf32")""",
+    "encode_float8": f"""(x,{_FLOAT8_PARAMETERS}):
+    size, sign = tl.abs(x), (x.to(tl.int32, bitcast=True) >> 24) & 128
+    bits = size.to(tl.int32, bitcast=True)
+    nearest = bits + ((1 << (22 - mantissa)) - 1) + ((bits >> (23 - mantissa)) & 1)
+    normal = (nearest >> (23 - mantissa)) - ((127 - bias) << mantissa)
+    subnormal = (size + 2.0 ** (24 - bias - mantissa)).to(tl.int32, bitcast=True) & 255
+    code = tl.where(size < 2.0 ** (1 - bias), subnormal, normal)
+    code = tl.where(x != x, nan, tl.where(code > highest, overflow, code))
+    return tl.where((code == 0) & (nan == 128), 0, code | sign).to(tl.uint8)""",
+    "decode_float8": f"""(byte,{_FLOAT8_PARAMETERS}):
+    code = byte.to(tl.int32)
+    bits = ((code & 127) << (23 - mantissa)) | ((code & 128) << 24)
+    x = bits.to(tl.float32, bitcast=True) * 2.0 ** (127 - bias)
+    x = tl.where(((code & 127) > highest) | (code == nan), float("nan"), x)
+    is_infinite = ((code & 127) == overflow) & (overflow != nan)
+    return tl.where(is_infinite, tl.where(code < 128, float("inf"), float("-inf")), x)""",
+    **{f"unpack_{bits}_bits": _unpacker(bits) for bits in (2, 4, 8)},
 }
 COMBINERS = {"max": "maximum", "min": "minimum", "prod": "multiply"}
 
@@ -50,7 +104,18 @@ PREFETCH = (
 
 
 def type_name(dtype: str) -> str:
-    return "tl.int1" if dtype == "bool" else f"tl.{dtype}"
+    return f"tl.{_TRITON_NAMES.get(dtype, dtype)}"
+
+
+def stored_type(dtype: str, target: Target) -> str:
+    """The type that a kernel's pointer has. An 8-bit float that the GPU lacks is a byte."""
+    is_emulated = dtype in dtypes.FLOAT8 and not target.has_float8(dtype)
+    return "uint8" if is_emulated else dtype
+
+
+def float8_arguments(dtype: str) -> str:
+    """What `encode_float8` and `decode_float8` take after the value."""
+    return ", ".join(map(str, dtypes.FLOAT8[dtype]))
 
 
 def literal(number: Const) -> str:

@@ -9,7 +9,13 @@ from ansorlite.ir.checks import BoundsCheck
 from ansorlite.ir.expr import TRUE, Apply, Const, Expr, NotNegative, Position
 from ansorlite.ir.formula import INFIX, inequality
 from ansorlite.ir.node import Node, walk
-from ansorlite.ir.structure import is_step
+from ansorlite.ir.quantization import (
+    as_saturated,
+    as_saturated_and_centred,
+    before_saturation,
+    without_float_casts,
+)
+from ansorlite.ir.structure import is_quantizing, is_step
 from ansorlite.sketches.blocks import (
     Across,
     Carried,
@@ -18,8 +24,11 @@ from ansorlite.sketches.blocks import (
     Lane,
     Loop,
     Read,
+    Regrouped,
     Reported,
     Result,
+    RunSums,
+    Unpacked,
     lanes_of,
 )
 from ansorlite.sketches.printer import spelling
@@ -28,6 +37,7 @@ from ansorlite.sketches.printer.scopes import Value
 from ansorlite.sketches.tma import TmaCopy
 
 _LONGEST_INLINE = 48
+_MOST_IMPRECISE_TERMS = 128
 _ROLES = {"add": "total", "mul": "scaled", "div": "ratio", "sub": "difference", "where": "chosen"}
 
 
@@ -35,7 +45,11 @@ class ValuePrinter(AddressPrinter):
     @cached_property
     def _decisive(self) -> set[Node]:
         """Values whose last bit can matter: the fast division may make floor(6 / 3) be 1."""
-        return set(walk(*filter(is_step, self.nodes)))
+        steps = [node for node in self.nodes if is_step(node)]
+        # What leads up to quantizing is inexact anyway. Its own division is not.
+        divisions = {_own_division(node) for node in steps if is_quantizing(node)}
+        exact = walk(*(node for node in steps if not is_quantizing(node)))
+        return {*exact, *(node for node in divisions if node is not None)}
 
     def value(self, node: Expr) -> Value:
         if isinstance(node, Const):
@@ -56,6 +70,13 @@ class ValuePrinter(AddressPrinter):
     def _convert(self, value: Value, dtype: str) -> Value:
         if value.dtype == dtype:
             return value
+        if value.dtype in dtypes.FLOAT8 and not self.nest.target.has_float8(value.dtype):
+            text = f"decode_float8({value.text}, {spelling.float8_arguments(value.dtype)})"
+            return self._convert(Value(text, value.lanes, "float32"), dtype)
+        if value.dtype in dtypes.FLOAT8 and dtype != "float16":
+            return self._convert(self._convert(value, "float16"), dtype)
+        if dtype in dtypes.FLOAT8:
+            return self._encode_float8(self._convert(value, "float32"), dtype)
         if dtype == "bool":
             wide = self._convert(value, dtypes.in_registers(value.dtype))
             return Value(f"{wide.tight} != 0", value.lanes, dtype, loose=True)
@@ -64,6 +85,14 @@ class ValuePrinter(AddressPrinter):
         name = spelling.type_name(dtype)
         text = f"{value.tight}.to({name})" if value.lanes else f"tl.cast({value.text}, {name})"
         return Value(text, value.lanes, dtype)
+
+    def _encode_float8(self, value: Value, dtype: str, *, saturating: bool = False) -> Value:
+        """The GPU's own conversion always saturates."""
+        name, is_native = spelling.type_name(dtype), self.nest.target.has_float8(dtype)
+        if saturating:
+            return Value(f"tl.cast({value.text}, {name})", value.lanes, dtype)
+        text = f"encode_float8({value.text}, {spelling.float8_arguments(dtype)})"
+        return Value(text + f".to({name}, bitcast=True)" * is_native, value.lanes, dtype)
 
     def _working_value(self, node: Expr) -> Value:
         """A value in the type that arithmetic uses."""
@@ -98,6 +127,8 @@ class ValuePrinter(AddressPrinter):
                 return self._across(op, lane, inner)
             case Dot():
                 return self._dot(node)
+            case Regrouped():
+                return self._regroup(node, lanes)
             case Half(whole, _, _, number):
                 halves: list[Value] = self._once(whole, lambda: self._halves(node, lanes), "halves")
                 return halves[number]
@@ -108,6 +139,8 @@ class ValuePrinter(AddressPrinter):
 
     def _apply(self, node: Apply, lanes: tuple[Lane, ...]) -> Value:
         op, dtype = node.op, dtypes.in_registers(node.dtype)
+        if (quantized := self._quantizing(node, lanes)) is not None:
+            return quantized
         if op == "cast":
             return self._convert(self.value(node.operands[0]), node.dtype)
         if op == "bits":
@@ -142,6 +175,64 @@ class ValuePrinter(AddressPrinter):
         unary = {"neg": f"-{a}", "not": f"{a} == 0", "isnan": f"{a} != {a}"}
         return Value(unary.get(op) or f"{a} {sign} {values[1].tight}", lanes, dtype, loose=True)
 
+    def _quantizing(self, node: Apply, lanes: tuple[Lane, ...]) -> Value | None:
+        """Quantizing without the instructions that round and convert, which are slow."""
+        if (given := before_saturation(node)) is not None:
+            if self.nest.target.has_float8(node.dtype):
+                return self._encode_float8(self._working_value(given), node.dtype, saturating=True)
+        elif node.op == "round_clip":
+            return self._rounded(node, lanes)
+        elif (steps := as_saturated(node)) is not None:
+            return self._steps(node.dtype, *steps, lanes)
+        elif (steps := as_saturated_and_centred(node)) is not None:
+            return self._rounded(steps[0], lanes)
+        return None
+
+    def _clipped(self, rounding: Apply, lanes: tuple[Lane, ...]) -> str:
+        x, *limits = rounding.operands
+        texts = [
+            spelling.literal(end) if isinstance(end, Const) else self.value(end).over(lanes).text
+            for end in limits
+        ]
+        return f"clip({self._working_value(x).over(lanes).text}, {', '.join(texts)})"
+
+    def _rounded(self, rounding: Apply, lanes: tuple[Lane, ...]) -> Value:
+        text = f"{self._clipped(rounding, lanes)} + {spelling.ROUNDER} - {spelling.ROUNDER}"
+        return Value(text, lanes, "float32", loose=True)
+
+    def _steps(self, dtype: str, rounding: Apply, zero: Expr, lanes: tuple[Lane, ...]) -> Value:
+        """An odd zero point is added after the rounding, or ties would go the other way."""
+        early = zero.value if isinstance(zero, Const) and zero.value % 2 == 0 else None
+        shifted = f"{self._clipped(rounding, lanes)} + {spelling.ROUNDER + (early or 0)}"
+        if early is None:
+            shifted += f" + {self._working_value(zero).over(lanes).tight}"
+        return self._convert(Value(f"tl.cast({shifted}, tl.int32, bitcast=True)", lanes), dtype)
+
+    def _regroup(self, node: Regrouped, lanes: tuple[Lane, ...]) -> Value:
+        """The work is done along the last dimension, where Triton keeps a run in one thread."""
+        before = tuple(node.old if lane is node.new else lane for lane in lanes)
+        others = [number for number, lane in enumerate(lanes) if lane is not node.new]
+        order = [*others, lanes.index(node.new)]
+        text = self._filling(self._working_value(node.value), before).text
+        if order != sorted(order):
+            text = f"tl.permute({text}, {order})"
+        lead, (short, long) = (
+            [lanes[n].extent for n in others],
+            sorted((node.old.extent, node.new.extent)),
+        )
+        runs = [*lead, short, long // short]
+        if isinstance(node, RunSums):
+            text = f"tl.sum(tl.reshape({text}, {runs}), {len(lanes)})"
+        elif isinstance(node, Unpacked):
+            text = f"unpack_{32 // runs[-1]}_bits({text}, {float(node.zero)})"
+        else:
+            text = f"tl.broadcast_to(tl.expand_dims({text}, {len(lanes)}), {runs})"
+        if not isinstance(node, RunSums):
+            text = f"tl.reshape({text}, {[*lead, long]})"
+        if order != sorted(order):
+            text = f"tl.permute({text}, {[order.index(dim) for dim in range(len(order))]})"
+        return Value(text, lanes, dtypes.in_registers(node.dtype))
+
     def _report(self, node: Reported, lanes: tuple[Lane, ...]) -> Value:
         """Nothing is stored unless an index is outside its table."""
         checks = walk(*self.nest.definition.formulas) if self.nest.definition.apart else self.nodes
@@ -174,13 +265,25 @@ class ValuePrinter(AddressPrinter):
         options = [left.text, self._operand(node.right, (depth, columns), node.operand_type).text]
         if node.plus is not None:
             options.append(self.value(node.plus).text)
+        if node.operand_type == "int8":
+            options.append("out_dtype=tl.int32")
+        elif node.operand_type in dtypes.FLOAT8:  # Hopper adds these up with only 14 bits.
+            options.append(f"max_num_imprecise_acc={min(depth.extent, _MOST_IMPRECISE_TERMS)}")
         if left.dtype == "float32":
             options.append(f'input_precision="{"tf32" if node.operand_type == "tf32" else "ieee"}"')
         text = f"tl.dot({', '.join(options)})"
         is_bare_load = isinstance(node.left, Read | TmaCopy) and left == self.value(node.left)
         if isinstance(node.plus, Carried) and not is_bare_load and self._is_asynchronous(node):
-            text = f"wait_for({text})"
-        return Value(text, (rows, columns), "float32")
+            text = f"wait_for{'_integers' * (node.dtype == 'int32')}({text})"
+        return Value(text, (rows, columns), node.dtype)
+
+    def _split_dot(self, node: Dot, *operands: str) -> Value:
+        """Tensor cores truncate their sums, so each step's is added to the rest outside them."""
+        names = (self.scopes.assign("operand", Value(text)).text for text in operands)
+        text = f"dot_tf32x3({', '.join(f'{name}, round_to_tf32({name})' for name in names)})"
+        if node.plus is not None:
+            text = f"{self.value(node.plus).tight} + {text}"
+        return Value(text, node.lanes[::2], "float32", loose=True)
 
     def _operand(self, node: Expr, lanes: tuple[Lane, Lane], operand_type: str) -> Value:
         value = self.value(node)
@@ -205,7 +308,7 @@ class ValuePrinter(AddressPrinter):
             pairs = f"tl.reshape({whole}, [{rows}, {columns}, 2])"
         names = [self.scopes.name(side) for side in ("left", "right")]
         self.scopes.lines.append(f"{', '.join(names)} = tl.split({pairs})")
-        return [Value(name, lanes, "float32") for name in names]
+        return [Value(name, lanes, self.value(half.value).dtype) for name in names]
 
     def _run(self, loop: Loop) -> list[Value]:
         """Print a loop, and in its body those others that take the same steps."""
@@ -263,6 +366,14 @@ def _plus_one(node: Apply) -> Apply | None:
     return None
 
 
+def _own_division(step: Node) -> Expr | None:
+    """The division by a scale, if that is what a quantizing step rounds."""
+    assert isinstance(step, Apply)
+    given = before_saturation(step)
+    value = without_float_casts(step.operands[0] if given is None else given)
+    return value if isinstance(value, Apply) and value.op == "div" else None
+
+
 def _role(node: Expr) -> str:
     match node:
         case Read(tensor) | TmaCopy(tensor):
@@ -273,6 +384,8 @@ def _role(node: Expr) -> str:
             return name
         case Dot():
             return "product"
+        case Regrouped():
+            return {RunSums: "sums", Unpacked: "fields"}.get(type(node), "repeated")
         case _ if node.dtype == "bool":
             return "in_range" if isinstance(node, NotNegative) else "condition"
         case Apply(op):

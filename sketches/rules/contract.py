@@ -6,19 +6,22 @@ and columns fill accumulators side by side, and a product inside an operand beco
 
 from __future__ import annotations
 
+import operator
 from dataclasses import dataclass, field, replace
-from functools import lru_cache
+from functools import lru_cache, reduce
 
 from ansorlite.ir import dtypes
-from ansorlite.ir.expr import Expr, Reduce, const
-from ansorlite.ir.index import Axis, highest
-from ansorlite.ir.node import substituter
-from ansorlite.ir.structure import contraction, operands, span, weights_of
+from ansorlite.ir.expr import Apply, Expr, Reduce, apply, const
+from ansorlite.ir.index import Axis, highest, strides
+from ansorlite.ir.node import substituter, walk
+from ansorlite.ir.quantization import as_field
+from ansorlite.ir.structure import contraction, loads_in, operands, span, stride, weights_of
 from ansorlite.sketches.blocks import Carried, Lane, dot, lanes_of, looped, masked
 from ansorlite.sketches.choices import Choices, powers_of_two, round_up
 from ansorlite.sketches.lowering import Lowering, lane_of, step_of
 from ansorlite.sketches.nest import Nest, Sweep, Tile, memory_order, reductions_in
 from ansorlite.sketches.rules.map import COLUMNS, ROWS
+from ansorlite.sketches.unpacking import lower_operand
 
 _GROUPS = 2, 4, 7, 8, 16
 SMALLEST = 16  # The tensor cores take this many rows, columns and terms at a time.
@@ -42,19 +45,31 @@ class Contract(Sweep):
 
     def lower(self, total: Reduce, lowering: Lowering) -> Expr:
         inside = lowering.enter(self.tile)
-        left, right = (masked(inside.guard, inside(x), ZERO) for x in (self.left, self.right))
+        left, right = (self.operand(x, inside) for x in (self.left, self.right))
         block = self.accumulate(total, inside, left, right, lane_of(self.columns))
-        return lowering.combined("sum", block, self.tile) * lowering(self.scale)
+        return self.finish(block, lowering)
+
+    def operand(self, value: Expr, inside: Lowering) -> Expr:
+        zero = const(0, value.dtype) if dtypes.ITEMSIZE[value.dtype] == 1 else ZERO
+        return masked(inside.guard, lower_operand(value, inside, self.tile), zero)
+
+    def finish(self, block: Expr, lowering: Lowering) -> Expr:
+        """The scaled total over all parts. Integers pass through scratch memory bit for bit."""
+        if block.dtype != "int32" or self.tile.parts == 1:
+            return lowering.combined("sum", block, self.tile) * lowering(self.scale)
+        slot = lowering.shared_out(apply("bits", block), self.tile)
+        return reduce(operator.add, (apply("bits", slot(part)) for part in range(self.tile.parts)))
 
     def accumulate(
         self, total: Reduce, inside: Lowering, left: Expr, right: Expr, columns: Lane
     ) -> Expr:
         left, right = inside.operand(left), inside.operand(right)
         lanes = lane_of(self.rows), lane_of(self.tile), columns
-        dtype = inside.nest.definition.operand_type(total.dtype)
+        dtype = operand_type(inside.nest, total)
         if self.tile.steps == 1:
             return dot(left, right, None, lanes, dtype)
-        running = Carried("acc", step_of(self.tile), lanes_of(lanes[0], lanes[2]), ZERO)
+        start = const(0, "int32") if dtype == "int8" else ZERO
+        running = Carried("acc", step_of(self.tile), lanes_of(lanes[0], lanes[2]), start)
         return looped([running], lambda acc: [dot(left, right, acc, lanes, dtype)])[0]
 
     def inner(self, total: Reduce) -> tuple[Expr, ...]:
@@ -84,12 +99,16 @@ def main_product(totals: tuple[Reduce, ...], axes: Axes) -> tuple[Reduce, Axes, 
     return total, rows, columns
 
 
+def operand_type(nest: Nest, total: Reduce) -> str:
+    return nest.target.tensor_core_type(nest.definition.operand_type(total.dtype))
+
+
 def operand_bytes(nest: Nest, total: Reduce) -> int:
-    return 2 if nest.definition.operand_type(total.dtype) in dtypes.HALVES else 4
+    return min(dtypes.ITEMSIZE.get(operand_type(nest, total), 4), 4)
 
 
 def on_tensor_cores(nest: Nest, total: Reduce) -> bool:
-    """Products in full fp32 run on the ordinary units, and want small blocks."""
+    """Products in plain fp32 run on the ordinary units, and want small blocks."""
     return nest.definition.operand_type(total.dtype) != "float32"
 
 
@@ -142,6 +161,17 @@ def _own_sums(total: Reduce) -> tuple[Reduce, ...]:
     return tuple(inner for inner in reductions_in((total.body,)) if not contraction(inner))
 
 
+@lru_cache(maxsize=1024)
+def _has_packed_weights(total: Reduce) -> bool:
+    """Whether it unpacks weights, and reads its other operand in the order of the terms."""
+    axes = memory_order(total)
+    if not any(as_field(x) for x in walk(*weights_of(total)) if isinstance(x, Apply)):
+        return False
+    steps = strides([axis.extent for axis in axes])
+    given = (load for load in loads_in(total) if not load.tensor.constant)
+    return any([stride(load, axis) for axis in axes] == list(steps) for load in given)
+
+
 def _default_block(nest: Nest, batch: int, rows: int, columns: int) -> tuple[int, int]:
     """The largest block that still gives most multiprocessors a program."""
     for m, n in (128, 128), (128, 64), (64, 64):
@@ -191,6 +221,9 @@ def depth_tile(nest: Nest, choose: Choices, total: Reduce, rows: Tile, columns: 
     name = f"k{len(nest.sweeps) + 1}" if nest.sweeps else "k"
     axes, size = memory_order(total), operand_bytes(nest, total)
     length, innermost = span(axes), highest(axes[-1].extent)
+    is_one_run = len(axes) == 1
+    if _has_packed_weights(total):  # Its blocks and words have cut one run of memory into axes.
+        innermost, is_one_run = length, True
     longest = min(
         512 // size, nest.target.shared_memory // 2 // size // (rows.block + columns.block)
     )
@@ -203,7 +236,7 @@ def depth_tile(nest: Nest, choose: Choices, total: Reduce, rows: Tile, columns: 
         wanted *= 4 if nest.programs <= nest.target.multiprocessors else 2
     elif length <= 128 or nest.programs <= nest.target.multiprocessors:
         wanted *= 2
-    if len(axes) > 1 or (innermost % 8 and isinstance(axes[-1].extent, int)):
+    if not is_one_run or (innermost % 8 and isinstance(axes[-1].extent, int)):
         # Keep a block within one run of memory; scattered elements take a register each.
         wanted = min(wanted, max(innermost & -innermost, 32 if innermost % 8 == 0 else 16))
     if any(not inner.free.isdisjoint(axes) for inner in _own_sums(total)):
@@ -211,7 +244,10 @@ def depth_tile(nest: Nest, choose: Choices, total: Reduce, rows: Tile, columns: 
         longest, wanted = min(longest, 4096 // rows.block), min(wanted, 1024 // rows.block)
     if nest.target.interpreted:
         longest = wanted = 512
-    block = choose.among(f"block_{name}", sides(length, longest), wanted)
-    ragged = len(axes) > 1 and axes[-1].extent % block != 0 and 2 * innermost > block
+    fewest = SMALLEST * (2 if size == 1 else 1)
+    block = choose.among(
+        f"block_{name}", [x for x in sides(length, longest) if x >= fewest] or [fewest], wanted
+    )
+    ragged = not is_one_run and axes[-1].extent % block != 0 and 2 * innermost > block
     padded = ragged and choose.whether(f"pad_{name}", default=not nest.target.interpreted)
     return Tile(name, axes, block, (rows.rank + columns.rank) / 2, padded)

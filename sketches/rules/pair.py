@@ -11,12 +11,12 @@ from dataclasses import dataclass
 from ansorlite.ir.expr import Expr, Load, Reduce
 from ansorlite.ir.index import constant_part
 from ansorlite.ir.node import substituter
-from ansorlite.sketches.blocks import Half, Lane, Read, masked
+from ansorlite.sketches.blocks import Half, Lane, Read
 from ansorlite.sketches.choices import Choices
 from ansorlite.sketches.lowering import Lowering, lane_of
 from ansorlite.sketches.nest import Nest
 from ansorlite.sketches.packing import packed_loads
-from ansorlite.sketches.rules.contract import ZERO, Contract, on_tensor_cores
+from ansorlite.sketches.rules.contract import Contract, on_tensor_cores
 
 _WIDEST = 256
 
@@ -28,9 +28,7 @@ class Paired(Contract):
 
     def lower(self, total: Reduce, lowering: Lowering) -> Expr:
         inside, lane = lowering.enter(self.tile), lane_of(self.columns)
-        left, first, second = (
-            masked(inside.guard, inside(operand), ZERO) for operand in (self.left, *self.rights)
-        )
+        left, first, second = (self.operand(x, inside) for x in (self.left, *self.rights))
         assert isinstance(first, Read) and isinstance(second, Read)
         wide = Lane(f"{lane.name}_pairs", 2 * lane.extent, lane.rank)
         spread = substituter({lane: wide.index // 2})
@@ -38,7 +36,7 @@ class Paired(Contract):
         right = Read(first.tensor, offset, spread(first.mask), first.fill)
         both = self.accumulate(total, inside, left, right, wide)
         block = Half(both, wide, lane, self.rights.index(self.right), True)
-        return lowering.combined("sum", block, self.tile) * lowering(self.scale)
+        return self.finish(block, lowering)
 
 
 def pair_products(nest: Nest, choose: Choices) -> Nest:

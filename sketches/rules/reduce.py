@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import reduce
 
 from ansorlite.ir import scalars
-from ansorlite.ir.expr import Expr, Reduce, apply, const
+from ansorlite.ir.expr import Const, Expr, Reduce, apply, const
 from ansorlite.ir.structure import span, weights_of
-from ansorlite.sketches.blocks import Carried, across, lanes_of, looped, masked
+from ansorlite.sketches.blocks import Carried, Lane, across, lanes_of, looped, masked
 from ansorlite.sketches.choices import Choices, powers_of_two, round_up
 from ansorlite.sketches.lowering import Lowering, lane_of, step_of
 from ansorlite.sketches.nest import Nest, Sweep, Tile, memory_order, reductions_in
@@ -24,24 +25,32 @@ class Accumulate(Sweep):
     unrolled: bool = False
 
     def lower(self, total: Reduce, lowering: Lowering) -> Expr:
+        def term(step: int | None) -> Expr:
+            inside = lowering.enter(self.tile, step)
+            return masked(inside.guard, inside(total.body), _identity(total))
+
+        return self.accumulate(total, lowering, term, lane_of(self.tile))
+
+    def accumulate(
+        self, total: Reduce, lowering: Lowering, term: Callable[[int | None], Expr], lane: Lane
+    ) -> Expr:
+        """Fold the steps' terms, and then their `lane`. The step None is a loop's variable."""
         tile, combiner = self.tile, scalars.COMBINERS[total.op]
-        nothing = const(scalars.identity(total.op, total.dtype), total.dtype)
-
-        def term(step: int | None = None) -> Expr:
-            inside = lowering.enter(tile, step)
-            return masked(inside.guard, inside(total.body), nothing)
-
         if self.unrolled or tile.steps == 1:
             block = reduce(lambda a, b: apply(combiner, a, b), map(term, range(tile.steps)))
         else:
-            each = term()
-            running = Carried("acc", step_of(tile), lanes_of(each), nothing)
+            each = term(None)
+            running = Carried("acc", step_of(tile), lanes_of(each), _identity(total))
             (block,) = looped([running], lambda acc: [apply(combiner, acc, each)])
-        return lowering.combined(total.op, across(total.op, lane_of(tile), block), tile)
+        return lowering.combined(total.op, across(total.op, lane, block), tile)
 
     @property
     def can_split(self) -> bool:
         return not self.unrolled
+
+
+def _identity(total: Reduce) -> Const:
+    return const(scalars.identity(total.op, total.dtype), total.dtype)
 
 
 def reduce_blocks(nest: Nest, choose: Choices) -> Nest:

@@ -33,7 +33,8 @@ def split_reduction(nest: Nest, choose: Choices) -> Nest:
     ):
         return nest
     if not all(
-        s.can_split and dtypes.in_registers(t.dtype) == "float32" for t, s in sweeps.items()
+        s.can_split and (s.product_block or dtypes.in_registers(t.dtype) == "float32")
+        for t, s in sweeps.items()
     ):
         return nest
     room = 4 * nest.target.multiprocessors // max(nest.programs, 1)

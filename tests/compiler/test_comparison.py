@@ -188,7 +188,8 @@ def test_among_steps_a_wrong_operator_is_still_found():
 
 
 def test_among_steps_a_wrong_kernel_is_still_found(monkeypatch):
-    monkeypatch.setitem(spelling.FUNCTIONS, "round", "tl.floor")
+    rounding_down = spelling.HELPERS["clip"].replace("maximum(x,", "maximum(x - 0.5,")
+    monkeypatch.setitem(spelling.HELPERS, "clip", rounding_down)
     file, x = quantized_layers(3)
     with pytest.raises(WrongAnswer, match=r"the kernel for .* is wrong on the samples"):
         al.compile(file, inputs=x, device="cpu")

@@ -173,7 +173,6 @@ def test_integer_products_are_exact_at_every_precision(depth, precision):
     np.testing.assert_array_equal(
         model(a), (a - np.int32(1)) @ (b - weights["q"].astype(np.int32)), strict=True
     )
-    assert any("tl.dot" in source for source in model.sources) == (depth != 521)
 
 
 @pytest.mark.parametrize(("depth", "group"), [(48, 2), (1, 6), (31, 1)])

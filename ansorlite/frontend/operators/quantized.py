@@ -1,34 +1,48 @@
-"""Quantization, and products of 8-bit integers."""
+"""Quantization, and products of 8-bit integers, each as ONNX defines it.
+
+`frontend/narrow_products.py` later brings the products into the form that tensor cores take.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
+import numpy as np
+import onnx
+
 from ansorlite.errors import Error
-from ansorlite.frontend.demands import demand_equal, demand_shape
-from ansorlite.frontend.folding import fold_constant
+from ansorlite.frontend.demands import demand_shape
+from ansorlite.frontend.folding import fold_constant, is_known, loaded_constant, value_of
 from ansorlite.frontend.operators.products import matmul
-from ansorlite.frontend.operators.shapes import move_dim, reshaped, with_index
+from ansorlite.frontend.operators.shapes import reshaped, with_index
 from ansorlite.frontend.operators.windows import conv
 from ansorlite.frontend.registry import lowers
 from ansorlite.frontend.source import dtype_of
-from ansorlite.ir import dtypes
-from ansorlite.ir.define import equal, maximum, minimum, where
-from ansorlite.ir.expr import Expr, apply, cast, const
-from ansorlite.ir.index import Ix, ceil_div, product
-from ansorlite.ir.tensor import Tensor, compute, elementwise, materialize
+from ansorlite.ir import dtypes, quantization
+from ansorlite.ir.define import equal, isnan, maximum, minimum, where
+from ansorlite.ir.expr import Expr, apply, cast, const, less
+from ansorlite.ir.index import Ix, ceil_div
+from ansorlite.ir.quantization import UNSIGNED_OFFSET, as_quantized, signed, unsigned
+from ansorlite.ir.tensor import Tensor, compute, elementwise, materialize, reduce_over
 
-#: Differences of 8-bit integers are exact in fp16, and this many of their products in an fp32 sum.
-_EXACT_TERMS = 2**24 // 255**2
-#: With fewer to a run, storing the partial sums costs more than tensor cores save.
-_FEWEST_TERMS = 32
+#: Zero points so common that they are written into kernels. Others are loaded, as all scales are,
+#: so that layers of one shape share a task.
+_USUAL_ZEROS = 0, -UNSIGNED_OFFSET
 
 
-def _spread(parameter: Tensor | None, x: Tensor, axis: int, block_size: int = 0) -> Tensor:
+def element_type(number: int) -> str:
+    """The name of an ONNX element type, which may be of less than a byte."""
+    if number in onnx.helper.get_all_tensor_dtypes():
+        name: str = onnx.helper.tensor_dtype_to_np_dtype(number).name
+        if name in dtypes.SUB_BYTE:
+            return name
+    return dtype_of(number)
+
+
+def spread(parameter: Tensor, x: Tensor, axis: int, block_size: int = 0) -> Tensor:
     """A scale or a zero point, ready to broadcast: for the tensor, along an axis, or by blocks."""
-    if parameter is None:
-        return compute([], lambda: const(0, "int32"))
     if parameter.size == 1:
         return parameter.reshape([])
     dim = x.dim(axis)
@@ -41,11 +55,81 @@ def _spread(parameter: Tensor | None, x: Tensor, axis: int, block_size: int = 0)
     return compute(x.shape, lambda *i: parameter[with_index(i, dim, i[dim] // block_size)])
 
 
+def loaded_scale(scale: Tensor) -> Tensor:
+    return loaded_constant(value_of(scale)) if is_known(scale) else scale
+
+
+def signed_zero_point(zero: Tensor | None, dtype: str) -> Tensor:
+    """The zero point for values of this type, once those that are uint8 have been made int8."""
+    offset = UNSIGNED_OFFSET * (dtype == "uint8")
+    if zero is None:
+        return compute([], lambda: const(-offset, "int8"))
+    if not is_known(zero):
+        return elementwise(signed, zero) if offset else zero
+    values = value_of(zero).astype(dtypes.to_numpy(dtypes.SUB_BYTE.get(zero.dtype, zero.dtype)))
+    if offset:
+        values = (values.astype(np.int16) - offset).astype(np.int8)
+    for usual in _USUAL_ZEROS:
+        if (values.astype(np.float32) == usual).all():
+            return compute([], lambda usual=usual: const(usual, "int8"))
+    return loaded_constant(values)
+
+
+def _signed_if_needed(steps: Expr) -> Expr:
+    return signed(steps) if steps.dtype == "uint8" else steps
+
+
+def _in_type(x: Tensor, dtype: str) -> Tensor:
+    """A stage whose values already fit a type of less than a byte, as a tensor of that type."""
+    return replace(x, dtype=dtype) if dtype in dtypes.SUB_BYTE else x
+
+
+def _nearest_float(value: Expr, dtype: str, saturate: bool) -> Expr:
+    if dtype in dtypes.FLOAT8:
+        return quantization.saturate_to_float8(value, dtype) if saturate else cast(value, dtype)
+    wide = cast(value, "float32")
+    size = minimum(abs(wide), dtypes.limits(dtype)[1])
+    gap = where(size < 2, 0.5, where(size < 4, 1.0, 2.0))  # Between the values of float4_e2m1fn.
+    nearest = apply("round", size / gap) * where(wide < 0, -gap, gap)
+    return cast(where(isnan(wide), 0, nearest), dtypes.SUB_BYTE[dtype])
+
+
 def _saturate(value: Expr, zero: Expr, dtype: str) -> Expr:
     """NaN gives the lowest value."""
-    low, high = dtypes.limits(dtype)
+    (low, high), held = dtypes.limits(dtype), dtypes.SUB_BYTE.get(dtype, dtype)
+    if dtypes.ITEMSIZE[held] < 4 and value.dtype != "float64":
+        return cast(quantization.saturate(value, zero, low, high), held)
     shifted = apply("round", value) + cast(zero, "float32")
-    return cast(where(shifted > low, minimum(shifted, high), low), dtype)
+    return cast(where(shifted > low, minimum(shifted, high), low), held)
+
+
+def convert(x: Tensor, dtype: str, saturate: bool = True) -> Tensor:
+    """A cast, to any type that a file can name."""
+    if dtype == x.dtype or not (dtype in dtypes.FLOAT8 or dtype in dtypes.SUB_BYTE):
+        return x.astype(dtype)
+    if "float" in dtype:
+        return _in_type(elementwise(lambda v: _nearest_float(v, dtype, saturate), x), dtype)
+    low, high = map(int, dtypes.limits(dtype))
+
+    def wrap_around(value: Expr) -> Expr:
+        wrapped = apply("bitwise_and", cast(value, "int32") - low, high - low) + low
+        return cast(wrapped, dtypes.SUB_BYTE[dtype])
+
+    return _in_type(elementwise(wrap_around, x), dtype)
+
+
+def _reciprocal(scale: Tensor, x: Tensor) -> Tensor | None:
+    """What to multiply by in place of a division, which costs an epilogue ten times as much.
+
+    The two differ in the last bit, and so at ties. An input, a weight or a value that has just been
+    dequantized may well lie on a tie, so those are divided. Any other carries rounding errors.
+    """
+    source = x.sources[0] if x.is_view and x.sources else x
+    if source.body is None or is_known(x) or as_quantized(source.body) or not is_known(scale):
+        return None
+    values = value_of(scale).astype(np.float64)
+    is_tame = ((np.abs(values) > 1e-30) & (np.abs(values) < 1e30)).all()
+    return loaded_constant((1 / values).astype(np.float32)) if is_tame else None
 
 
 @lowers("QuantizeLinear", since=23)
@@ -60,24 +144,35 @@ def quantize(
     precision: int = 0,
     saturate: int = 1,
 ) -> Tensor:
-    dtype = dtype_of(output_dtype) if output_dtype else "uint8" if zero is None else zero.dtype
+    """A uint8 result is a stage over an int8 one, which is what products and dequantizing read."""
+    dtype = element_type(output_dtype) if output_dtype else "uint8" if zero is None else zero.dtype
     real = dtype_of(precision) if precision else scale.dtype
     real = real if real in dtypes.FLOATS else "float64"
+    inverse = _reciprocal(scale, x) if real in (scale.dtype, "float32") else None
 
     def element(value: Expr, step: Expr, origin: Expr) -> Expr:
         a, b = (cast(cast(each, real), dtypes.in_registers(real)) for each in (value, step))
-        return _saturate(cast(a / b, real), origin, dtype)
+        ratio = cast(a / b if inverse is None else a * step, real)
+        if "float" in dtype:
+            return _nearest_float(ratio + cast(origin, "float32"), dtype, bool(saturate))
+        return _saturate(ratio, origin, "int8" if dtype == "uint8" else dtype)
 
-    return elementwise(element, x, *(_spread(p, x, axis, block_size) for p in (scale, zero)))
+    parameters = loaded_scale(scale) if inverse is None else inverse, signed_zero_point(zero, dtype)
+    steps = elementwise(element, x, *(spread(p, x, axis, block_size) for p in parameters))
+    if dtype == "uint8":
+        return elementwise(unsigned, fold_constant(steps))
+    return _in_type(steps, dtype)
 
 
 @lowers("QuantizeLinear", since=10, passing_to=quantize)
+@lowers("com.microsoft.QuantizeLinear", passing_to=quantize)
 def early_quantize(x: Tensor, scale: Tensor, zero: Tensor | None = None, **options: Any) -> Tensor:
     """Before opset 23 nothing gives the division's type, and onnxruntime divides in fp32."""
     return quantize(x, scale.astype(dtypes.in_registers(scale.dtype)), zero, **options)
 
 
 @lowers("DequantizeLinear", since=10)
+@lowers("com.microsoft.DequantizeLinear")
 def dequantize(
     x: Tensor,
     scale: Tensor,
@@ -88,111 +183,88 @@ def dequantize(
     output_dtype: int = 0,
 ) -> Tensor:
     dtype = dtype_of(output_dtype) if output_dtype else scale.dtype
+    parameters = signed_zero_point(zero, x.dtype), loaded_scale(scale)
     return elementwise(
-        lambda value, step, origin: cast(
-            cast(cast(value, "int32") - origin, "float32") * step, dtype
+        lambda steps, origin, step: cast(
+            quantization.dequantize(_signed_if_needed(steps), origin, step), dtype
         ),
         x,
-        *(_spread(p, x, axis, block_size) for p in (scale, zero)),
+        *(spread(p, x, axis, block_size) for p in parameters),
     )
 
 
 @lowers("DynamicQuantizeLinear", since=11)
 def quantize_by_range(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    x = materialize(x)
-    low, high = materialize(minimum(x.reduce("min"), 0)), materialize(maximum(x.max(), 0))
-    scale = materialize(elementwise(lambda a, b: where(equal(a, b), 1, (b - a) / 255), low, high))
-    zero = materialize(
-        elementwise(lambda a, step: _saturate(-a / step, const(0, "uint8"), "uint8"), low, scale)
-    )
-    return quantize(x, scale, zero), scale, zero
+    """One kernel finds both ends of the range. Their readers work out the scale and zero point."""
+
+    def reach(side: Ix) -> Expr:
+        """How far the values go below zero, and then how far above."""
+        farthest = reduce_over("max", x.shape, lambda *i: where(less(side, 1), -x[i], x[i]))
+        result: Expr = maximum(farthest, 0)
+        return result
+
+    ends = materialize(compute([2], reach))
+    scale = compute([], lambda: where(equal(width := ends[0] + ends[1], 0), 1, width / 255))
+    lowest = const(-UNSIGNED_OFFSET, "int8")
+    origin = compute([], lambda: _saturate(ends[0] / scale[()], lowest, "int8"))
+    steps = elementwise(lambda v, step, zero: _saturate(v / step, zero, "int8"), x, scale, origin)
+    return elementwise(unsigned, steps), scale, elementwise(unsigned, origin)
 
 
-def _run_length(depth: Ix, taps: Ix = 1) -> int | None:
-    """Into runs of how many channels a product is cut for tensor cores, if it can be."""
-    if not isinstance(depth, int) or not isinstance(taps, int):
-        return None
-    length = max((n for n in range(1, _EXACT_TERMS // taps + 1) if depth % n == 0), default=0)
-    return length if depth and (length == depth or length * taps >= _FEWEST_TERMS) else None
-
-
-def _subtract_zero_point(x: Tensor, zero: Tensor, dtype: str) -> Tensor:
-    if x.dtype not in ("int8", "uint8"):
+def _centred(x: Tensor, zero: Tensor) -> Tensor:
+    """Bytes less their zero point, as int32. The zero point comes from `signed_zero_point`."""
+    if x.dtype not in dtypes.BYTES:
         raise Error(f"the operands must be 8-bit integers, not {x.dtype}")
-    return fold_constant(
-        elementwise(lambda v, origin: cast(cast(v, "int32") - origin, dtype), x, zero)
+    return elementwise(
+        lambda v, origin: cast(_signed_if_needed(v), "int32") - cast(origin, "int32"), x, zero
     )
 
 
-def _by_row(parameter: Tensor | None, a: Tensor) -> Tensor:
-    return _spread(parameter, a, -2) if parameter is None or parameter.rank < 2 else parameter
+def by_row(parameter: Tensor, a: Tensor) -> Tensor:
+    return spread(parameter, a, -2) if parameter.rank < 2 else parameter
 
 
-def _by_column(parameter: Tensor | None, b: Tensor) -> Tensor:
-    return _spread(parameter, b, -1) if parameter is None or parameter.rank < 2 else parameter
+def by_column(parameter: Tensor, b: Tensor) -> Tensor:
+    return spread(parameter, b, -1) if parameter.rank < 2 else parameter
 
 
 @lowers("MatMulInteger", since=10)
 def integer_matmul(
     a: Tensor, b: Tensor, a_zero: Tensor | None = None, b_zero: Tensor | None = None
 ) -> Tensor:
-    depth = a.shape[-1]
-    demand_equal(depth, b.shape[-min(b.rank, 2)])
-    run = _run_length(depth) if min(a.rank, b.rank) > 1 else None
-    dtype = "int32" if run is None else "float16"
-    a, b = (
-        _subtract_zero_point(a, _by_row(a_zero, a), dtype),
-        _subtract_zero_point(b, _by_column(b_zero, b), dtype),
-    )
-    if run is None:
-        return matmul(a, b)
-    left = move_dim(a.reshape([*a.shape[:-1], depth // run, run]), -2, -3)
-    right = b.reshape([*b.shape[:-2], depth // run, run, b.shape[-1]])
-    return _whole(matmul(left, right), depth != run).sum(-3)
-
-
-def _whole(sums: Tensor, are_partial: bool) -> Tensor:
-    """Exact sums as integers. The cast is in their own stage, so no float is ever stored."""
-    assert sums.body is not None
-    whole = Tensor("t", sums.shape, "int32", sums.axes, cast(sums.body, "int32"))
-    return materialize(whole) if are_partial else whole
+    left = _centred(a, by_row(signed_zero_point(a_zero, a.dtype), a))
+    return matmul(left, _centred(b, by_column(signed_zero_point(b_zero, b.dtype), b)))
 
 
 @lowers("ConvInteger", since=10, passing_to=conv)
 def integer_conv(
-    x: Tensor,
-    w: Tensor,
-    x_zero: Tensor | None = None,
-    w_zero: Tensor | None = None,
-    *,
-    group: int = 1,
-    **window: Any,
+    x: Tensor, w: Tensor, x_zero: Tensor | None = None, w_zero: Tensor | None = None, **window: Any
 ) -> Tensor:
-    filters, depth, *kernel = w.shape
-    run = _run_length(depth, product(kernel))
-    dtype = "int32" if run is None else "float16"
-    x, w = (
-        _subtract_zero_point(x, _spread(x_zero, x, 1), dtype),
-        _subtract_zero_point(w, _spread(w_zero, w, 0), dtype),
-    )
-    if run is None or not isinstance(depth, int):
-        return conv(x, w, group=group, **window)
-    runs, share = depth // run, filters // group  # Each run of channels becomes a group.
-    cut = move_dim(reshaped(w, [group, share, runs, run, *kernel]), 2, 1).reshape(
-        [filters * runs, run, *kernel]
-    )
-    sums = _whole(conv(x, cut, group=group * runs, **window), runs != 1)
-    batch, _, *image = sums.shape
-    return (
-        sums.reshape([batch, group, runs, share, *image]).sum(2).reshape([batch, filters, *image])
-    )
+    image = _centred(x, spread(signed_zero_point(x_zero, x.dtype), x, 1))
+    return conv(image, _centred(w, spread(signed_zero_point(w_zero, w.dtype), w, 0)), **window)
 
 
-def _requantize(sums: Tensor, scales: Sequence[Tensor], zero: Tensor) -> Tensor:
-    def element(total: Expr, a: Expr, b: Expr, step: Expr, origin: Expr) -> Expr:
-        return _saturate(cast(total, "float32") * (a * b / step), origin, zero.dtype)
+def scaled(sums: Tensor, scales: Sequence[Tensor], divisor: Tensor | None = None) -> Tensor:
+    """Integer sums times the product of some scales, over another. All broadcast together."""
 
-    return elementwise(element, sums, *scales, _spread(zero, sums, -2))
+    def multiplier(first: Expr, *others: Expr) -> Expr:
+        result = cast(first, "float32")
+        for other in others[: len(scales) - 1]:
+            result *= other
+        return result if divisor is None else result / others[-1]
+
+    factor = elementwise(multiplier, *scales, *([] if divisor is None else [divisor]))
+    return elementwise(lambda total, by: cast(total, "float32") * by, sums, loaded_scale(factor))
+
+
+def requantize(sums: Tensor, scales: Sequence[Tensor], scale: Tensor, zero: Tensor) -> Tensor:
+    """Integer sums, whose unit is the product of `scales`, in units of `scale`."""
+    ratios, dtype = scaled(sums, scales, scale.reshape([])), zero.dtype
+    origin = signed_zero_point(zero, dtype).reshape([])
+    if dtype in dtypes.FLOAT8:
+        return convert(ratios, dtype)
+    steps = elementwise(lambda ratio, start: _saturate(ratio, start, "int8"), ratios, origin)
+    return elementwise(unsigned, steps) if dtype == "uint8" else steps
 
 
 @lowers("QLinearMatMul", since=10)
@@ -200,8 +272,8 @@ def quantized_matmul(
     a: Tensor, a_scale: Tensor, a_zero: Tensor, b: Tensor, b_scale: Tensor, b_zero: Tensor,
     y_scale: Tensor, y_zero: Tensor,
 ) -> Tensor:  # fmt: skip
-    scales = _by_row(a_scale, a), _by_column(b_scale, b), y_scale.reshape([])
-    return _requantize(integer_matmul(a, b, a_zero, b_zero), scales, y_zero.reshape([]))
+    sums = integer_matmul(a, b, a_zero, b_zero)
+    return requantize(sums, [by_row(a_scale, a), by_column(b_scale, b)], y_scale, y_zero)
 
 
 @lowers("QLinearConv", since=10, passing_to=conv)
@@ -210,5 +282,7 @@ def quantized_conv(
     y_scale: Tensor, y_zero: Tensor, bias: Tensor | None = None, **window: Any,
 ) -> Tensor:  # fmt: skip
     sums = integer_conv(x, w, x_zero, w_zero, **window)
-    scales = x_scale.reshape([]), _spread(w_scale, sums, 1), y_scale.reshape([])
-    return _requantize(sums + _spread(bias, sums, 1), scales, y_zero.reshape([]))
+    scales = x_scale.reshape([]), spread(w_scale, sums, 1)
+    return requantize(
+        sums if bias is None else sums + spread(bias, sums, 1), scales, y_scale, y_zero
+    )
