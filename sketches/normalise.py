@@ -49,11 +49,12 @@ def _nest_of(definition: Definition, numbers: Sequence[int], target: Target, cha
     if not all(_fits(output, main) for output in outputs):
         axes = (Axis("i", sum(output.size for output in outputs)),)
     parts = [part for number in numbers for part in _store_of(definition, number, axes)]
-    if len(numbers) == 1 and (pair := pairing(parts[1], axes)):
+    is_plain = not definition.earlier  # The axis of a recurrence's steps must stay whole.
+    if is_plain and len(numbers) == 1 and (pair := pairing(parts[1], axes)):
         parts = [substitute(x, {pair.axis: at}) for at in (pair.first, pair.second) for x in parts]
         axes = _replace_axes(axes, pair.axis, (pair.half,))
     axes = tuple(axis for axis in axes if axis.extent != 1)
-    while found := _divided_axis(parts):
+    while is_plain and (found := _divided_axis(parts)):
         axis, halves = found
         parts = list(map(_splitter(axis, halves), parts))
         axes = _replace_axes(axes, axis, halves)
