@@ -58,6 +58,11 @@ HELPERS = {
     p = (((p * a + 0.02825369) * a - 0.14848162) * a - 0.9184164) * a - 1.6279086
     tail = tl.exp2(p * a)
     return tl.where(x < 0, tail, 2.0 - tail)""",
+    # x * (1 + erf(x / sqrt(2))) for 16-bit results: a shorter fit, off by at most 1.3e-6.
+    "twice_gelu": """(x):
+    a = tl.abs(x)
+    p = (((-0.00049681874 * a + 0.007257747) * a - 0.052284047) * a - 0.45946753) * a - 1.1510402
+    return a * (1.0 - tl.exp2(p * a)) + x""",
     # Tensor cores would cut the low bits off, and that bias compounds from layer to layer.
     "round_to_tf32": """(x):
     nearest = (x.to(tl.int32, bitcast=True) + 0x1000) & -0x2000

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from functools import cached_property
 
 from ansorlite.ir import dtypes, scalars
@@ -15,7 +16,7 @@ from ansorlite.ir.quantization import (
     before_saturation,
     without_float_casts,
 )
-from ansorlite.ir.structure import is_quantizing, is_step
+from ansorlite.ir.structure import factors, is_quantizing, is_step
 from ansorlite.sketches.blocks import (
     Across,
     Carried,
@@ -50,6 +51,10 @@ class ValuePrinter(AddressPrinter):
         divisions = {_own_division(node) for node in steps if is_quantizing(node)}
         exact = walk(*(node for node in steps if not is_quantizing(node)))
         return {*exact, *(node for node in divisions if node is not None)}
+
+    @cached_property
+    def _stores_few_digits(self) -> bool:
+        return all(dtypes.ITEMSIZE[write.place.dtype] <= 2 for write in self.lowered.writes)
 
     def value(self, node: Expr) -> Value:
         if isinstance(node, Const):
@@ -146,6 +151,12 @@ class ValuePrinter(AddressPrinter):
         if op == "bits":
             held, name = self._working_value(node.operands[0]).text, spelling.type_name(dtype)
             return Value(f"tl.cast({held}, {name}, bitcast=True)", lanes, dtype)
+        if self._stores_few_digits and (found := _gelu(node)) and node not in self._decisive:
+            argument = self._working_value(found[0]).over(lanes).text
+            others = [self._working_value(x).over(lanes).tight for x in found[1:]]
+            return Value(
+                " * ".join([f"twice_gelu({argument})", *others]), lanes, dtype, bool(others)
+            )
         inner = _plus_one(node)
         if inner is not None and dtype == "float32" and node not in self._decisive:
             argument = self._working_value(inner.operands[0])
@@ -346,7 +357,7 @@ class ValuePrinter(AddressPrinter):
 
     def _start(self, carried: Carried) -> Value:
         if not isinstance(carried.start, Const):  # It goes on from the loop before.
-            return self.value(carried.start)
+            return self.scopes.assign(carried.name, self.value(carried.start))
         dtype = dtypes.in_registers(carried.dtype)
         start = f"{shape_of(carried.lanes)}, {spelling.literal(carried.start)}"
         block = Value(f"tl.full({start}, {spelling.type_name(dtype)})", carried.lanes, dtype)
@@ -372,6 +383,19 @@ def _own_division(step: Node) -> Expr | None:
     given = before_saturation(step)
     value = without_float_casts(step.operands[0] if given is None else given)
     return value if isinstance(value, Apply) and value.op == "div" else None
+
+
+def _gelu(node: Apply) -> list[Expr] | None:
+    """If it has the factors `x` and `1 + erf(x / sqrt(2))`: `x`, and then its other factors."""
+    parts = factors(node) if dtypes.in_registers(node.dtype) == "float32" else []
+    for gate in (part for part in parts if isinstance(part, Apply)):
+        if (curve := _plus_one(gate)) is not None and curve.op == "erf":
+            match factors(curve.operands[0]):
+                case [x, Const(scale)] | [Const(scale), x] if x in parts:
+                    if abs(scale - math.sqrt(0.5)) < 1e-6:
+                        parts.remove(gate)
+                        return [parts.pop(parts.index(x)), *parts]
+    return None
 
 
 def _role(node: Expr) -> str:
