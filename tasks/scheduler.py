@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from ansorlite.errors import Error
@@ -16,7 +16,7 @@ STRATEGIES = ("gradient", "round-robin")
 _ALPHA = 0.2  # The weight of recent progress against hope.
 _BETA = 2.0  # A task is expected to get within this factor of the speed of the best similar task.
 _WINDOW = 24  # The trials over which recent progress is taken.
-_WARM_UP = 8  # Every task gets this many trials before any gradient counts.
+WARM_UP = 8  # Every task gets this many trials before any gradient counts, if the budget allows.
 _NOISE = 0.005  # A smaller gain does not put off early stopping.
 # A fusion is tried only where a launch is a large share of the time, once its parts are tuned.
 _LAUNCH_BOUND_US = 4.0
@@ -35,6 +35,8 @@ class Progress:
     """How one task has fared."""
 
     task: Task
+    #: What the cost model says of it, which stands in until a trial has ended.
+    predicted: float = math.inf
     #: The best latency after each finished trial; infinite until one succeeds.
     curve: list[float] = field(default_factory=list)
     #: Trials that were handed out, finished or not.
@@ -45,6 +47,10 @@ class Progress:
     @property
     def best(self) -> float:
         return self.curve[-1] if self.curve else math.inf
+
+    @property
+    def expected(self) -> float:
+        return self.curve[-1] if self.curve else self.predicted
 
 
 class TaskScheduler:
@@ -66,6 +72,7 @@ class TaskScheduler:
         self.progress = {task.key: Progress(task) for task in tasks}
         self.fusions, self._mixes = fusions or {}, mixes
         self._strategy, self._patience = strategy, early_stopping or math.inf
+        self.warm_up = WARM_UP
         self._kinds = {task.key: _kind(task) for task in tasks}
 
     @property
@@ -100,29 +107,36 @@ class TaskScheduler:
         state.curve.append(min(state.best, latency or math.inf))
         state.granted = max(state.granted, len(state.curve))
 
-    def pick(self) -> Task | None:
+    def by_share(self) -> list[Task]:
+        """The tasks that are not optional, from the one that counts most in the objective."""
+        weights = self._weights()
+        needed = (state for key, state in self.progress.items() if key not in self.fusions)
+        return [s.task for s in sorted(needed, key=lambda s: -_share(s, weights))]
+
+    def pick(self, among: Container[str] | None = None) -> Task | None:
         """The task to try next, or None once all have stopped."""
         live = [
             state
             for key, state in self.progress.items()
+            if among is None or key in among
             if not state.exhausted and len(state.curve) - state.last_gain < self._patience
             if self.is_hopeful(key) or self._is_on_probation(key)
         ]
         if not live:
             return None
-        least = min(live, key=lambda state: state.granted)
-        # Until every task has a result, the gradient would favour those that happen to.
-        is_warm = least.granted >= _WARM_UP and all(state.curve for state in live)
-        if self._strategy == "round-robin" or not is_warm:
-            return least.task
         weights = self._weights()
+        least = min(live, key=lambda state: (state.granted, -_share(state, weights)))
+        # Until something is known of every task, the gradient would favour those with a result.
+        is_known = all(state.curve or math.isfinite(state.predicted) for state in live)
+        if self._strategy == "round-robin" or least.granted < self.warm_up or not is_known:
+            return least.task
         return max(live, key=lambda s: (self._gain(s, weights[s.task.key]), -s.granted)).task
 
     def _weights(self) -> dict[str, float]:
         """How much each task's time counts in the objective."""
         states, mixed = self.progress, defaultdict[str, float](float)
         for mix in self._mixes:
-            times = (calls * states[key].best for key, calls in mix.items())
+            times = (calls * states[key].expected for key, calls in mix.items())
             total = sum(filter(math.isfinite, times)) or 1.0
             for key, calls in mix.items():
                 mixed[key] += calls / total / len(self._mixes)
@@ -131,10 +145,11 @@ class TaskScheduler:
 
     def _gain(self, state: Progress, weight: float) -> float:
         """The expected drop in the network's latency for one more trial."""
-        best, trials = state.best, max(state.granted, 1)
+        best, trials = state.expected, max(state.granted, 1)
         if not math.isfinite(best):
-            return math.inf if state.granted < 4 * _WARM_UP else 0.0  # Every trial has failed.
+            return math.inf if state.granted < 4 * WARM_UP else 0.0  # Every trial has failed.
         earlier = [value for value in state.curve[-_WINDOW - 1 :] if math.isfinite(value)]
+        earlier = earlier or [best]
         waiting = state.granted - len(state.curve)
         recent = (earlier[0] - best) / (_WINDOW + waiting)
         fastest = max(
@@ -146,6 +161,10 @@ class TaskScheduler:
         lag = best - _BETA * state.task.flops / fastest if fastest else 0.0
         hope = (best + max(lag, 0.0) / 2) / trials
         return weight * (_ALPHA * recent + (1 - _ALPHA) * hope)
+
+
+def _share(state: Progress, weights: Mapping[str, float]) -> float:
+    return weights[state.task.key] * state.expected if math.isfinite(state.expected) else 0.0
 
 
 def _kind(task: Task) -> tuple[bool, ...]:

@@ -24,3 +24,16 @@ def without_full_collections() -> Iterator[None]:
     finally:
         gc.set_threshold(*usual)
         _lock.release()
+
+
+@contextmanager
+def sparing_older_objects() -> Iterator[None]:
+    """For long work: full collections go on, but pass over every object that is there now."""
+    if gc.get_freeze_count():  # The program has seen to it, and thawing would undo that.
+        yield
+        return
+    try:
+        gc.freeze()
+        yield
+    finally:
+        gc.unfreeze()

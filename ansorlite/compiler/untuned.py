@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
+import itertools
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
 from random import Random
 
 from ansorlite.cost_model.climbing import hill_climb
 from ansorlite.cost_model.model import CostModel
 from ansorlite.cost_model.trained import shipped_model
-from ansorlite.ir.definition import Definition
+from ansorlite.ir.definition import Definition, canonical
+from ansorlite.ir.tensor import placeholder
 from ansorlite.plan.kernel import Binary, KernelSpec
 from ansorlite.plan.schedule import Answer, Schedule
 from ansorlite.plan.target import Target
-from ansorlite.runtime.build import build_all
+from ansorlite.runtime.build import build_all, compile_with_triton
 from ansorlite.sketches.space import Candidate, Space
 
 _HARMLESS_BYTES = 64  # Of spills for each thread: a few addresses, and not a loop's operands.
@@ -32,10 +34,23 @@ def first_choice(model: CostModel, space: Space, near: Iterable[Schedule] = ()) 
 
     `near` are the best schedules of similar tasks.
     """
+    return next(_by_promise(model, space, near))
+
+
+def _by_promise(model: CostModel, space: Space, near: Iterable[Schedule]) -> Iterator[Candidate]:
+    """The first choice, and then all that a hill climb has seen, the best first."""
     if not model.is_trained or space.definition.earlier:  # It has seen no step wait for another.
-        return space.candidate()
+        yield space.candidate()
     random, starts = Random(space.definition.key), map(space.candidate, near)
-    return hill_climb(space, model, random, starts, _fixed_knobs(space))[0].candidate
+    yield from (x.candidate for x in hill_climb(space, model, random, starts, _fixed_knobs(space)))
+
+
+def leading_schedules(
+    definition: Definition, target: Target, chained: bool, near: Iterable[Schedule], count: int
+) -> list[Schedule]:
+    """The first choice of the target's own cost model, and its runners-up."""
+    found = _by_promise(CostModel.on(target), Space(definition, target, chained=chained), near)
+    return [candidate.schedule for candidate in itertools.islice(found, count)]
 
 
 def untuned_schedule(
@@ -52,6 +67,13 @@ def load_compiler() -> None:
     import triton  # noqa: F401
 
     shipped_model()
+
+
+def warm_up_compiler(target: Target) -> None:
+    """Also get Triton's first build behind it, which takes most of a second more than others."""
+    load_compiler()
+    x = placeholder([16], "float32")
+    compile_with_triton(Space(canonical([x], [x + 1]), target).candidate().spec, target.arch)
 
 
 def _fixed_knobs(space: Space) -> dict[str, Answer]:

@@ -7,9 +7,10 @@ import re
 import resource
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
+from typing import Any
 
 from ansorlite.errors import Error
 from ansorlite.measure.limits import Limits
@@ -55,6 +56,10 @@ class Builder:
             return error
         finally:
             self._busy_seconds += time.monotonic() - began
+
+    def call(self, function: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
+        with self._own_folder():
+            return function(*arguments)
 
     @contextmanager
     def _own_folder(self) -> Iterator[None]:

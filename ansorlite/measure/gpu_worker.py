@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 from collections import OrderedDict
 from collections.abc import Mapping, Sequence
 from functools import cached_property
@@ -12,6 +13,7 @@ import torch
 from ansorlite.errors import Error
 from ansorlite.ir.definition import Definition
 from ansorlite.measure.bench import STRAY, Bench, Measurement
+from ansorlite.measure.isolation import load_libraries
 from ansorlite.measure.timing import paced_us, time_us
 from ansorlite.plan.kernel import Binary, KernelSpec
 from ansorlite.plan.plan import Plan
@@ -52,6 +54,8 @@ class GpuWorker:
         card = self._target = cast("Gpu", self._device).target
         if self._wanted not in (None, card.name):
             raise Error(f"the worker has a {card.name}, but tuning is for a {self._wanted}")
+        load_libraries(self._device.where)
+        gc.freeze()  # Or each full collection would walk all of torch's objects.
         return card
 
     def prepare(self, definition: Definition) -> None:

@@ -22,6 +22,7 @@ from ansorlite.plan.kernel import Binary, KernelSpec, toolchain
 from ansorlite.plan.target import Target
 from ansorlite.runtime import cache, files
 
+_CALL_SECONDS = 60.0
 _LOOK_SECONDS = 1.0  # Between looks for nodes that have joined.
 _SURVEY_SECONDS, _STRAGGLER_SECONDS = 120, 10  # For the first node to name its GPU, and the rest.
 
@@ -79,12 +80,19 @@ class Workers:
             raise Error(f"the cluster has had no {lacking} for {self.limits.unstaffed_seconds:g} s")
 
     def abandon(self) -> None:
-        """Drop the kernels that no compiler has been given yet."""
+        """Drop the jobs that no worker has been given yet."""
         self.builders.backlog.clear()
+        self.gpu_workers.backlog.clear()
 
     def close(self) -> None:
         self.gpu_workers.close()
         self.builders.close()
+
+    def call(
+        self, function: Callable[..., Any], arguments: tuple[Any, ...], then: Callable[[Any], None]
+    ) -> None:
+        """Have a compiler's core call a function. `then` gets its result, or a `Failure`."""
+        self.builders.submit(Job("call", (function, arguments), _CALL_SECONDS, then))
 
     def build(
         self,

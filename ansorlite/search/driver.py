@@ -4,23 +4,25 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
+from ansorlite.compiler.collector import sparing_older_objects
 from ansorlite.compiler.comparison import Agreement
 from ansorlite.compiler.database import Database
 from ansorlite.compiler.headers import header_of
 from ansorlite.compiler.importing import Fused, import_whole
 from ansorlite.compiler.network import Network
+from ansorlite.compiler.parallel import Ahead, checkers_for
 from ansorlite.compiler.partitioning import Parts, partition_network
 from ansorlite.compiler.pipeline import Pipeline
 from ansorlite.compiler.sampling import with_working_samples
+from ansorlite.compiler.untuned import warm_up_compiler
 from ansorlite.errors import Interrupted
 from ansorlite.inspection.progress import listening
 from ansorlite.inspection.report import Report, join_reports
-from ansorlite.measure.isolation import warm_up
 from ansorlite.measure.repeats import MOST_SECONDS
 from ansorlite.measure.workers import Workers, worker_pool
 from ansorlite.model.kernel import Kernel
@@ -29,7 +31,9 @@ from ansorlite.plan.log import Log
 from ansorlite.runtime.executables import Planned
 from ansorlite.runtime.machine import Machine
 from ansorlite.runtime.shortage import memory_for
+from ansorlite.runtime.sizes import sizes_for
 from ansorlite.search import signals
+from ansorlite.search.budget import REPEATS_SHARE, Budget
 from ansorlite.search.environment import environment_for
 from ansorlite.search.head_start import head_start
 from ansorlite.search.jobs import NetworkJob, TaskJob
@@ -39,8 +43,6 @@ from ansorlite.search.settings import Settings
 from ansorlite.tasks.task import Task
 
 CHECKING = "checking the network"
-#: Of the budget, at most, for running what was chosen again and again.
-_REPEATS_SHARE = 0.1
 #: The search waits this long for a network's reference, and then begins without it.
 _REFERENCE_SECONDS = 0.5
 
@@ -75,8 +77,10 @@ def tune(read_subjects: Callable[[], Sequence[Subject]], settings: Settings) -> 
         environment_for(settings) as environment,
         listening(settings.progress) as listener,
         head_start(
-            worker_pool(environment.machine.target, environment.gpus, settings.limits)
+            worker_pool(environment.machine.target, environment.gpus, settings.limits),
+            _warm_up,
         ) as pool,
+        ExitStack() as stack,
     ):
         machine = environment.machine
         database = Database(machine.target, log, bool(settings.flush_cache), settings.vendor)
@@ -91,13 +95,15 @@ def tune(read_subjects: Callable[[], Sequence[Subject]], settings: Settings) -> 
         run.chained = not any(isinstance(each, Task) for each in tunable)
         log.read({key for each in tunable for key in _task_keys(each)})
         environment.prepare(log)
+        budget = _budget(run, tunable, machine, environment.cores)
+        ahead = stack.enter_context(Ahead(machine, database, lambda *_: run.tell(CHECKING)))
         jobs = [TaskJob(x) if isinstance(x, Task) else _network_job(x, pipeline) for x in tunable]
 
         runner = environment.runner(run, jobs)
-        closing = _Closing(subjects, jobs, runner, pipeline)
+        closing = _Closing(subjects, jobs, runner, pipeline, ahead)
         try:
             if jobs:
-                _search(runner, environment.machine, pool)
+                _search(runner, budget, ahead, pool)
             results = closing.results(compares=True)
             return Outcome(run, machine, runner.measures, lambda: results, lambda: results)
         except KeyboardInterrupt:
@@ -132,17 +138,35 @@ def _network_job(fused: Fused, pipeline: Pipeline) -> NetworkJob:
     return NetworkJob(wide, comparisons)
 
 
-def _search(runner: Runner, machine: Machine, pool: AbstractContextManager[Workers]) -> None:
+def _warm_up(workers: Workers) -> None:
+    for _ in workers.builders.workers:
+        workers.call(warm_up_compiler, (workers.target,), lambda _: None)
+
+
+def _budget(run: Run, tunable: Sequence[Task | Fused], machine: Machine, cores: int) -> Budget:
+    """It warns if the time is too short."""
+    networks = [each for each in tunable if isinstance(each, Fused)]
+    definitions = {d for each in networks for d in each.program.weights}
+    tasks = len(definitions) + len(tunable) - len(networks)
+    checkers = checkers_for(machine, tasks) if machine.has_gpu else 0
+    budget = Budget(run, [each.program for each in networks], tasks, cores, checkers)
+    budget.warn_if_short([x.program.at(sizes_for(x.program, x.samples)) for x in networks])
+    return budget
+
+
+def _search(
+    runner: Runner, budget: Budget, ahead: Ahead, pool: AbstractContextManager[Workers]
+) -> None:
     """A network that is wrong by its formulas is refused as soon as its reference is there."""
     run = runner.run
     for job in runner.networks:
         job.check_formulas(_REFERENCE_SECONDS)
         run.checks.append(partial(job.check_formulas, 0.0))
     run.tell("starting workers")
-    with pool as workers:
+    with pool as workers, sparing_older_objects():
         run.binaries = workers.binaries
-        warm_up(machine.device)
-        runner.search(workers)
+        ahead.start_checkers(budget.tasks)
+        runner.search(workers, budget)
 
 
 @dataclass(frozen=True)
@@ -153,18 +177,20 @@ class _Closing:
     jobs: Sequence[TaskJob | NetworkJob]
     runner: Runner
     pipeline: Pipeline
+    ahead: Ahead
 
     def results(self, *, compares: bool = False) -> list[Kernel | Model]:
         run, machine = self.runner.run, self.pipeline.machine
 
         def model(job: NetworkJob) -> Model:
             if not compares:
-                return self._model(job, job.build(run, machine, self._seconds / 2))
-            run.tell(CHECKING, self._report(job).after_us, measured=self.runner.measures)
-            planned = job.build(run, machine, self._seconds * 0.8)
-            return self._model(
-                job, planned, job.compare(planned, min(self._seconds * 0.2, MOST_SECONDS))
-            )
+                with Ahead(machine, run.database, lambda *_: None) as ahead:
+                    return self._model(job, job.build(run, machine, ahead, self._seconds / 2))
+            run.tell(CHECKING, latency_us=self._report(job).after_us, measured=self.runner.measures)
+            planned = job.build(run, machine, self.ahead, self._seconds * 0.8)
+            seconds = min(self._seconds * 0.2, MOST_SECONDS)
+            is_late = run.elapsed > run.settings.time_limit
+            return self._model(job, planned, job.compare(planned, seconds, is_late=is_late))
 
         return self._for_each_subject(model)
 
@@ -174,7 +200,7 @@ class _Closing:
 
     @property
     def _seconds(self) -> float:
-        return self.runner.run.settings.time_limit * _REPEATS_SHARE / len(self.jobs)
+        return self.runner.run.settings.time_limit * REPEATS_SHARE / len(self.jobs)
 
     def _report(self, job: NetworkJob) -> Report:
         runner = self.runner

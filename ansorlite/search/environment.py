@@ -7,9 +7,10 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
 from ansorlite.errors import Error
-from ansorlite.measure.cluster import connect
+from ansorlite.measure.cluster import connect, nodes_of
 from ansorlite.measure.workers import cards_of
 from ansorlite.plan.log import Log
+from ansorlite.runtime.cores import cores
 from ansorlite.runtime.machine import Machine, machine_for
 from ansorlite.search.jobs import NetworkJob, TaskJob
 from ansorlite.search.measuring import MeasuringRunner
@@ -25,6 +26,8 @@ class Environment:
     machine: Machine
     #: This machine's GPUs, or None for a cluster's.
     gpus: Sequence[int] | None
+    #: That compile.
+    cores: int
 
     @property
     def measures(self) -> bool:
@@ -53,7 +56,7 @@ def environment_for(settings: Settings) -> Iterator[Environment]:
     device, target, address = settings.device, settings.target, settings.address
     machine = machine_for(device, target)
     if address is None:
-        yield Environment(machine, machine.gpus(device))
+        yield Environment(machine, machine.gpus(device), cores())
         return
     with connect(address) as ray:
         cards = [card for card, _ in cards_of(ray).most_common()]
@@ -61,4 +64,5 @@ def environment_for(settings: Settings) -> Iterator[Environment]:
         if (card := next((c for c in cards if wanted in (None, c.name)), None)) is None:
             found = ", ".join(card.name for card in cards) or "none"
             raise Error(f"the cluster at {address} has no {wanted or 'GPU'}; its GPUs are: {found}")
-        yield Environment(replace(machine, target=card), None)
+        compilers = sum(count for count, _ in nodes_of(ray).values())
+        yield Environment(replace(machine, target=card), None, max(compilers, 1))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import heapq
 import itertools
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from random import Random
 
@@ -51,6 +51,7 @@ class Evolution:
         self._measured: list[tuple[float, Candidate]] = []
         self._first: list[Schedule] = [default.schedule for default in space.defaults()]
         self._has_climbed = False
+        self._leaders: Sequence[Schedule] = ()
 
     def suggest(self, schedules: Iterable[Schedule]) -> None:
         """Have these tried before anything that evolution finds."""
@@ -59,6 +60,11 @@ class Evolution:
     def adopt(self, schedules: Iterable[Schedule]) -> None:
         """Let these compete, and breed, with what evolution finds."""
         self._admit(map(self.space.candidate, schedules))
+
+    def start_from(self, leaders: Sequence[Schedule]) -> None:
+        """Take the results of a hill climb made elsewhere. The first is tried after the default."""
+        self.suggest(leaders[:1])
+        self._leaders, self._has_climbed = leaders, True
 
     def exclude(self, schedule: Schedule, kernel: str) -> None:
         self._tried.add(schedule)
@@ -101,6 +107,10 @@ class Evolution:
                 if candidate.schedule not in self._tried:
                     population[candidate.schedule] = _Individual(candidate, row)
             self._has_climbed = True
+            return
+        if self._leaders:
+            self.adopt(self._leaders)
+            self._leaders = ()
             return
         newcomers = _IMMIGRANTS if len(population) > _PARENTS else _MANY_IMMIGRANTS
         self._admit(self.space.sample(random) for _ in range(newcomers))

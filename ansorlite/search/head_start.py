@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import TypeVar
@@ -19,11 +19,12 @@ _SWITCH_SECONDS = 1e-4
 
 @contextmanager
 def head_start(
-    context: AbstractContextManager[Value],
+    context: AbstractContextManager[Value], meanwhile: Callable[[Value], None] = lambda _: None
 ) -> Iterator[AbstractContextManager[Value]]:
     """The same context, which a thread enters meanwhile unless the caller does so soon.
 
-    That thread lives to the end, since Ray's processes die with the thread that started them.
+    That thread then calls `meanwhile`. It lives to the end, since Ray's processes die with the
+    thread that started them.
     """
     is_due, stack = threading.Event(), ExitStack()
 
@@ -31,7 +32,8 @@ def head_start(
         if is_due.wait(_DELAY_SECONDS):
             return None
         with _switching_often():
-            return stack.enter_context(context)
+            meanwhile(value := stack.enter_context(context))
+            return value
 
     @contextmanager
     def claim() -> Iterator[Value]:

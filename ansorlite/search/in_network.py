@@ -7,6 +7,7 @@ dependent launch, the multiprocessors.
 from __future__ import annotations
 
 import itertools
+import math
 import statistics
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
@@ -30,7 +31,7 @@ from ansorlite.tasks.task import Task
 _FINALISTS = 12
 _NEIGHBOURS = 9
 _LEAST_GAIN = 0.0005
-_MOST_PASSES = 12
+_QUICK_PASSES = 12  # After these, a pass follows only on more trials.
 _LAST_ROUNDS = 21
 #: These act on the kernels before and after, so timing a kernel alone says least about them.
 _NEIGHBOURLY = ("overlap", "prefetch", "early_loads", "backwards")
@@ -60,32 +61,44 @@ class NetworkTuner:
         self._waiting: dict[str, int] = dict.fromkeys(tuner.searches, 0)
 
     def improve(self, keys: Collection[str], trials: float, until: float) -> None:
-        """Pass over those tasks, largest first. While one is timed, others' neighbours compile."""
-        tuner, scheduler = self._tuner, self._tuner.scheduler
-        weights = self._program.weights
+        """Pass over those tasks, largest first. While one is timed, others' challengers compile."""
+        tuner, neighbours = self._tuner, defaultdict[str, list[Candidate]](list)
+        for number in itertools.count():
+            if number >= _QUICK_PASSES and not self._search_further(keys, until):
+                return
+            if number < 2 and tuner.run.elapsed <= until:
+                self._contest_whole()
+            for task in self._largest_first(keys):
+                if not self._is_ready(task, until):
+                    return
+                finalists = tuner.finalists(task, _FINALISTS)
+                new = (c for c in finalists if c.spec.digest not in self._contested)
+                challengers = list(dict.fromkeys([*neighbours[task.key], *new]))
+                self._contest(self._with_kernels(task, self._calls(task), challengers))
+                self._contested.update(c.spec.digest for c in challengers)
+                if number % 2:
+                    self._contest_sites(task)
+                elif number and self._overlaps:
+                    self._contest_occupancy_cap(task)
+                neighbours[task.key] = self._neighbours(task, trials)
+
+    def _largest_first(self, keys: Collection[str]) -> list[Task]:
+        scheduler, weights = self._tuner.scheduler, self._program.weights
 
         def rank(task: Task) -> tuple[bool, float]:
             calls = weights[task.definition] or task.weight
             return task.key in scheduler.fusions, -calls * scheduler.progress[task.key].best
 
-        tasks = [
-            task for task in tuner.tasks if task.key in keys and scheduler.is_hopeful(task.key)
-        ]
-        tasks.sort(key=rank)
-        challengers = {task.key: tuner.finalists(task, _FINALISTS) for task in tasks}
-        for number in range(_MOST_PASSES):
-            if number < 2 and tuner.run.elapsed <= until:
-                self._contest_whole()
-            for task in tasks:
-                if not self._is_ready(task, until):
-                    return
-                self._contest(self._with_kernels(task, self._calls(task), challengers[task.key]))
-                self._contested.update(c.spec.digest for c in challengers[task.key])
-                if number % 2:
-                    self._contest_sites(task)
-                elif number and self._overlaps:
-                    self._contest_occupancy_cap(task)
-                challengers[task.key] = self._neighbours(task, trials)
+        hopeful = (x for x in self._tuner.tasks if x.key in keys and scheduler.is_hopeful(x.key))
+        return sorted(hopeful, key=rank)
+
+    def _search_further(self, keys: Collection[str], until: float) -> bool:
+        """Give half of the time left to trials. False if that found nothing to try."""
+        tuner, before = self._tuner, self._tuner.started
+        halfway = (tuner.run.elapsed + until) / 2
+        if tuner.meanwhile:
+            tuner.search(math.inf, lambda: halfway, keys)
+        return tuner.started > before
 
     def _is_ready(self, task: Task, until: float) -> bool:
         """Wait for the task's trials to end, unless time runs out first."""
@@ -102,13 +115,16 @@ class NetworkTuner:
         times = self._ask("time_networks", plans, plans, rounds)
         return None if isinstance(times, Failure) else list(times)
 
-    def against_defaults(self) -> tuple[Sequence[float], Sequence[float]]:
-        """Fresh timings of what is chosen, and of the default schedules if those can run."""
+    def against_defaults(self, *, is_late: bool) -> tuple[Sequence[float], Sequence[float]]:
+        """Fresh timings of what is chosen, and of the default schedules if those can run.
+
+        If it `is_late`, they are left out unless each has had its trial.
+        """
         tuner, program = self._tuner, self._program
         defaults = {d: tuner.searches[d.key].space.candidate() for d in program.weights}
+        harmless = ("ok", "wrong") if is_late else (None, "ok", "wrong")
         can_run = all(
-            tuner.database.verdicts(d).get(c.spec.digest) in (None, "ok", "wrong")
-            for d, c in defaults.items()
+            tuner.database.verdicts(d).get(c.spec.digest) in harmless for d, c in defaults.items()
         )
         untuned = Choice.of(program, defaults)
         if can_run and (both := self.times([self.chosen, untuned], _LAST_ROUNDS)):
@@ -130,7 +146,8 @@ class NetworkTuner:
             return Failure("compile_error", "one of its kernels cannot be built")
         arguments = first, binaries, *rest
         seconds = 6 * workers.limits.run_timeout
-        workers.gpu_workers.submit(Job(method, arguments, seconds, results.append, self._loaded))
+        job = Job(method, arguments, seconds, results.append, self._loaded)
+        workers.gpu_workers.submit(job, urgent=True)
         self._tuner.wait(lambda: results)
         return results[0]
 

@@ -7,11 +7,13 @@ import warnings
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 
 from ansorlite.compiler.assembly import build_package, plan_of
 from ansorlite.compiler.comparison import Agreement, Comparison, suits_interpreter
 from ansorlite.compiler.database import Choice
 from ansorlite.compiler.importing import Fused
+from ansorlite.compiler.parallel import Ahead
 from ansorlite.inspection.report import Report, TaskReport
 from ansorlite.ir.graph import Program
 from ansorlite.measure.checking import NoRoomToCheck
@@ -114,15 +116,15 @@ class NetworkJob:
         assert self.chosen is not None
         return plan_of(self.program, run.database.target, self.chosen)
 
-    def build(self, run: Run, machine: Machine, seconds: float) -> Planned:
+    def build(self, run: Run, machine: Machine, ahead: Ahead, seconds: float) -> Planned:
         """Build the chosen plan, with every kernel compiled and, on a GPU, checked."""
-        plan, known = self.plan(run), (run.database, run.binaries)
+        plan = self.plan(run)
         try:
-            return Planned(build_package(plan, machine, *known, seconds=seconds), machine)
+            return Planned(ahead.package(plan, run.binaries, seconds), machine)
         except NoRoomToCheck as error:  # The network is still compared as a whole.
             warnings.warn(str(error), stacklevel=2)
         elsewhere = replace(machine, device=open_device("cpu"))
-        return Planned(build_package(plan, elsewhere, *known), machine)
+        return Planned(build_package(plan, elsewhere, run.database, run.binaries), machine)
 
     def draft(self, run: Run, machine: Machine) -> Planned:
         """A model to save at once. Loading it builds any missing kernels, and checks them all."""
@@ -134,10 +136,10 @@ class NetworkJob:
         }
         return Planned(Package(plan, {digest: b for digest, b in found.items() if b}), machine)
 
-    def compare(self, planned: Planned, seconds: float) -> Agreement:
+    def compare(self, planned: Planned, seconds: float, *, is_late: bool) -> Agreement:
         """Compare the model with the reference, on a GPU or, if it is small, in the interpreter.
 
-        This gives the branch that agrees least.
+        The interpreter is left out if the run `is_late`. This gives the branch that agrees least.
         """
 
         def on_branch(number: int, comparison: Comparison) -> Agreement:
@@ -145,7 +147,8 @@ class NetworkJob:
             if self.outputs:
                 return comparison.check_remote(self.outputs[number], self.program.weights)
             candidates, samples = self.chosen.candidates, comparison.samples
-            if planned.machine.has_gpu or suits_interpreter(self.program, candidates, samples):
+            is_small = partial(suits_interpreter, self.program, candidates, samples)
+            if planned.machine.has_gpu or (not is_late and is_small()):
                 return comparison.check_model(planned, seconds / len(self.comparisons))
             return self.agreements[number]
 

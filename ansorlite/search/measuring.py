@@ -8,9 +8,9 @@ from collections.abc import Sequence
 from contextlib import closing
 from functools import partial
 
+from ansorlite.compiler.database import Choice
 from ansorlite.inspection.report import TaskReport
 from ansorlite.ir.definition import Definition
-from ansorlite.ir.graph import Program
 from ansorlite.measure.bench import Measurement
 from ansorlite.measure.pool import UNPREPARED
 from ansorlite.measure.samples import network_inputs
@@ -19,25 +19,20 @@ from ansorlite.plan.plan import Launch
 from ansorlite.plan.records import spread_of
 from ansorlite.runtime.sizes import sizes_for
 from ansorlite.search.baselines import try_libraries
+from ansorlite.search.budget import Budget
 from ansorlite.search.in_network import NetworkTuner
 from ansorlite.search.jobs import NetworkJob, TaskJob, merge_tasks
 from ansorlite.search.probe_shapes import mixes_of, probe_shapes
 from ansorlite.search.run import Run
 from ansorlite.search.runner import Runner
-from ansorlite.search.tuner import Tuner
+from ansorlite.search.tuner import PATIENCE, Tuner
 from ansorlite.sketches.space import Candidate, Space
 from ansorlite.tasks.task import Task, optional_tasks
 
-#: Of the budget; the rest is spent inside the networks. One with ranges has many sizes to visit.
-_SEARCH_SHARE, _RANGED_SEARCH_SHARE = 0.72, 0.5
-#: Kept for building and checking a model: for any, for each of its tasks, and for a GB of weights.
-_CLOSING_SECONDS, _FOR_A_TASK, _FOR_A_GB = 2.0, 0.2, 2.0
+#: Of the trials and of the time, before the contests inside the networks. A network with ranges has
+#: many sizes to visit. Where only time is limited, the search goes on beside the contests.
+_SEARCH_SHARE, _RANGED_SEARCH_SHARE, _OVERLAPPED_SHARE = 0.72, 0.5, 0.45
 _FINALISTS = 8
-
-
-def _closing_seconds(program: Program) -> float:
-    gigabytes = sum(weight.nbytes for weight in program.constants.values()) / 1e9
-    return _CLOSING_SECONDS + _FOR_A_TASK * len(program.weights) + _FOR_A_GB * gigabytes
 
 
 class MeasuringRunner(Runner):
@@ -55,14 +50,13 @@ class MeasuringRunner(Runner):
         #: The network inside which choices are being made.
         self._inside: tuple[NetworkJob, NetworkTuner] | None = None
 
-    def search(self, workers: Workers) -> None:
-        run, settings, programs = self.run, self.run.settings, [j.program for j in self.networks]
+    def search(self, workers: Workers, budget: Budget) -> None:
+        run, programs = self.run, [job.program for job in self.networks]
         weights = (sum(w.nbytes for w in program.constants.values()) for program in programs)
         cold = any(2 * size > workers.target.l2_bytes for size in weights)
         mixes = [mix for program in programs for mix in mixes_of(program)]
-        closing_seconds = min(sum(map(_closing_seconds, programs)), settings.time_limit / 5)
-        until = settings.time_limit - closing_seconds
-        share = 1.0 if not programs else _RANGED_SEARCH_SHARE if mixes else _SEARCH_SHARE
+        share = _RANGED_SEARCH_SHARE if mixes else _SEARCH_SHARE
+        share = 1.0 if not programs else _OVERLAPPED_SHARE if self._overlaps else share
         # Before new trials make another GPU's choice give way to kernels that were timed alone.
         earlier = [
             run.database.network_choice(job.program, self._spaces(job)) for job in self.networks
@@ -71,25 +65,45 @@ class MeasuringRunner(Runner):
             Tuner(self.tasks, workers, run, cold=cold, fusions=self._fusions, mixes=mixes)
         ) as tuner:
             try_libraries(tuner)
-            spent, trials = min(run.elapsed, until), settings.trial_limit * share
-            tuner.search(
-                math.ceil(trials) if settings.trials else trials, spent + (until - spent) * share
-            )
+            tuner.prepare(budget)
+            self._search_alone(tuner, budget, share)
             for task in self._needed:
                 tuner.rescue(task)
             for single in self.singles:
                 self._time_finalists(tuner, single)
             tuner.stage = "choosing inside the network"
             for number, (job, choice) in enumerate(zip(self.networks, earlier, strict=True)):
-                job.choose(
-                    run, choice or run.database.choose(job.program, self._spaces(job), tuner.guess)
-                )
-                left, now = len(self.networks) - number, run.elapsed
-                trials = tuner.started + (settings.trial_limit - tuner.started) / left
+                job.choose(run, choice or self._best_alone(tuner, job))
+                left, now, until = len(self.networks) - number, run.elapsed, budget.search_ends()
+                trials = tuner.started + (run.settings.trial_limit - tuner.started) / left
                 inside = self._tune_inside(tuner, job, trials, now + (until - now) / left)
                 if left == 1:
                     workers.abandon()
-                self._time_whole(tuner, job, inside)
+                # Kernels that only other sizes call, or that load an address, are still to build.
+                tuner.binaries_of(launch.spec for launch in job.plan(run).launches)
+                self._time_whole(tuner, job, inside, is_late=now > until)
+
+    @property
+    def _overlaps(self) -> bool:
+        return self.run.settings.trials is None
+
+    def _search_alone(self, tuner: Tuner, budget: Budget, share: float) -> None:
+        """Its time goes beyond its share, if need be, until every task has had a trial."""
+        settings, spent = self.run.settings, min(self.run.elapsed, budget.search_ends())
+        usual = spent + (budget.search_ends() - spent) * share
+
+        def until() -> float:
+            untried = tuner.untried if self.networks else 0
+            return budget.search_ends(untried) if untried else usual
+
+        trials = settings.trial_limit * share
+        tuner.search(math.ceil(trials) if settings.trials else trials, until)
+
+    def _best_alone(self, tuner: Tuner, job: NetworkJob) -> Choice:
+        """The guesses for tasks without a result are compiled together, to see if they spill."""
+        choose = partial(self.run.database.choose, job.program, self._spaces(job))
+        tuner.binaries_of((c.spec for c in choose(tuner.first_choice).candidates), PATIENCE)
+        return choose(tuner.guess)
 
     def _spaces(self, job: NetworkJob) -> dict[Definition, Space]:
         return {definition: self.run.space(definition) for definition in job.program.weights}
@@ -134,16 +148,21 @@ class MeasuringRunner(Runner):
             inside = NetworkTuner(tuner, program, job.chosen, sizes, inputs, weights)
             self._inside, now = (job, inside), self.run.elapsed
             more, seconds = (trials - tuner.started) / left, (until - now) / left
+            if self._overlaps:
+                tuner.meanwhile = {key for shape in shapes[number:] for key in shape.keys}
             inside.improve(keys, tuner.started + more, now + seconds)
+            tuner.meanwhile = ()
             job.chosen = inside.chosen
         return inside
 
-    def _time_whole(self, tuner: Tuner, job: NetworkJob, inside: NetworkTuner) -> None:
+    def _time_whole(
+        self, tuner: Tuner, job: NetworkJob, inside: NetworkTuner, *, is_late: bool
+    ) -> None:
         if self._is_remote and not job.program.size_rules.has_phases:  # It runs at fixed sizes.
             at = partial(NetworkTuner, tuner, job.program, inside.chosen, weights=inside.weights)
             every = (comparison.samples for comparison in job.comparisons)
             job.outputs = [at(sizes_for(job.program, x), x).outputs() for x in every]
-        job.after_us, job.before_us = inside.against_defaults()
+        job.after_us, job.before_us = inside.against_defaults(is_late=is_late)
         if job.after_us:
             self.run.database.add_choice(job.program, inside.chosen, job.after_us)
         self._inside = None

@@ -14,14 +14,18 @@ from ansorlite.cost_model.examples import describe
 from ansorlite.errors import Error
 from ansorlite.inspection.report import TaskReport, Trial
 from ansorlite.ir.definition import Definition
+from ansorlite.ir.index import highest
 from ansorlite.measure.bench import Bench
 from ansorlite.measure.limits import Limits
 from ansorlite.measure.pool import Failure
 from ansorlite.measure.workers import Workers
 from ansorlite.plan.kernel import Binary
 from ansorlite.plan.plan import Launch
+from ansorlite.plan.schedule import Schedule
 from ansorlite.runtime.device import Device
+from ansorlite.search.budget import Budget
 from ansorlite.search.jobs import NetworkJob, TaskJob
+from ansorlite.search.leaders import find_leaders
 from ansorlite.search.run import Run
 from ansorlite.search.runner import Runner
 from ansorlite.sketches.space import Candidate, Space
@@ -31,6 +35,13 @@ _ROUNDS = 4
 _LEADERS = 3  # Compiled at a time for each task.
 _MOST_TRIED = 24
 _SAMPLED_TILES = 4
+#: Of a core, for a kernel's right answers: in a second, and the least time with the interpreter's.
+_CHECKED_FLOPS, _CHECKED_ELEMENTS, _LEAST_CHECK_SECONDS = 5e9, 5e6, 0.3
+
+
+def _seconds_to_check(task: Task) -> float:
+    elements = sum(highest(x.size) for x in task.definition.inputs + task.definition.stages)
+    return _LEAST_CHECK_SECONDS + task.flops / _CHECKED_FLOPS + elements / _CHECKED_ELEMENTS
 
 
 @dataclass(frozen=True)
@@ -49,22 +60,28 @@ class PredictingRunner(Runner):
         self._built: dict[str, Binary | Failure] = {}
         self._found: dict[Definition, Prediction] = {}
 
-    def search(self, workers: Workers) -> None:
-        run, self._workers = self.run, workers
+    def search(self, workers: Workers, budget: Budget) -> None:
+        """The tasks that take longest come first, since later ones may get less care."""
+        run, self._workers, self._budget = self.run, workers, budget
         if run.database.vendor:
             warnings.warn("cuBLAS and cuDNN cannot compete without a GPU", stacklevel=2)
         self._learn_from_log()
-        share = int(max(min(run.settings.trial_limit / max(len(self.tasks), 1), _LEADERS), 1))
+        default_us = {
+            task: self._predict(run.space(task.definition).candidate()) for task in self.tasks
+        }
+        tasks = sorted(self.tasks, key=lambda task: -task.weight * default_us[task])
+        spare = budget.search_ends(len(tasks))
+        climbed = find_leaders(run, workers, [task.definition for task in tasks], spare)
+        self._early = (run.elapsed + spare) / 2
+        share = int(max(min(run.settings.trial_limit / max(len(tasks), 1), _LEADERS), 1))
         queues = []
-        for task in self.tasks:
-            queues.append(self._leaders(run.space(task.definition)))
+        for task in tasks:
+            queues.append(self._leaders(run.space(task.definition), climbed.get(task.definition)))
             self._build(queues[-1][: share if self._is_early() else 1])
-            run.tell("searching by the cost model")
-        for task, queue in zip(self.tasks, queues, strict=True):
-            space = run.space(task.definition)
-            best = self._first_sound(task, space, queue)
-            times = self._predict(space.candidate()), self._predict(best)
-            self._found[task.definition] = Prediction(best, *times)
+            run.tell("searching by the cost model", len(queues), len(tasks))
+        for task, queue in zip(tasks, queues, strict=True):
+            best = self._first_sound(task, run.space(task.definition), queue)
+            self._found[task.definition] = Prediction(best, default_us[task], self._predict(best))
         self.stop_early()
 
     def stop_early(self) -> None:
@@ -100,16 +117,18 @@ class PredictingRunner(Runner):
 
     def _is_early(self) -> bool:
         """Past this, each task gets only what it cannot do without."""
-        return self.run.settings.trials != 0 and self.run.elapsed < self.run.settings.time_limit / 2
+        return self.run.settings.trials != 0 and self.run.elapsed < self._early
 
-    def _leaders(self, space: Space) -> list[Candidate]:
+    def _leaders(self, space: Space, climbed: Sequence[Schedule] | None) -> list[Candidate]:
         """What the log measured as fastest, then what the model expects to be, then the default."""
         search = self.run.new_search(space.definition, self._model)
         search.adopt(
             [*self.run.database.transfers(space), *(c.schedule for c in space.defaults()[1:])]
         )
+        if climbed:
+            search.start_from(climbed)
         for number in range(_ROUNDS):
-            if self._is_early() or number == self.run.settings.trials == 0:
+            if self._is_early() or (number == 0 and (climbed or self.run.settings.trials == 0)):
                 search.evolve()
         known = self.run.database.verdicts(space.definition)
         fastest = (
@@ -136,7 +155,9 @@ class PredictingRunner(Runner):
         self._workers.advance(0.0)
 
     def _first_sound(self, task: Task, space: Space, queue: Sequence[Candidate]) -> Candidate:
-        run, bench = self.run, Bench(task.definition, self._interpreter)
+        run, bench = self.run, None
+        if self.singles or run.elapsed + _seconds_to_check(task) < self._budget.search_ends():
+            bench = Bench(task.definition, self._interpreter)
         spilling, last = list[Candidate](), ""
 
         def works(drawn: Candidate) -> bool:
@@ -150,14 +171,14 @@ class PredictingRunner(Runner):
                 run.add_trial(
                     Trial(task.name, str(candidate.schedule), outcome, None, run.elapsed, last)
                 )
-            run.tell("compiling and interpreting")
+            run.tell("compiling and interpreting", len(self._found), len(self.tasks))
             spilling.extend([candidate] * (outcome == "spills"))
             return outcome == "ok"
 
         if leader := next(filter(works, queue), None):
             return leader
         for candidate in spilling:  # Slow is better than nothing.
-            if not bench.check_sample(candidate.spec, _SAMPLED_TILES):
+            if bench is None or not bench.check_sample(candidate.spec, _SAMPLED_TILES):
                 return candidate
         problem, queue = f"all {len(queue)} trials of {task.name} failed", ()
         if (found := first_working(space, (), works)) is None:
@@ -166,7 +187,7 @@ class PredictingRunner(Runner):
         return run.within_limits(found)
 
     def _try(
-        self, candidate: Candidate, bench: Bench, limits: Limits | None = None
+        self, candidate: Candidate, bench: Bench | None, limits: Limits | None = None
     ) -> tuple[str, str]:
         digest = candidate.spec.digest
         while digest not in self._built:
@@ -178,5 +199,7 @@ class PredictingRunner(Runner):
             return binary.outcome, binary.message
         if binary.spilled_bytes:
             return "spills", f"spills {binary.spilled_bytes} bytes for each thread"
+        if bench is None:
+            return "ok", "it compiles; there was no time to interpret it"
         complaint = bench.check_sample(candidate.spec, _SAMPLED_TILES)
         return ("wrong", complaint) if complaint else ("ok", "")

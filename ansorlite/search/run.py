@@ -33,6 +33,8 @@ class Run:
         self.settings, self.database, self.chained = settings, database, chained
         self._listener, self._began = listener, began or time.monotonic()
         self._spaces: dict[Definition, Space] = {}
+        #: A space keeps a candidate only while it is held, and these are asked for to the end.
+        self._defaults: list[Candidate] = []
         #: Every trial, in the order in which they ended.
         self.history: list[Trial] = []
         #: All that its workers have built, by digest.
@@ -48,6 +50,7 @@ class Run:
         if definition not in self._spaces:
             target, rules = self.database.target, self.settings.rules
             self._spaces[definition] = Space(definition, target, chained=self.chained, rules=rules)
+            self._defaults.append(self._spaces[definition].candidate())
         return self._spaces[definition]
 
     def new_cost_model(self) -> CostModel:
@@ -76,10 +79,19 @@ class Run:
         if self.settings.on_trial is not None:
             self.settings.on_trial(trial)
 
-    def tell(self, stage: str, latency_us: float | None = None, *, measured: bool = False) -> None:
+    def tell(
+        self,
+        stage: str,
+        done: int = 0,
+        total: int = 0,
+        *,
+        latency_us: float | None = None,
+        measured: bool = False,
+    ) -> None:
         """Report progress. A pending Ctrl-C or SIGTERM is raised here."""
         signals.check()
         for check in self.checks:
             check()
         if self._listener is not None:
-            self._listener(Status(stage, len(self.history), self.elapsed, latency_us, measured))
+            so_far = len(self.history), self.elapsed, latency_us, measured
+            self._listener(Status(stage, *so_far, done, total))

@@ -9,6 +9,7 @@ from typing import ClassVar
 from ansorlite.inspection.report import TaskReport
 from ansorlite.measure.workers import Workers
 from ansorlite.plan.plan import Launch
+from ansorlite.search.budget import Budget
 from ansorlite.search.jobs import NetworkJob, TaskJob, merge_tasks
 from ansorlite.search.run import Run
 from ansorlite.tasks.task import Task
@@ -26,7 +27,7 @@ class Runner(ABC):
         self.tasks = merge_tasks([task for job in jobs for task in job.tasks])
 
     @abstractmethod
-    def search(self, workers: Workers) -> None:
+    def search(self, workers: Workers, budget: Budget) -> None:
         """Spend the budget, and leave its choice in each job."""
 
     @abstractmethod

@@ -6,30 +6,37 @@ import itertools
 import math
 import warnings
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
 
 from ansorlite.compiler.substitutes import first_working, warn_of_last_resort
 from ansorlite.compiler.untuned import first_choice, unless_it_spills
+from ansorlite.cost_model.examples import describe
 from ansorlite.errors import Error, WrongAnswer
 from ansorlite.inspection.report import Trial
+from ansorlite.ir.definition import Definition
 from ansorlite.measure.bench import Measurement
 from ansorlite.measure.limits import Limits
 from ansorlite.measure.pool import UNPREPARED
 from ansorlite.measure.workers import Workers
 from ansorlite.plan.kernel import Binary, KernelSpec, toolchain
 from ansorlite.plan.records import Record
+from ansorlite.plan.schedule import Schedule
+from ansorlite.search.budget import Budget
+from ansorlite.search.leaders import find_leaders
 from ansorlite.search.run import Run
 from ansorlite.search.settings import ROUND
 from ansorlite.sketches.space import Candidate, Space, is_own
-from ansorlite.tasks.scheduler import TaskScheduler
+from ansorlite.tasks.scheduler import WARM_UP, TaskScheduler
 from ansorlite.tasks.task import Task
 
 _FIRST_QUEUE, _QUEUE = 320, 96
 _HINTS = 4
+#: A task's default and the first choice; and the most of a run's trials that first rounds take.
+_LEAST_WARM_UP, _WARM_UP_SHARE = 2, 0.25
 _LESSONS = 128  # Of a log's trials for a task, the model sees the fastest and as many others.
-_DEFAULT_PATIENCE = 4.0  # Every task needs one kernel, however slow the machine is to build it.
+PATIENCE = 4.0  # Every task needs one kernel, however slow the machine is to build it.
 
 
 class Tuner:
@@ -55,6 +62,9 @@ class Tuner:
         self.started = 0
         self._running = Counter[str]()
         self.stage = "searching"
+        #: The keys of the tasks that are searched further whenever the driver waits for anything.
+        self.meanwhile: Collection[str] = ()
+        self._guesses: dict[Definition, Schedule] = {}
         self._trainer = ThreadPoolExecutor(1, "cost model")
         self._training: Future[None] | None = None
         for task in tasks:
@@ -88,10 +98,35 @@ class Tuner:
                     search.observe(search.space.candidate(record.schedule), record.latency_us)
         search.suggest(record.schedule for record in fastest[:_HINTS])
 
-    def search(self, trials: float, until: float) -> None:
-        """Go on until that many trials have ended, or the run is `until` seconds old."""
-        while self.run.elapsed < until:
-            has_offered = self.is_hungry and self.offer(trials)
+    def prepare(self, budget: Budget) -> None:
+        """With many tasks: predict which of them matter, and find each one's first schedules."""
+        if len(self.tasks) < 2:
+            return
+        scheduler, defaults = self.scheduler, [s.space.candidate() for s in self.searches.values()]
+        predicted = self.model.predict_us([describe(candidate.nest) for candidate in defaults])
+        for key, time in zip(self.searches, predicted.tolist(), strict=True):
+            scheduler.progress[key].predicted = time
+        each = _WARM_UP_SHARE * budget.expected_trials / len(self.tasks)
+        scheduler.warm_up = int(min(max(each, _LEAST_WARM_UP), WARM_UP))
+        definitions = [task.definition for task in scheduler.by_share()]
+        found = find_leaders(self.run, self.workers, definitions, math.inf)
+        for definition, leaders in found.items():
+            self.searches[definition.key].start_from(leaders)
+            self._guesses[definition] = leaders[0]
+
+    @property
+    def untried(self) -> int:
+        """How many of the tasks that are needed have had no trial yet."""
+        states, optional = self.scheduler.progress, self.scheduler.fusions
+        needed = (state for key, state in states.items() if key not in optional)
+        return sum(not (state.granted or state.exhausted) for state in needed)
+
+    def search(
+        self, trials: float, until: Callable[[], float], among: Collection[str] | None = None
+    ) -> None:
+        """Go on until that many trials have ended, or the run is `until()` seconds old."""
+        while self.run.elapsed < until():
+            has_offered = self.is_hungry and self.offer(trials, among)
             if not has_offered and not self.workers.unfinished:
                 return
             self.advance(0.0 if has_offered else 0.05)
@@ -105,12 +140,12 @@ class Tuner:
         queue = _FIRST_QUEUE if self.started < _FIRST_QUEUE else _QUEUE
         return self.workers.builders.room > -ROUND and self.workers.gpu_workers.unfinished < queue
 
-    def offer(self, trials: float) -> bool:
+    def offer(self, trials: float, among: Collection[str] | None = None) -> bool:
         """Start a round, if a task wants one. A small budget is not spent before results come."""
         few, sweep = self.run.settings.trial_limit / 8, ROUND * len(self.tasks)
         if self.started >= trials or self.started - len(self.run.history) >= max(few, sweep / 2):
             return False
-        if (task := self.scheduler.pick()) is None:
+        if (task := self.scheduler.pick(among)) is None:
             return False
         if few <= ROUND and self._training is not None:
             self._training.result()
@@ -118,9 +153,10 @@ class Tuner:
         near = self.database.transfers(search.space)
         search.suggest(near[:1])
         search.adopt(near)
-        candidates = search.propose(
-            int(min(self.run.settings.trials_per_round, trials - self.started))
-        )
+        count = min(self.run.settings.trials_per_round, trials - self.started)
+        if not self.scheduler.progress[task.key].granted and self.scheduler.warm_up < WARM_UP:
+            count = min(count, self.scheduler.warm_up)
+        candidates = search.propose(int(count))
         self.scheduler.grant(task.key, len(candidates))
         for candidate in candidates:
             self.attempt(task, candidate)
@@ -152,7 +188,7 @@ class Tuner:
             self.run.add_trial(Trial(task.name, str(candidate.schedule), *facts))
             then()
 
-        patience = _DEFAULT_PATIENCE if is_first else 1.0
+        patience = PATIENCE if is_first else 1.0
         self.workers.trial(
             task.definition,
             candidate.spec,
@@ -233,7 +269,7 @@ class Tuner:
         self.learn()
         total = self.scheduler.latency
         latency = total if math.isfinite(total) else None
-        self.run.tell(self.stage, latency, measured=True)
+        self.run.tell(self.stage, latency_us=latency, measured=True)
 
     def learn(self) -> None:
         if self._training is not None and self._training.done():
@@ -244,7 +280,8 @@ class Tuner:
 
     def wait(self, done: Callable[[], object]) -> None:
         while not done():
-            self.advance()
+            has_offered = self.meanwhile and self.is_hungry and self.offer(math.inf, self.meanwhile)
+            self.advance(0.0 if has_offered else 0.05)
 
     def binaries_of(self, specs: Iterable[KernelSpec], patience: float = 1.0) -> dict[str, Binary]:
         """The binaries that can be built, by digest. Missing ones go ahead of the trials."""
@@ -257,9 +294,13 @@ class Tuner:
         return {digest: workers.binaries[digest] for digest in wanted if digest in workers.binaries}
 
     def guess(self, space: Space) -> Candidate:
-        build = partial(self.binaries_of, patience=_DEFAULT_PATIENCE)
-        guess = first_choice(self.model, space, self.database.transfers(space))
-        return unless_it_spills(guess, space, build)
+        build = partial(self.binaries_of, patience=PATIENCE)
+        return unless_it_spills(self.first_choice(space), space, build)
+
+    def first_choice(self, space: Space) -> Candidate:
+        if (known := self._guesses.get(space.definition)) is None:
+            known = first_choice(self.model, space, self.database.transfers(space)).schedule
+        return space.candidate(self._guesses.setdefault(space.definition, known))
 
     def finalists(self, task: Task, count: int) -> list[Candidate]:
         """The fastest generated kernels, and the libraries that work."""

@@ -127,6 +127,9 @@ class PretendBuilder:
     def start(self):
         pass
 
+    def call(self, function, arguments):
+        return function(*arguments) if function.__name__ != "warm_up_compiler" else None
+
     def build(self, spec, arch, limits):
         if limits.build_timeout < 1:
             return Failure("timeout", f"pretended {limits.citation('build_timeout')}")

@@ -1,0 +1,90 @@
+"""`seconds` on a pretended clock, which only compiling, measuring and checking advance."""
+
+import warnings
+from collections import Counter
+
+import pytest
+
+import ansorlite as al
+from ansorlite.measure.bench import Measurement
+from ansorlite.search.run import Run
+from support import stand_ins
+from support.graphs import model_of, normal
+
+WIDTHS = 256, 512, 8, 9, 10, 11, 12
+#: Its first product is called three times, and the rest are tiny.
+NETWORK = model_of(
+    "a = MatMul(x, w); b = MatMul(a, w); h0 = MatMul(b, w);"
+    + ";".join(f"h{n + 1} = MatMul(h{n}, w{n})" for n in range(len(WIDTHS) - 1)),
+    {"x": [16, 256]},
+    f"h{len(WIDTHS) - 1}",
+    {"w": normal(256, 256) / 16}
+    | {f"w{n}": normal(*WIDTHS[n : n + 2]) / WIDTHS[n] ** 0.5 for n in range(len(WIDTHS) - 1)},
+)
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    now = Counter()
+
+    def taking(seconds, function):
+        def timed(*given, **more):
+            now["seconds"] += seconds
+            return function(*given, **more)
+
+        return timed
+
+    def measure(self, definition, spec, *_):
+        return Measurement("ok", (stand_ins.made_up_us(spec) * (1 + definition.flops / 1e5),) * 3)
+
+    times = taking(0.2, stand_ins.PretendGpuWorker.time_networks)
+    stand_ins.pretend_everything(monkeypatch, measure=taking(0.02, measure), time_networks=times)
+    builder = stand_ins.PretendBuilder
+    monkeypatch.setattr(builder, "build", taking(0.4, builder.build))
+    monkeypatch.setattr(builder, "call", taking(0.2, builder.call))
+    monkeypatch.setattr(
+        "ansorlite.compiler.assembly.check_kernel", taking(0.1, lambda *_, **__: None)
+    )
+    monkeypatch.setattr("ansorlite.search.environment.cores", lambda: 1)
+    monkeypatch.setattr("ansorlite.search.jobs.NetworkJob.compare", lambda *_, **__: None)
+    monkeypatch.setattr(Run, "elapsed", property(lambda _: now["seconds"]))
+    return now
+
+
+@pytest.mark.parametrize("seconds", [12, 60])
+def test_the_time_is_kept_and_spent_on_the_tasks_that_matter(seconds, clock):
+    stages = {}
+
+    def note(status):
+        stages.setdefault(status.stage, status.trials)
+
+    with warnings.catch_warnings(action="error", category=UserWarning):
+        report = al.tune_network(NETWORK, seconds=seconds, device="cpu", progress=note).report
+    assert 0.9 * seconds <= clock["seconds"] <= 1.1 * seconds
+    trials = {task.weight * (task.after_us or 0): task.trials for task in report.tasks}
+    if seconds == 60:
+        assert trials[max(trials)] >= 3 * trials[min(trials)] > 0
+        assert len(report.history) > 1.3 * stages["choosing inside the network"]
+
+
+def test_too_short_a_time_is_said_at_the_start_and_buys_one_kernel_for_each_task(clock):
+    with warnings.catch_warnings(action="error"), pytest.raises(UserWarning, match="too short"):
+        al.tune_network(NETWORK, seconds=2, device="cpu")
+    assert not clock["seconds"]
+    with pytest.warns(
+        UserWarning, match=r"2 s is too short: .* each of 7 tasks will take about 10 s"
+    ):
+        model = al.tune_network(NETWORK, seconds=2, device="cpu")
+    assert not model.report.history and len(model.executable.package.binaries) >= 7
+    assert clock["seconds"] < 10
+
+
+def test_without_a_gpu_it_is_kept_too(clock, monkeypatch):
+    monkeypatch.setattr("ansorlite.runtime.machine.Machine.has_gpu", False)
+
+    def check_sample(*_):
+        clock["seconds"] += 0.3
+
+    monkeypatch.setattr("ansorlite.measure.bench.Bench.check_sample", check_sample)
+    report = al.tune_network(NETWORK, seconds=10, device="cpu").report
+    assert clock["seconds"] <= 11 and all(task.trials for task in report.tasks)
