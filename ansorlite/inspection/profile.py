@@ -260,6 +260,7 @@ def peak_tflops(launch: Launch, target: Target) -> float:
     """The TFLOP/s of the units that could do its products, even if its schedule uses others."""
     totals = (node for node in walk(*launch.definition.formulas) if isinstance(node, Reduce))
     kinds = {launch.definition.operand_type(x.dtype) for x in totals if contraction(x)}
-    if not kinds or "float32" in kinds:
-        return target.multiprocessors * _PLAIN_TFLOPS.get(target.arch, _PLAIN_TFLOPS[90])
-    return target.tensor_tflops / (2 if "tf32" in kinds else 1)
+    plain = target.multiprocessors * _PLAIN_TFLOPS.get(target.arch, _PLAIN_TFLOPS[90])
+    in_fp32 = max(plain, target.tensor_core_rate("tf32") / 3)  # As three products in tf32.
+    rates = (in_fp32 if kind == "float32" else target.tensor_core_rate(kind) for kind in kinds)
+    return min(rates, default=plain)

@@ -18,6 +18,7 @@ from ansorlite.ir.node import walk
 from ansorlite.ir.structure import factors, loads_in
 from ansorlite.ir.tensor import Tensor
 from ansorlite.measure.integer_uses import Use, integer_uses
+from ansorlite.measure.quantized_samples import draw_quantized
 from ansorlite.measure.tails import make_tails_count
 from ansorlite.plan.plan import Plan
 from ansorlite.runtime.tensors import Array, concrete, torch_type
@@ -154,6 +155,7 @@ def sample_inputs(
             values = torch.randint(int(spread), shape, generator=generator, device=where)
         samples.append(values)
     make_tails_count(definition, samples, widths, sizes, positive)
+    draw_quantized(definition, samples, index_limits(definition), generator)
     masks = float_masks(definition)
     for x, values in zip(definition.inputs, samples, strict=True):
         if x in masks:
