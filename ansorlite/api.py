@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from ansorlite.compiler.collector import sparing_older_objects
 from ansorlite.compiler.headers import header_of
 from ansorlite.compiler.importing import import_whole
 from ansorlite.compiler.network import open_network
@@ -85,7 +86,11 @@ def compile(
     if vendor and log is None:
         raise Error("cuBLAS and cuDNN are used only where a log shows that they won; give the log")
     pipeline, others = pipeline_for(device, target, log, vendor), providers_for(fallback, providers)
-    with memory_for("compile the network"), telling_steps(progress) as tell:
+    with (
+        memory_for("compile the network"),
+        sparing_older_objects(),
+        telling_steps(progress) as tell,
+    ):
         pipeline = replace(pipeline, tell=tell)
         tell("reading the network", 0, 0)
         opened = open_network(

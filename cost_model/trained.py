@@ -39,7 +39,8 @@ class Trained:
         #: Of the GPUs that it was trained on.
         self.architectures: list[int] = facts["architectures"]
         # Columns go by name, so that features can be added. One that is gone counts as missing.
-        self._columns = [COLUMNS.index(c) if c in COLUMNS else -1 for c in facts["columns"]]
+        places = [COLUMNS.index(c) if c in COLUMNS else -1 for c in facts["columns"]]
+        self._columns = np.array(places, np.intp)
         if len(self._columns) != booster.num_features():
             raise ValueError("its trees and its columns do not match")
         self._booster = booster
@@ -94,7 +95,7 @@ class Trained:
         return np.asarray(self._failures.inplace_predict(self._own(rows)))
 
     def _own(self, rows: Array) -> Array:
-        return np.pad(rows, [(0, 0), (0, 1)], constant_values=np.nan).take(self._columns, axis=1)
+        return np.where(self._columns < 0, np.float32(np.nan), rows[:, self._columns])
 
 
 def _sign(content: bytes) -> bytes:

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 _NEVER = 1 << 30
+_FEW = 10_000  # Python 3.12 freezes a few hundred objects of its own.
 _lock = threading.Lock()
 
 
@@ -29,7 +30,7 @@ def without_full_collections() -> Iterator[None]:
 @contextmanager
 def sparing_older_objects() -> Iterator[None]:
     """For long work: full collections go on, but pass over every object that is there now."""
-    if gc.get_freeze_count():  # The program has seen to it, and thawing would undo that.
+    if gc.get_freeze_count() > _FEW:  # Someone has seen to it, and thawing would undo that.
         yield
         return
     try:

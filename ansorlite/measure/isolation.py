@@ -53,7 +53,7 @@ def load_libraries(where: torch.device) -> None:
     """Have torch load what references use most, which it otherwise does during the first."""
     for dtype in torch.float64, torch.float32, torch.float16:
         x = torch.randn(64, 64, device=where).to(dtype)
-        bool(((x @ x)[torch.arange(2, device=where)].abs().sum() > 0).any())
+        bool(((x @ x)[torch.arange(2, device=where).unique()].abs().sum() > 0).any())
 
 
 @cache
@@ -65,6 +65,7 @@ def _shared_process(name: str) -> Process:
 def _prepare(name: str) -> Device:
     device = open_device(name)
     if device.where.type == "cuda":
+        torch.set_num_threads(1)  # The other cores are compiling.
         torch.cuda.set_device(device.where)
         load_libraries(device.where)
     return device

@@ -83,7 +83,7 @@ def _last_places(
     load: Load, total: Reduce, sizes: Mapping[str, int], values: torch.Tensor
 ) -> torch.Tensor:
     """The offsets of the elements that a load reads for the last term of a reduction."""
-    others = sorted(load.free.difference(total.axes), key=str)
+    others, where = sorted(load.free.difference(total.axes), key=str), values.device
     extents = [evaluate(axis.extent, sizes) for axis in others]
     if math.prod(extents) > len(values) or any(isinstance(n, Loaded) for n in walk(load)):
         return torch.empty(0, dtype=torch.int64)
@@ -92,15 +92,16 @@ def _last_places(
         match node:
             case Axis() if node in others:
                 shape = [-1 if axis is node else 1 for axis in others]
-                return torch.arange(extents[others.index(node)]).reshape(shape)
+                return torch.arange(extents[others.index(node)], device=where).reshape(shape)
             case Axis(_, extent):
                 return visit(extent) - 1
             case Symbol(name):
                 return sizes[name]
         return on_arrays(node, visit)
 
-    visit, offset, inside = rewriter(rule), torch.tensor(0), torch.tensor(True)
+    visit = rewriter(rule)
+    offset, inside = torch.tensor(0, device=where), torch.tensor(True, device=where)
     for index, extent in zip(map(visit, load.indices), map(visit, load.tensor.shape), strict=True):
         offset, inside = offset * extent + index, inside & (index >= 0) & (index < extent)
-    places: torch.Tensor = offset[inside].unique().to(values.device)
+    places: torch.Tensor = offset[inside].unique()
     return places

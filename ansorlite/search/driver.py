@@ -73,6 +73,7 @@ def tune(read_subjects: Callable[[], Sequence[Subject]], settings: Settings) -> 
     with (
         signals.stoppable(),
         memory_for("tune"),
+        sparing_older_objects(),
         log.rescuing(),
         environment_for(settings) as environment,
         listening(settings.progress) as listener,
@@ -163,7 +164,7 @@ def _search(
         job.check_formulas(_REFERENCE_SECONDS)
         run.checks.append(partial(job.check_formulas, 0.0))
     run.tell("starting workers")
-    with pool as workers, sparing_older_objects():
+    with pool as workers:
         run.binaries = workers.binaries
         ahead.start_checkers(budget.tasks)
         runner.search(workers, budget)
