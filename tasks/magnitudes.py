@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import ctypes
 import math
-import warnings
 from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
@@ -71,15 +72,25 @@ def _cast_large(values: Array, dtype: str) -> Array:
 
 
 def narrow_ahead(weights: Iterable[Array], precision: str | None) -> None:
-    """Scan and cast now the weights that fusion will narrow, while every core is still idle.
+    """Scan and cast now the weights that fusion will narrow, each on one core of its own.
 
-    By then a tuning run's workers are starting, and each parallel loop would wait for them.
+    A loop that torch shares among the cores ends with its slowest thread. While a tuning run's
+    workers start, hundreds of those take ten times as long.
     """
-    if precision is not None and (dtype := dtypes.PRECISIONS[precision]) in dtypes.HALVES:
-        for values in weights:
-            is_wide = values.dtype == np.float32 and values.squeeze().ndim >= _WEIGHT_RANK
-            if is_wide and _suits_torch(values) and not overflows(values, dtype):
-                cast_weight(values, dtype)
+    if precision is None or (dtype := dtypes.PRECISIONS[precision]) not in dtypes.HALVES:
+        return
+
+    def narrow(values: Array) -> None:
+        is_wide = values.dtype == np.float32 and values.squeeze().ndim >= _WEIGHT_RANK
+        if is_wide and _suits_torch(values) and not overflows(values, dtype):
+            cast_weight(values, dtype)
+
+    threads = torch.get_num_threads()
+    try:
+        with ThreadPoolExecutor(threads, "narrowing", torch.set_num_threads, (1,)) as pool:
+            list(pool.map(narrow, sorted(weights, key=lambda values: -values.size)))
+    finally:
+        torch.set_num_threads(threads)  # Threads that start later take the last setting.
 
 
 def _suits_torch(values: Array) -> bool:
@@ -89,9 +100,10 @@ def _suits_torch(values: Array) -> bool:
 
 
 def _as_torch(values: Array) -> torch.Tensor:
-    with warnings.catch_warnings(action="ignore"):  # It warns that the array is read-only.
-        bits = torch.from_numpy(values.view(f"i{values.itemsize}"))
-    return bits.view(getattr(torch, values.dtype.name))
+    """By way of its address, since torch warns of an array that is read-only."""
+    kind = np.ctypeslib.as_ctypes_type(np.dtype(f"i{values.itemsize}"))
+    bits = np.ctypeslib.as_array(values.ctypes.data_as(ctypes.POINTER(kind)), values.shape)
+    return torch.from_numpy(bits).view(getattr(torch, values.dtype.name))
 
 
 @cache_by_identity

@@ -11,6 +11,7 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property, partial, reduce
 from typing import Any
 
+import numpy as np
 import torch
 
 from ansorlite.ir import dtypes, scalars
@@ -278,7 +279,7 @@ class _Stage:
             for part in parts:
                 long = [dim for dim, size in enumerate(part.shape) if size != 1]
                 operands.append((part.to(dtype).reshape([part.shape[dim] for dim in long]), long))
-            shape = list(torch.broadcast_shapes(*(part.shape for part in parts)))
+            shape = list(np.broadcast_shapes(*(part.shape for part in parts)))
             kept = [dim for dim, size in enumerate(shape) if size != 1 and dim not in dims]
             with ieee_products():
                 result = _einsum(operands, kept)
