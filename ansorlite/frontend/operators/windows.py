@@ -10,6 +10,7 @@ from ansorlite.errors import Error, Unsupported
 from ansorlite.frontend.demands import demand_at_most, demand_equal, demand_shape
 from ansorlite.frontend.folding import extents, integers
 from ansorlite.frontend.operators.shapes import at_or, reshaped, shape_from
+from ansorlite.frontend.operators.stem import stem_conv
 from ansorlite.frontend.operators.subpixel import subpixel_conv, upsampled_and_rest
 from ansorlite.frontend.registry import lowers
 from ansorlite.frontend.sizes import is_equal, is_less, larger, simplest
@@ -120,16 +121,19 @@ def conv(
     if kernel_shape and not all(isinstance(n, int) for n in kernel):
         demand_shape(kernel, kernel_shape)
     window = slides(x, kernel, strides, dilations, pads, auto_pad)
-    if group == 1 and all(slide.stride == slide.dilation == 1 for slide in window):
-        if halves := upsampled_and_rest(x, w):
+    if group == 1 and all(slide.dilation == 1 for slide in window):
+        steps = [slide.stride for slide in window]
+        ends = [slide.before for slide in window], [slide.positions for slide in window]
+        if set(steps) == {1} and (halves := upsampled_and_rest(x, w)):
             upsampled, rest = halves
             same: dict[str, Any] = {"auto_pad": auto_pad, "pads": pads}
             # Fusion stores the first term, if it cannot take both.
             result: Tensor = conv(*rest, **same) + conv(*upsampled, bias, **same)
             return result
-        ends = [slide.before for slide in window], [slide.positions for slide in window]
-        if (by_phases := subpixel_conv(x, w, bias, *ends)) is not None:
+        if set(steps) == {1} and (by_phases := subpixel_conv(x, w, bias, *ends)) is not None:
             return by_phases
+        if (by_lines := stem_conv(x, w, bias, steps, *ends)) is not None:
+            return by_lines
 
     def element(n: Ix, f: Ix, *place: Ix) -> Expr:
         def term(c: Ix, *tap: Ix) -> Expr:

@@ -1,0 +1,75 @@
+"""A wide window over a large image of few channels, as the first layer of a ResNet is.
+
+Gathering its operand costs a load for each element of each window. So the image is first stored
+padded and channels-last. One line of a window is then a run of memory, which starts on 16 bytes.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from ansorlite.frontend.operators.shapes import at_or
+from ansorlite.ir import dtypes
+from ansorlite.ir.expr import Expr, Load
+from ansorlite.ir.index import Ix, flatten, highest, unflatten
+from ansorlite.ir.tensor import Tensor, compute, constant, sum_over
+
+_VECTOR = 8  # Elements of 16 bits in the widest load.
+#: It pays for its launch with this many gathered elements, if each pixel is in this many windows.
+_MANY_TERMS, _MANY_WINDOWS = 1 << 22, 6
+_MOST_PADDING = 1.6  # The factor by which zeros may lengthen the sum.
+
+
+def stem_conv(
+    x: Tensor,
+    w: Tensor,
+    bias: Tensor | None,
+    strides: Sequence[int],
+    paddings: Sequence[Ix],
+    positions: Sequence[Ix],
+) -> Tensor | None:
+    """An undilated convolution of an image in one group, if it is of that kind.
+
+    `paddings` are those before each dimension, and `positions` the result's extents. Zero weights
+    round a line up to a power of two, so a NaN can reach a window that ends just before it.
+    """
+    if x.rank != 4 or w.value is None or w.dtype not in dtypes.FLOATS or x.has_symbols:
+        return None
+    filters, channels, height, width = w.value.shape
+    batch, rows, columns = map(highest, (x.shape[0], *positions))
+    unit = _VECTOR // math.gcd(_VECTOR, strides[1])
+    depth = -(-channels // unit) * unit
+    line = 1 << (width * depth - 1).bit_length()
+    if (
+        channels >= _VECTOR
+        or batch * rows * columns * channels * height * width < _MANY_TERMS
+        or height * width < _MANY_WINDOWS * math.prod(strides)
+        or line > _MOST_PADDING * width * channels
+        or line % depth
+        or line % _VECTOR
+    ):
+        return None
+    pixels = (columns - 1) * strides[1] + line // depth
+    shape = (rows - 1) * strides[0] + height, -(-pixels // _VECTOR) * _VECTOR, depth
+
+    def padded(n: Ix, place: Ix) -> Expr:
+        row, column, c = unflatten(place, shape)
+        return at_or(x, [n, c, row - paddings[0], column - paddings[1]], 0)
+
+    image = compute([batch, math.prod(shape)], padded)  # Flat, so that no layout reorders it.
+    values = np.zeros((filters, height, line // depth, depth), w.value.dtype)
+    values[:, :, :width, :channels] = w.value.transpose(0, 2, 3, 1)
+    weights = constant(values.reshape(filters, height, line))
+
+    def element(n: Ix, f: Ix, row: Ix, column: Ix) -> Expr:
+        def term(tap: Ix, k: Ix) -> Expr:
+            place = flatten([row * strides[0] + tap, column * strides[1], k], shape)
+            return Load(image, (n, place)) * weights[f, tap, k]  # Indexing would inline the view.
+
+        total = sum_over([height, line], term)
+        return total if bias is None else total + bias[f]
+
+    return compute([batch, filters, rows, columns], element)
