@@ -13,6 +13,8 @@ from ansorlite.ir.index import highest
 from ansorlite.ir.node import substituter
 from ansorlite.ir.tensor import Tensor, fresh_axes
 
+_LARGE = 1 << 17  # Elements. A smaller copy takes no longer than its launch.
+
 
 @dataclass(frozen=True)
 class Place:
@@ -97,7 +99,8 @@ def computed_pieces(groups: Mapping[Tensor, Sequence[Tensor]], graph: Graph) -> 
     for root, pieces in found.items():
         fused = [piece for piece in pieces if piece not in groups]
         is_free = all(x.body is not None and x not in outputs and uses[x] == 1 for x in pieces)
-        if is_free and root not in outputs and len(fused) == 1:
+        is_large = highest(root.size) >= _LARGE
+        if is_free and is_large and root not in outputs and len(fused) == 1:
             chosen |= {piece for piece in fused if graph.readers[piece] == [root]}
     return chosen
 

@@ -13,6 +13,7 @@ from ansorlite.measure.bench import Bench
 from ansorlite.runtime.build import build
 from ansorlite.runtime.machine import machine_for, open_device
 from ansorlite.sketches.space import Space
+from ansorlite.tasks import joining
 from support.building import model_from, plan_of, program_of, spaces_of
 from support.graphs import by_onnxruntime, model_of, normal, relative_error
 
@@ -129,7 +130,8 @@ def test_branches_side_by_side_give_the_same_bits_after_saving(device, tmp_path)
         assert torch.equal(captured, expected[1])
 
 
-def test_a_piece_that_is_computed_on_the_way_leaves_the_others_uncopied(device):
+def test_a_piece_that_is_computed_on_the_way_leaves_the_others_uncopied(device, monkeypatch):
+    monkeypatch.setattr(joining, "_LARGE", 1)
     program, expected = program_and_answer(
         PIECES + "t = Tanh(x); j = Concat<axis=1>(a, b, t); y = Conv(j, w)"
     )
