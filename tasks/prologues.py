@@ -12,9 +12,9 @@ from functools import lru_cache
 
 from ansorlite.ir import dtypes
 from ansorlite.ir.definition import Definition
-from ansorlite.ir.expr import TRUE, Apply, Load, Reduce, inside
+from ansorlite.ir.expr import TRUE, Apply, Load, Reduce, cast, inside
 from ansorlite.ir.graph import Call, Fusion
-from ansorlite.ir.index import Axis, highest, terms
+from ansorlite.ir.index import Axis, flatten, highest, terms
 from ansorlite.ir.node import walk
 from ansorlite.ir.structure import (
     contraction,
@@ -34,6 +34,7 @@ _NARROW, _WIDEST = 128, 256
 #: A chain gives each tile of rows one program, so it needs this many rows to fill a GPU.
 _MANY_ROWS = 1 << 13
 _FEW_OPERATIONS = 8
+_FEW_VALUES = 1 << 16
 
 
 def with_sure_fusions(calls: Sequence[Call], ends: Collection[str]) -> list[Call]:
@@ -42,7 +43,7 @@ def with_sure_fusions(calls: Sequence[Call], ends: Collection[str]) -> list[Call
     `ends` has the buffers of outputs and of state.
     """
     fused = list(calls)
-    for is_sure in _is_sure_chain, _is_sure_map:
+    for is_sure in _is_sure_chain, _is_sure_map, _is_sure_quantization:
         taken: set[int] = set()
         kept = dict(enumerate(fused))
         for number, (fusion, slot) in _fusions(fused, ends):
@@ -127,7 +128,8 @@ def _product_of(consumer: Definition, slot: int) -> Reduce | None:
     )
     for total in (*outermost, *inner):
         is_leaf = not outermost_reductions(total.body)
-        if is_leaf and loads[0] in factors(total.body) and contraction(total):
+        operands = (loads[0], cast(loads[0], "int32")) if x.dtype == "int8" else loads
+        if is_leaf and not set(operands).isdisjoint(factors(total.body)) and contraction(total):
             return total
     return None
 
@@ -162,7 +164,7 @@ def _can_chain(first: Definition, second: Definition, total: Reduce) -> bool:
 def _stays_narrow(fused: Call, producer: Call) -> bool:
     """Whether the operand is rounded just as it would have been when stored."""
     stored = producer.definition.outputs[0].dtype
-    return stored in dtypes.HALVES and set(fused.definition.operands.values()) == {stored}
+    return dtypes.ITEMSIZE[stored] <= 2 and set(fused.definition.operands.values()) == {stored}
 
 
 def _has_one_tile(consumer: Definition, slot: int) -> bool:
@@ -173,6 +175,19 @@ def _has_one_tile(consumer: Definition, slot: int) -> bool:
 
 def _is_sure_chain(producer: Definition, consumer: Definition, slot: int) -> bool:
     return bool(producer.operands) and _has_one_tile(consumer, slot)
+
+
+def _is_sure_quantization(producer: Definition, consumer: Definition, slot: int) -> bool:
+    """Whether it only quantizes so few values that doing it in every tile beats a launch."""
+    (y,), (formula,) = producer.outputs, producer.formulas
+    large = [x for x in loads_in(formula) if span(x.free) >= highest(y.size)]
+    return (
+        y.dtype == "int8"
+        and highest(y.size) <= _FEW_VALUES
+        and not outermost_reductions(formula)
+        and len(large) == 1
+        and large[0].offset == flatten(y.indices, y.shape)
+    )
 
 
 def _is_sure_map(producer: Definition, consumer: Definition, slot: int) -> bool:
