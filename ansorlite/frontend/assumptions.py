@@ -36,13 +36,17 @@ class Assumptions:
     watch: Watcher = lambda *_: None
     #: The user's, which may name a tensor that is a size.
     ranges: Mapping[str, Range] = field(default_factory=dict)
-    #: All passes share these: the sizes that data decide, by name, and numbers for loops.
+    #: All passes share the next four: the sizes that data decide, by name, and numbers for loops.
     counts: dict[str, Symbol] = field(default_factory=dict)
     serial: Iterator[int] = field(default_factory=itertools.count)
     hidden: Hidden = field(default_factory=Hidden)
+    #: The names of the integers that a node needs as sizes, and that the graph itself bounds.
+    bounded: set[str] = field(default_factory=set)
     #: The outputs of the node that is being lowered.
     node: Sequence[str] = ()
     is_in_loop: bool = False
+    #: While the body of a loop is lowered for all steps at once: the sizes that data decide in it.
+    step_sizes: dict[Symbol, Tensor] | None = None
     #: For a minimum and one of its operands, what is 0 or more where they are equal.
     minima: dict[tuple[Ix, Ix], Ix] = field(default_factory=dict)
     #: The places of the true elements of each mask, by its formula.

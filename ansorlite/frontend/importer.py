@@ -66,6 +66,7 @@ class Importer:
         self._ranges, self._draws, self._serial = ranges or {}, draws, itertools.count()
         #: The sizes that data decide, as far as any pass has met them.
         self.counts: dict[str, Symbol] = {}
+        self._bounded: set[str] = set()
         #: Of the inputs.
         self.shapes = symbolic_shapes(inputs, ranges or {})
         #: The symbols that are an input's value, with its name. `flags` are the conditions.
@@ -114,7 +115,7 @@ class Importer:
                 x = self._given[name]
                 self._start.values[name] = tensor_of_sizes([value], [1] * x.rank, x.dtype)
         self._restart()
-        shared = self._ranges, self.counts, self._serial, self._hidden
+        shared = self._ranges, self.counts, self._serial, self._hidden, self._bounded
         token = ASSUMED.set(assumed := Assumptions(case, flags, sample, watch, *shared))
         try:
             graph = self.graph()

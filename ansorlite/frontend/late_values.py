@@ -8,25 +8,38 @@ from contextlib import contextmanager
 from ansorlite.errors import Error
 from ansorlite.frontend.assumptions import ASSUMED, Assumptions
 from ansorlite.frontend.demands import with_shape
-from ansorlite.frontend.folding import Undecided, is_known, is_true, value_of
+from ansorlite.frontend.folding import Undecided, extents, is_known, is_true, value_of
 from ansorlite.frontend.registry import TensorList
-from ansorlite.frontend.sizes import known_sign, sizes_in
+from ansorlite.frontend.sizes import known_sign, sizes_in, static_sizes
 from ansorlite.frontend.source import Range
+from ansorlite.frontend.value_ranges import range_of
 from ansorlite.ir import dtypes
-from ansorlite.ir.index import Ix, highest
-from ansorlite.ir.tensor import Tensor, topological
+from ansorlite.ir.checks import bounds_check
+from ansorlite.ir.expr import apply
+from ansorlite.ir.index import Ix, Symbol, highest
+from ansorlite.ir.tensor import Tensor, compute, topological
 
 #: From the values that a loop carries to their next ones. The first says whether to go on.
 Step = Callable[[Sequence[Tensor]], Sequence[Tensor]]
 
 #: A run waits for each, and a kernel may take them all as sizes.
-MOST_COUNTS = 16
+MOST_COUNTS = 64
+#: Stands for the bound of a size in a loop's step that the graph gives none. Nothing is that large.
+UNBOUNDED = 1 << 24
+#: A higher bound from the graph is too loose to reserve memory for.
+_HIGHEST_DERIVED = 1 << 16
 
 
 def planning() -> Assumptions | None:
     """The import under way, if it can leave sizes and loops to the plan."""
     assumed = ASSUMED.get()
     return None if assumed is None or assumed.is_in_loop else assumed
+
+
+def can_count() -> bool:
+    """Whether data may decide a size here."""
+    assumed = ASSUMED.get()
+    return assumed is not None and (not assumed.is_in_loop or assumed.step_sizes is not None)
 
 
 @contextmanager
@@ -50,10 +63,37 @@ def size_from(
     """
     if not is_known(value) and (found := sizes_in(value)):
         return found[0]
-    if is_known(value) or (assumed := planning()) is None:
+    if is_known(value) or not can_count() or (assumed := ASSUMED.get()) is None:
         return int(value_of(value, what, keep).item())
+    if assumed.step_sizes is not None:
+        symbol = Symbol(f"_size{next(assumed.serial)}", 0, highest(most))
+        assumed.step_sizes[symbol] = value.astype("int64")
+        return symbol.index
     names = assumed.node if is_named else [f"{assumed.node[0]} inner"]
     return counted(assumed, value, (0, highest(most)), names)
+
+
+def derived_range(value: Tensor) -> Range | None:
+    """The range that the graph gives to an integer, if a size can have it."""
+    ends = range_of(value)
+    return ends if ends and ends[0] >= 0 and ends[1] <= _HIGHEST_DERIVED else None
+
+
+def shape_in(given: Tensor, what: str) -> list[Ix]:
+    """A list of sizes. In a loop's step data may decide some, and a negative one fails the run."""
+    assumed = ASSUMED.get()
+    if assumed is None or assumed.step_sizes is None or given.rank != 1 or is_known(given):
+        return extents(given, what)
+
+    def size(place: int) -> Ix:
+        value = compute([], lambda: given[place])
+        if found := sizes_in(value):
+            return found[0]
+        most = (derived_range(Tensor.operate("max", value, 0)) or (0, UNBOUNDED))[1]
+        fits = bounds_check((value[()] >= 0) & (value[()] <= most))
+        return size_from(compute([], lambda: apply("where", fits, value[()], 0)), most, what)
+
+    return list(map(size, range(static_sizes(given.shape)[0])))
 
 
 def counted(assumed: Assumptions, value: Tensor, ends: Range, names: Sequence[str]) -> Ix:

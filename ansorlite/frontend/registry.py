@@ -3,16 +3,24 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
 from ansorlite.ir.tensor import Tensor
 
 Function = TypeVar("Function", bound=Callable[..., Any])
-#: Lowers a subgraph for these inputs, and gives its outputs.
-Body = Callable[..., list[Tensor]]
+
+
+class Body(Protocol):
+    """A subgraph."""
+
+    def __call__(self, *inputs: Tensor, only: Sequence[int] | None = None) -> list[Tensor]:
+        """Lower it for these inputs, and give its outputs, or `only` those at some places."""
+
+    def passes_on(self, given: int, output: int) -> bool:
+        """Whether the output at one place is just the input at another."""
 
 
 @dataclass(frozen=True, eq=False, repr=False)

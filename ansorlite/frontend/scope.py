@@ -5,17 +5,16 @@ from __future__ import annotations
 from collections import ChainMap
 from collections.abc import Callable, Container, Mapping, MutableMapping, Sequence
 from dataclasses import dataclass, field
-from functools import partial
 from types import MappingProxyType
 
 import onnx
 
 from ansorlite.errors import Error, Unsupported, quantity
 from ansorlite.frontend import functions, limits, registry
-from ansorlite.frontend.assumptions import ASSUMED
+from ansorlite.frontend.assumptions import ASSUMED, Reimport
 from ansorlite.frontend.demands import broadcast_together, with_simplest_shape
 from ansorlite.frontend.folding import Undecided, fold_constant
-from ansorlite.frontend.late_values import counted, planning, unbounded_source
+from ansorlite.frontend.late_values import counted, derived_range, planning, unbounded_source
 from ansorlite.frontend.nodes import Node, live_nodes, weight
 from ansorlite.frontend.registry import TensorList
 from ansorlite.frontend.sizes import sizes_in, tensor_of_sizes
@@ -108,13 +107,42 @@ def _takes_sequences(node: Node) -> bool:
 
 
 def _as_size(name: str, tensor: Tensor) -> Tensor:
-    """An integer to which the user gave a range becomes a symbol."""
-    if (assumed := planning()) is None or name not in assumed.ranges or tensor.size != 1:
+    """An integer to which the user or the graph gives a range becomes a symbol."""
+    if (assumed := planning()) is None or tensor.size != 1 or tensor.dtype not in dtypes.INTEGERS:
         return tensor
-    if tensor.dtype not in dtypes.INTEGERS or sizes_in(tensor) is not None:
+    ends = derived_range(tensor) if name in assumed.bounded else assumed.ranges.get(name)
+    if ends is None or sizes_in(tensor) is not None:
         return tensor
-    size = counted(assumed, tensor, assumed.ranges[name], [name])
+    size = counted(assumed, tensor, ends, [name])
     return tensor_of_sizes([size], [1] * tensor.rank, tensor.dtype)
+
+
+@dataclass(frozen=True)
+class _Subgraph:
+    """A `Body`."""
+
+    outer: Scope
+    graph: onnx.GraphProto
+    is_branch: bool
+
+    def __call__(self, *inputs: Tensor, only: Sequence[int] | None = None) -> list[Tensor]:
+        graph, outer = self.graph, self.outer
+        if len(inputs) != len(graph.input):
+            raise Error(f"{graph.name!r} takes {len(graph.input)} inputs, not {len(inputs)}")
+        wanted = [y.name for n, y in enumerate(graph.output) if only is None or n in only]
+        nodes = live_nodes(graph.node, wanted)
+        inner = Scope(ChainMap({}, outer.values), outer.library, outer.absent)
+        inner.note = outer.note if self.is_branch else None
+        inner.add_weights(graph, {name for node in nodes for name in node.reads}.union(wanted))
+        inner.values.update(zip((x.name for x in graph.input), inputs, strict=True))
+        return inner.run(nodes, wanted)
+
+    def passes_on(self, given: int, output: int) -> bool:
+        name = self.graph.output[output].name
+        for node in reversed(self.graph.node):
+            if (node.domain, node.op_type, list(node.output)) == ("", "Identity", [name]):
+                name = node.input[0]
+        return bool(name == self.graph.input[given].name)
 
 
 @dataclass
@@ -152,11 +180,15 @@ class Scope:
         self.lost.update(filter(None, node.outputs))
 
     def _with_advice(self, error: Error) -> Error:
-        if not isinstance(error, Undecided) or error.tensor is None or not planning():
+        """Name the integer that needs a bound. If the graph gives one, import again with that."""
+        if not isinstance(error, Undecided) or error.tensor is None or not (assumed := planning()):
             return error
         names = {tensor: name for name, tensor in self.values.items()}
         if (name := unbounded_source(error.tensor, names)) is None:
             return error
+        if name not in assumed.bounded and derived_range(self.values[name]):
+            assumed.bounded.add(name)
+            raise Reimport(assumed.case)
         return Undecided(f"{error}; if that is a size, bound it in shapes: {{{name!r}: (0, 4096)}}")
 
     def results(self, names: Sequence[str]) -> list[Tensor]:
@@ -172,9 +204,9 @@ class Scope:
         _check_types(node, self.library, inputs)
         if lowering is None:
             return self._expand_function(node, inputs)
-        body = partial(self._subgraph, node.operator == "If")
+        is_branch = node.operator == "If"
         attributes = {
-            name: partial(body, value) if isinstance(value, onnx.GraphProto) else value
+            name: _Subgraph(self, value, is_branch) if isinstance(value, onnx.GraphProto) else value
             for name, value in node.attributes.items()
         }
         if "outputs" in lowering.keywords:
@@ -205,17 +237,6 @@ class Scope:
             name: _as_size(name, fold_constant(with_simplest_shape(y))) for name, y in made.items()
         }
 
-    def _subgraph(self, is_branch: bool, graph: onnx.GraphProto, *inputs: Tensor) -> list[Tensor]:
-        if len(inputs) != len(graph.input):
-            raise Error(f"{graph.name!r} takes {len(graph.input)} inputs, not {len(inputs)}")
-        wanted = [y.name for y in graph.output]
-        nodes = live_nodes(graph.node, wanted)
-        inner = Scope(ChainMap({}, self.values), self.library, self.absent)
-        inner.note = self.note if is_branch else None
-        inner.add_weights(graph, {name for node in nodes for name in node.reads}.union(wanted))
-        inner.values.update(zip((x.name for x in graph.input), inputs, strict=True))
-        return inner._run(nodes, wanted)
-
     def _expand_function(self, node: Node, inputs: Sequence[Tensor | None]) -> dict[str, Tensor]:
         if (function := self.library.local(node)) is None:
             function = functions.body_of(node, self.library.opset(node), inputs)
@@ -225,9 +246,9 @@ class Scope:
         inner = Scope(given, self.library.inside(function), set(function.input).difference(given))
         names = {y: own for y, own in zip(node.outputs, function.output, strict=False) if y}
         wanted = list(names.values())
-        return dict(zip(names, inner._run(live_nodes(function.node, wanted), wanted), strict=True))
+        return dict(zip(names, inner.run(live_nodes(function.node, wanted), wanted), strict=True))
 
-    def _run(self, nodes: Sequence[Node], wanted: Sequence[str]) -> list[Tensor]:
+    def run(self, nodes: Sequence[Node], wanted: Sequence[str]) -> list[Tensor]:
         for node in nodes:
             self.lower(node)
         return self.results(wanted)

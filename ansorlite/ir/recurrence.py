@@ -14,12 +14,16 @@ from ansorlite.ir.tensor import Tensor, compute, materialize
 class Earlier(Tensor):
     """Stands for a state of the recurrence that reads it, so that the graph has no cycle."""
 
-    #: Which of the states it is.
+    #: Orders the states. One with the number 0 is stored in the network's precision.
     number: int = 0
 
 
 def recur(
-    count: Ix, initial: Sequence[Tensor], step: Callable[..., Sequence[Tensor]]
+    count: Ix,
+    initial: Sequence[Tensor],
+    step: Callable[..., Sequence[Tensor]],
+    *,
+    narrows_first: bool = True,
 ) -> list[Tensor]:
     """Each state at the start and after each of `count` steps. All states have one shape.
 
@@ -27,13 +31,14 @@ def recur(
     position `s` has the states before step `s`, counted from 1. It must keep that dimension in
     front, mix no positions of it, and materialize nothing.
 
-    The first state is stored in the network's precision, and the others in their own type.
+    States are stored in their own type, but for the first if it is only a product's operand.
     """
     shape = (count + 1, *initial[0].shape)
     if count == 0:
         return [x.reshape(shape) for x in initial]
     earlier = (
-        Earlier("earlier", shape, x.dtype, kept=True, number=n) for n, x in enumerate(initial)
+        Earlier("earlier", shape, x.dtype, kept=True, number=n)
+        for n, x in enumerate(initial, not narrows_first)
     )
     after = step(*(compute(shape, lambda s, *i, x=x: x[(s - 1, *i)]) for x in earlier))
 

@@ -113,7 +113,7 @@ def test_functions_that_expand_without_end_are_counted_not_expanded(levels, call
 
 
 def test_nested_loops_are_refused_after_the_first_outer_step():
-    step = "i (int64 j, bool d, float e) => (bool d, float f) {f = Sin(e)}"
+    step = "i (int64 j, bool d, float e) => (bool d, float f) {f = Softmax(e)}"
     inner = f'b = Loop(few, "", a) <body = {step}>'
     outer = f"o (int64 n, bool c, float a) => (bool c, float b) {{{inner}}}"
     body = f'y = Loop(many, "", x) <body = {outer}>'

@@ -162,6 +162,37 @@ def _scatter_by_name(
     return x.scatter_reduce(dim, index, source, {"add": "sum", "multiply": "prod"}[reduce])
 
 
+@decomposes(aten._embedding_bag.default, aten._embedding_bag_forward_only.default)
+def _embedding_bag(
+    table: Tensor, indices: Tensor, offsets: Tensor, scale_grad_by_freq: bool = False,
+    mode: int = 0, sparse: bool = False, per_sample_weights: Tensor | None = None,
+    include_last_offset: bool = False, padding_idx: int = -1,
+) -> tuple[Tensor, ...]:  # fmt: skip
+    """Each row is scattered into its bag, and padding into a spare one.
+
+    The other three results serve only the gradient.
+    """
+    offsets, bags = offsets.long(), offsets.shape[0] - include_last_offset
+    starts = offsets.new_zeros(indices.shape[0] + 1).scatter_add(
+        0, offsets, torch.ones_like(offsets)
+    )
+    owners = starts.cumsum(0)[:-1] - 1
+    owners = owners if padding_idx < 0 else torch.where(indices == padding_idx, bags, owners)
+    rows = as_type(aten.embedding(table, indices), torch.promote_types(table.dtype, torch.float32))
+    rows = rows if per_sample_weights is None else rows * per_sample_weights.unsqueeze(1)
+    zeros, places = rows.new_zeros(bags + 1, table.shape[1]), owners.unsqueeze(1).expand_as(rows)
+    counts = (
+        offsets.new_zeros(bags + 1).scatter_add(0, owners, torch.ones_like(owners)).unsqueeze(1)
+    )
+    if mode == 2:
+        highest = (zeros - math.inf).scatter_reduce(0, places, rows, "amax")
+        result = torch.where(counts > 0, highest, 0)
+    else:
+        result = zeros.scatter_add(0, places, rows)
+        result = result / counts.clamp(min=1) if mode == 1 else result
+    return as_type(result[:-1], table.dtype), owners, counts[:-1, 0], counts[:-1, 0]
+
+
 # The primitives in which PyTorch's decompositions end, as the operators of the same meaning
 
 decomposes(prims.view_of.default, aten.detach.default)(aten.alias.default)

@@ -1,15 +1,20 @@
-"""Control flow. The branch that is taken is inlined. A loop of known length is written out step by
-step, and any other is a loop in the plan."""
+"""Control flow. The branch that is taken is inlined.
+
+A loop is taken all at once if it can be. Otherwise one of known length is written out step by step,
+and any other is a loop in the plan.
+"""
 
 from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from typing import Any
 
 import numpy as np
 
 from ansorlite.errors import Error, Unsupported
+from ansorlite.frontend.assumptions import ASSUMED
 from ansorlite.frontend.demands import demand_equal
 from ansorlite.frontend.folding import (
     Undecided,
@@ -21,13 +26,27 @@ from ansorlite.frontend.folding import (
 )
 from ansorlite.frontend.late_values import inside_loop, planning, repeat, size_from
 from ansorlite.frontend.limits import limit_steps
+from ansorlite.frontend.operators.counted_loops import is_few, loop_at_once
+from ansorlite.frontend.operators.sequences import Growing, grown_by
 from ansorlite.frontend.operators.shapes import move_dim, scalar, strided_slice
 from ansorlite.frontend.passes import stack
-from ansorlite.frontend.registry import Body, lowers
+from ansorlite.frontend.registry import Body, TensorList, lowers
 from ansorlite.frontend.sizes import as_extent, is_equal, larger, sizes_in, static_sizes
+from ansorlite.frontend.vectorizing import NotAtOnce, Rows, steps_at_once
+from ansorlite.ir.checks import BoundsCheck
+from ansorlite.ir.define import where
 from ansorlite.ir.expr import Expr, apply, const, position
-from ansorlite.ir.index import Ix, highest
-from ansorlite.ir.tensor import Tensor, compute, constant, materialize, parameter, placeholder
+from ansorlite.ir.index import Ix, highest, symbols_in
+from ansorlite.ir.node import walk
+from ansorlite.ir.tensor import (
+    Tensor,
+    compute,
+    constant,
+    materialize,
+    parameter,
+    placeholder,
+    topological,
+)
 
 #: Each step is at least one launch.
 MOST_STEPS = 4096
@@ -45,7 +64,7 @@ def step_of(x: Tensor, number: int) -> Tensor:
     return fold_constant(_slice_at(x, number if is_known(x) else parameter(number)))
 
 
-def _slice_at(x: Tensor, place: int | Expr) -> Tensor:
+def _slice_at(x: Tensor, place: Ix | Expr) -> Tensor:
     return compute(x.shape[1:], lambda *i: x[(place, *i)])
 
 
@@ -113,8 +132,31 @@ def _loop_in_plan(
     return taken, last[:kept], last[kept:]
 
 
+def _differs_between_steps(condition: Tensor) -> bool:
+    if (assumed := ASSUMED.get()) is None or not assumed.is_in_loop or is_known(condition):
+        return False
+    found = sizes_in(condition, with_flags=True)
+    return found is None or not set(symbols_in(*found)) <= assumed.case.origins.keys()
+
+
+def _both_branches(condition: Tensor, *branches: Body) -> list[Tensor]:
+    """Inside a loop both are computed, and each result is chosen from the two."""
+    taken = compute([], lambda: scalar(condition))
+    first, second = (body() for body in branches)
+    stages = topological([*first, *second], stop=lambda x: x.age < taken.age)
+    bodies = (stage.body for stage in stages if stage.age > taken.age)
+    if any(isinstance(node, BoundsCheck) for node in walk(*bodies)):
+        raise Undecided("a branch inside a loop has indices that may be valid only if it is taken")
+    pairs = list(zip(first, second, strict=True))
+    if any(isinstance(a, TensorList) or (a.shape, a.dtype) != (b.shape, b.dtype) for a, b in pairs):
+        raise Undecided("the branches of an If inside a loop must give tensors of one shape")
+    return [where(taken, a, b) for a, b in pairs]
+
+
 @lowers("If")
 def branch(condition: Tensor, *, then_branch: Body, else_branch: Body) -> list[Tensor]:
+    if _differs_between_steps(condition):
+        return _both_branches(condition, then_branch, else_branch)
     if planning() and not is_known(condition) and sizes_in(condition, with_flags=True) is None:
         is_taken = is_equal(size_from(condition, 1, "the condition", is_named=False), 1)
     else:
@@ -127,29 +169,42 @@ def loop(
     trips: Tensor | None, condition: Tensor | None, *initial: Tensor, body: Body, outputs: int
 ) -> list[Tensor]:
     going = constant(np.array(True)) if condition is None else condition
-    if planning() is None:
+    if (assumed := planning()) is None:
         return _written_out(trips, condition, going, initial, body, outputs)
+    with suppress(NotAtOnce):
+        return loop_at_once(assumed, trips, condition, initial, body)
     if is_known(going) and (trips is None or is_known(trips)):
         with suppress(_Open):
             return _written_out(trips, condition, going, initial, body, outputs)
     yes = constant(np.ones([1] * going.rank, bool))
 
+    lists = {n: x for n, x in enumerate(initial) if isinstance(x, TensorList)}
+    fixed = {n: x for n, x in enumerate(initial) if body.passes_on(n + 2, n + 1)}
+    lists = {n: x for n, x in lists.items() if n not in fixed}
+    carried = [n for n in range(len(initial)) if n not in lists and n not in fixed]
+
     def step(number: Tensor, *states: Tensor) -> list[Tensor]:
-        results = body(number, yes, *states)
-        if condition is None and not (is_known(results[0]) and is_true(results[0])):
+        """What it adds to a sequence is collected."""
+        given = fixed | {n: Growing.like(x) for n, x in lists.items()}
+        given |= dict(zip(carried, states, strict=True))
+        more, *results = body(number, yes, *(given[n] for n in range(len(initial))))
+        if condition is None and not (is_known(more) and is_true(more)):
             raise Undecided("the body may end a loop that was given no condition")
-        return results
+        added = (Growing.added_item(results[n]) for n in lists)
+        return [more, *(results[n] for n in carried), *added, *results[len(initial) :]]
 
     def most() -> Ix:
         (count,) = extents(trips, "the trip count") or [2**62]
         return as_extent(larger(count, 0))
 
     limit = const(2**62, "int64") if trips is None else scalar(trips)
-    taken, states, stacks = _loop_in_plan(step, going, limit, initial, most)
+    taken, states, stacks = _loop_in_plan(step, going, limit, [initial[n] for n in carried], most)
     if stacks and condition is not None:
         count = size_from(taken, most(), "the number of steps")
         stacks = [strided_slice(y, [0], [count]) for y in stacks]
-    return states + stacks
+    last = fixed | dict(zip(carried, states, strict=True))
+    last |= {n: grown_by(x, Rows(y)) for (n, x), y in zip(lists.items(), stacks, strict=False)}
+    return [*(last[n] for n in range(len(initial))), *stacks[len(lists) :]]
 
 
 class _Open(Exception):
@@ -205,16 +260,7 @@ def scan(
     count = sequences[0].shape[0]
     if not all(demand_equal(x.shape[0], count) for x in sequences):
         raise Error(f"the inputs {list(given)} are not of one length")
-    if isinstance(count, int) or not planning():
-        states, collected = _scan_written_out(body, states, sequences, backwards)
-    else:
-        yes = constant(np.array(True))
-
-        def step(number: Tensor, *states: Tensor) -> list[Tensor]:
-            places = (count - 1 - number[()] if back else number[()] for back in backwards)
-            return [yes, *body(*states, *map(_slice_at, sequences, places))]
-
-        _, states, collected = _loop_in_plan(step, yes, position(count), states, lambda: count)
+    states, collected = _scan(body, states, sequences, backwards)
     axes, backwards = (
         each or [0] * len(collected) for each in (scan_output_axes, scan_output_directions)
     )
@@ -224,6 +270,28 @@ def scan(
         )
         for y, axis, back in zip(collected, axes, backwards, strict=True)
     ]
+
+
+def _scan(
+    body: Body, states: list[Tensor], sequences: Sequence[Tensor], backwards: Sequence[int]
+) -> tuple[list[Tensor], list[Tensor]]:
+    """The last states, and what the steps gave."""
+    count, assumed, yes = sequences[0].shape[0], planning(), constant(np.array(True))
+
+    def step(number: Tensor, *states: Tensor) -> list[Tensor]:
+        place: Any = found[0] if (found := sizes_in(number)) else number[()]
+        places = (count - 1 - place if back else place for back in backwards)
+        return body(*states, *map(_slice_at, sequences, places))
+
+    if assumed and not is_few(count):
+        with suppress(NotAtOnce):
+            last, rows = steps_at_once(assumed, count, states, step, if_ragged=False)
+            if all(x.lengths is None for x in rows):
+                return last, [x.tensor for x in rows]
+    if isinstance(count, int) or not assumed:
+        return _scan_written_out(body, states, sequences, backwards)
+    trips = position(count)
+    return _loop_in_plan(lambda *x: [yes, *step(*x)], yes, trips, states, lambda: count)[1:]
 
 
 def _scan_written_out(

@@ -31,7 +31,7 @@ def coordinate(
     place: Ix,
     given: Ix,
     size: Ix,
-    scale: float | None,
+    scale: float | Expr | None,
     mode: str,
     crop: Sequence[float],
     dtype: str,

@@ -21,6 +21,7 @@ import numpy as np
 from ansorlite.errors import Error, Unsupported
 from ansorlite.frontend.demands import demand_at_most
 from ansorlite.frontend.folding import Array, extents, value_of
+from ansorlite.frontend.late_values import derived_range, size_from
 from ansorlite.frontend.limits import check_folded
 from ansorlite.frontend.operators.coordinates import coordinate
 from ansorlite.frontend.operators.shapes import with_index
@@ -37,7 +38,7 @@ from ansorlite.frontend.sizes import (
 from ansorlite.ir import dtypes
 from ansorlite.ir.define import equal, maximum, minimum, where
 from ansorlite.ir.expr import Expr, apply, cast, const, position
-from ansorlite.ir.index import Ix, highest, indicator, larger_of
+from ansorlite.ir.index import Ix, highest, indicator, larger_of, symbols_in
 from ansorlite.ir.size_text import dimension_names, shape_text
 from ansorlite.ir.tensor import (
     Tensor,
@@ -125,6 +126,8 @@ class _Change:
     given: Ix
     size: Ix
     scale: float | None
+    #: The scale that varies, if it is not that ratio.
+    shared_scale: Expr | None = None
 
     def as_table(self, mode: str, excludes: bool) -> _Axis | None:
         """An axis whose tables serve every size, if there is one."""
@@ -173,6 +176,8 @@ def _changes(
         sizes = list(map(_scaled_size, given, scales))
     elif policy == "stretch":
         factors, sizes = list(map(_ratio, sizes, given)), list(map(as_extent, sizes))
+    elif symbols_in(*given, *sizes):
+        return _keeping_aspect(dims, given, sizes, policy)
     else:
         lengths = static_sizes(given)
         ratios = (m / n if n else 1.0 for m, n in zip(static_sizes(sizes), lengths, strict=True))
@@ -181,6 +186,27 @@ def _changes(
     # Each axis gets a table of its coordinates.
     check_folded(max(map(highest, sizes)), max(map(highest, given)))
     return list(map(_Change, dims, given, sizes, factors))
+
+
+def _keeping_aspect(
+    dims: Sequence[int], given: Sequence[Ix], sizes: Sequence[Ix], policy: str
+) -> list[_Change]:
+    """One scale for all dimensions, where it varies. A kernel computes the sizes that it gives."""
+
+    def real(size: Ix) -> Expr:
+        return cast(position(size), "float64")
+
+    ratios = [real(m) / real(larger_of(n, 1)) for m, n in zip(sizes, given, strict=True)]
+    scale = fold_by_halves({"not_larger": minimum, "not_smaller": maximum}[policy], ratios)
+
+    def change(dim: int, length: Ix) -> _Change:
+        scaled = cast(cast(scale, "float32"), "float64") * real(length)
+        size = compute([], lambda: cast(cast(cast(scaled, "float32"), "float64") + 0.5, "int64"))
+        if (ends := derived_range(size)) is None:
+            raise SizeDependent(f"the result has no modest bound for all {dimension_names(*given)}")
+        return _Change(dim, length, size_from(size, ends[1], "the size"), None, scale)
+
+    return list(map(change, dims, given))
 
 
 def _without_idle_symbols(
@@ -283,7 +309,8 @@ class _Method:
         given, size, scale = change.given, change.size, change.scale
 
         def coordinates(dtype: str) -> Tensor:
-            how = given, size, scale, self.transform, crop, dtype
+            own = scale if change.shared_scale is None else change.shared_scale
+            how = given, size, own, self.transform, crop, dtype
             return materialize(compute([size], lambda p: coordinate(p, *how)))
 
         is_whole = scale is not None and scale.is_integer() and not self.crops
@@ -296,6 +323,8 @@ class _Method:
         reach: Ix = self.radius
         if self.antialias and scale is not None:
             squeeze, reach = const(min(scale, 1), "float64"), math.ceil(reach / min(scale, 1))
+        elif self.antialias and change.shared_scale is not None:
+            raise SizeDependent("antialiasing that keeps the aspect ratio needs one size")
         elif self.antialias:
             ratio = cast(position(larger_of(size, 1)), "float64") / larger_of(given, 1)
             squeeze = minimum(ratio, 1)

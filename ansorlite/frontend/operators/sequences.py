@@ -1,20 +1,67 @@
-"""Sequences whose length is known when the model is built. They are lists of tensors."""
+"""Sequences: lists of tensors, or the rows of one tensor where sizes decide how many there are."""
 
 from __future__ import annotations
 
 import itertools
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
 from ansorlite.errors import Error
-from ansorlite.frontend.folding import extents, fold_constant, integers
+from ansorlite.frontend.demands import demand_at_most, demand_equal
+from ansorlite.frontend.folding import Undecided, extents, fold_constant, integers, is_known
+from ansorlite.frontend.late_values import UNBOUNDED, planning, size_from
 from ansorlite.frontend.limits import count_lowered
-from ansorlite.frontend.operators.shapes import concat, split, squeeze, unsqueeze
+from ansorlite.frontend.operators.indexing import gather
+from ansorlite.frontend.operators.shapes import (
+    at_or,
+    concat,
+    move_dim,
+    split,
+    squeeze,
+    unsqueeze,
+    with_index,
+)
+from ansorlite.frontend.passes import count_up_to, cumulative, stack
 from ansorlite.frontend.registry import Body, TensorList, lowers
-from ansorlite.frontend.sizes import static_sizes
+from ansorlite.frontend.sizes import static_sizes, tensor_of_sizes
 from ansorlite.frontend.source import dtype_of
-from ansorlite.ir.tensor import Tensor, constant
+from ansorlite.frontend.vectorizing import Rows
+from ansorlite.ir.expr import Const, Expr, apply, as_index, const, position
+from ansorlite.ir.index import Ix, ceil_div, highest
+from ansorlite.ir.tensor import Tensor, compute, constant
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class Stacked(TensorList):
+    """A sequence that is held as rows, and has no `items`."""
+
+    rows: Rows
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Growing(TensorList):
+    """A sequence as a loop's step sees it. Its `items` are only those that the step has added."""
+
+    @staticmethod
+    def like(sequence: TensorList) -> Growing:
+        return Growing("sequence", (0,), sequence.dtype)
+
+    @staticmethod
+    def added_item(sequence: Tensor) -> Tensor:
+        if not isinstance(sequence, Growing) or len(sequence.items) != 1:
+            raise Undecided("a loop in a plan can only add one item to a sequence in each step")
+        return sequence.items[0]
+
+
+def grown_by(sequence: TensorList, rows: Rows) -> Stacked:
+    """The sequence with one more item for each row."""
+    if items := _items(sequence):
+        if rows.lengths is not None or any(x.shape != rows.tensor.shape[1:] for x in items):
+            raise Undecided("a loop in a plan can only add to items of the same shape")
+        rows = Rows(concat(stack(items), rows.tensor, axis=0))
+    return Stacked("sequence", (0,), sequence.dtype, rows=rows)
 
 
 def _list_of(items: Sequence[Tensor], dtype: str) -> TensorList:
@@ -23,9 +70,32 @@ def _list_of(items: Sequence[Tensor], dtype: str) -> TensorList:
     return TensorList("sequence", (0,), dtype, items=tuple(map(fold_constant, items)))
 
 
-def _place(sequence: TensorList, position: Tensor | None, beyond: int = 0) -> int:
+def _count(sequence: TensorList) -> Ix:
+    return sequence.rows.tensor.shape[0] if isinstance(sequence, Stacked) else len(_items(sequence))
+
+
+def _items(sequence: TensorList) -> Sequence[Tensor]:
+    if isinstance(sequence, Growing):
+        raise Undecided("a loop in a plan cannot read a sequence that it adds to")
+    if not isinstance(sequence, Stacked):
+        return sequence.items
+    (count,) = static_sizes([_count(sequence)])
+    count_lowered(count)
+    return [_row(sequence.rows, constant(np.array(n))) for n in range(count)]
+
+
+def _row(rows: Rows, place: Tensor) -> Tensor:
+    x, place = rows.tensor, place.reshape([])
+    if rows.lengths is None:
+        return gather(x, place)
+    length = size_from(gather(rows.lengths, place), x.shape[rows.dim + 1], "an item's size")
+    number = gather(compute(x.shape[:1], position), place)
+    shape = [length if dim == rows.dim else n for dim, n in enumerate(x.shape[1:])]
+    return compute(shape, lambda *i: x.at([as_index(number[()], x.shape[0]), *i]))
+
+
+def _place(count: int, position: Tensor | None, beyond: int = 0) -> int:
     """The last place by default. `beyond` is 1 if the one after the last item counts."""
-    count = len(sequence.items)
     (place,) = integers(position, "the position") or [count - 1 + beyond]
     if not -count <= place < count + beyond:
         raise Error(f"a sequence of {count} has no position {place}")
@@ -44,48 +114,108 @@ def construct(*items: Tensor) -> TensorList:
 
 @lowers("SequenceLength", since=11)
 def length(sequence: TensorList) -> Tensor:
-    return constant(np.array(len(sequence.items), np.int64))
+    return tensor_of_sizes([_count(sequence)], [])
 
 
 @lowers("SequenceAt", since=11)
 def item_at(sequence: TensorList, position: Tensor) -> Tensor:
-    return sequence.items[_place(sequence, position)]
+    if isinstance(sequence, Stacked):
+        return _row(sequence.rows, position)
+    items = _items(sequence)
+    if not is_known(position) and len({x.shape for x in items}) == 1:
+        return _row(Rows(stack(items)), position)
+    return items[_place(len(items), position)]
 
 
 @lowers("SequenceInsert", since=11)
 def insert(sequence: TensorList, item: Tensor, position: Tensor | None = None) -> TensorList:
-    place, items = _place(sequence, position, beyond=1), sequence.items
+    if isinstance(sequence, Growing) and position is None:
+        items = _list_of([*sequence.items, item], sequence.dtype).items
+        return Growing("sequence", (0,), sequence.dtype, items=items)
+    place = _place(len(items := tuple(_items(sequence))), position, beyond=1)
     return _list_of([*items[:place], item, *items[place:]], sequence.dtype)
 
 
 @lowers("SequenceErase", since=11)
 def erase(sequence: TensorList, position: Tensor | None = None) -> TensorList:
-    place, items = _place(sequence, position), sequence.items
-    return _list_of(items[:place] + items[place + 1 :], sequence.dtype)
+    place = _place(len(items := _items(sequence)), position)
+    return _list_of([*items[:place], *items[place + 1 :]], sequence.dtype)
 
 
 @lowers("SplitToSequence", since=11)
 def split_to_sequence(
     x: Tensor, lengths: Tensor | None = None, *, axis: int = 0, keepdims: int = 1
 ) -> TensorList:
+    dim, is_dropped = x.dim(axis), lengths is None and not keepdims
+    whole = x.shape[dim]
     if lengths is not None and lengths.rank:
+        each = int(lengths.body.value) if isinstance(lengths.body, Const) else 0
+        if each > 0 and lengths.has_symbols and demand_equal(lengths.size * each, whole):
+            return Stacked("sequence", (0,), x.dtype, rows=_even_parts(x, dim, each))
         sizes = extents(lengths, "the lengths")
     else:
-        (each,), (whole,) = integers(lengths, "the length") or [1], static_sizes([x.shape[axis]])
+        (each,) = integers(lengths, "the length") or [1]
+        if not demand_at_most(1, each):
+            raise Error(f"the length must be positive, not {each}")
+        if not isinstance(whole, int):
+            rows = Rows(move_dim(x, dim, 0)) if is_dropped else _even_parts(x, dim, each)
+            return Stacked("sequence", (0,), x.dtype, rows=rows)
         count_lowered(whole // each)
         sizes = [b - a for a, b in itertools.pairwise([*range(0, whole, each), whole])]
     parts = split(x, sizes, outputs=len(sizes), axis=axis) if sizes else []
-    is_dropped = lengths is None and not keepdims
     return _list_of([squeeze(part, [axis]) if is_dropped else part for part in parts], x.dtype)
+
+
+def _even_parts(x: Tensor, dim: int, each: int) -> Rows:
+    """The last may be shorter."""
+    whole = x.shape[dim]
+    shape = [ceil_div(whole, each), *x.shape[:dim], each, *x.shape[dim + 1 :]]
+    parts = compute(shape, lambda n, *i: x[with_index(i, dim, n * each + i[dim])])
+    lengths = compute(shape[:1], lambda n: apply("min", position(whole - n * each), each))
+    return Rows(parts) if whole % each == 0 else Rows(parts, dim, lengths)
 
 
 @lowers("ConcatFromSequence", since=11)
 def concat_from_sequence(sequence: TensorList, *, axis: int, new_axis: int = 0) -> Tensor:
-    return concat(*(unsqueeze(x, [axis]) if new_axis else x for x in sequence.items), axis=axis)
+    if not isinstance(sequence, Stacked):
+        return concat(
+            *(unsqueeze(x, [axis]) if new_axis else x for x in _items(sequence)), axis=axis
+        )
+    x, lengths = sequence.rows.tensor, sequence.rows.lengths
+    dim = range(x.rank - 1 + new_axis)[axis]
+    if lengths is not None:
+        if new_axis or dim != sequence.rows.dim:
+            raise Undecided("the items may differ in a dimension along which they are not joined")
+        return _end_to_end(x, dim, lengths)
+    shape = (x := move_dim(x, 0, dim)).shape
+    return (
+        x if new_axis else x.reshape([*shape[:dim], shape[dim] * shape[dim + 1], *shape[dim + 2 :]])
+    )
+
+
+def _end_to_end(rows: Tensor, dim: int, lengths: Tensor) -> Tensor:
+    """Rows of different lengths along `dim`, joined. Each place looks for the row that it is in."""
+    (count, *shape), ends, assumed = rows.shape, cumulative("sum", lengths), planning()
+    if assumed and highest(shape[dim]) >= UNBOUNDED and assumed.node[0] not in assumed.ranges:
+        raise Undecided(
+            "data decide the size of its result; bound it in shapes: "
+            f"{{{assumed.node[0]!r}: (0, 4096)}}"
+        )
+    total = compute([], lambda: at_or(ends, [count - 1], const(0, "int64")))
+    shape[dim] = size_from(total, count * shape[dim], "the size of the result")
+    owners = count_up_to(ends, shape[dim])
+
+    def element(*i: Ix) -> Expr:
+        row = as_index(owners[i[dim]], count)
+        place = as_index(position(i[dim]) - ends[row] + lengths[row], rows.shape[dim + 1])
+        return rows.at([row, *i[:dim], place, *i[dim + 1 :]])
+
+    return compute(shape, element)
 
 
 @lowers("SequenceMap", since=17)
 def map_over(first: TensorList, *others: Tensor, body: Body) -> list[TensorList]:
-    columns = (x.items if isinstance(x, TensorList) else [x] * len(first.items) for x in others)
-    rows = [body(*row) for row in zip(first.items, *columns, strict=True)]
+    items = _items(first)
+    columns = (_items(x) if isinstance(x, TensorList) else [x] * len(items) for x in others)
+    rows = [body(*row) for row in zip(items, *columns, strict=True)]
     return [_list_of(column, column[0].dtype) for column in zip(*rows, strict=True)]

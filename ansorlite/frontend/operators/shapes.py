@@ -21,7 +21,7 @@ from ansorlite.frontend.demands import (
     with_shape,
 )
 from ansorlite.frontend.folding import extents, integers, is_known, value_of
-from ansorlite.frontend.late_values import planning, size_from
+from ansorlite.frontend.late_values import can_count, shape_in, size_from
 from ansorlite.frontend.registry import lowers
 from ansorlite.frontend.sizes import (
     as_extent,
@@ -104,7 +104,7 @@ def literal(
 @lowers("ConstantOfShape")
 def constant_of_shape(shape: Tensor, *, value: Tensor | None = None) -> Tensor:
     fill = 0.0 if value is None else value[[0] * value.rank]
-    return compute(shape_from(extents(shape, "the shape")), lambda *_: fill)
+    return compute(shape_from(shape_in(shape, "the shape")), lambda *_: fill)
 
 
 def _count(first: Ix, end: Ix, step: int) -> Ix:
@@ -230,14 +230,14 @@ def space_to_depth(x: Tensor, *, blocksize: int, mode: str = "DCR") -> Tensor:
 
 @lowers("Expand")
 def expand(x: Tensor, shape: Tensor) -> Tensor:
-    own, wanted = broadcastable(x.shape, shape_from(extents(shape, "the shape")))
+    own, wanted = broadcastable(x.shape, shape_from(shape_in(shape, "the shape")))
     x, full = with_shape(x, own), broadcast_shape(own, wanted)
     return compute(full, lambda *i: x.broadcast_at(i))
 
 
 @lowers("Tile")
 def tile(x: Tensor, repeats: Tensor) -> Tensor:
-    shape = [e * n for e, n in zip(x.shape, shape_from(extents(repeats, "repeats")), strict=True)]
+    shape = [e * n for e, n in zip(x.shape, shape_from(shape_in(repeats, "repeats")), strict=True)]
     return compute(shape, lambda *i: x[[k % (e or 1) for k, e in zip(i, x.shape, strict=True)]])
 
 
@@ -275,7 +275,7 @@ def strided_slice(
 
 def _places(given: Extents, limits: Sequence[Ix], what: str) -> list[Ix]:
     """The starts or ends of a slice. Those that data decide are sizes, bounded by `limits`."""
-    if not isinstance(given, Tensor) or given.shape != (len(limits),) or not planning():
+    if not isinstance(given, Tensor) or given.shape != (len(limits),) or not can_count():
         return extents(given, what)
     if is_known(given) or sizes_in(given) is not None:
         return extents(given, what)
@@ -341,10 +341,13 @@ def _as_roll(tail: Tensor, head: Tensor, dim: int) -> Tensor | None:
     count, shift = tail.shape[dim] + head.shape[dim], head.shape[dim]
     if not (isinstance(count, int) and tail.is_view and head.is_view and tail.sources):
         return None
-    if head.at(with_index(tail.indices, dim, tail.indices[dim] + shift)) is not tail.body:
+
+    def moved(each: Sequence[Ix], value: Ix) -> list[Ix]:
+        return [*each[:dim], value, *each[dim + 1 :]]
+
+    if head.at(moved(tail.indices, tail.indices[dim] + shift)) is not tail.body:
         return None
-    shape = with_index(tail.shape, dim, count)
-    return compute(shape, lambda *i: head.at(with_index(i, dim, (i[dim] + shift) % count)))
+    return compute(moved(tail.shape, count), lambda *i: head.at(moved(i, (i[dim] + shift) % count)))
 
 
 def at_or(x: Tensor, indices: Sequence[Ix], fill: Operand) -> Expr:

@@ -1,0 +1,152 @@
+"""Loops that are taken all at once, sequences that they build, and bounds that the graph gives."""
+
+import io
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+import ansorlite as al
+from support.graphs import by_onnxruntime, integers, ints, model_of, normal
+from support.modules import Function
+
+pytestmark = pytest.mark.filterwarnings("ignore")
+
+
+@pytest.fixture
+def saved_plan(tmp_path, device):
+    """The plan of a model that was saved, loaded and found right on each of the inputs."""
+
+    def check(file, feeds, shapes=None):
+        al.compile(file, shapes=shapes, device=device).save(tmp_path / "net.ansor")
+        model = al.load(tmp_path / "net.ansor", device=device)
+        for inputs in feeds:
+            got = model.run(inputs)
+            for name, wanted in by_onnxruntime(file, inputs).items():
+                np.testing.assert_allclose(got[name], wanted, 1e-4, 1e-5, strict=True)
+        return model.executable.package.plan
+
+    return check
+
+
+def traced(module, inputs, **axes):
+    file, given = io.BytesIO(), tuple(map(torch.from_numpy, inputs.values()))
+    options = {"input_names": list(inputs), "dynamic_axes": axes, "opset_version": 17}
+    torch.onnx.export(module.eval(), given, file, dynamo=False, **options)
+    return file.getvalue()
+
+
+@pytest.mark.parametrize(("mode", "most"), [("sum", 16), ("mean", 1000), ("max", 16)])
+def test_the_bags_of_an_embedding_share_their_kernels(saved_plan, mode, most):
+    feeds = [
+        {"i": integers(0, 10, count), "starts": ints(*starts)}
+        for count, starts in ((6, [0, 2, 2]), (11, [0, 7, 8, 10]))
+    ]
+    file = traced(nn.EmbeddingBag(10, 4, mode=mode), feeds[0], i={0: "n"}, starts={0: "bags"})
+    plan = saved_plan(file, feeds, {"n": (1, most), "bags": (1, 5)})
+    assert not plan.size_rules.loops
+    assert len(plan.size_rules.counts) == (most > 256)
+
+
+def test_an_index_outside_a_bags_table_fails_the_run():
+    inputs = {"i": ints(1, 2, 3), "starts": ints(0, 2)}
+    model = al.compile(traced(nn.EmbeddingBag(4, 2), inputs), device="cpu")
+    with pytest.raises(al.Error, match="outside its table"):
+        model.run(inputs | {"i": ints(1, 2, 4)})
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"mode": "sum", "include_last_offset": True},
+        {"mode": "mean", "padding_idx": 3},
+        {"mode": "max"},
+    ],
+)
+def test_an_embedding_bag_of_a_module_keeps_its_meaning(options):
+    module = nn.EmbeddingBag(5, 3, **options).eval()
+    inputs = torch.tensor([4, 3, 0, 3, 1, 2]), torch.tensor([0, 3, 3, 4, 6])
+    model = al.compile(module, inputs=inputs, device="cpu")
+    torch.testing.assert_close(model(*inputs), module(*inputs))
+
+
+def test_durations_repeat_the_frames_of_a_sequence_of_free_length(saved_plan):
+    feeds = [{"x": normal(1, len(d), 3), "d": ints(*d)} for d in ([2, 0, 3], [1, 4, 1, 1, 2])]
+    module = Function(lambda x, d: torch.repeat_interleave(x, d, 1))
+    file = traced(module, feeds[0], x={1: "n"}, d={0: "n"})
+    with pytest.raises(al.Error, match="bound it in shapes") as refusal:
+        al.extract_tasks(file, shapes={"n": (2, 8)})
+    name = str(refusal.value).split("shapes: {'")[1].split("'")[0]
+    shapes = {"n": (2, 8), name: (0, 9)}
+    saved_plan(file, feeds, shapes)
+    model = al.compile(file, shapes=shapes, device="cpu")
+    for durations, cause in ([5, 5, 0], "outside its range"), ([1, -2, 2], "outside its table"):
+        with pytest.raises(al.Error, match=cause):
+            model.run(feeds[0] | {"d": ints(*durations)})
+
+
+def test_a_size_that_the_graph_bounds_needs_no_range(saved_plan):
+    body = """s = Sigmoid(x); d = Mul(s, three); c = Ceil(d); t = ReduceSum<keepdims=0>(c)
+        total = Cast<to=7>(t); y = Range(zero, total, one)"""
+    file = model_of(body, {"x": ["n"]}, weights={"three": np.float32(3), "zero": 0, "one": 1})
+    feeds = [{"x": normal(4)}, {"x": np.full(6, 99, np.float32)}]
+    ((symbol, _),) = saved_plan(file, feeds, {"n": (1, 6)}).size_rules.counts
+    assert symbol.high == 18
+
+
+WEIGHTS = {"w": normal(4, 4) / 2, "u": normal(4, 4, seed=1), "h": normal(2, 4), "one": 1, "zero": 0}
+STEP = "a = MatMul(p, w); b = MatMul(row, u); c = Add(a, b); q = Tanh(c); out = Neg(q)"
+
+
+@pytest.mark.parametrize("length", [40, "n"])
+def test_a_scan_that_carries_a_state_is_one_launch(saved_plan, length):
+    body = f"""last, y = Scan(h, x) <num_scan_inputs=1, scan_input_directions=[1],
+        body = g (p, row) => (q, out) {{ {STEP} }}>"""
+    file, is_free = model_of(body, {"x": [length, 2, 4]}, "last, y", WEIGHTS), length == "n"
+    feeds = [{"x": normal(n, 2, 4)} for n in ((1, 5) if is_free else (length,))]
+    plan = saved_plan(file, feeds, {"n": (1, 100)} if is_free else None)
+    assert not plan.size_rules.has_phases
+    assert sum(bool(launch.definition.earlier) for launch in plan.launches) == 1
+
+
+def test_a_while_loop_with_a_counter_needs_no_wait(saved_plan):
+    body = f"""size = Shape<end=1>(x); n = Squeeze(size); going = Less(one, n)
+        none = SequenceEmpty()
+        t, end, last, list = Loop("", going, one, n, h, none) <body = g (int64 i, bool on,
+        int64 k, int64 m, float[2, 4] p, seq(float[2, 4]) s) => (more, k2, m2, q, s2) {{
+            half = Div(k, two); row = Gather(x, half); {STEP}; s2 = SequenceInsert(s, out)
+            k2 = Add(k, one); m2 = Identity(m); more = Less(k2, m) }}>
+        y = ConcatFromSequence<axis=1>(list)"""
+    file = model_of(body, {"x": ["n", 2, 4]}, "t, last, y", WEIGHTS | {"two": 2})
+    plan = saved_plan(file, [{"x": normal(n, 2, 4)} for n in (2, 7)], {"n": (2, 10)})
+    assert not plan.size_rules.has_phases
+
+
+def test_a_loop_that_data_end_can_branch_and_add_to_a_sequence(saved_plan):
+    body = """none = SequenceEmpty(); last, list = Loop(most, yes, x, none) <body = g (int64 i,
+        bool on, float[3] v, seq(float[3]) s) => (more, w, s2) {
+            total = ReduceSum<keepdims=0>(v); up = Greater(total, limit)
+            w = If(up) <then_branch = a () => (t) { t = Mul(v, half) },
+                else_branch = b () => (e) { e = Neg(v) }>
+            s2 = SequenceInsert(s, w); more = Identity(up) }>
+        y = ConcatFromSequence<axis=0, new_axis=1>(list)"""
+    weights = {"most": 9, "yes": True, "limit": np.float32(1), "half": np.float32(0.5)}
+    file = model_of(body, {"x": [3]}, "last, y", weights)
+    plan = saved_plan(file, [{"x": np.float32([1, 2, n])} for n in (-3, 4, 900)])
+    assert plan.size_rules.loops
+
+
+def test_a_dimension_with_a_range_is_cut_into_a_sequence(saved_plan):
+    body = """s = SplitToSequence<axis=1>(x, three); last = SequenceAt(s, back)
+        count = SequenceLength(s); y = ConcatFromSequence<axis=1>(s)"""
+    file = model_of(body, {"x": [2, "n"]}, "last, count, y", {"three": 3, "back": -1})
+    saved_plan(file, [{"x": normal(2, n)} for n in (1, 6, 8)], {"n": (1, 9)})
+
+
+@pytest.mark.parametrize("policy", ["not_larger", "not_smaller"])
+def test_a_resize_keeps_the_aspect_of_an_image_of_any_size(saved_plan, policy):
+    body = f'y = Resize<mode="linear", axes=[2, 3], keep_aspect_ratio_policy="{policy}">(x,,, to)'
+    file = model_of(body, {"x": [1, 1, "h", "w"]}, weights={"to": ints(7, 8)}, opset=18)
+    feeds = [{"x": normal(1, 1, *size)} for size in ((5, 12), (11, 4))]
+    saved_plan(file, feeds, {"h": (4, 12), "w": (4, 12)})
