@@ -74,7 +74,7 @@ class PredictingRunner(Runner):
         climbed = find_leaders(run, workers, [task.definition for task in tasks], spare)
         self._early = (run.elapsed + spare) / 2
         share = int(max(min(run.settings.trial_limit / max(len(tasks), 1), _LEADERS), 1))
-        queues = []
+        queues, self._began_building = [], run.elapsed
         for task in tasks:
             queues.append(self._leaders(run.space(task.definition), climbed.get(task.definition)))
             self._build(queues[-1][: share if self._is_early() else 1])
@@ -119,6 +119,12 @@ class PredictingRunner(Runner):
         """Past this, each task gets only what it cannot do without."""
         return self.run.settings.trials != 0 and self.run.elapsed < self._early
 
+    def _has_time_for(self, seconds: float) -> bool:
+        """Beside the kernels that are still to compile, at the pace of those so far."""
+        now = self.run.elapsed
+        pace = (now - self._began_building) / len(self._built) if self._built else 0.0
+        return now + seconds + pace * self._workers.unfinished < self._budget.search_ends()
+
     def _leaders(self, space: Space, climbed: Sequence[Schedule] | None) -> list[Candidate]:
         """What the log measured as fastest, then what the model expects to be, then the default."""
         search = self.run.new_search(space.definition, self._model)
@@ -142,21 +148,21 @@ class PredictingRunner(Runner):
         )
         rest = (candidate for candidate, _ in search.ranking()[_MOST_TRIED // 2 :])
         ordered = itertools.islice(itertools.chain(fastest, hopeful, [default], rest), _MOST_TRIED)
-        fitted = (self.run.within_limits(candidate) for candidate in ordered)
-        return [c for c in fitted if not known or known.get(c.spec.digest, "ok") == "ok"]
+        fit = self.run.within_limits  # It prints the kernel, so it is put off if it can be.
+        return [c for c in ordered if not known or known.get(fit(c).spec.digest, "ok") == "ok"]
 
     def _predict(self, candidate: Candidate) -> float:
         return float(self._model.predict_us([describe(candidate.nest)])[0])
 
     def _build(self, candidates: Sequence[Candidate], limits: Limits | None = None) -> None:
-        for candidate in candidates:
+        for candidate in map(self.run.within_limits, candidates):
             keep = partial(self._built.__setitem__, candidate.spec.digest)
             self._workers.build(candidate.spec, keep, 4.0, limits=limits)
         self._workers.advance(0.0)
 
     def _first_sound(self, task: Task, space: Space, queue: Sequence[Candidate]) -> Candidate:
         run, bench = self.run, None
-        if self.singles or run.elapsed + _seconds_to_check(task) < self._budget.search_ends():
+        if self.singles or self._has_time_for(_seconds_to_check(task)):
             bench = Bench(task.definition, self._interpreter)
         spilling, last = list[Candidate](), ""
 
@@ -176,7 +182,7 @@ class PredictingRunner(Runner):
             return outcome == "ok"
 
         if leader := next(filter(works, queue), None):
-            return leader
+            return run.within_limits(leader)
         for candidate in spilling:  # Slow is better than nothing.
             if bench is None or not bench.check_sample(candidate.spec, _SAMPLED_TILES):
                 return candidate

@@ -11,7 +11,9 @@ from ansorlite.runtime.machine import machine_for
 from ansorlite.sketches.space import Space
 
 d = al.define
-PRODUCTS = [(dtype, None) for dtype in (*dtypes.FLOATS, "int32")]
+#: 8-bit floats are only stored: nothing is summed in them.
+FLOATS = [dtype for dtype in dtypes.FLOATS if dtype not in dtypes.FLOAT8]
+PRODUCTS = [(dtype, None) for dtype in (*FLOATS, "int32")]
 PRODUCTS += [("float32", precision) for precision in ("tf32", "fp16", "bf16")]
 
 
@@ -76,7 +78,7 @@ def test_one_element_of_a_long_product_that_is_a_little_off_is_caught(
 
 @pytest.mark.parametrize(
     ("kind", "dtype"),
-    [(kind, dtype) for kind in ("sum", "max", "min", "softmax", "norm") for dtype in dtypes.FLOATS]
+    [(kind, dtype) for kind in ("sum", "max", "min", "softmax", "norm") for dtype in FLOATS]
     + [("sum", "int32"), ("sum", "int64"), ("max", "uint8"), ("min", "int8"), ("max", "uint64")],
 )
 def test_a_long_row_without_its_last_element_is_caught(kind, dtype, device):
@@ -85,7 +87,7 @@ def test_a_long_row_without_its_last_element_is_caught(kind, dtype, device):
     assert "are wrong" in complaint(device, right, row(kind, dtype, 60001, 60000))
 
 
-@pytest.mark.parametrize("dtype", dtypes.ALL)
+@pytest.mark.parametrize("dtype", [x for x in dtypes.ALL if x not in dtypes.FLOAT8])
 def test_a_map_with_one_wrong_or_unwritten_element_is_caught(dtype, device):
     x = d.placeholder((1001,), dtype)
     right = al.tasks.define([x], d.compute((1001,), lambda i: x[1000 - i]))
