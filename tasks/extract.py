@@ -6,7 +6,7 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property, reduce
+from functools import cached_property, partial, reduce
 from typing import Any
 
 import numpy as np
@@ -28,6 +28,7 @@ from ansorlite.tasks.fusion import stored_stages
 from ansorlite.tasks.joining import computed_pieces, joins, shared_concatenations
 from ansorlite.tasks.layout import dimension_order
 from ansorlite.tasks.magnitudes import cast_weight
+from ansorlite.tasks.masks import with_stored_masks
 from ansorlite.tasks.norms import fold_norms
 from ansorlite.tasks.pieces import with_loaded_starts
 from ansorlite.tasks.powers import Powers
@@ -176,6 +177,7 @@ class _Extraction:
         folded = fold_norms(merge_siblings(self.calls), visible)
         calls = [variant for call, rows in folded for variant in _in_buckets(call, rows)]
         if not (is_ranged := any(call.bucket for call in calls)):
+            calls = with_stored_masks(calls, caches, partial(self._buffer, "result"))
             calls = with_sure_fusions(with_loaded_starts(calls, self._weight), visible)
         used = {name for call in calls for name in call.inputs}
         unused = set(self.constants) - used
