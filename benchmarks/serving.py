@@ -1,65 +1,174 @@
-"""A network as it is deployed: exported to C, and in several sessions of one Python process."""
+"""Networks as they are deployed: in C, in sessions of one Python process, and by AOTInductor."""
 
 from __future__ import annotations
 
 import argparse
+import itertools
 import json
+import statistics
+import struct
 import subprocess
+import sys
 import tempfile
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
+from typing import cast
 
+import numpy as np
 import torch
 
 import ansorlite as al
-from benchmarks import harness, networks
+from ansorlite.runtime.tensors import Array
+from benchmarks import examples, harness, peers, served
+from benchmarks.served import Calls
+
+WORKLOADS = "resnet50-1", *served.KINDS
+SOURCE = Path(__file__).with_suffix(".c")
+_TIMED = 512
+#: For a new process, with the imports and the loading put in. CUDA's own start is left out.
+_STARTING = """
+import json, statistics, sys, time, torch
+{imports}
+inputs = torch.load(sys.argv[2], map_location="cuda")
+torch.cuda.synchronize()
+began = time.perf_counter()
+model = {load}(sys.argv[1])
+model(*inputs)
+torch.cuda.synchronize()
+first, times = time.perf_counter() - began, []
+for _ in range(512):
+    torch.cuda.synchronize()
+    began = time.perf_counter()
+    model(*inputs)
+    times.append(time.perf_counter() - began)
+host = round(statistics.median(times) * 1e6, 1)
+print(json.dumps({{"first_answer_s": round(first, 3), "host_us": host}}))
+"""
 
 
-def python_us(
-    model: al.Model, inputs: Mapping[str, torch.Tensor], sessions: int, runs: int
-) -> float:
+def on_gpu(calls: Calls) -> Calls:
+    return [{name: x.contiguous().cuda() for name, x in call.items()} for call in calls]
+
+
+def python_us(model: al.Model, calls: Calls, sessions: int, runs: int) -> float:
     """The wall time for each run, when one thread feeds that many sessions on their own streams."""
     each = [(model.session(), torch.cuda.Stream()) for _ in range(sessions)]
-    for count in 8, runs // sessions:
+    usual, rounds = torch.cuda.current_stream(), max(runs // sessions // len(calls), 1)
+    for count in 1, rounds:
         torch.cuda.synchronize()
         began = time.perf_counter()
-        for session, stream in each * count:
-            with torch.cuda.stream(stream):
-                session.run(inputs)
+        for (number, call), (session, stream) in itertools.product(
+            [*enumerate(calls)] * count, each
+        ):
+            torch.cuda.set_stream(stream)
+            if not number:
+                session.reset()
+            session.run(call)
         torch.cuda.synchronize()
-    return round((time.perf_counter() - began) * 1e6 / (count * sessions), 1)
+    torch.cuda.set_stream(usual)
+    return round((time.perf_counter() - began) * 1e6 / (rounds * len(calls) * sessions), 1)
 
 
-def in_c(model: al.Model, runs: int) -> harness.Row:
+def python_host_us(model: al.Model, calls: Calls) -> float:
+    """The median of runs that each find the GPU idle."""
+    session, times = model.session(), []
+    for number, call in itertools.islice(itertools.cycle(enumerate(calls)), _TIMED):
+        if not number:
+            session.reset()
+        torch.cuda.synchronize()
+        began = time.perf_counter()
+        session.run(call)
+        times.append(time.perf_counter() - began)
+    return round(statistics.median(times) * 1e6, 1)
+
+
+def packed(arrays: Iterable[Array]) -> bytes:
+    """As `serving.c` reads and writes tensors."""
+    return b"".join(
+        struct.pack(f"<{x.ndim + 1}q", *x.shape, x.nbytes) + x.tobytes() for x in arrays
+    )
+
+
+def write_calls(model: al.Model, calls: Calls, path: Path) -> bytes:
+    """Gives the outputs that the model has for them in Python."""
+    arrays = [{name: np.asarray(call[name]) for name in model.inputs} for call in calls]
+    path.write_bytes(struct.pack("<q", len(calls)) + packed(x for c in arrays for x in c.values()))
+    session = model.session()
+    return packed(y for call in arrays for y in session.run(call).values())
+
+
+def in_c(model: al.Model, calls: Calls, runs: int) -> harness.Row:
     """The example program must pass first."""
     with tempfile.TemporaryDirectory() as folder:
 
-        def build_and_run(main: str | Path, argument: int) -> bytes:
+        def build_and_run(main: str | Path, *arguments: object) -> bytes:
             sources, program = (f"{folder}/model.c", main), f"{folder}/program"
             subprocess.run(["cc", "-O2", "-I", folder, *sources, "-ldl", "-o", program], check=True)
-            return subprocess.check_output([program, folder, str(argument)])
+            return subprocess.check_output([program, folder, *map(str, arguments)])
 
         model.export(folder, name="model")
         build_and_run(f"{folder}/model_example.c", 0)
-        return dict(json.loads(build_and_run(Path(__file__).with_suffix(".c"), runs)))
+        given, results = Path(folder, "calls"), Path(folder, "outputs")
+        wanted = write_calls(model, calls, given)
+        row = dict(json.loads(build_and_run(SOURCE, given, results, runs)))
+        return row | {"same_bits": results.read_bytes() == wanted}
+
+
+def starting(imports: str, load: str, file: Path, inputs: Iterable[torch.Tensor]) -> harness.Row:
+    """A new Python process's time from loading the file to its first answer, and its host time."""
+    torch.save(list(inputs), saved := file.with_suffix(".inputs"))
+    program = _STARTING.format(imports=imports, load=load)
+    return dict(json.loads(subprocess.check_output([sys.executable, "-c", program, file, saved])))
+
+
+def in_python(model: al.Model, calls: Calls, runs: int) -> harness.Row:
+    with tempfile.TemporaryDirectory() as folder:
+        model.save(path := Path(folder, "model.ansor"))
+        first = (calls[0][name] for name in model.inputs)
+        row = (
+            starting("from ansorlite import load", "load", path, first)
+            if not model.signature.state
+            else {}
+        )
+    given = on_gpu(calls)
+    return row | {
+        "host_us_moving": python_host_us(model, given),
+        "run_us": python_us(model, given, 1, runs),
+        "run_us_in_4_sessions": python_us(model, given, 4, runs),
+    }
+
+
+def by_aot_inductor(workload: str) -> harness.Row:
+    """Frozen, in fp16 and channels-last. Its runner launches each kernel itself."""
+    plain, options = peers.eager(examples.example(workload)), {"freezing": True}
+    module = cast(torch.nn.Module, plain.func)
+    with tempfile.TemporaryDirectory() as folder, torch.no_grad():
+        program, path = torch.export.export(module, plain.args), Path(folder, "model.pt2")
+        torch._inductor.aoti_compile_and_package(
+            program, package_path=str(path), inductor_configs=options
+        )
+        imports = "import torch._inductor.codecache, torch.export.pt2_archive._package"
+        return starting(imports, "torch._inductor.aoti_load_package", path, plain.args)
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("workload", help=f"one of {', '.join(networks.WORKLOADS)}")
-    parser.add_argument("--log", type=Path, help="a tuning log; without it the model is untuned")
-    parser.add_argument("--runs", type=int, default=2000)
+    parser = harness.parser(__doc__, WORKLOADS)
+    parser.add_argument("--runs", type=int, default=2000, help="100000 shows any leak in C")
+    switch = argparse.BooleanOptionalAction
+    parser.add_argument("--peer", action=switch, default=True, help="needs the CUDA toolkit")
     options = parser.parse_args(arguments)
-    file, inputs = networks.export(options.workload)
-    model = al.compile(file, inputs=inputs, precision="fp16", log=options.log)
-    given = {name: torch.zeros_like(torch.as_tensor(x)).cuda() for name, x in inputs.items()}
-    row = {
-        "gpu": torch.cuda.get_device_name(),
-        "python_run_us": python_us(model, given, 1, options.runs),
-        "python_run_us_in_4_sessions": python_us(model, given, 4, options.runs),
-    }
-    print(json.dumps(row | in_c(model, options.runs)))
+    results = harness.Results(options, WORKLOADS, WORKLOADS)
+    for name in results.lacking("c"):
+        model, calls = served.served(name, options.log if options.log.exists() else None)
+        results.add(name, {"python": in_python(model, calls, min(options.runs, 2048))})
+        runs = -(-options.runs // len(calls)) * len(calls)
+        results.add(name, {"c": in_c(model, calls, runs) | {"runs": runs}})
+    for name in results.lacking("aot_inductor") if options.peer else ():
+        if name not in served.KINDS:
+            results.add(name, {"aot_inductor": by_aot_inductor(name)})
+    if differing := [x for x in WORKLOADS if not results.row(x).get("c", {}).get("same_bits", 1)]:
+        raise SystemExit(f"C gives other bits than Python for {', '.join(differing)}")
 
 
 if __name__ == "__main__":

@@ -127,7 +127,10 @@ class Ahead(ExitStack):
             verdict = self._database.verdicts(x.definition).get(digest)
             binary = tried.get(digest) or cached_binary(x.spec, target.arch)
             if binary and not binary.misfit(target) and verdict not in ("wrong", "crash"):
-                how = {"is_right": verdict == "ok" and digest in tried, "seconds": each}
+                how: dict[str, Any] = {
+                    "is_right": verdict == "ok" and digest in tried,
+                    "seconds": each,
+                }
                 check = partial(check_kernel, device, x.definition, x.spec, binary, **how)
                 jobs[digest] = pool.submit(partial(_check_in, check))
         self._wait("checking kernels", jobs.values())
