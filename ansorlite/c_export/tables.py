@@ -6,8 +6,6 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from cuda.bindings import driver
-
 from ansorlite.c_export.blobs import Blob
 from ansorlite.c_export.layout import CELL_BYTES, Layout
 from ansorlite.c_export.spelling import array, braces, formula, string
@@ -20,6 +18,7 @@ from ansorlite.plan.dispatch import Tiles, conditions_of, own_values, room_guard
 from ansorlite.plan.kernel import TRITON_SCRATCH_POINTERS, Argument, Packing
 from ansorlite.plan.plan import Launch, Plan
 from ansorlite.runtime.archive import Package
+from ansorlite.runtime.driver import tensor_map_type
 from ansorlite.runtime.index_faults import flag_layout, suspects
 from ansorlite.runtime.state import StatePair
 
@@ -208,22 +207,20 @@ class Tables:
         yield from [(("CONSTANT", 0), _NONE)] * TRITON_SCRATCH_POINTERS
 
     def _descriptor(
-        self, launch: Launch, argument: Argument, box: tuple[int, int, int]
+        self, launch: Launch, argument: Argument, box: tuple[int, ...]
     ) -> Iterable[tuple[Operand, int | str]]:
-        """Triton takes the descriptor, and then its matrix's shape and strides."""
+        """Triton takes the descriptor, and then its shape and strides."""
         window, address = argument.window, self._address(launch, argument.slot)
         assert window is not None
         size = product(self._plan.buffers[(launch.inputs + launch.outputs)[argument.slot]].shape)
         if window.may_overrun and address[0] == "SESSION":
             size = highest(size)
-        rows, columns = self._number(window.rows or size // window.columns), window.columns
-        kind = getattr(
-            driver.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_{argument.dtype.upper()}"
-        )
-        pitch = columns * dtypes.ITEMSIZE[argument.dtype]
-        record = braces(rows, columns, pitch, (box[2], box[1]), int(kind), box[0])
+        extents = [self._number(x) for x in window.shape(window.rows or size // window.pitch)]
+        steps = [step * dtypes.ITEMSIZE[argument.dtype] for step in window.strides[:-1]]
+        lists = (tuple(each[::-1]) for each in (extents, steps, box[1:]))
+        record = braces(len(extents), *lists, tensor_map_type(argument.dtype), box[0])
         yield address, self._number_in("descriptors", record)
-        yield from ((x, _NONE) for x in (rows, *map(self._number, (columns, columns, 1))))
+        yield from ((x, _NONE) for x in (*extents, *map(self._number, window.strides)))
 
     def _add_launch(
         self, launch: Launch, phase: int, track: int, waits: Sequence[int], may_overlap: bool

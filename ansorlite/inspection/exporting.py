@@ -12,6 +12,7 @@ from ansorlite.errors import Error
 from ansorlite.ir.index import Ix, Symbol, lone_atom
 from ansorlite.ir.node import rewriter
 from ansorlite.measure.samples import spreads
+from ansorlite.plan.descriptor import TmaDescriptor
 from ansorlite.plan.kernel import ENTRY, Argument, KernelSpec, frozen_text
 from ansorlite.plan.plan import Launch
 
@@ -53,7 +54,7 @@ def prepare(*inputs):
     }
     for name in SLOTS:
         if name in BLOCKS:
-            matrix = values[name].view(MATRICES[name])
+            matrix = values[name].view(VIEWS[name][0]).permute(VIEWS[name][1])
             values[name] = TensorDescriptor.from_tensor(matrix, list(BLOCKS[name]))
         elif values[name].dtype == torch.bool:
             values[name] = values[name].view(torch.uint8)
@@ -148,7 +149,7 @@ def export_text(launch: Launch) -> str:
             for a in spec.arguments
             if a.role in ("address", "stored_size")
         },
-        "MATRICES": {name: (window.rows, window.columns) for name, window in windows.items()},
+        "VIEWS": {name: (_view(window), window.permutation) for name, window in windows.items()},
         "PACKINGS": [p and (p.shape, p.strides, p.offset) for p in spec.packings],
         "TF32": [slot for slot, packing in enumerate(spec.packings) if packing and packing.tf32],
         "SIZES": {
@@ -209,8 +210,12 @@ def _forms(arguments: tuple[Argument, ...]) -> list[tuple[Argument, ...]]:
     return [tuple(map(by_value, arguments)), arguments]
 
 
+def _view(window: TmaDescriptor) -> tuple[int | None, ...]:
+    return window.rows, *window.middle, window.columns
+
+
 def _interface(launch: Launch, arguments: tuple[Argument, ...]) -> str:
-    taken = [(a.name, a.slot, a.window and (a.window.rows, a.window.columns)) for a in arguments]
+    taken = [(a.name, a.slot, a.window and _view(a.window) + a.window.order) for a in arguments]
     text = frozen_text((launch.definition.key, taken, launch.spec.packings))
     return hashlib.sha256(text.encode()).hexdigest()[:20]
 
@@ -245,12 +250,12 @@ def read_exported(path: Path, launch: Launch) -> KernelSpec:
     fits = setting("FITS", lambda x: x in forms, "as exported from this kernel of the model")
     grid = old.grid
     if "GRID" not in settings or ast.dump(settings["GRID"]) != _dump(_grid(launch)):
-        grid = tuple(setting("GRID", _is_grid, "two positive integers, written out"))
-    names = {a.name for a in old.arguments if a.window}
+        grid = tuple(setting("GRID", _are_sizes, "two positive integers, written out"))
+    ranks = {a.name: len(a.window.block) for a in old.arguments if a.window}
     blocks = setting(
         "BLOCKS",
-        lambda x: x.keys() == names and all(map(_is_grid, x.values())),
-        f"two sizes for each of {sorted(names)}",
+        lambda x: x.keys() == ranks.keys() and all(_are_sizes(x[n], ranks[n]) for n in x),
+        f"this many sizes for each: {ranks}",
     )
     spec = KernelSpec(
         source.rstrip() + "\n",
@@ -280,9 +285,9 @@ def _dump(expression: str) -> str:
     return ast.dump(ast.parse(expression, mode="eval").body)
 
 
-def _is_grid(value: Any) -> bool:
-    is_pair = isinstance(value, tuple | list) and len(value) == 2
-    return is_pair and all(type(size) is int and 0 < size < 2**31 for size in value)
+def _are_sizes(value: Any, count: int = 2) -> bool:
+    is_list = isinstance(value, tuple | list) and len(value) == count
+    return is_list and all(type(size) is int and 0 < size < 2**31 for size in value)
 
 
 def _with_block(argument: Argument, blocks: dict[str, Any]) -> Argument:

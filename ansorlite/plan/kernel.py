@@ -110,7 +110,7 @@ class KernelSpec:
 #: ends in "?" is left out unless it is set.
 _SPELLINGS: dict[type, tuple[str, str]] = {
     Packing: ("Packing", "shape strides offset tf32?"),
-    TmaDescriptor: ("Window", "rows columns block may_overrun?"),
+    TmaDescriptor: ("Window", "rows columns block may_overrun? middle? order?"),
     Argument: ("Argument", "name role dtype slot window"),
     View: ("View", "slot extents strides offset shape"),
     LibraryCall: (
@@ -144,7 +144,7 @@ class Binary:
     registers: int
     spilled_bytes: int
     #: For each TMA descriptor: its swizzle mode and the box that one copy moves.
-    boxes: tuple[tuple[int, int, int], ...] = ()
+    boxes: tuple[tuple[int, ...], ...] = ()
     #: Columns of Blackwell's tensor memory, which holds the accumulators there.
     tensor_memory: int = 0
 

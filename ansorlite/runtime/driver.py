@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import ctypes
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from functools import cache
 from typing import Any
 
@@ -48,27 +49,49 @@ def capture_after(stream: int, nodes: Sequence[Any]) -> None:
 
 
 @cache
-def _encoder() -> Any:
-    """Called directly: cuda-bindings does not give the result the alignment that it must have."""
-    return ctypes.CDLL("libcuda.so.1").cuTensorMapEncodeTiled
+def _library() -> Any:
+    """For the calls that cuda-bindings cannot make: it misaligns a tensor map, and its older
+    releases take no capture mode.
+    """
+    return ctypes.CDLL("libcuda.so.1")
+
+
+@contextmanager
+def beside_capture() -> Iterator[None]:
+    """Let this thread allocate, and wait for another stream, while a capture is under way."""
+    mode = ctypes.c_int(int(driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED))
+    _library().cuThreadExchangeStreamCaptureMode(ctypes.byref(mode))
+    try:
+        yield
+    finally:
+        _library().cuThreadExchangeStreamCaptureMode(ctypes.byref(mode))
+
+
+def tensor_map_type(dtype: str) -> int:
+    """TMA only moves bytes, and has one type for all that are a byte long."""
+    name = "UINT8" if dtypes.ITEMSIZE[dtype] == 1 else dtype.upper()
+    return int(getattr(driver.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_{name}"))
 
 
 class TensorMap:
-    """A TMA descriptor as the driver encodes it (`CUtensorMap`), to pass as a kernel parameter."""
+    """A TMA descriptor as the driver encodes it (`CUtensorMap`), to pass as a kernel parameter.
 
-    def __init__(self, dtype: str, window: TmaDescriptor, box: tuple[int, int, int]) -> None:
-        swizzle, rows, columns = box
+    The driver lists dimensions from the innermost.
+    """
+
+    def __init__(self, dtype: str, window: TmaDescriptor, box: tuple[int, ...]) -> None:
+        (swizzle, *sides), rank = box, len(window.block)
         memory = ctypes.create_string_buffer(2 * _TENSOR_MAP_BYTES)
         padding = -ctypes.addressof(memory) % _TENSOR_MAP_BYTES
         self.parameter = (ctypes.c_char * _TENSOR_MAP_BYTES).from_buffer(memory, padding)
-        kind = f"CU_TENSOR_MAP_DATA_TYPE_{dtype.upper()}"
-        self._type = int(getattr(driver.CUtensorMapDataType, kind))
-        self._shape = (ctypes.c_uint64 * 2)(window.columns, 0)
+        self._window, self._kind = window, (tensor_map_type(dtype), rank)
+        self._shape: Any = (ctypes.c_uint64 * rank)()
+        steps = (step * dtypes.ITEMSIZE[dtype] for step in window.strides[-2::-1])
         self._layout = (
             self._shape,
-            (ctypes.c_uint64 * 1)(window.columns * dtypes.ITEMSIZE[dtype]),
-            (ctypes.c_uint32 * 2)(columns, rows),
-            (ctypes.c_uint32 * 2)(1, 1),
+            (ctypes.c_uint64 * (rank - 1))(*steps),
+            (ctypes.c_uint32 * rank)(*sides[::-1]),
+            (ctypes.c_uint32 * rank)(*[1] * rank),
             int(driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE),
             swizzle,
             int(driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B),
@@ -76,7 +99,7 @@ class TensorMap:
         )
 
     def point_at(self, address: int, rows: int) -> None:
-        self._shape[1] = rows
-        status = _encoder()(self.parameter, self._type, 2, ctypes.c_void_p(address), *self._layout)
-        if status:
+        self._shape[:] = self._window.shape(rows)[::-1]
+        encode = _library().cuTensorMapEncodeTiled
+        if status := encode(self.parameter, *self._kind, ctypes.c_void_p(address), *self._layout):
             raise CudaError(f"cuTensorMapEncodeTiled failed with {driver.CUresult(status).name}")

@@ -19,8 +19,15 @@ class Table:
         self.cells = torch.empty(cells, dtype=torch.int64, device=where)
         #: Which cells the work that is already queued will have filled, and with what.
         self.written: tuple[int, tuple[int, ...]] | None = None
-        #: Whether a user's CUDA graph writes it too, at times that we cannot know.
-        self.is_shared = False
+        #: Copies that never change, by what they hold. A user's CUDA graph reads one of these.
+        self.snapshots: dict[tuple[int, tuple[int, ...]], torch.Tensor] = {}
+        #: Where a launch that is enqueued now finds the cells: here, or in a snapshot.
+        self.start = self.cells.data_ptr()
+
+    def offset_of(self, address: int) -> int | None:
+        """How many bytes into the table an address lies, if it does."""
+        offset = address - self.cells.data_ptr()
+        return offset if 0 <= offset < self.cells.nbytes else None
 
 
 class Frame:

@@ -7,7 +7,7 @@ import threading
 import weakref
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from functools import cache
+from functools import cache, partial
 from typing import cast
 
 import torch
@@ -27,7 +27,7 @@ from ansorlite.runtime.device import (
     launched_tiles,
 )
 from ansorlite.runtime.driver import call
-from ansorlite.runtime.frame import Frame, Number, Operand
+from ansorlite.runtime.frame import Frame, Number, Operand, Variable, Varying
 from ansorlite.runtime.graphs import CudaGraph, TableWriter
 from ansorlite.runtime.launches import BoundLaunch, Function
 from ansorlite.runtime.library import bind_library
@@ -98,18 +98,20 @@ class Gpu:
             return bind_library(self, spec, binary, tensors, sizes, scratch)
         assert binary is not None
         values = arguments_of(spec, tensors, sizes, scratch)
-        return BoundLaunch(self, spec, binary, values, launched_tiles(spec, sizes), flags)
+        moving = (x for x in (*tensors, *sizes.values()) if isinstance(x, Varying | Variable))
+        table = next((x.frame.table for x in moving), None)
+        return BoundLaunch(self, spec, binary, values, launched_tiles(spec, sizes), flags, table)
 
     def record(
         self, runs: Sequence[Work], slots: Sequence[Slot] = (), frame: Frame | None = None
     ) -> Work:
         writer = TableWriter(self, frame) if frame and frame.loaded else None
         if not runs or not all(map(_is_kernel, runs)):  # Libraries are called between graphs.
-            parts: list[Work] = [writer] if writer else []
+            parts: list[Work] = []
             for is_kernel, group in itertools.groupby(runs, _is_kernel):
                 alike = list(group)
                 parts += [self.record(alike)] if is_kernel else alike
-            return in_turn(parts)
+            return partial(writer.ahead_of, in_turn(parts)) if writer else in_turn(parts)
         return CudaGraph(self, cast(Sequence[BoundLaunch], runs), slots, writer)
 
 

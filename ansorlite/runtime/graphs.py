@@ -6,7 +6,7 @@ import ctypes
 import struct
 import weakref
 from collections.abc import Callable, Sequence
-from functools import lru_cache
+from functools import lru_cache, partial
 from operator import itemgetter
 from typing import TYPE_CHECKING, Any
 
@@ -14,7 +14,8 @@ import torch
 from cuda.bindings import driver
 
 from ansorlite.plan.graph_branches import Slot
-from ansorlite.runtime.driver import call, capture_after, captured_last, refusal
+from ansorlite.runtime.device import Work
+from ansorlite.runtime.driver import beside_capture, call, capture_after, captured_last, refusal
 from ansorlite.runtime.frame import Frame
 from ansorlite.runtime.launches import BoundLaunch
 
@@ -36,30 +37,41 @@ class TableWriter:
         self._gpu, self._frame, self._table, self._span = gpu, frame, frame.table, frame.span
         cells = frame.table.cells[frame.span]
         self._pack = struct.Struct(f"{len(cells)}q").pack_into
-        self._host = (ctypes.c_uint32 * (2 * len(cells)))()
-        self._start, self._target = cells.data_ptr(), driver.CUdeviceptr(cells.data_ptr())
+        self._host = (ctypes.c_int64 * len(cells))()
+        self._target = driver.CUdeviceptr(cells.data_ptr())
         self._source, self._bytes = ctypes.addressof(self._host), cells.nbytes
-
-    def __call__(self) -> None:
-        with self._gpu.current():
-            (self.enqueue if self._gpu.capture is None else self.capture)(self._gpu.stream)
 
     def enqueue(self, stream: Any) -> None:
         """The driver has read pageable memory by the time that the call returns."""
         table, numbers = self._table, self._frame.numbers[self._span]
-        if (wanted := (self._span.start, numbers)) != table.written or table.is_shared:
+        if (wanted := (self._span.start, numbers)) != table.written:
             self._pack(self._host, 0, *numbers)
             (status,) = driver.cuMemcpyHtoDAsync(self._target, self._source, self._bytes, stream)
             if status:
                 raise refusal(driver.cuMemcpyHtoDAsync, status)
             table.written = wanted
 
-    def capture(self, stream: int) -> None:
-        """A captured copy would read the host's memory at each replay, so the values go inline."""
-        self._table.is_shared = True
-        self._pack(self._host, 0, *self._frame.numbers[self._span])
-        for number, word in enumerate(self._host):
-            call(driver.cuMemsetD32Async, self._start + 4 * number, word, 1, stream)
+    def ahead_of(self, work: Work) -> None:
+        """Do work whose launches read the frame's numbers.
+
+        Launches that a user captures read a snapshot, so their graph needs no node that writes.
+        """
+        gpu, table = self._gpu, self._table
+        if gpu.capture is None:
+            with gpu.current():
+                self.enqueue(gpu.stream)
+            work()
+            return
+        first, numbers = key = self._span.start, self._frame.numbers[self._span]
+        if key not in table.snapshots:
+            beside = torch.cuda.ExternalStream(gpu.recording, gpu.where)
+            with gpu.recording_lock, beside_capture(), torch.cuda.stream(beside):
+                table.snapshots[key] = torch.tensor((0,) * first + numbers, device=gpu.where)
+        table.start = table.snapshots[key].data_ptr()
+        try:
+            work()
+        finally:
+            table.start = table.cells.data_ptr()
 
 
 def _capture(
@@ -114,9 +126,8 @@ class CudaGraph:
             call(driver.cuCtxPushCurrent, self._gpu.context)  # `current` costs two microseconds.
         try:
             if torch.cuda.is_current_stream_capturing():  # A graph cannot be launched into another.
-                if self._writer is not None:
-                    self._writer.capture(stream)
-                _capture(self._launches, self._slots, stream)
+                capture: Any = partial(_capture, self._launches, self._slots, stream)
+                capture() if self._writer is None else self._writer.ahead_of(capture)
             else:
                 key = self._key_of(self._frame.numbers)
                 executable, _ = self._copies.get(key) or self._copy_for(key)

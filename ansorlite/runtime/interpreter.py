@@ -118,9 +118,10 @@ def _plain(function: Any) -> Any:
 
 def _argument(argument: Any, value: Any) -> Any:
     if window := argument.window:
-        rows = window.rows or value.numel() // window.columns
-        matrix = value.view(-1)[: rows * window.columns].view(rows, window.columns)
-        value = TensorDescriptor.from_tensor(matrix, list(window.block))
+        rows = window.rows or value.numel() // window.pitch
+        dense = value.view(-1)[: rows * window.pitch].view(rows, *window.middle, window.columns)
+        seen = dense.permute(window.permutation)
+        value = TensorDescriptor.from_tensor(seen, list(window.block))
     elif argument.role == "size":
         value = current_value(value)
     elif argument.dtype == "bool" and argument.role == "tensor":

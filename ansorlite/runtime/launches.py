@@ -18,7 +18,15 @@ from ansorlite.plan.occupancy_cap import crowding_out, padded_bytes
 from ansorlite.plan.target import Target
 from ansorlite.runtime.device import Indirect
 from ansorlite.runtime.driver import TensorMap, call
-from ansorlite.runtime.frame import Number, Operand, Variable, Varying, address_of, current_value
+from ansorlite.runtime.frame import (
+    Number,
+    Operand,
+    Table,
+    Variable,
+    Varying,
+    address_of,
+    current_value,
+)
 
 if TYPE_CHECKING:
     from ansorlite.runtime.gpu import Gpu
@@ -47,6 +55,7 @@ class BoundLaunch:
         values: list[Any],
         tiles: Number,
         flags: LaunchFlags,
+        table: Table | None,
     ) -> None:
         self._gpu, self._values, self._function = gpu, values, gpu.function(binary)
         self._binary, self._tiles, self._parts = binary, tiles, spec.grid[1]
@@ -55,14 +64,16 @@ class BoundLaunch:
         self._parameters: list[Any] = []
         #: Each number that it takes by value and that can change, and what puts it in its place.
         self._variables: list[tuple[Callable[..., None], tuple[Number, ...]]] = []
+        #: The parameters that point into the table, each with its offset there.
+        self._cells: list[tuple[Any, Table, int]] = []
         boxes = iter(binary.boxes)
         for argument, value in zip(spec.arguments, values, strict=True):
             if window := argument.window:
                 tensor_map = TensorMap(argument.dtype, window, next(boxes))
-                rows, columns = _rows(window, value), window.columns
+                rows = _rows(window, value)
                 self._parameters.append(tensor_map.parameter)
                 self._set(tensor_map.point_at, address_of(value), rows)
-                numbers = [rows, columns, columns, 1]
+                numbers = [*window.shape(rows), *window.strides]
             elif argument.role == "size":
                 numbers = [value]
             else:
@@ -70,6 +81,9 @@ class BoundLaunch:
             for number in numbers:  # The driver reads as many low bytes as each parameter has.
                 self._parameters.append(parameter := ctypes.c_uint64())
                 self._set(partial(setattr, parameter, "value"), number)
+            is_cell = argument.role in ("address", "stored_size")
+            if is_cell and table and (offset := table.offset_of(parameter.value)) is not None:
+                self._cells.append((parameter, table, offset))
         self._parameters += [ctypes.c_uint64(0) for _ in range(TRITON_SCRATCH_POINTERS)]
         addresses = list(map(ctypes.addressof, self._parameters))
         self._addresses = (ctypes.c_void_p * len(addresses))(*addresses)
@@ -130,11 +144,13 @@ class BoundLaunch:
     def _follow_frame(self) -> None:
         for put, numbers in self._variables:
             put(*map(current_value, numbers))
+        for parameter, table, offset in self._cells:
+            parameter.value = table.start + offset
 
 
 def _rows(window: TmaDescriptor, operand: Operand) -> Number:
     if window.rows:
         return window.rows
     if isinstance(operand, Varying):
-        return operand.frame.number(operand.size // window.columns)
-    return operand.numel() // window.columns
+        return operand.frame.number(operand.size // window.pitch)
+    return operand.numel() // window.pitch

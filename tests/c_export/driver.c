@@ -176,11 +176,14 @@ CUresult cuTensorMapEncodeTiled(CUtensorMap *map, CUtensorMapDataType type, cuui
                                 CUtensorMapInterleave interleave, CUtensorMapSwizzle swizzle,
                                 CUtensorMapL2promotion promotion, CUtensorMapFloatOOBfill fill) {
     IN_CONTEXT;
-    size_t element = type == CU_TENSOR_MAP_DATA_TYPE_FLOAT32 ? 4 : 2;
-    if ((size_t)map % 64 || (size_t)address % 16 || strides[0] != shape[0] * element || !shape[1] ||
+    size_t element = type == CU_TENSOR_MAP_DATA_TYPE_FLOAT32 ? 4 : type ? 2 : 1;
+    cuuint64_t count = shape[0], last = shape[0] - 1;
+    for (cuuint32_t dim = 1; dim < rank; dim++)
+        count *= shape[dim], last += (shape[dim] - 1) * strides[dim - 1] / element;
+    if ((size_t)map % 64 || (size_t)address % 16 || !count || last != count - 1 || /* Not dense. */
         promotion != CU_TENSOR_MAP_L2_PROMOTION_L2_128B)
         return CUDA_ERROR_INVALID_VALUE;
-    map->opaque[0] = (cuuint64_t)address, map->opaque[1] = shape[1], map->opaque[2] = shape[0];
+    map->opaque[0] = (cuuint64_t)address, map->opaque[1] = count;
     return 0;
 }
 

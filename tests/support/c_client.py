@@ -78,9 +78,9 @@ class StandIn:
         )
         values, at = [], 0
         for argument in spec.arguments:
-            words = 3 if argument.window else 1
+            words = 2 if argument.window else 1
             values.append(list((ctypes.c_int64 * words).from_address(parameters[at])))
-            at += 5 if argument.window else 1
+            at += 1 + 2 * len(argument.window.block) if argument.window else 1
         self.launches.append((spec, values, grid[0]))
         self.edges.append((bool(overlaps), after[:count] if count else []))
         return len(self.launches) - 1
@@ -95,7 +95,7 @@ class StandIn:
             if argument.role == "address":
                 cell = memory_at(words[0], 1, "int64")
                 return Indirect(cell, memory_at(int(cell) or words[0], 1 << 24, argument.dtype))
-            count = words[1] * words[2] if argument.window else 1 << 24
+            count = words[1] if argument.window else 1 << 24
             return memory_at(words[0] or ctypes.addressof(self._hooks[0]), count, argument.dtype)
 
         try:

@@ -30,13 +30,17 @@ static net_status bind_launch(const net_session *session, const launch_record *l
         bound->values[n] = value_of(session, parameter->value);
         bound->parameters[n] = &bound->values[n]; /* The driver reads only the low bytes. */
         if (parameter->descriptor != NONE) {
-            const descriptor_record *matrix = &descriptors[parameter->descriptor];
-            const uint64_t shape[2] = {matrix->columns, value_of(session, matrix->rows)};
-            const uint32_t steps[2] = {1, 1};
+            const descriptor_record *tensor = &descriptors[parameter->descriptor];
+            uint64_t shape[MOST_DIMENSIONS];
+            uint32_t steps[MOST_DIMENSIONS];
+            for (uint32_t dim = 0; dim < tensor->rank; dim++) {
+                shape[dim] = value_of(session, tensor->extents[dim]);
+                steps[dim] = 1;
+            }
             bound->parameters[n] = bound->descriptors[described++];
-            TRY(CUDA(cuTensorMapEncodeTiled, bound->parameters[n], matrix->type, 2,
-                     (void *)(uintptr_t)bound->values[n], shape, &matrix->row_bytes, matrix->box,
-                     steps, 0, matrix->swizzle, L2_PROMOTION_128_BYTES, 0));
+            TRY(CUDA(cuTensorMapEncodeTiled, bound->parameters[n], tensor->type, tensor->rank,
+                     (void *)(uintptr_t)bound->values[n], shape, tensor->stride_bytes, tensor->box,
+                     steps, 0, tensor->swizzle, L2_PROMOTION_128_BYTES, 0));
         }
     }
     int64_t share = ((int64_t)tiles * kernel->parts - 1) / model->multiprocessors + 1;

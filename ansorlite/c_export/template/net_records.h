@@ -68,11 +68,13 @@ typedef struct {
     uint64_t offset;
 } operand;
 
-/* A TMA descriptor of a matrix. */
+/* A TMA descriptor. Its dimensions are listed from the innermost, which has no stride. */
+enum { MOST_DIMENSIONS = 5 };
 typedef struct {
-    operand rows;
-    uint64_t columns, row_bytes;
-    uint32_t box[2];
+    uint32_t rank;
+    operand extents[MOST_DIMENSIONS];
+    uint64_t stride_bytes[MOST_DIMENSIONS - 1];
+    uint32_t box[MOST_DIMENSIONS];
     int type, swizzle;
 } descriptor_record;
 
