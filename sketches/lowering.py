@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property, reduce
 from typing import Any
 
@@ -19,19 +20,22 @@ from ansorlite.ir.expr import (
     Reduce,
     all_of,
     apply,
+    conjuncts,
     const,
     inside,
     less,
     within,
 )
 from ansorlite.ir.index import Axis, Ix, flatten, highest, product, unflatten
-from ansorlite.ir.node import Node, Visit, rewriter, substituter, walk
+from ansorlite.ir.node import Node, Visit, free, rewriter, substituter, walk
 from ansorlite.ir.tensor import Tensor
 from ansorlite.plan.kernel import Packing
-from ansorlite.sketches.blocks import Half, Lane, Read, Reported, lanes_of
+from ansorlite.sketches.blocks import Across, Dot, Half, Lane, Read, Reported, Result, lanes_of
 from ansorlite.sketches.nest import Nest, Store, Tile
 from ansorlite.sketches.packing import packed_loads
-from ansorlite.sketches.tma import TmaCopy, as_tma_copy
+from ansorlite.sketches.tma import TmaCopy, as_box_copy, as_matrix_copy
+
+_SWEPT = Result, Dot, Across
 
 
 def lane_of(tile: Tile) -> Lane:
@@ -90,6 +94,8 @@ class _Shared:
     packed: Mapping[Load, tuple[Load, Packing | None]]
     partials: list[Write] = field(default_factory=list)
     totals: dict[Any, Expr] = field(default_factory=dict)
+    #: The load that each flat offset into a tensor was made from.
+    loads: dict[tuple[Tensor, Ix], Load] = field(default_factory=dict)
 
 
 class Lowering:
@@ -129,14 +135,18 @@ class Lowering:
         at = step_of(tile).index if step is None else step
         if tile.parts > 1:
             at = at * tile.parts + self.part if tile.interleaved else at + self.part * tile.trips
-        place = Axis(f"{tile.name}_{len(self._places)}", tile.trips * tile.parts * tile.block)
-        digits = dict(zip(tile.axes, unflatten(place.index, tile.extents), strict=True))
+        place = Axis(f"{tile.name}_{len(self._places)}", tile.trips * tile.parts * tile.pitch)
+        numbers = unflatten(place.index, tile.extents)
+        if tile.box:
+            boxes = zip(numbers, tile.box, numbers[len(tile.box) :], strict=False)
+            numbers = tuple(box * side + offset for box, side, offset in boxes)
+        digits = dict(zip(tile.axes, numbers, strict=True))
         if tile.copies > 1:
             digits[tile.axes[-1]] = digits[tile.axes[-1]] * tile.copies + copy
-        places = {**self._places, place: at * tile.block + lane_of(tile).index}
+        places = {**self._places, place: at * tile.pitch + tile.start + lane_of(tile).index}
         guards = [within(place.index, product(tile.extents))]
-        if tile.padded:
-            guards.append(less(digits[tile.axes[-1]], tile.axes[-1].extent))
+        for axis in tile.axes if tile.box else tile.axes[-1:] * tile.padded:
+            guards.append(less(digits[axis], axis.extent))
         guard = self._indexer(places)(all_of(guards))
         return Lowering(self._shared, {**self._digits, **digits}, places, guard)
 
@@ -174,16 +184,38 @@ class Lowering:
 
     def operand(self, value: Expr) -> Expr:
         """A lowered operand of a product, moved by TMA if the nest asks for that."""
-        transfer, windows = as_tma_copy(value), self.nest.windows
-        if transfer is None or windows == "none":
+        if not isinstance(value, Read) or self.nest.windows == "none":
             return value
-        return value if windows == "weights" and not transfer.tensor.constant else transfer
+        is_wanted = self.nest.windows != "weights" or value.tensor.constant
+        return self._by_tma(value) if is_wanted else value
+
+    def _by_tma(self, read: Read) -> Read | TmaCopy:
+        if (found := as_matrix_copy(read)) is not None:
+            return found
+        if (load := self._shared.loads.get((read.tensor, read.offset))) is None:
+            return read
+        # A descriptor serves every size only if rows past the tensor's end reach no result.
+        row, rows = next(
+            (x for x in zip(load.indices, load.tensor.shape, strict=True) if x[1] != 1), (0, 1)
+        )
+        is_result_row = within(row, rows) is TRUE and free(row).issubset(self.nest.axes)
+        if not (isinstance(load.tensor.size, int) or is_result_row):
+            return read
+        indices = [self._fuse(index) for index in load.indices]
+        edges = conjuncts(self._place(inside(indices, load.tensor.shape)))
+        rest = [condition for condition in conjuncts(read.mask) if condition not in edges]
+        found = as_box_copy(read, tuple(map(self._place, indices)), rest)
+        return read if found is None else found
 
     def write(self, store: Store, guard: Expr) -> Write:
         output, mask = store.place.tensor, all_of([guard, self(store.when)])
         place = Read(output, self.index(store.place.offset), mask, const(0, output.dtype))
-        transfer = as_tma_copy(place) if self.nest.windows == "all" else None
-        return Write(place if transfer is None else transfer, self(store.value))
+        self._shared.loads[output, place.offset] = store.place
+        value = self(store.value)
+        if self.nest.residual == "descriptor":
+            moved = {read: self._by_tma(read) for read in epilogue_reads(value)}
+            value = rewriter(lambda x, _: x if isinstance(x, _SWEPT) else moved.get(x))(value)
+        return Write(self._by_tma(place) if self.nest.windows == "all" else place, value)
 
     def index(self, index: Ix) -> Ix:
         result: Ix = self._place(self._fuse(index))
@@ -226,7 +258,14 @@ class Lowering:
         # for axes in range, which overhanging lanes are not.
         indices, shape = [self._fuse(index) for index in load.indices], load.tensor.shape
         mask = all_of([condition, self._place(inside(indices, shape))])
-        return Read(load.tensor, self._place(flatten(indices, shape)), mask, fill)
+        offset = self._place(flatten(indices, shape))
+        self._shared.loads[load.tensor, offset] = load
+        return Read(load.tensor, offset, mask, fill)
+
+
+def epilogue_reads(*values: Expr) -> list[Read]:
+    """The reads outside all reductions."""
+    return [x for x in walk(*values, stop=lambda x: isinstance(x, _SWEPT)) if isinstance(x, Read)]
 
 
 def _fits(fill: Const, load: Load) -> bool:
@@ -259,12 +298,12 @@ def lower(nest: Nest) -> Lowered:
     grid = {t: (Axis(f"{t.name}_tile", t.trips), n) for t, n in zip(tiles, numbers, strict=True)}
     shared = _Shared(nest, program, part, packed_loads(nest))
     writes = []
-    for copy in range(nest.tiles[-2].copies):
-        lowering, guards = Lowering(shared, {}, {}), []
-        for tile in (*steps, *nest.tiles):
-            lowering = lowering.enter(tile, None if tile.serial else grid[tile][0].index, copy)
+    for own, copy in itertools.product(nest.in_pieces(), range(nest.tiles[-2].copies)):
+        lowering, guards = Lowering(replace(shared, nest=own), {}, {}), []
+        for tile, whole in zip((*steps, *own.tiles), (*steps, *nest.tiles), strict=True):
+            lowering = lowering.enter(tile, None if tile.serial else grid[whole][0].index, copy)
             guards.append(lowering.guard)
-        halves = (lowering.half(nest.tiles[-1], number) for number in range(2))
+        halves = (lowering.half(own.tiles[-1], number) for number in range(2))
         writes += [
             piece.write(store, all_of([*guards[:-1], piece.guard]))
             for piece in (halves if nest.halved else [lowering])

@@ -44,10 +44,34 @@ class Tile:
     copies: int = 1
     #: Whether the parts take the steps in turn, or else each a run of them.
     interleaved: bool = False
+    #: If set, a block is a box with these sides along the axes, and not a run of the fused range.
+    box: tuple[int, ...] = ()
+    #: If set, a block is made of these powers of two, so that it need not be one itself.
+    pieces: tuple[int, ...] = ()
+    #: Which of them this tile stands for, if only one. `block` is then that piece's size.
+    piece: int | None = None
+
+    @cached_property
+    def pitch(self) -> int:
+        """The positions from one step to the next."""
+        return sum(self.pieces) or self.block
+
+    @cached_property
+    def start(self) -> int:
+        """Its first position within a step."""
+        return sum(self.pieces[: self.piece or 0])
+
+    @cached_property
+    def cuts(self) -> list[Tile]:
+        """A tile for each piece, or else this one."""
+        return [replace(self, block=size, piece=n) for n, size in enumerate(self.pieces)] or [self]
 
     @cached_property
     def extents(self) -> Shape:
+        """The digits of a position. With a box: which box along each axis, then where in it."""
         extents = [axis.extent for axis in self.axes]
+        if self.box:
+            return (*map(ceil_div, extents, self.box), *self.box)
         if self.copies > 1:
             extents[-1] //= self.copies
         if self.padded:
@@ -57,7 +81,7 @@ class Tile:
     @cached_property
     def trips(self) -> Ix:
         """The steps that each part takes."""
-        return ceil_div(ceil_div(product(self.extents), self.block), self.parts)
+        return ceil_div(ceil_div(product(self.extents), self.pitch), self.parts)
 
     @cached_property
     def steps(self) -> int:
@@ -132,11 +156,16 @@ class Nest:
     #: When the next kernel may start (PDL): "off", "first", "early" or "late".
     overlap: str = "off"
     prefetch: bool = False
+    #: How the epilogue gets whole blocks: a plain "load", one after a "prefetch" into the L2 cache,
+    #: or a "descriptor".
+    residual: str = "load"
     warps: int = 4
     stages: int = 1
     rounding: Rounding = field(default_factory=Rounding)
     #: The names of the tensors whose addresses the kernel loads, since they move between calls.
     indirect: frozenset[str] = frozenset()
+    #: Those of them that are the network's inputs, which no kernel ahead can be writing.
+    given: frozenset[str] = frozenset()
     #: The nests of the other outputs that share the launch. No rule has been applied to them.
     siblings: tuple[Nest, ...] = ()
 
@@ -145,6 +174,21 @@ class Nest:
 
     def sweeping(self, total: Reduce, sweep: Sweep) -> Self:
         return self.but(sweeps={**self.sweeps, total: sweep})
+
+    def in_pieces(self) -> list[Nest]:
+        """A nest for each piece of the result's tile, or else this one."""
+        whole = next((tile for tile in self.tiles if tile.pieces), None)
+
+        def with_piece(piece: Tile) -> Nest:
+            sweeps = {
+                total: replace(x, **{name: piece for name, y in vars(x).items() if y is whole})
+                for total, x in self.sweeps.items()
+            }
+            return self.but(
+                tiles=tuple(piece if x is whole else x for x in self.tiles), sweeps=sweeps
+            )
+
+        return [self] if whole is None else list(map(with_piece, whole.cuts))
 
     @property
     def values(self) -> tuple[Expr, ...]:

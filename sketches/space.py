@@ -21,12 +21,15 @@ from ansorlite.sketches.nest import Nest
 from ansorlite.sketches.normalise import initial_nest
 from ansorlite.sketches.printer import print_kernel
 from ansorlite.sketches.rounding import Rounding
-from ansorlite.sketches.rules.contract import contract, main_product
+from ansorlite.sketches.rules.contract import main_product
 from ansorlite.sketches.rules.flash_attention import stream_softmax, streamed_form
+from ansorlite.sketches.rules.groups import narrow_groups, share_groups
 from ansorlite.sketches.rules.launch import launch
 from ansorlite.sketches.rules.map import map_elements
 from ansorlite.sketches.rules.pair import pair_products
+from ansorlite.sketches.rules.patch import contract_patches, has_patches
 from ansorlite.sketches.rules.persist import persist
+from ansorlite.sketches.rules.pieces import contract_stretched, cut_depths
 from ansorlite.sketches.rules.recurrence import (
     contract_gates,
     launch_steps,
@@ -34,7 +37,7 @@ from ansorlite.sketches.rules.recurrence import (
     recurrent_sketches,
 )
 from ansorlite.sketches.rules.reduce import reduce_blocks
-from ansorlite.sketches.rules.reuse import reuse_loads
+from ansorlite.sketches.rules.reuse import has_wide_window, reuse_loads, slide_window
 from ansorlite.sketches.rules.split_k import split_reduction
 from ansorlite.sketches.rules.stream_weights import stream_weights
 from ansorlite.sketches.rules.transfers import choose_transfers
@@ -49,8 +52,10 @@ _OWN = "rule:"
 SKETCHES: dict[str, tuple[Rule, ...]] = {
     "map": (map_elements, launch),
     "reduce": (map_elements, stream_weights, reduce_blocks, reuse_loads, split_reduction, launch),
+    "window": (slide_window, launch),
     "contract": (
-        contract,
+        contract_stretched,
+        cut_depths,
         pair_products,
         reduce_blocks,
         split_reduction,
@@ -58,12 +63,23 @@ SKETCHES: dict[str, tuple[Rule, ...]] = {
         choose_transfers,
         launch,
     ),
-    "stream": (stream_softmax, reduce_blocks, choose_transfers, launch),
+    "patch": (contract_patches, reduce_blocks, split_reduction, persist, choose_transfers, launch),
+    "groups": (share_groups, reduce_blocks, choose_transfers, launch),
+    "stream": (stream_softmax, cut_depths, reduce_blocks, choose_transfers, launch),
     "step_contract": (one_step, contract_gates, launch_steps),
     "step_reduce": (one_step, map_elements, stream_weights, reduce_blocks, launch_steps),
 }
 
-_OF_THE_LAUNCH = "warps", "stages", "overlap", "prefetch", "early_loads", "rounding", "indirect"
+_OF_THE_LAUNCH = (
+    "warps",
+    "stages",
+    "overlap",
+    "prefetch",
+    "early_loads",
+    "rounding",
+    "indirect",
+    "given",
+)
 _SKINNY = 8  # With a side this short, a dot is mostly padding, and plain sums may win.
 
 
@@ -78,8 +94,9 @@ def sketches_for(nest: Nest) -> tuple[str, ...]:
     if product := main_product(nest.outermost, nest.axes):
         total, rows, columns = product
         skinny = min(span(rows), span(columns), span(total.axes)) <= _SKINNY
-        return ("contract", "reduce") if skinny else ("contract",)
-    return ("reduce",)
+        own = ("groups",) * bool(narrow_groups(nest)) + ("patch",) * has_patches(nest)
+        return *own, "contract", *["reduce"] * skinny
+    return ("window", "reduce") if has_wide_window(nest) else ("reduce",)
 
 
 def built_in(nest: Nest, choose: Choices, *, split: bool = True) -> Nest:
@@ -136,13 +153,21 @@ class Candidate:
     def source(self) -> str:
         return self.spec.source
 
-    def for_call(self, rounding: Rounding, indirect: frozenset[str] = frozenset()) -> Candidate:
+    def for_call(
+        self,
+        rounding: Rounding,
+        indirect: frozenset[str] = frozenset(),
+        given: frozenset[str] = frozenset(),
+    ) -> Candidate:
         """This candidate for one call, with that call's tf32 rounding and moving tensors."""
-        key = rounding, indirect
-        if key == (self.nest.rounding, self.nest.indirect) or self.schedule.is_library:
+        key = rounding, indirect, given
+        if (
+            key == (self.nest.rounding, self.nest.indirect, self.nest.given)
+            or self.schedule.is_library
+        ):
             return self
         if key not in self._variants:
-            nest = self.nest.but(rounding=rounding, indirect=indirect)
+            nest = self.nest.but(rounding=rounding, indirect=indirect, given=given)
             self._variants[key] = Candidate(self.schedule, self.options, nest)
         return self._variants[key]
 

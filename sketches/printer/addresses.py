@@ -209,6 +209,8 @@ class AddressPrinter:
     def _copied_in(self, transfer: TmaCopy) -> Value:
         lanes = lanes_of(transfer)
         text = f"{self.parameters.descriptor(transfer)}.load({self._corner(transfer)})"
+        if len(transfer.corner) > 2:
+            text += f".reshape({shape_of(transfer.lanes)})"
         return Value(text + ".T" * (transfer.lanes != lanes), lanes, transfer.dtype)
 
     def _corner(self, transfer: TmaCopy) -> str:

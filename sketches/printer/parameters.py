@@ -79,15 +79,19 @@ class Parameters:
         Rows past the tensor's end then feed only lanes that are past the result's end.
         """
         nest, down = self._nest, transfer.lanes[0]
-        if transfer.tensor.name in (y.name for y in nest.definition.outputs):
+        if transfer.window.may_overrun or transfer.tensor.name in (
+            y.name for y in nest.definition.outputs
+        ):
             return True
         is_reduced = any(lane_of(sweep.tile) is down for sweep in nest.sweeps.values())
         return not is_reduced and any(
             lane_of(tile) is down
             and tile.copies == 1
-            and transfer.corner[0] == Axis(f"{tile.name}_tile", tile.trips).index * tile.block
+            and transfer.corner[0] - tile.start
+            == Axis(f"{tile.name}_tile", tile.trips).index * tile.pitch
             and product(tile.extents) * transfer.window.columns == transfer.tensor.size
-            for tile in nest.tiles
+            for whole in nest.tiles
+            for tile in whole.cuts
         )
 
     def size(self, symbol: Symbol) -> str:

@@ -46,6 +46,7 @@ from ansorlite.sketches.rules.contract import (
     tile_product,
 )
 from ansorlite.sketches.rules.map import COLUMNS, ROWS, block_limit
+from ansorlite.sketches.rules.pieces import pieces_of
 from ansorlite.sketches.rules.reduce import Accumulate
 
 _LOWEST = const(-math.inf, "float32")
@@ -80,8 +81,12 @@ class Stream(Sweep):
 
     def lower(self, total: Reduce, lowering: Lowering) -> Expr:
         inside, keys = lowering.enter(self.tile), lane_of(self.tile)
-        value = inside.operand(masked(inside.guard, inside(self.form.value), ZERO))
-        lanes = lane_of(self.queries), keys, lane_of(self.width)
+        views = [inside.enter(x, 0) for x in self.width.cuts] if self.width.pieces else [inside]
+        values = {
+            lane_of(piece): view.operand(masked(inside.guard, view(self.form.value), ZERO))
+            for piece, view in zip(self.width.cuts, views, strict=True)
+        }
+        rows = (lane_of(self.queries),) if self.queries.axes else ()
         dtype = lowering.nest.definition.operand_type(self.form.value.dtype)
         lowered = inside(self.form.score)
         scale = _scale_of(lowered)
@@ -94,26 +99,30 @@ class Stream(Sweep):
             # One fused multiply-add would be quicker, but overflows where scores are huge.
             return apply("exp2", (score - base) * (scale * math.log2(math.e)))
 
-        def mix(weights: Expr, plus: Expr | None = None) -> Expr:
-            if self.queries.axes:
-                return dot(weights, value, plus, lanes, dtype)
-            mixed = across("sum", keys, weights * value)
+        def mix(weights: Expr, lane: Lane, plus: Expr | None = None) -> Expr:
+            if rows:
+                return dot(weights, values[lane], plus, (*rows, keys, lane), dtype)
+            mixed = across("sum", keys, weights * values[lane])
             return mixed if plus is None else plus + mixed
 
-        def step(score: Expr, peak: Expr, mass: Expr, acc: Expr) -> list[Expr]:
+        def step(score: Expr, peak: Expr, mass: Expr, *sums: Expr) -> list[Expr]:
             new_peak = maximum(peak, across("max", keys, score))
             weights, decay = weight(score, _base(new_peak)), weight(peak, _base(new_peak))
             new_mass = mass * decay + across("sum", keys, weights)
-            return [new_peak, new_mass, mix(weights, acc * decay)]
+            new_sums = (mix(weights, x, acc * decay) for x, acc in zip(values, sums, strict=True))
+            return [new_peak, new_mass, *new_sums]
 
         def sweep(
             score: Expr, starts: Sequence[Expr], stop: Ix | None, first: Ix
         ) -> Sequence[Expr]:
-            rows = lanes[:1] if self.queries.axes else ()
-            shapes = {"peak": rows, "mass": rows, "acc": lanes_of(*rows, lanes[2])}
+            shapes = [
+                ("peak", rows),
+                ("mass", rows),
+                *(("acc", lanes_of(*rows, x)) for x in values),
+            ]
             state = [
                 Carried(name, step_of(self.tile), shape, start)
-                for (name, shape), start in zip(shapes.items(), starts, strict=True)
+                for (name, shape), start in zip(shapes, starts, strict=True)
             ]
             return looped(state, partial(step, scores(score)), stop, first)
 
@@ -125,13 +134,14 @@ class Stream(Sweep):
             if lowering.nest.definition.precision is None and dtype in dtypes.HALVES:
                 # Few roundings do not average out, so the mass is that of the rounded weights.
                 weights = cast(weights, dtype)
-            mass, acc = across("sum", keys, weights), mix(weights)
+            mass, acc = across("sum", keys, weights), mix(weights, lane_of(self.width))
         else:
-            state: Sequence[Expr] = _LOWEST, ZERO, ZERO
+            state: Sequence[Expr] = _LOWEST, ZERO, *[ZERO] * len(values)
             clear, stop = self._steps(lowering)
             if clear != 0 and self.causal is not None:
                 state = sweep(inside(self.causal.open_score), state, clear, 0)
-            peak, mass, acc = sweep(lowered, state, stop, clear)
+            peak, mass, *every = sweep(lowered, state, stop, clear)
+            acc = every[self.width.piece or 0]
         if self.tile.parts > 1:
             part = Lane("parts", self.tile.parts, -1.0)
             peaks, masses, sums = (
@@ -276,6 +286,15 @@ def stream_softmax(nest: Nest, choose: Choices) -> Nest:
     if len(keys.axes) == 1 and keys.steps > 1:
         causal = _causal(form.score, queries.axes, keys.axes[0])
     keys = _split_keys(nest, choose, queries, keys, width)
+    may_cut = queries.axes and by_rows and keys.parts == 1 and len(nest.outermost) == 1
+    may_cut = may_cut and not reductions_in((form.value,))
+    if (
+        may_cut
+        and (pieces := pieces_of(nest, width))
+        and choose.whether("cut_values", default=True)
+    ):
+        width = replace(width, block=sum(pieces), pieces=pieces)
+        nest = nest.but(tiles=(*nest.tiles[:-1], width))
     sweep = Stream(keys, queries, width, form)
     if causal is not None and keys.steps > 1 and choose.whether("skip_masked", default=True):
         same_sums = set(reductions_in((causal.open_score,))) <= set(reductions_in((form.score,)))

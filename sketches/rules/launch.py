@@ -5,12 +5,15 @@ from __future__ import annotations
 import math
 
 from ansorlite.ir import dtypes
+from ansorlite.ir.expr import Load, Reduce
 from ansorlite.ir.index import highest
+from ansorlite.ir.node import walk
 from ansorlite.sketches.choices import Choices, powers_of_two, round_up
 from ansorlite.sketches.nest import Nest
 from ansorlite.sketches.rules.contract import on_tensor_cores, operand_bytes
 from ansorlite.sketches.rules.flash_attention import Stream
 from ansorlite.sketches.rules.reduce import Accumulate
+from ansorlite.sketches.rules.reuse import Lines
 from ansorlite.sketches.rules.stream_weights import StreamWeights
 
 _STAGES = (1, 2, 3, 4, 5, 6, 8)
@@ -70,7 +73,8 @@ def launch(nest: Nest, choose: Choices) -> Nest:
         wanted = 8 if held >= 1 << 14 and (is_deep or is_wide) else 4
     else:
         options = powers_of_two(round_up(elements // 2048), min(max(elements // 32, 1), 16))
-        wanted = min(max(elements // (1024 if _streams_weights(nest) else 256), 1), 8)
+        is_long = any(isinstance(x, StreamWeights | Lines) for x in nest.sweeps.values())
+        wanted = min(max(elements // (1024 if is_long else 256), 1), 8)
     nest = nest.but(warps=choose.among("warps", options, wanted))
 
     each, once = staged_bytes(nest)
@@ -97,6 +101,15 @@ def _direction(nest: Nest, choose: Choices) -> Nest:
     return nest
 
 
+def _has_residual(nest: Nest) -> bool:
+    """Whether a product's epilogue reads whole blocks."""
+    outside = walk(*nest.values, stop=lambda node: isinstance(node, Reduce))
+    return any(sweep.product_block for sweep in nest.sweeps.values()) and any(
+        isinstance(x, Load) and all(not x.free.isdisjoint(tile.axes) for tile in nest.tiles[1:])
+        for x in outside
+    )
+
+
 def _overlap(nest: Nest, choose: Choices) -> Nest:
     """Choose programmatic dependent launch (PDL, the knob `overlap`).
 
@@ -106,6 +119,9 @@ def _overlap(nest: Nest, choose: Choices) -> Nest:
         streams = _streams_weights(nest)
         small = nest.programs <= 2 * nest.target.multiprocessors
         nest = nest.but(early_loads=choose.whether("early_loads", default=small or streams))
+    if not nest.early_loads and nest.parts == 1 and _has_residual(nest):
+        ways = ["load", "prefetch", *["descriptor"] * (nest.windows == "all")]
+        nest = nest.but(residual=choose.among("residual", ways))
     if not (nest.chained and nest.target.has_dependent_launch):
         return nest
     overlap = choose.among("overlap", ("off", "late", "early", "first"), default="early")

@@ -23,11 +23,15 @@ def choose_transfers(nest: Nest, choose: Choices) -> Nest:
         along = all_fast if is_fixed else choose.whether("weights_along_k", default=all_fast)
         nest = nest.but(reduction_last=along)
     if nest.target.has_descriptors and all_fast:
-        options = ["none", *["weights"] * has_weights, "loads", "all"]
+        is_patch = any(tile.box for tile in nest.tiles)
+        options = (
+            ["all", "loads"] if is_patch else ["none", *["weights"] * has_weights, "loads", "all"]
+        )
         nest = nest.but(windows=choose.among("descriptors", options))
     rows, columns = nest.tiles[1:]
     all_dots = all(isinstance(nest.sweeps[total], Contract) for total in nest.outermost)
-    if nest.windows == "all" and all_dots and columns.block >= 128 and rows.rank < columns.rank:
+    is_wide = columns.block >= 128 and rows.rank < columns.rank
+    if nest.windows == "all" and all_dots and is_wide:
         nest = nest.but(halved=choose.whether("halve_epilogue"))
     return nest
 
