@@ -21,6 +21,11 @@ class Choices:
         self.answers: dict[str, Answer] = {}
         self.options: dict[str, tuple[Answer, ...]] = {}
 
+    @property
+    def has_answers(self) -> bool:
+        """Whether it follows a schedule, and does not make the default one."""
+        return bool(self._given)
+
     def among(self, name: str, options: Iterable[Value], default: Value | None = None) -> Value:
         """One of the options. An answer that is not among them falls to the nearest that is."""
         legal = tuple(options)

@@ -273,7 +273,7 @@ def _fits(fill: Const, load: Load) -> bool:
 
     -inf does not: ptxas can lose its sign in a load that is always masked.
     """
-    if fill.value == -math.inf:
+    if fill.value == -math.inf or (load.dtype in dtypes.FLOAT8 and fill.value != 0):
         return False
     if load.dtype in dtypes.FLOATS and (fill.value == 0 or not math.isfinite(fill.value)):
         return dtypes.in_registers(fill.dtype) == dtypes.in_registers(load.dtype)

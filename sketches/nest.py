@@ -145,6 +145,8 @@ class Nest:
     backwards: bool = False
     #: If not 0, only this many programs are launched, and each takes tiles in turn.
     persistent: int = 0
+    #: Whether fp32 products run on tensor cores, with each operand split into two of tf32.
+    tf32x3: bool = False
     #: Whether packed weights are contiguous along the reduction, or else along the result.
     reduction_last: bool = True
     #: What goes through TMA descriptors where it can: "none", "weights", "loads" or "all".

@@ -53,11 +53,11 @@ def prepare(*inputs):
         "faults_ptr": torch.zeros(FAULT_FLAGS, dtype=torch.int32, device=device),
     }
     for name in SLOTS:
+        if name in AS_BYTES:  # Bools, and 8-bit floats that the GPU lacks.
+            values[name] = values[name].view(torch.uint8)
         if name in BLOCKS:
             matrix = values[name].view(VIEWS[name][0]).permute(VIEWS[name][1])
             values[name] = TensorDescriptor.from_tensor(matrix, list(BLOCKS[name]))
-        elif values[name].dtype == torch.bool:
-            values[name] = values[name].view(torch.uint8)
     for name, (kept, dtype) in CELLS.items():  # The kernel loads these from memory.
         number = sizes[kept] if kept in sizes else tensors[kept].data_ptr()
         values[name] = torch.tensor([number], dtype=getattr(torch, dtype), device=device)
@@ -144,6 +144,7 @@ def export_text(launch: Launch) -> str:
     tables = {
         "PARAMETERS": [a.name for a in spec.arguments],
         "SLOTS": {a.name: a.slot for a in spec.arguments if a.role == "tensor"},
+        "AS_BYTES": [a.name for a in spec.arguments if a.dtype in ("bool", "uint8")],
         "CELLS": {
             a.name: (a.slot, "int64") if a.role == "address" else (f"size_{a.symbol}", a.dtype)
             for a in spec.arguments

@@ -25,7 +25,12 @@ from ansorlite.runtime.hazards import may_race, overwrites_operands
 #: The interpreter patches Triton's language module, so nothing else may use it meanwhile.
 TRITON_LOCK = threading.RLock()
 
-_SHORT_TYPES = {"bool": "u8", "bfloat16": "bf16"}
+_SHORT_TYPES = {
+    "bool": "u8",
+    "bfloat16": "bf16",
+    "float8_e4m3fn": "fp8e4nv",
+    "float8_e5m2": "fp8e5",
+}
 _SHORT_KINDS = {"float": "fp", "uint": "u", "int": "i"}
 _LEAST_FREE_BYTES = 1 << 20
 

@@ -18,7 +18,8 @@ _PTX_EVENT = re.compile(
 )
 _INSTRUCTION = re.compile(r"/\*([0-9a-f]{4,})\*/\s+(@!?U?P\w+ )?\s*([A-Z][\w.]*)\s*([^;]*);")
 _REGISTER = re.compile(r"R(\d+)(\.reuse)?")
-_WRITES_NOTHING = "ST", "HGMMA", "RED", "WARPSYNC", "BAR"
+_PRODUCTS = "HGMMA", "IGMMA", "QGMMA"  # Of 16-bit floats and tf32, of int8, and of fp8.
+_WRITES_NOTHING = "ST", *_PRODUCTS, "RED", "WARPSYNC", "BAR"
 _INSTRUCTION_BYTES, _OPERAND_REGISTERS, _MOST_GROUPS = 16, 4, 9
 
 #: The operand registers of each group of products in flight, oldest first. The last is still open.
@@ -57,7 +58,7 @@ def overwrites_operands(sass: str) -> bool:
         is_predicated, opcode, operands = code[address]
         if any(group & _written_registers(opcode, operands) for group in groups if group):
             return True
-        if opcode.startswith("HGMMA"):
+        if opcode.startswith(_PRODUCTS):
             groups = (*groups[:-1], groups[-1] | _registers(operands[1], _OPERAND_REGISTERS))
             if "gsb0" in operands:  # It ends its group.
                 groups = (*groups, frozenset[int]())[-_MOST_GROUPS:]

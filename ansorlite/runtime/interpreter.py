@@ -1,7 +1,7 @@
 """Running a kernel's very source on the CPU, in Triton's interpreter, with every access checked.
 
 The interpreter is completed through Triton's private names (3.6 to 3.8): it has no bounds checks,
-no libdevice and no launch hints, and its bfloat16 is wrong.
+no libdevice and no launch hints, and its narrow floats are wrong.
 """
 
 from __future__ import annotations
@@ -39,7 +39,12 @@ from ansorlite.runtime.device import (
 from ansorlite.runtime.frame import Frame, Number, Operand, current_tensor, current_value
 from ansorlite.runtime.library import bind_library
 
-_BFLOAT16 = dtypes.to_numpy("bfloat16")
+#: The floats that the interpreter holds as their bits.
+_AS_BITS = {
+    tl.bfloat16: dtypes.to_numpy("bfloat16"),
+    tl.float8e4nv: dtypes.to_numpy("float8_e4m3fn"),
+    tl.float8e5: dtypes.to_numpy("float8_e5m2"),
+}
 _LIBDEVICE = {
     **{name: scalars.REAL[name] for name in ("pow", "expm1", "log1p", "tanh")},
     **{name: scalars.REAL[name] for name in scalars.TRIGONOMETRY},
@@ -117,6 +122,8 @@ def _plain(function: Any) -> Any:
 
 
 def _argument(argument: Any, value: Any) -> Any:
+    if argument.dtype in ("bool", "uint8") and argument.role == "tensor":
+        value = value.view(torch.uint8)
     if window := argument.window:
         rows = window.rows or value.numel() // window.pitch
         dense = value.view(-1)[: rows * window.pitch].view(rows, *window.middle, window.columns)
@@ -124,8 +131,6 @@ def _argument(argument: Any, value: Any) -> Any:
         value = TensorDescriptor.from_tensor(seen, list(window.block))
     elif argument.role == "size":
         value = current_value(value)
-    elif argument.dtype == "bool" and argument.role == "tensor":
-        value = value.view(torch.uint8)
     return interpreter._implicit_cvt(value)
 
 
@@ -150,8 +155,8 @@ class _Memory:
 
 
 def _numbers(handle: Any) -> Any:
-    is_bits = handle.dtype.scalar == tl.bfloat16
-    return handle.data.view(_BFLOAT16).astype(np.float32) if is_bits else handle.data
+    kind = _AS_BITS.get(handle.dtype.scalar)
+    return handle.data if kind is None else handle.data.view(kind).astype(np.float32)
 
 
 @cache
@@ -185,10 +190,13 @@ def _patch_interpreter(kernel: Any, memory: _Memory) -> Iterator[None]:
         memory.check(pointers, mask, "writes")
         return store(pointers, value, mask, *rest)
 
-    def exact_cast(source: Any, kind: Any) -> Any:
-        if kind.scalar == tl.bfloat16:
-            return handle(_numbers(source).astype(_BFLOAT16).view(np.uint16), tl.bfloat16)
-        if source.dtype.scalar == tl.bfloat16:
+    def exact_cast(source: Any, kind: Any, *_: Any) -> Any:
+        if (narrow := _AS_BITS.get(kind.scalar)) is not None:
+            values = _numbers(source)
+            if narrow.itemsize == 1:  # The GPU saturates these.
+                values = np.clip(values, *dtypes.limits(narrow.name))
+            return handle(values.astype(narrow).view(f"u{narrow.itemsize}"), kind.scalar)
+        if source.dtype.scalar in _AS_BITS:
             source = handle(_numbers(source), tl.float32)
         return cast(source, kind)
 
@@ -197,8 +205,9 @@ def _patch_interpreter(kernel: Any, memory: _Memory) -> Iterator[None]:
         return handle(result.data, tl.int1) if result.data.dtype == bool else result
 
     def dot(a: Any, b: Any, plus: Any, *_: Any) -> Any:
-        left, right = (_numbers(operand).astype(np.float32) for operand in (a, b))
-        return handle(left @ right + plus.data, plus.dtype.scalar)
+        real = np.float64 if plus.dtype.scalar == tl.int32 else np.float32
+        left, right = (_numbers(operand).astype(real) for operand in (a, b))
+        return handle((left @ right).astype(plus.data.dtype) + plus.data, plus.dtype.scalar)
 
     def quick_reduce(self: Any, operands: Any) -> Any:
         if (ufunc := _COMBINERS.get(self.combine_fn.fn.__name__)) is None:
@@ -216,6 +225,8 @@ def _patch_interpreter(kernel: Any, memory: _Memory) -> Iterator[None]:
         (builder, "create_masked_load", checked_load),
         (builder, "create_masked_store", checked_store),
         (builder, "cast_impl", exact_cast),
+        (builder, "create_fp_to_fp", exact_cast),
+        (builder, "create_maxnumf", lambda a, b: binary_op(a, b, np.fmax)),
         (builder, "binary_op", typed_op),
         (builder, "create_dot", dot),
         (interpreter.ReduceOps, "apply_impl", quick_reduce),

@@ -16,6 +16,7 @@ from ansorlite.plan.kernel import Argument
 from ansorlite.sketches.lowering import lane_of
 from ansorlite.sketches.nest import Nest
 from ansorlite.sketches.printer.scopes import Scopes
+from ansorlite.sketches.printer.spelling import stored_type, type_name
 from ansorlite.sketches.tma import TmaCopy
 
 _TENSORS = "tensor", "address"
@@ -40,7 +41,7 @@ class Parameters:
             if a.role == "stored_size":
                 lines.append(f"size_{a.symbol} = tl.load({a.name})")
             elif a.role == "address":
-                kind = f"tl.pointer_type(tl.{'uint8' if a.dtype == 'bool' else a.dtype})"
+                kind = f"tl.pointer_type({type_name('uint8' if a.dtype == 'bool' else a.dtype)})"
                 pointer = f"tl.multiple_of(tl.load({a.name}).to({kind}), 16)"
                 lines.append(f"{a.name.removesuffix('_address')}_ptr = {pointer}")
         return lines
@@ -59,7 +60,8 @@ class Parameters:
         return [t.name for t in definition.inputs + definition.outputs].index(tensor.name)
 
     def pointer(self, tensor: Tensor) -> str:
-        argument = Argument(f"{tensor.name}_ptr", "tensor", tensor.dtype, self._slot(tensor))
+        dtype = stored_type(tensor.dtype, self._nest.target)
+        argument = Argument(f"{tensor.name}_ptr", "tensor", dtype, self._slot(tensor))
         if tensor.name in self._nest.indirect:
             argument = replace(argument, name=f"{tensor.name}_address", role="address")
         self._declared.setdefault(tensor.name, argument)
@@ -70,7 +72,8 @@ class Parameters:
         tensor, window = transfer.tensor, replace(transfer.window, may_overrun=may_overrun)
         if (key := (tensor.name, window)) not in self._declared:
             name = self._scopes.name(f"{tensor.name}_blocks")
-            self._declared[key] = Argument(name, "tensor", tensor.dtype, self._slot(tensor), window)
+            dtype = stored_type(tensor.dtype, self._nest.target)
+            self._declared[key] = Argument(name, "tensor", dtype, self._slot(tensor), window)
         return self._declared[key].name
 
     def _ignores_stale_rows(self, transfer: TmaCopy) -> bool:

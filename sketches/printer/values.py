@@ -274,6 +274,8 @@ class ValuePrinter(AddressPrinter):
         rows, depth, columns = node.lanes
         left = self._operand(node.left, (rows, depth), node.operand_type)
         options = [left.text, self._operand(node.right, (depth, columns), node.operand_type).text]
+        if node.operand_type == "float32" and self.nest.tf32x3:
+            return self._split_dot(node, *options)
         if node.plus is not None:
             options.append(self.value(node.plus).text)
         if node.operand_type == "int8":

@@ -109,7 +109,7 @@ def operand_bytes(nest: Nest, total: Reduce) -> int:
 
 def on_tensor_cores(nest: Nest, total: Reduce) -> bool:
     """Products in plain fp32 run on the ordinary units, and want small blocks."""
-    return nest.definition.operand_type(total.dtype) != "float32"
+    return nest.tf32x3 or nest.definition.operand_type(total.dtype) != "float32"
 
 
 def sides(length: int, longest: int) -> list[int]:
@@ -124,7 +124,10 @@ def tile_product(
     assert found is not None
     total, rows, columns = found
     batch = tuple(axis for axis in nest.axes if axis not in rows + columns)
+    if operand_type(nest, total) == "float32" and not nest.target.interpreted:
+        nest = _choose_tf32x3(nest, choose, min(span(rows), span(columns), span(total.axes)))
     longest, area = (256, 1 << 15) if on_tensor_cores(nest, total) else (128, 1 << 13)
+    area //= 1 + nest.tf32x3  # Each step has sums of its own.
     area //= len(nest.outermost) if len(nest.outermost) < 3 else 4
     wanted_m, wanted_n = wanted or _default_block(nest, span(batch), span(rows), span(columns))
     if wanted is None and span(rows) <= SMALLEST and weights_of(total):  # It streams weights.
@@ -153,6 +156,17 @@ def tile_product(
         elif m.steps <= max(_GROUPS):  # However many there are, they make one group.
             groups.append(m.steps)
     return nest.but(tiles=(Tile("b", batch), m, n), group=choose.among("group", groups))
+
+
+def _choose_tf32x3(nest: Nest, choose: Choices, shortest: int) -> Nest:
+    """Split fp32 operands in two, and get all their digits from three products in tf32.
+
+    A schedule that has no answer for this knob was measured without it.
+    """
+    if shortest < SMALLEST:
+        return nest
+    pays = nest.target.has_fast_tf32 and shortest >= 2 * SMALLEST and not choose.has_answers
+    return nest.but(tf32x3=choose.whether("tf32x3", default=pays))
 
 
 @lru_cache(maxsize=1024)
@@ -232,6 +246,8 @@ def depth_tile(nest: Nest, choose: Choices, total: Reduce, rows: Tile, columns: 
         longest = min(longest, (1 << 14) // max(rows.block, columns.block))
     if not on_tensor_cores(nest, total):
         longest, wanted = 64, 16
+    elif nest.tf32x3:  # Tensor cores truncate a step's sum, so a long step loses digits.
+        longest = min(longest, 64)
     elif span(rows.axes) <= SMALLEST and weights_of(total):  # Keep many weights in flight.
         wanted *= 4 if nest.programs <= nest.target.multiprocessors else 2
     elif length <= 128 or nest.programs <= nest.target.multiprocessors:

@@ -8,6 +8,7 @@ from ansorlite.ir import dtypes
 from ansorlite.ir.expr import Load, Reduce
 from ansorlite.ir.index import highest
 from ansorlite.ir.node import walk
+from ansorlite.ir.structure import is_integer_product
 from ansorlite.sketches.choices import Choices, powers_of_two, round_up
 from ansorlite.sketches.nest import Nest
 from ansorlite.sketches.rules.contract import on_tensor_cores, operand_bytes
@@ -28,6 +29,8 @@ def largest_block(nest: Nest) -> int:
         depth = 1 if sweep.product_block else sweep.tile.block
         if isinstance(sweep, StreamWeights) and sweep.unrolled:
             depth *= sweep.tile.steps
+        if isinstance(sweep, StreamWeights):
+            depth = max(depth // sweep.density, 1)
         sizes.append(depth * math.prod(tile.block for tile in live))
     return max(sizes)
 
@@ -48,7 +51,8 @@ def staged_bytes(nest: Nest) -> tuple[int, int]:
             each, last = [*each, size], sweep.tile.name
         else:
             once += size
-    return max(each), once
+    halves = 2 * (max(each) + once) * nest.tf32x3  # Both parts of each split operand.
+    return max(each), once + halves
 
 
 def _streams_weights(nest: Nest) -> bool:
@@ -65,6 +69,7 @@ def launch(nest: Nest, choose: Choices) -> Nest:
             elements, sum(math.prod(nest.tiles[n].block for n in (1, 2)) for _ in nest.outermost)
         )
         per_warp = 4096 if all(on_tensor_cores(nest, total) for total in products) else 1024
+        per_warp //= 1 + nest.tf32x3
         fewest = min(max(round_up(-(-held // per_warp)), 2), 8)
         options = powers_of_two(fewest, 8 if elements >= 2048 else 4)
         # Deep or wide operands leave four warps too few registers for a large accumulator.
@@ -118,6 +123,7 @@ def _overlap(nest: Nest, choose: Choices) -> Nest:
     if nest.sweeps and not nest.persistent:
         streams = _streams_weights(nest)
         small = nest.programs <= 2 * nest.target.multiprocessors
+        small &= not any(map(is_integer_product, nest.outermost))  # Their tables are large.
         nest = nest.but(early_loads=choose.whether("early_loads", default=small or streams))
     if not nest.early_loads and nest.parts == 1 and _has_residual(nest):
         ways = ["load", "prefetch", *["descriptor"] * (nest.windows == "all")]
