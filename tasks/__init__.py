@@ -1,6 +1,16 @@
 """Tasks: from a catalogue, from your own definition, or cut from a network."""
 
-from ansorlite.tasks.catalogue import attention, conv2d, group_norm, layer_norm, matmul, softmax
+from ansorlite.tasks.catalogue import (
+    attention,
+    conv2d,
+    group_norm,
+    layer_norm,
+    matmul,
+    packed_matmul,
+    quantized_conv2d,
+    quantized_matmul,
+    softmax,
+)
 from ansorlite.tasks.task import Task, define
 from ansorlite.tasks.workloads import register
 
@@ -12,6 +22,9 @@ __all__ = [
     "group_norm",
     "layer_norm",
     "matmul",
+    "packed_matmul",
+    "quantized_conv2d",
+    "quantized_matmul",
     "register",
     "softmax",
 ]

@@ -35,11 +35,21 @@ def stored_type(dtype: str, precision: str | None) -> str:
 
 def constant_type(tensor: Tensor, precision: str | None) -> str:
     """Weights are narrowed unless a value would overflow, as the lowest fp32 in a mask would."""
-    narrow = tensor.dtype if tensor.kept else stored_type(tensor.dtype, precision)
+    narrow = stored_type(tensor.dtype, precision)
+    if tensor.kept and not _are_ordinary_block_scales(tensor):
+        return tensor.dtype
     if narrow == tensor.dtype or narrow not in dtypes.HALVES:
         return narrow
     assert tensor.value is not None
     return narrow if is_matrix(tensor) and not overflows(tensor.value, narrow) else tensor.dtype
+
+
+def _are_ordinary_block_scales(tensor: Tensor) -> bool:
+    """Whether it is a matrix of fp32 scales, of which none would lose digits to fp16's range."""
+    if tensor.dtype != "float32" or tensor.value is None or not is_matrix(tensor):
+        return False
+    sizes = np.abs(tensor.value)
+    return not ((sizes > 0) & (sizes < np.finfo(np.float16).smallest_normal)).any()
 
 
 class Precisions:

@@ -13,11 +13,13 @@ import numpy as np
 import onnx
 import torch
 
-from ansorlite.compiler.importing import Fused, import_network, import_whole
+from ansorlite.compiler import comparison
+from ansorlite.compiler.discrepancies import check_launches
+from ansorlite.compiler.importing import Fused, Imported, import_network, import_whole
 from ansorlite.compiler.inlining import with_taken_branches
 from ansorlite.compiler.network import Network
 from ansorlite.compiler.pipeline import Pipeline
-from ansorlite.errors import Error
+from ansorlite.errors import Error, WrongAnswer
 from ansorlite.frontend.importer import import_graph
 from ansorlite.frontend.large_weights import embed_weights
 from ansorlite.frontend.nodes import Node, live_nodes
@@ -27,6 +29,7 @@ from ansorlite.ir.graph import Graph
 from ansorlite.ir.tensor import Tensor
 from ansorlite.measure.onnx_oracles import by_onnxruntime
 from ansorlite.measure.oracle import Oracle
+from ansorlite.measure.quantized_samples import is_quantized
 from ansorlite.measure.reference import evaluate, places_of
 from ansorlite.measure.stepping import run_one_by_one
 from ansorlite.measure.tolerances import errors, tolerance_of
@@ -84,6 +87,8 @@ class Verdict:
     first: Divergence | None = None
     #: If it does not agree and `first` is None: why not.
     note: str = ""
+    #: Whether it agrees only once values that lie on a tie may be quantized either way.
+    differs_by_ties: bool = False
 
 
 def examine(network: Network, pipeline: Pipeline, tolerance: float | None = None) -> Verdict:
@@ -98,9 +103,32 @@ def examine(network: Network, pipeline: Pipeline, tolerance: float | None = None
     network = replace(network, given=None, has_own_samples=False, expected=None)
     model = pipeline.compile(network)
     for each in imported, *others:
-        if not (verdict := _judge(network, pipeline, model, each.samples, tolerance)).agrees:
+        verdict = _judge(network, pipeline, model, each.samples, tolerance)
+        if not verdict.agrees and verdict.repeatable and tolerance is None:
+            verdict = _with_ties_allowed(verdict, each, pipeline, model)
+        if not verdict.agrees:
             break
     return verdict
+
+
+def _with_ties_allowed(
+    verdict: Verdict, imported: Imported, pipeline: Pipeline, model: Executable
+) -> Verdict:
+    """A value on a tie may be quantized either way, and that spreads through a network.
+
+    So a quantized network is right if each of its nodes and each of its kernels is.
+    """
+    plans = (package.plan for package in model.packages)
+    if not any(is_quantized(launch.definition) for plan in plans for launch in plan.launches):
+        return verdict
+    try:
+        comparison.Comparison(
+            pipeline.with_precision(imported), pipeline.machine.device.where
+        ).check_model(model)
+        check_launches(model, imported.samples)
+    except WrongAnswer:
+        return verdict
+    return replace(verdict, agrees=True, first=None, note="", differs_by_ties=True)
 
 
 def _judge(
@@ -177,7 +205,7 @@ def _first(
             "every tensor is right when the kernels run one at a time, so the fault lies in how "
             "they overlap, share memory or serve a range; please report it"
         )
-    x, comparison = pair
+    x, compared = pair
     # A node can take several launches, of which only the last gives a tensor with a name.
     named = {other.launch for other in stored}
     suspects = [n for n in range(x.launch) if n not in named and x.node.name in launches[n].nodes]
@@ -195,7 +223,7 @@ def _first(
             "the kernel is right for the inputs that it was given: either rounding has built up, "
             "or the two read the operator differently"
         )
-    where = x.name, x.node.name, x.node.operator, comparison.error, comparison.worst, x.launch
+    where = x.name, x.node.name, x.node.operator, compared.error, compared.worst, x.launch
     return Divergence(*where, launches[x.launch].nodes, cause, detail, tuple(dict.fromkeys(keep)))
 
 

@@ -13,6 +13,7 @@ from ansorlite.ir import dtypes, scalars
 from ansorlite.ir.expr import Apply, Const, Expr, Load, Loaded, Reduce, const
 from ansorlite.ir.index import Axis, Ix, flatten, highest, unflatten
 from ansorlite.ir.node import Node, rewriter, substitute, walk
+from ansorlite.ir.quantization import as_saturated
 
 #: With fewer terms than this, no sum of products of two int8 overflows.
 MOST_INTEGER_TERMS = 1 << 17
@@ -66,7 +67,8 @@ def is_step(node: Node) -> bool:
     if not isinstance(node, Apply) or node.operands[0].dtype not in dtypes.FLOATS:
         return False
     if node.op == "cast":
-        return node.dtype not in dtypes.FLOATS or node.dtype in dtypes.FLOAT8
+        is_whole = node.dtype not in dtypes.FLOATS
+        return (is_whole and as_saturated(node) is None) or node.dtype in dtypes.FLOAT8
     return node.op in scalars.STEPS
 
 

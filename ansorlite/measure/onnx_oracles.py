@@ -19,6 +19,8 @@ from ansorlite.runtime.tensors import Array
 
 _IR_VERSION = 10  # Every supported onnxruntime reads it.
 _SMALL = 64  # Elements. Such integers are shapes, axes and counts.
+#: Those of which ONNX's evaluator has no second opinion.
+_OWN_INTEGER_PRODUCTS = "QGemm", "MatMulIntegerToFloat", "DynamicQuantizeMatMul"
 
 
 def by_onnxruntime(
@@ -35,9 +37,14 @@ def by_onnxruntime(
     try:
         file = model if isinstance(model, str) else model.SerializeToString()
         session = foreign.open_session(file, options, ["CPUExecutionProvider"])
-        return dict(zip(names, session.run(names, dict(inputs)), strict=True))
+        results = dict(zip(names, session.run(names, dict(inputs)), strict=True))
     except Exception as error:  # Its errors have no common base.
         raise Error(f"onnxruntime cannot run the file: {first_line(error)}") from error
+    for y in session.get_outputs():  # It gives 8-bit floats as their bytes.
+        if y.name in results and y.type.startswith("tensor(float8"):
+            kind = "float8_" + y.type.removeprefix("tensor(float8").removesuffix(")")
+            results[y.name] = results[y.name].view(dtypes.to_numpy(kind))
+    return results
 
 
 def by_evaluator(
@@ -65,10 +72,15 @@ def isolate_node(
     model.functions.extend(whole.functions)
     model.graph.name = "node"
     model.graph.node.append(node)
+    if node.op_type == "MatMulNBits":  # onnxruntime would take it as leave to quantize the input.
+        for attribute in model.graph.node[0].attribute:
+            if attribute.name == "accuracy_level":
+                attribute.i = 0
     model.graph.output.extend(onnx.ValueInfoProto(name=name) for name in node.output if name)
     inputs = {}
     for name, value in values.items():
-        if value.dtype.name not in dtypes.FLOATS and value.size <= _SMALL:
+        cannot_be_fed = value.dtype.name in (*dtypes.SUB_BYTE, *dtypes.FLOAT8)
+        if cannot_be_fed or (value.dtype.name not in dtypes.FLOATS and value.size <= _SMALL):
             model.graph.initializer.append(numpy_helper.from_array(value, name))
             continue
         x = inputs[name] = value.astype(np.float32) if value.dtype.name in dtypes.HALVES else value
@@ -95,7 +107,7 @@ class Opinion(NamedTuple):
 def opinions_on(model: onnx.ModelProto, inputs: Mapping[str, Array]) -> Iterator[Opinion]:
     """The outputs of a file of one node, by each implementation that can run it."""
     names = [y.name for y in model.graph.output]
-    is_trusted = not _misleads_onnxruntime(model.graph.node[0])
+    is_trusted = not (_misleads_onnxruntime(model.graph.node[0]) or _may_saturate(model))
     try:
         yield Opinion(by_onnxruntime(model, names, inputs), is_trusted)
     except Error:
@@ -117,6 +129,15 @@ def _by_onnxruntime_in_fp32(
     given = {n: x.astype(np.float32) if x.dtype == np.float64 else x for n, x in inputs.items()}
     results = by_onnxruntime(narrow, names, given)
     return {n: y.astype(np.float64) if y.dtype == np.float32 else y for n, y in results.items()}
+
+
+def _may_saturate(model: onnx.ModelProto) -> bool:
+    """On a CPU without VNNI, onnxruntime adds pairs of uint8 by int8 products in 16 bits."""
+    graph, operator = model.graph, model.graph.node[0].op_type
+    kinds = {x.type.tensor_type.elem_type for x in graph.input}
+    kinds |= {weight.data_type for weight in graph.initializer}
+    has_unsigned = onnx.TensorProto.UINT8 in kinds or operator == "DynamicQuantizeMatMul"
+    return operator in _OWN_INTEGER_PRODUCTS and has_unsigned and onnx.TensorProto.INT8 in kinds
 
 
 def _misleads_onnxruntime(node: onnx.NodeProto) -> bool:

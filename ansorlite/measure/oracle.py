@@ -18,7 +18,7 @@ from ansorlite.ir.index import highest
 from ansorlite.ir.node import Node, walk
 from ansorlite.ir.structure import is_quantizing, is_step
 from ansorlite.measure.places import Places
-from ansorlite.measure.reference import evaluate, places_of
+from ansorlite.measure.reference import evaluate, nearest_float8, places_of
 from ansorlite.measure.samples import MASK_VALUES, float_masks, sample_inputs
 from ansorlite.runtime.tensors import torch_type
 
@@ -250,14 +250,24 @@ def _is_stored_as(operand: Expr, kind: str, definition: Definition) -> bool:
     return False
 
 
+def _expect_float8(exact: torch.Tensor, dtype: str, inner: float) -> _Expected:
+    """What its formula has rounded must be exact. Anything else is rounded when it is stored."""
+    nearest = nearest_float8(exact, dtype)
+    if nearest.eq(exact).logical_or(exact.isnan()).all():
+        return _Expected(exact, torch.zeros_like(exact), dtype)
+    size, kind = exact.abs().nan_to_num(0.0, 0.0), dtypes.FLOAT8[dtype]
+    gap = size.clamp(min=2.0 ** (1 - kind.bias)) * 2.0**-kind.mantissa_bits
+    return _Expected(exact, gap + inner * size.mean(), dtype, size > dtypes.limits(dtype)[1])
+
+
 def _expect(
     exact: torch.Tensor, rough: torch.Tensor, dtype: str, inner: float, in_tf32: bool
 ) -> _Expected:
     """`in_tf32` says that fp32 results may be stored with the digits of tf32, which are fp16's."""
     if dtype not in dtypes.FLOATS:
         return _Expected(exact, None, dtype)
-    if dtype in dtypes.FLOAT8:  # Its formula has rounded it.
-        return _Expected(exact.float(), torch.zeros_like(exact, dtype=torch.float32), dtype)
+    if dtype in dtypes.FLOAT8:
+        return _expect_float8(exact.float(), dtype, inner)
     held, stored = torch_type(dtypes.in_registers(dtype)), torch_type(dtype)
     value, tolerance = (torch.empty_like(exact, dtype=held) for _ in range(2))
     undecided = torch.empty_like(exact, dtype=torch.bool)

@@ -88,7 +88,7 @@ class _Scales:
         value, by = node.operands
         free = [x for x in factors(without_float_casts(by)) if self._is_free(x, value)]
         if free and (node in self._wanted or self._of[value] > 4) and (size := self._size(node)):
-            ratio, (scale,) = self._wanted.get(node, 1.0) / size, loads_in(free[-1])
+            ratio, scale = self._wanted.get(node, 1.0) / size, loads_in(free[-1])[-1]
             self.sizes[scale.tensor] = 1 / ratio if node.op == "div" else ratio
             self._of[by] *= self.sizes[scale.tensor]
 
@@ -119,12 +119,14 @@ class _Scales:
             case Reduce(op, _, body):
                 is_narrow = is_integer_product(node) or node.dtype in dtypes.FLOAT8
                 has_weights = any(x in self._wanted for x in walk(body))
-                count = highest(node.extent) if op == "sum" and (is_narrow or has_weights) else 1
-                return self._of[body] * math.sqrt(count)
+                count = highest(node.extent) if op == "sum" else 1
+                if isinstance(body, Apply) and body.op == "exp":  # No term cancels another.
+                    return count / 4
+                if len(factors(body)) == 1:  # A zero point may give all terms one sign.
+                    return self._of[body] * count
+                return self._of[body] * (math.sqrt(count) if is_narrow or has_weights else 1.0)
             case Apply("mul" | "dequantize", (a, b)):
                 return self._of[a] * self._of[b]
-            case Apply("div", (a, Const())) if isinstance(a, Reduce):  # A mean.
-                return self._of[a]
             case Apply("div", (a, b)):
                 return self._of[a] / (self._of[b] or 1.0)
             case Apply("add" | "sub" | "max" | "min" | "where", (*_, a, b)):

@@ -130,7 +130,7 @@ def _wrap_around(value: torch.Tensor, dtype: str) -> torch.Tensor:
     return (value - low) % (high - low + 1) + low
 
 
-def _nearest_float8(x: torch.Tensor, dtype: str) -> torch.Tensor:
+def nearest_float8(x: torch.Tensor, dtype: str) -> torch.Tensor:
     """Ties go to even. What overflows becomes infinite, or NaN in a type without infinities."""
     kind = dtypes.FLOAT8[dtype]
     exponent = (torch.frexp(x).exponent - 1).clamp(min=1 - kind.bias) - kind.mantissa_bits
@@ -247,7 +247,7 @@ class _Stage:
     def _apply(self, node: Apply, *values: torch.Tensor) -> torch.Tensor:
         dtype, x = node.dtype, values[0]
         if node.op == "cast" and dtype in dtypes.FLOAT8:
-            return _nearest_float8(x.to(self.real), dtype)
+            return nearest_float8(x.to(self.real), dtype)
         if node.op == "cast":
             rounded = x.to(torch_type(dtype)) if dtype in dtypes.FLOATS else x
             return _wrap_around(rounded.to(_working_type(dtype, self.real)), dtype)

@@ -44,6 +44,11 @@ class Weights:
     def __contains__(self, name: str) -> bool:
         return name in self._constants
 
+    @property
+    def nbytes(self) -> int:
+        """What they take on the device. Uploads that share their memory count once."""
+        return sum({x.elements.data_ptr(): x.elements.nbytes for x in self._held}.values())
+
     def tensor(self, name: str, packing: Packing | None) -> torch.Tensor:
         array = self._constants[name]
         order = packing and _simplest(packing, array.size)

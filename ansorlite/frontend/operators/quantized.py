@@ -30,6 +30,7 @@ from ansorlite.ir.tensor import Tensor, compute, elementwise, materialize, reduc
 #: Zero points so common that they are written into kernels. Others are loaded, as all scales are,
 #: so that layers of one shape share a task.
 _USUAL_ZEROS = 0, -UNSIGNED_OFFSET
+_SMALLEST_SCALE = 2.0**-126  # Whose reciprocal is finite.
 
 
 def element_type(number: int) -> str:
@@ -112,20 +113,27 @@ def convert(x: Tensor, dtype: str, saturate: bool = True) -> Tensor:
     low, high = map(int, dtypes.limits(dtype))
 
     def wrap_around(value: Expr) -> Expr:
+        """A float beyond the range is undefined, and gives 0 as in ONNX's own evaluator."""
+        if value.dtype in dtypes.FLOATS:
+            value = where((value > low - 1) & (value < high + 1), value, 0)
         wrapped = apply("bitwise_and", cast(value, "int32") - low, high - low) + low
         return cast(wrapped, dtypes.SUB_BYTE[dtype])
 
     return _in_type(elementwise(wrap_around, x), dtype)
 
 
-def _reciprocal(scale: Tensor, x: Tensor) -> Tensor | None:
-    """What to multiply by in place of a division, which costs an epilogue ten times as much.
+def _is_exact(x: Tensor) -> bool:
+    """Whether it is an input, a weight or just dequantized, and so may well lie on a tie.
 
-    The two differ in the last bit, and so at ties. An input, a weight or a value that has just been
-    dequantized may well lie on a tie, so those are divided. Any other carries rounding errors.
+    Those are divided by their scale. Any other value carries rounding errors already, and is
+    multiplied by the reciprocal, which costs a tenth as much and may differ in the last bit.
     """
     source = x.sources[0] if x.is_view and x.sources else x
-    if source.body is None or is_known(x) or as_quantized(source.body) or not is_known(scale):
+    return source.body is None or is_known(x) or as_quantized(source.body) is not None
+
+
+def _reciprocal(scale: Tensor, x: Tensor) -> Tensor | None:
+    if _is_exact(x) or not is_known(scale):
         return None
     values = value_of(scale).astype(np.float64)
     is_tame = ((np.abs(values) > 1e-30) & (np.abs(values) < 1e30)).all()
@@ -207,7 +215,14 @@ def quantize_by_range(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     scale = compute([], lambda: where(equal(width := ends[0] + ends[1], 0), 1, width / 255))
     lowest = const(-UNSIGNED_OFFSET, "int8")
     origin = compute([], lambda: _saturate(ends[0] / scale[()], lowest, "int8"))
-    steps = elementwise(lambda v, step, zero: _saturate(v / step, zero, "int8"), x, scale, origin)
+    is_exact = _is_exact(x)
+
+    def element(value: Expr, step: Expr, zero: Expr) -> Expr:
+        if is_exact:
+            return _saturate(value / step, zero, "int8")
+        return _saturate(value * (1 / maximum(step, _SMALLEST_SCALE)), zero, "int8")
+
+    steps = elementwise(element, x, scale, origin)
     return elementwise(unsigned, steps), scale, elementwise(unsigned, origin)
 
 

@@ -1,0 +1,296 @@
+"""Quantized files give onnxruntime's answers, or NumPy's, and stay narrow while they do."""
+
+import ml_dtypes
+import numpy as np
+import pytest
+from onnx.reference import ReferenceEvaluator
+
+import ansorlite as al
+from ansorlite.ir import dtypes
+from support import quantized
+from support.building import program_of
+from support.graphs import (
+    agrees,
+    by_onnxruntime,
+    integers,
+    launches_of,
+    model_of,
+    normal,
+    relative_error,
+    run,
+)
+from support.quantized import FP8, IMAGE, TOKENS, pack, packed_weights
+
+
+def stored_types(model):
+    return [launch.definition.outputs[0].dtype for launch in launches_of(model)]
+
+
+def weight_bytes(model):
+    return sum(x.nbytes for x in model.executable.packages[0].plan.constants.values())
+
+
+@pytest.mark.parametrize(
+    ("form", "activations"), [("QDQ", "QInt8"), ("QDQ", "QUInt8"), ("QOperator", "QUInt8")]
+)
+def test_a_residual_network_keeps_its_activations_in_bytes(form, activations):
+    file = quantized.residual_network(form, activations)
+    model = al.compile(file, device="cpu", precision="fp16")
+    assert relative_error(model(IMAGE["x"]), by_onnxruntime(file, IMAGE)["y"]) < 0.02
+    assert [dtypes.ITEMSIZE[kind] for kind in stored_types(model)] == [1] * 7 + [4]
+    assert sum("out_dtype=tl.int32" in source for source in model.sources) == 5
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        quantized.static_encoder,
+        lambda: quantized.static_encoder("QOperator"),
+        quantized.dynamic_encoder,
+        lambda: quantized.dynamic_encoder("QUInt8", per_channel=True),
+    ],
+)
+def test_an_encoder_layer_multiplies_integers(make):
+    model = al.compile(file := make(), device="cpu")
+    assert relative_error(model(TOKENS["x"]), by_onnxruntime(file, TOKENS)["y"]) < 0.01
+    assert any("out_dtype=tl.int32" in source for source in model.sources)
+
+
+def test_layers_that_differ_only_in_their_scales_share_a_task():
+    layer = "q{0} = QuantizeLinear(h{0}, s{0}, z{0}); d{0} = DequantizeLinear(q{0}, s{0}, z{0});"
+    layer += "v{0} = DequantizeLinear(w{0}, s{0}); h{1} = MatMul(d{0}, v{0});"
+    weights = {f"s{n}": np.float32(0.01 * (n + 1)) for n in range(5)}
+    weights |= {f"z{n}": np.int8(n + 1) for n in range(5)}
+    weights |= {f"w{n}": integers(-9, 9, 32, 32, dtype=np.int8, seed=n) for n in range(5)}
+    body = "".join(layer.format(n, n + 1) for n in range(5))
+    program = program_of(model_of(body, {"h0": [16, 32]}, "h5", weights))
+    assert max(program.weights.values()) >= 3
+
+
+@pytest.mark.parametrize(
+    ("window", "taps"),
+    [
+        ("pads=[1, 1, 1, 1]", (3, 3)),
+        ("pads=[3, 0, 1, 2], strides=[2, 1]", (5, 3)),
+        ("pads=[2, 2, 2, 2], dilations=[2, 2], group=2", (3, 3)),
+        ("pads=[1, 2, 0, 1]", (1, 1)),
+        ("pads=[4, 4, 4, 4], group=8", (9, 9)),
+    ],
+)
+@pytest.mark.parametrize("weight_zero", [0, 7])
+def test_padding_counts_as_the_zero_point(window, taps, weight_zero):
+    group = int(window.partition("group=")[2] or 1)
+    inputs = {"x": integers(0, 256, 2, 8, 6, 7, dtype=np.uint8)}
+    weights = {"w": integers(0, 256, 8, 8 // group, *taps, dtype=np.uint8)}
+    weights |= {"p": np.uint8(201), "q": np.uint8(128 + weight_zero)}
+    agrees(f"y = ConvInteger<{window}>(x, w, p, q)", inputs, weights=weights)
+
+
+def test_borders_follow_the_image_over_a_range_of_sizes():
+    weights = {"w": integers(0, 256, 4, 4, 3, 3, dtype=np.uint8), "p": np.uint8(77)}
+    body = "y = ConvInteger<pads=[1, 1, 1, 1], strides=[2, 1]>(x, w, p)"
+    file = model_of(body, {"x": np.zeros((1, 4, 2, 2), np.uint8)}, weights=weights)
+    for dim, name in zip(file.graph.input[0].type.tensor_type.shape.dim[2:], "hw", strict=True):
+        dim.dim_param = name
+    model = al.compile(file, shapes={"h": (1, 9), "w": (1, 9)}, device="cpu")
+    for size in (1, 1), (2, 9), (7, 4), (8, 8):
+        x = integers(0, 256, 1, 4, *size, dtype=np.uint8)
+        np.testing.assert_array_equal(model(x), by_onnxruntime(file, {"x": x})["y"])
+
+
+def test_zero_points_may_be_inputs_and_differ_by_row():
+    a, b = integers(0, 256, 20, 70, dtype=np.uint8), integers(-128, 128, 70, 24, dtype=np.int8)
+    p, q = integers(0, 256, 20, dtype=np.uint8), integers(-128, 128, 24, dtype=np.int8)
+    expected = (a.astype(np.int32) - p[:, None]) @ (b.astype(np.int32) - q)
+    agrees(
+        "y = MatMulInteger(a, b, p, q)", {"a": a, "b": b, "p": p, "q": q}, expected={"y": expected}
+    )
+
+
+@pytest.mark.parametrize("zero", [np.int8(0), np.int8(-7), np.uint8(131), np.uint8(0), np.int16(9)])
+def test_ties_go_to_even_whatever_the_zero_point(zero):
+    x = np.array([*np.arange(-300, 300) * 1.5, np.inf, -np.inf, 1e30, np.nan], np.float32)
+    low, high = dtypes.limits(zero.dtype.name)
+    expected = np.clip(np.nan_to_num(np.rint(x / 3) + zero, nan=low), low, high).astype(zero.dtype)
+    weights = {"s": np.float32(3), "z": zero}
+    agrees("y = QuantizeLinear(x, s, z)", {"x": x}, "y", weights, 21, {"y": expected})
+
+
+def test_a_transposed_convolution_of_quantized_operands():
+    inputs = {"x": integers(-128, 128, 1, 8, 5, 5, dtype=np.int8)}
+    weights = {
+        "w": integers(-128, 128, 8, 4, 4, 4, dtype=np.int8),
+        "s": np.float32(0.01),
+        "z": np.int8(5),
+    }
+    body = """a = DequantizeLinear(x, s, z); b = DequantizeLinear(w, s)
+        y = ConvTranspose<strides=[2, 2], pads=[1, 1, 1, 1]>(a, b)"""
+    agrees(body, inputs, weights=weights)
+
+
+_PARAMETERS = {
+    "s": np.float32(0.031),
+    "z": np.uint8(120),
+    "t": np.float32(0.0173),
+    "u": np.uint8(99),
+}
+
+
+@pytest.mark.parametrize(
+    "node",
+    [
+        "QLinearMul(x, s, z, x, t, u, s, u)",
+        "QLinearSigmoid(x, s, z, t, u)",
+        "QLinearLeakyRelu<alpha=0.13>(x, s, z, t, u)",
+        "QLinearConcat<axis=1>(t, u, x, s, z, x, t, u)",
+        "QLinearAveragePool<kernel_shape=[3, 3], channels_last=1>(x, s, z, t, u)",
+        "QLinearGlobalAveragePool<channels_last=1>(x, s, z, t, u)",
+    ],
+)
+def test_onnxruntimes_own_operators(node):
+    inputs = {"x": integers(0, 256, 2, 5, 5, 8, dtype=np.uint8)}
+    file = model_of(f"y = com.microsoft.{node}", inputs, weights=_PARAMETERS)
+    got, expected = al.compile(file, device="cpu")(inputs["x"]), by_onnxruntime(file, inputs)["y"]
+    assert got.dtype == np.uint8
+    assert np.abs(got.astype(int) - expected).max() <= 1
+    assert np.mean(got != expected) < 0.01
+
+
+def test_the_fused_form_of_dynamic_quantization():
+    weights = {"w": integers(0, 256, 64, 24, dtype=np.uint8), "s": 1e-3 + normal(24) ** 2 / 100}
+    weights |= {"z": integers(100, 150, 24, dtype=np.uint8), "b": normal(24)}
+    agrees("y = com.microsoft.DynamicQuantizeMatMul(x, w, s, z, b)", TOKENS, weights=weights)
+
+
+@pytest.mark.parametrize(
+    ("bits", "block", "depth"), [(4, 32, 128), (4, 16, 40), (8, 64, 100), (2, 128, 256)]
+)
+@pytest.mark.parametrize("zeros", [None, "packed", "float"])
+@pytest.mark.parametrize("rows", [1, 19])
+def test_packed_products(bits, block, depth, zeros, rows):
+    packed, scales, steps = packed_weights(24, depth, bits, block)
+    origins = np.full(scales.shape, 1 << (bits - 1))
+    weights = {"w": packed, "s": scales, "b": normal(24)}
+    if zeros == "packed":
+        origins = integers(0, 1 << bits, *scales.shape)
+        weights["z"] = pack(origins, bits)
+    elif zeros == "float":
+        origins = weights["z"] = normal(*scales.shape) + 3
+    matrix = (steps - origins.repeat(block, 1)[:, :depth]) * scales.repeat(block, 1)[:, :depth]
+    x, sizes = normal(rows, depth), f"K={depth}, N=24, bits={bits}, block_size={block}"
+    body = (
+        f'y = com.microsoft.MatMulNBits<{sizes}>(x, w, s, {"z" if zeros else chr(34) * 2}, "", b)'
+    )
+    expected = {"y": (x @ matrix.T + weights["b"]).astype(np.float32)}
+    model = agrees(body, {"x": x}, weights=weights, expected=expected)
+    assert len(launches_of(model)) == 1
+    assert weight_bytes(model) <= packed.nbytes + 2 * scales.nbytes + 96
+
+
+def test_an_accuracy_level_does_not_fail_the_comparison():
+    packed, scales, _ = packed_weights(24, 64)
+    body = "y = com.microsoft.MatMulNBits<K=64, N=24, block_size=32, accuracy_level={}>(x, w, s)"
+    exact = by_onnxruntime(
+        model_of(body.format(0), TOKENS, weights={"w": packed, "s": scales}), TOKENS
+    )
+    got = run(body.format(4), TOKENS, weights={"w": packed, "s": scales})
+    assert relative_error(got["y"], exact["y"]) < 1e-5
+
+
+@pytest.mark.parametrize(
+    ("attributes", "groups", "cause"),
+    [
+        ("weight_prepacked=1", "", "weight_prepacked"),
+        ("bits=3", "", "3 bits"),
+        ("bits=4", ', "", g', "g_idx"),
+        ("bits=8", "", "does not hold 24 by 64"),
+    ],
+)
+def test_a_packing_that_cannot_be_read_is_refused_by_name(attributes, groups, cause):
+    packed, scales, _ = packed_weights(24, 64)
+    weights = {"w": packed, "s": scales, "g": np.arange(64, dtype=np.int32) % 2}
+    body = (
+        f"y = com.microsoft.MatMulNBits<K=64, N=24, block_size=32, {attributes}>(x, w, s{groups})"
+    )
+    with pytest.raises(al.Error, match=cause):
+        run(body, TOKENS, weights=weights)
+
+
+@pytest.mark.parametrize("kind", ["int4", "uint4", "bytes"])
+def test_a_packed_embedding(kind):
+    steps, scales = integers(0, 16, 50, 64), 0.1 + normal(50, 2) ** 2
+    tables = {"int4": (steps - 8).astype(ml_dtypes.int4), "uint4": steps.astype(ml_dtypes.uint4)}
+    table = tables.get(kind, pack(steps, 4))
+    body = "y = com.microsoft.GatherBlockQuantized<block_size=32>(w, ids, s)"
+    model = agrees(
+        body, {"ids": integers(-50, 50, 2, 7)}, weights={"w": table, "s": scales}, opset=21
+    )
+    assert weight_bytes(model) == 50 * 32 + scales.nbytes
+
+
+@pytest.mark.parametrize("kind", ["int4", "uint4", "int8", "uint8", "float8_e4m3fn"])
+@pytest.mark.parametrize(
+    ("how", "shape"), [("axis=1", ()), ("axis=1", (24,)), ("axis=0, block_size=16", (4, 24))]
+)
+def test_weights_behind_dequantize_stay_narrow(kind, how, shape):
+    (low, high), dtype = map(int, dtypes.limits(kind)), dtypes.to_numpy(kind)
+    weights = {"w": integers(low, high + 1, 64, 24).astype(np.float32).astype(dtype)}
+    weights["s"] = ((1 + normal(*shape) ** 2) / high).astype(np.float32)
+    weights["z"] = (integers(0, 5, *shape) * ("int" in kind)).astype(np.float32).astype(dtype)
+    body = f"v = DequantizeLinear<{how}>(w, s, z); y = MatMul(x, v)"
+    for inputs in TOKENS, {"x": normal(1, 64)}:
+        (y,) = ReferenceEvaluator(model_of(body, inputs, "y", weights, 21)).run(None, inputs)
+        model = agrees(body, inputs, "y", weights, 21, {"y": y}, tolerance=1e-4)
+        bits = 4 if kind.endswith("4") else 8
+        assert weight_bytes(model) <= 64 * 24 * bits // 8 + 5 * weights["s"].size
+
+
+def test_a_convolution_reads_its_weights_as_bytes():
+    weights = {"w": integers(-128, 128, 8, 3, 3, 3, dtype=np.int8), "s": 0.01 + normal(8) ** 2 / 99}
+    body = "v = DequantizeLinear<axis=0>(w, s); y = Conv<pads=[1, 1, 1, 1]>(x, v)"
+    assert weight_bytes(agrees(body, IMAGE, weights=weights)) == 8 * 27 + 8 * 4
+
+
+@pytest.mark.parametrize("target", ["h100", "a100"])
+def test_fp8_products_run_with_and_without_fp8_hardware(target):
+    file, inputs = quantized.requantized_product(20, 40, 96, FP8, (0, 0))
+    model = al.compile(file, device="cpu", target=target)
+    (expected,) = ReferenceEvaluator(file).run(None, inputs)
+    assert np.mean(model(inputs["x"]).view(np.uint8) != expected.view(np.uint8)) < 0.005
+    assert ("max_num_imprecise_acc" in model.sources[0]) == (target == "h100")
+
+
+@pytest.mark.parametrize("kind", dtypes.FLOAT8)
+def test_every_8_bit_float_is_read_and_rounded_to_without_hardware(kind):
+    dtype, number = dtypes.to_numpy(kind), 17 + list(dtypes.FLOAT8).index(kind)
+    codes = np.arange(256, dtype=np.uint8).view(dtype)
+    values = codes.astype(np.float32)
+    ordered = np.sort(values[np.isfinite(values)])
+    ties = (ordered[1:] + ordered[:-1]) / 2
+    x = np.concatenate(
+        [values, ties, ties * 1.001, ties * 0.999, [1e9, -np.inf, 1e-30]], dtype=np.float32
+    )
+    body = f"y = Cast<to=1>(codes); z = Cast<to={number}, saturate=0>(x)"
+    got = run(body, {"codes": codes, "x": x}, "y, z", opset=21, target="a100")
+    np.testing.assert_array_equal(got["y"], values)
+    with np.errstate(all="ignore"):
+        np.testing.assert_array_equal(
+            got["z"].astype(np.float32), x.astype(dtype).astype(np.float32)
+        )
+
+
+def test_narrow_weights_stay_narrow_in_a_saved_model(tmp_path):
+    for file, inputs in (
+        quantized.packed_product(3, 256, 512),
+        quantized.requantized_product(3, 256, 256, FP8, (0, 0)),
+    ):
+        model = al.compile(file, device="cpu")
+        model.save(path := tmp_path / "model.ansor")
+        assert path.stat().st_size < 1.3 * 256 * 256 + 8192
+        loaded = al.load(path, device="cpu")
+        assert loaded(inputs["x"]).tobytes() == model(inputs["x"]).tobytes()
+
+
+def test_an_input_of_4_bits_is_refused_by_its_type():
+    with pytest.raises(al.Error, match="int4 is supported only for weights"):
+        run("y = Cast<to=1>(x)", {"x": np.zeros(4, ml_dtypes.int4)}, opset=21)
