@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import argparse
 import contextlib
+import copy
 import json
 import re
 import warnings
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from fnmatch import fnmatch
 from functools import cache
 from pathlib import Path
@@ -71,7 +73,7 @@ def exclusion(case: TestCase) -> str | None:
     kinds = {array.dtype for side in case.data_sets[0] for array in arrays_of(side)}
     if any(kind.kind in "OUS" for kind in kinds):
         return "strings"
-    if any(kind.name not in dtypes.ALL for kind in kinds):
+    if any(kind.name not in (*dtypes.ALL, *dtypes.SUB_BYTE) for kind in kinds):
         return "other element types"
     if "training" in case.name or any("training" in node.domain for node in nodes):
         return "training"
@@ -113,8 +115,40 @@ def _fault(case: TestCase, inputs: Sequence[Any], expected: Sequence[Any]) -> st
     return None
 
 
+def _widened(array: Any) -> Any:
+    if array.dtype.name not in dtypes.SUB_BYTE:
+        return array
+    return array.astype(np.float32 if "float" in array.dtype.name else np.int32)
+
+
+def with_whole_bytes(case: TestCase) -> TestCase:
+    """A model's inputs and outputs have whole bytes, so any narrower ones get a Cast."""
+    model = copy.deepcopy(case.model)
+    graph, first, last = model.graph, [], []
+    for port in (*graph.input, *graph.output):
+        kind = port.type.tensor_type.elem_type
+        example = np.zeros((), onnx.helper.tensor_dtype_to_np_dtype(kind))
+        if (wide := _widened(example)) is not example:
+            inner, port.name = port.name, f"{port.name}_wide"
+            outer = port.type.tensor_type.elem_type = onnx.helper.np_dtype_to_tensor_dtype(
+                wide.dtype
+            )
+            if any(port.name == x.name for x in graph.input):
+                first.append(onnx.helper.make_node("Cast", [port.name], [inner], to=kind))
+            else:
+                last.append(onnx.helper.make_node("Cast", [inner], [port.name], to=outer))
+    if not first + last:
+        return case
+    nodes = [*first, *graph.node, *last]
+    graph.ClearField("node")
+    graph.node.extend(nodes)
+    data = [tuple(list(map(_widened, arrays_of(side))) for side in each) for each in case.data_sets]
+    return replace(case, model=model, data_sets=data)
+
+
 def run_case(case: TestCase, device: str = "CPU", **options: Any) -> Row:
     row: Row = {"operator": operator_of(case)}
+    case = with_whole_bytes(case)
     try:
         prepared = Backend.prepare(case.model, device, **options)
         for inputs, expected in case.data_sets:

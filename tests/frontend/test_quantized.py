@@ -2,11 +2,13 @@
 
 import ml_dtypes
 import numpy as np
+import onnx
 import pytest
 from onnx.reference import ReferenceEvaluator
 
 import ansorlite as al
 from ansorlite.ir import dtypes
+from benchmarks import decoders, quantizers
 from support import quantized
 from support.building import program_of
 from support.graphs import (
@@ -294,3 +296,27 @@ def test_narrow_weights_stay_narrow_in_a_saved_model(tmp_path):
 def test_an_input_of_4_bits_is_refused_by_its_type():
     with pytest.raises(al.Error, match="int4 is supported only for weights"):
         run("y = Cast<to=1>(x)", {"x": np.zeros(4, ml_dtypes.int4)}, opset=21)
+
+
+def test_a_4_bit_decoder_has_the_launches_and_the_state_of_a_float_one(tmp_path):
+    floats, packed = tmp_path / "floats.onnx", tmp_path / "packed.onnx"
+    decoders.export(decoders.seeded_model("tiny", "cpu", num_hidden_layers=1).float(), floats)
+    quantizers.quantize_to_4_bits(floats, packed)
+    options = {"shapes": {"batch": 1, "sequence": (1, 20), "past": (0, 24)}, "state": "auto"}
+    programs = [program_of(x, precision="fp16", **options) for x in (floats, packed)]
+    for count in 1, 4, 20:
+        plain, narrow = (x.mix_at({"sequence": count, "past": 3}).total() for x in programs)
+        assert narrow == plain
+    plain, narrow = (sum(w.nbytes for w in x.constants.values()) for x in programs)
+    assert narrow < 0.3 * plain
+    session = al.compile(packed, device="cpu", precision="fp16", **options).session()
+    past = {f"past_key_values.0.{x}": np.zeros((1, 2, 0, 16), np.float32) for x in ("key", "value")}
+    for start, end in (0, 18), (18, 21), (21, 22):
+        inputs = {"input_ids": integers(0, 128, 1, end - start)}
+        inputs |= {
+            "position_ids": np.arange(start, end)[None],
+            "attention_mask": np.ones((1, end), int),
+        }
+        logits, *present = by_onnxruntime(onnx.load(packed), inputs | past).values()
+        past = dict(zip(past, present, strict=True))
+        assert relative_error(session.run(inputs)["logits"], logits) < 5e-3
