@@ -1,13 +1,16 @@
-"""A detector with the layers of YOLOv8s. It decodes its boxes, and leaves out their suppression."""
+"""A detector with the layers of YOLOv8s, which decodes its boxes, and their suppression."""
 
 from __future__ import annotations
 
 from typing import Any
 
 import torch
+import torchvision
 from torch import nn
 from torch.nn.functional import interpolate, max_pool2d
 
+OVERLAP, MOST_KEPT = 0.45, 300
+_APART = 4096.0  # Pixels by which each class's boxes are moved, so that no two classes overlap.
 _CLASSES, _BINS = 80, 16
 _STRIDES, _WIDTHS = (8, 16, 32), (128, 256, 512)
 
@@ -78,6 +81,16 @@ class _Body(nn.Module):
         return torch.cat([torch.cat([a(x), b(x)], 1).flatten(2) for x, a, b in scales], 2)
 
 
+def _anchors(height: int, width: int) -> tuple[torch.Tensor, torch.Tensor]:
+    """Each place's centre in units of its stride, and that stride."""
+    centres, strides = [], []
+    for stride in _STRIDES:
+        lines = (torch.arange(n // stride, dtype=torch.float32) + 0.5 for n in (height, width))
+        centres.append(torch.stack(torch.meshgrid(*lines, indexing="ij")[::-1]).flatten(1))
+        strides.append(torch.full_like(centres[-1][0], stride))
+    return torch.cat(centres, 1), torch.cat(strides)
+
+
 class Detector(nn.Module):
     """Gives `[batch, 84, places]`: a box's centre and size in pixels, and each class's chance."""
 
@@ -85,20 +98,56 @@ class Detector(nn.Module):
     strides: torch.Tensor
     bins: torch.Tensor
 
-    def __init__(self, side: int) -> None:
+    def __init__(self, side: int | None) -> None:
+        """Without a side, the anchors follow from each image's size."""
         super().__init__()
-        self.body = _Body()
-        lines = [torch.arange(side // stride) + 0.5 for stride in _STRIDES]
-        grids = [torch.cartesian_prod(line, line).flip(1).T for line in lines]
-        strides = [torch.full_like(x[0], stride) for x, stride in zip(grids, _STRIDES, strict=True)]
-        self.register_buffer("centres", torch.cat(grids, 1))
-        self.register_buffer("strides", torch.cat(strides))
+        self.body, self.side = _Body(), side
+        for name, x in zip(("centres", "strides"), _anchors(side or 32, side or 32), strict=True):
+            self.register_buffer(name, x)
         self.register_buffer("bins", torch.arange(float(_BINS)).view(1, _BINS, 1, 1))
 
     def forward(self, image: torch.Tensor) -> torch.Tensor:
         sides, scores = self.body(image).split([4 * _BINS, _CLASSES], 1)
         chances = sides.view(len(image), 4, _BINS, -1).transpose(1, 2).softmax(1)
         before, after = nn.functional.conv2d(chances, self.bins)[:, 0].chunk(2, 1)
-        low, high = self.centres - before, self.centres + after
-        boxes = torch.cat([(low + high) / 2, high - low], 1) * self.strides
+        centres, strides = (self.centres, self.strides) if self.side else _anchors(*image.shape[2:])
+        low, high = centres - before, centres + after
+        boxes = torch.cat([(low + high) / 2, high - low], 1) * strides
         return torch.cat([boxes, scores.sigmoid()], 1)
+
+
+class _Kept(torch.autograd.Function):
+    """Exports as one NonMaxSuppression with its own threshold, as end-to-end detectors have it."""
+
+    @staticmethod
+    def forward(_: Any, boxes: torch.Tensor, scores: torch.Tensor, floor: float) -> torch.Tensor:
+        (likely,) = torch.where(scores[0, 0] > floor)
+        kept = likely[torchvision.ops.nms(boxes[0, likely], scores[0, 0, likely], OVERLAP)]
+        return nn.functional.pad(kept[:MOST_KEPT, None], (2, 0))
+
+    @staticmethod
+    def symbolic(graph: Any, boxes: Any, scores: Any, floor: float) -> Any:
+        limits = (
+            graph.op("Constant", value_t=torch.tensor([x])) for x in (MOST_KEPT, OVERLAP, floor)
+        )
+        return graph.op("NonMaxSuppression", boxes, scores, *limits)
+
+
+def candidates(found: torch.Tensor) -> tuple[torch.Tensor, ...]:
+    """From a detector's result for one image: each place's corners, best score and its class."""
+    centres, sizes, (scores, labels) = found[0, :2].T, found[0, 2:4].T, found[0, 4:].max(0)
+    return torch.cat([centres - sizes / 2, centres + sizes / 2], 1), scores, labels
+
+
+class EndToEnd(nn.Module):
+    """A detector and its suppression within each class. Gives boxes, scores and classes."""
+
+    def __init__(self, detector: Detector, floor: float) -> None:
+        super().__init__()
+        self.detector, self.floor = detector, floor
+
+    def forward(self, image: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        boxes, scores, labels = candidates(self.detector(image))
+        apart = boxes + labels[:, None] * _APART
+        kept = _Kept.apply(apart[None], scores[None, None], self.floor)[:, 2]  # type: ignore[no-untyped-call]
+        return boxes[kept], scores[kept], labels[kept]

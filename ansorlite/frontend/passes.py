@@ -11,11 +11,13 @@ from collections.abc import Callable, Sequence
 from ansorlite.ir import dtypes, scalars
 from ansorlite.ir.define import equal, isnan, where
 from ansorlite.ir.expr import Expr, apply, cast, const, less, position
-from ansorlite.ir.index import Ix, highest
+from ansorlite.ir.index import Ix, ceil_div, highest
 from ansorlite.ir.tensor import Tensor, compute, materialize, parameter, reduce_over, sum_over
 
 #: Up to this length, comparing or adding all pairs of a row beats a pass for each power of two.
 SHORT = 256
+#: A longer row is summed in blocks of the first, and searched with the second as many probes.
+_BLOCK, _WAYS = 64, 32
 _STACKED_AT_ONCE = 16
 
 #: Joins an earlier element with a later one; it is also told the row and both of their places.
@@ -45,15 +47,25 @@ def scan_by_doubling(x: Tensor, join: Join, longest: int | None = None) -> Tenso
 
 def cumulative(op: str, x: Tensor) -> Tensor:
     """The sum or the product of each prefix, in the type of arithmetic."""
-    x = x.astype(dtypes.in_registers(x.dtype))
-    if _length(x) > SHORT:
-        return scan_by_doubling(x, lambda a, b, *_: apply(scalars.COMBINERS[op], a, b))
+    x, length = x.astype(dtypes.in_registers(x.dtype)), x.shape[-1]
     nothing = const(scalars.identity(op, x.dtype), x.dtype)
 
-    def element(*i: Ix) -> Expr:
+    def over_run(row: Sequence[Ix], first: Ix, count: Ix, last: Ix) -> Expr:
         return reduce_over(
-            op, x.shape[-1], lambda k: where(less(i[-1], k), nothing, x[(*i[:-1], k)])
+            op, count, lambda k: where(less(last, first + k), nothing, x[(*row, first + k)])
         )
+
+    if _length(x) <= SHORT:
+        return materialize(compute(x.shape, lambda *i: over_run(i[:-1], 0, length, i[-1])))
+    x, blocks = materialize(x), [*x.shape[:-1], ceil_div(length, _BLOCK)]
+    totals = compute(blocks, lambda *i: over_run(i[:-1], i[-1] * _BLOCK, _BLOCK, length - 1))
+    before = cumulative(op, materialize(totals))
+
+    def element(*i: Ix) -> Expr:
+        """The blocks before its own, and then the part of that one."""
+        row, block = i[:-1], i[-1] // _BLOCK
+        start = where(less(0, block), before[(*row, block - 1)], nothing)
+        return apply(scalars.COMBINERS[op], start, over_run(row, block * _BLOCK, _BLOCK, i[-1]))
 
     return materialize(compute(x.shape, element))
 
@@ -119,16 +131,19 @@ def count_up_to(x: Tensor, limits: Ix) -> Tensor:
 
     def refine(counts: Tensor, step: Expr) -> Tensor:
         def element(*i: Ix) -> Expr:
-            more = counts[i] + step
-            holds = (more <= length) & (x[(*i[:-1], more - 1)] <= position(i[-1]))
-            return apply("where", holds, more, counts[i])
+            def holds(k: Ix) -> Expr:
+                more = counts[i] + step * position(k + 1)
+                return cast((more <= length) & (x[(*i[:-1], more - 1)] <= position(i[-1])), "int64")
+
+            total: Expr = counts[i] + step * sum_over(_WAYS, holds)
+            return total
 
         return materialize(compute(shape, element))
 
     if _length(x) <= SHORT:
         return materialize(compute(shape, count_at_most))
     counts = compute(shape, lambda *_: 0)
-    for power in reversed(range(_length(x).bit_length())):
+    for power in reversed(range(0, (_length(x) - 1).bit_length(), _WAYS.bit_length() - 1)):
         counts = refine(counts, parameter(1 << power))
     return counts
 

@@ -21,5 +21,6 @@ from ansorlite.frontend.operators import (  # noqa: F401
     sequences,
     shapes,
     spectra,
+    suppression,
     windows,
 )
