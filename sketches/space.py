@@ -21,11 +21,14 @@ from ansorlite.sketches.nest import Nest
 from ansorlite.sketches.normalise import initial_nest
 from ansorlite.sketches.printer import print_kernel
 from ansorlite.sketches.rounding import Rounding
+from ansorlite.sketches.rules.chain import contract_chain, first_product
 from ansorlite.sketches.rules.contract import main_product
+from ansorlite.sketches.rules.expand import expand_each_tap, expanded_channels
 from ansorlite.sketches.rules.flash_attention import stream_softmax, streamed_form
 from ansorlite.sketches.rules.groups import narrow_groups, share_groups
 from ansorlite.sketches.rules.launch import launch
 from ansorlite.sketches.rules.map import map_elements
+from ansorlite.sketches.rules.moments import has_moments, share_block
 from ansorlite.sketches.rules.pair import pair_products
 from ansorlite.sketches.rules.patch import contract_patches, has_patches
 from ansorlite.sketches.rules.persist import persist
@@ -40,6 +43,7 @@ from ansorlite.sketches.rules.reduce import reduce_blocks
 from ansorlite.sketches.rules.reuse import has_wide_window, reuse_loads, slide_window
 from ansorlite.sketches.rules.split_k import split_reduction
 from ansorlite.sketches.rules.stream_weights import stream_weights
+from ansorlite.sketches.rules.summaries import contract_summarised, summaries
 from ansorlite.sketches.rules.transfers import choose_transfers
 from ansorlite.sketches.vendor import library_kernels
 
@@ -64,6 +68,10 @@ SKETCHES: dict[str, tuple[Rule, ...]] = {
         launch,
     ),
     "patch": (contract_patches, reduce_blocks, split_reduction, persist, choose_transfers, launch),
+    "summaries": (contract_summarised, persist, choose_transfers, launch),
+    "chain": (contract_chain, cut_depths, reduce_blocks, persist, choose_transfers, launch),
+    "expand": (expand_each_tap, launch),
+    "moments": (share_block, launch),
     "groups": (share_groups, reduce_blocks, choose_transfers, launch),
     "stream": (stream_softmax, cut_depths, reduce_blocks, choose_transfers, launch),
     "step_contract": (one_step, contract_gates, launch_steps),
@@ -89,6 +97,14 @@ def sketches_for(nest: Nest) -> tuple[str, ...]:
         return recurrent_sketches(nest)
     if not nest.outermost:
         return ("map",)
+    if summaries(nest):
+        return ("summaries",)
+    if first_product(nest) is not None:  # Fusion makes these two only where they pay.
+        return ("chain",) if nest.chained else ("chain", "contract")
+    if expanded_channels(nest):
+        return ("expand",) if nest.chained else ("expand", "reduce")
+    if has_moments(nest):
+        return "moments", "reduce"
     if streamed := streamed_form(nest.outermost, nest.axes):
         return ("stream",) if streamed.queries or nest.definition.symbols else ("stream", "reduce")
     if product := main_product(nest.outermost, nest.axes):

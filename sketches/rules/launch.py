@@ -16,6 +16,7 @@ from ansorlite.sketches.rules.flash_attention import Stream
 from ansorlite.sketches.rules.reduce import Accumulate
 from ansorlite.sketches.rules.reuse import Lines
 from ansorlite.sketches.rules.stream_weights import StreamWeights
+from ansorlite.sketches.rules.summaries import summaries
 
 _STAGES = (1, 2, 3, 4, 5, 6, 8)
 _RESERVED = 2048  # Shared memory for barriers and reductions.
@@ -65,9 +66,8 @@ def launch(nest: Nest, choose: Choices) -> Nest:
     elements = largest_block(nest)
     products = [total for total, sweep in nest.sweeps.items() if sweep.product_block]
     if products:
-        held = max(
-            elements, sum(math.prod(nest.tiles[n].block for n in (1, 2)) for _ in nest.outermost)
-        )
+        accumulators = len(nest.outermost) - len(summaries(nest))
+        held = max(elements, accumulators * nest.tiles[1].block * nest.tiles[2].block)
         per_warp = 4096 if all(on_tensor_cores(nest, total) for total in products) else 1024
         per_warp //= 1 + nest.tf32x3
         fewest = min(max(round_up(-(-held // per_warp)), 2), 8)
