@@ -17,8 +17,10 @@ from ansorlite.frontend.cases import Case
 from ansorlite.frontend.folding import ASK, Array
 from ansorlite.frontend.functions import Library, Operators
 from ansorlite.frontend.hidden import Hidden
+from ansorlite.frontend.narrow import keep_narrow
 from ansorlite.frontend.nodes import Node, live_nodes, subgraphs
 from ansorlite.frontend.noise import SEED
+from ansorlite.frontend.operators.quantized import element_type
 from ansorlite.frontend.registry import TensorList
 from ansorlite.frontend.scope import Refusals, Scope, lowering_of
 from ansorlite.frontend.segments import Pause, Segmenter
@@ -152,7 +154,7 @@ class Importer:
         self._scope.refusals.check()
         graph = self._segmenter.cut(Graph(dict(self._given), results, self._origins))
         whole = Graph(graph.inputs, _own_stages(dict(graph.outputs)), graph.origins)
-        return self._hidden.added_to(whole)
+        return keep_narrow(self._hidden.added_to(whole))
 
     def _refuse_sequences(self) -> None:
         given = {x for x in self._wanted if isinstance(self._scope.values.get(x), TensorList)}
@@ -177,9 +179,9 @@ def refusals_of(
     nodes = live_nodes(model.graph.node, wanted)
     refusals = _refusals_among(nodes, Library.of(model, operators))
     used = {name for node in nodes for name in node.reads}.union(wanted)
-    for where, element_type in stored_types(model.graph, used):
+    for where, number in stored_types(model.graph, used):
         try:
-            dtype_of(element_type)
+            (element_type if where.startswith("weight") else dtype_of)(number)
         except Unsupported as error:
             refusals.add(where, error)
     return refusals
@@ -211,8 +213,8 @@ def wanted_outputs(model: onnx.ModelProto, outputs: Sequence[str] | None) -> lis
     return [name for name in names if outputs is None or name in outputs]
 
 
-def _as_declared(name: str, output: Tensor, element_type: int) -> Tensor:
-    dtype = dtype_of(element_type) if element_type else output.dtype
+def _as_declared(name: str, output: Tensor, declared: int) -> Tensor:
+    dtype = dtype_of(declared) if declared else dtypes.check_dtype(output.dtype)
     if dtype != output.dtype and not {dtype, output.dtype} <= set(dtypes.FLOATS):
         raise Error(f"output {name!r} is declared as {dtype}, but is computed as {output.dtype}")
     return output.astype(dtype)

@@ -9,6 +9,7 @@ from functools import partial
 
 from ansorlite.errors import Error, Unsupported
 from ansorlite.frontend.folding import value_of
+from ansorlite.frontend.operators.quantized import convert, element_type
 from ansorlite.frontend.registry import lowers
 from ansorlite.frontend.source import dtype_of
 from ansorlite.ir import dtypes, scalars
@@ -97,12 +98,12 @@ def dropout_without_mask(x: Tensor, *, ratio: float = 0.5) -> Tensor:
 
 @lowers("Cast")
 def cast_to(x: Tensor, *, to: int, saturate: int = 1, round_mode: str = "up") -> Tensor:
-    return x.astype(dtype_of(to))  # The other attributes concern 8-bit floats only.
+    return convert(x, element_type(to), bool(saturate))  # `round_mode` is for float8_e8m0fnu.
 
 
 @lowers("CastLike")
 def cast_like(x: Tensor, like: Tensor, *, saturate: int = 1, round_mode: str = "up") -> Tensor:
-    return x.astype(like.dtype)
+    return convert(x, like.dtype, bool(saturate))
 
 
 @lowers("BitCast", since=26)
@@ -110,8 +111,8 @@ def bit_cast(x: Tensor, *, to: int) -> Tensor:
     dtype = dtype_of(to)
     if dtypes.ITEMSIZE[dtype] != dtypes.ITEMSIZE[x.dtype]:
         raise Error(f"{x.dtype} and {dtype} differ in width")
-    if dtype != x.dtype and not {dtype, x.dtype}.isdisjoint(dtypes.HALVES):
-        raise Unsupported("16-bit floats are held in 32 bits, so their own cannot be read")
+    if dtype != x.dtype and any(dtypes.in_registers(kind) != kind for kind in (dtype, x.dtype)):
+        raise Unsupported("narrow floats are held in 32 bits, so their own cannot be read")
 
     def element(value: Expr) -> Expr:
         whole = apply("bits", value) if x.dtype in dtypes.FLOATS else value
