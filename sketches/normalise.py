@@ -20,6 +20,7 @@ from ansorlite.ir.structure import (
     span,
     weights_of,
 )
+from ansorlite.ir.summaries import summarised_stores
 from ansorlite.ir.tensor import Tensor
 from ansorlite.plan.target import Target
 from ansorlite.sketches.nest import Nest, Store
@@ -48,7 +49,10 @@ def _nest_of(definition: Definition, numbers: Sequence[int], target: Target, cha
     axes = main.axes
     if not all(_fits(output, main) for output in outputs):
         axes = (Axis("i", sum(output.size for output in outputs)),)
-    parts = [part for number in numbers for part in _store_of(definition, number, axes)]
+    axes, parts = summarised_stores(definition) or (
+        axes,
+        [part for number in numbers for part in _store_of(definition, number, axes)],
+    )
     is_plain = not definition.earlier  # The axis of a recurrence's steps must stay whole.
     if is_plain and len(numbers) == 1 and (pair := pairing(parts[1], axes)):
         parts = [substitute(x, {pair.axis: at}) for at in (pair.first, pair.second) for x in parts]
