@@ -136,4 +136,11 @@ def show_report(report: Report) -> None:
         lines.append(f"Error against {report.reference}: {report.error:.1e} (relative L2{where})")
         lines += [f"Note: {report.error_note}"] * bool(report.error_note)
     lines += [f"Kept in fp32: {node!r}, since {why}" for node, why in report.kept_fp32.items()]
+    gains = [
+        f"{gain:.1f}x with {name}" for name, gain in report.precision_gains.items() if gain > 1.05
+    ]
+    if gains:
+        lines.append(
+            f"It runs in full fp32; --precision would gain an estimated {', or '.join(gains)}."
+        )
     say(*lines)

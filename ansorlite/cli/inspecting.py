@@ -154,6 +154,11 @@ def _show_verdict(verdict: "Verdict") -> None:
     display.say(
         f"On {verdict.ran_on}, the outputs {word} onnxruntime's (limit {verdict.tolerance:g})."
     )
+    if verdict.differs_by_ties:
+        display.say(
+            "That comes from values on a tie, which may be quantized either way: "
+            "each node and each kernel is right on its own inputs, so the network agrees."
+        )
     if not verdict.repeatable:
         display.say("A second run on the same inputs gave other bits.")
     if verdict.note:

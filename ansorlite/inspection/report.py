@@ -77,6 +77,8 @@ class Report:
     reference: str = "onnxruntime"
     #: The nodes that stay in fp32 although they were not named in `keep_fp32`, each with the cause.
     kept_fp32: Mapping[str, str] = field(default_factory=dict)
+    #: For a network in full fp32: an estimate of how many times as fast each precision would be.
+    precision_gains: Mapping[str, float] = field(default_factory=dict)
 
     @property
     def kind(self) -> str:

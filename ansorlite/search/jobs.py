@@ -14,6 +14,7 @@ from ansorlite.compiler.comparison import Agreement, Comparison, suits_interpret
 from ansorlite.compiler.database import Choice
 from ansorlite.compiler.importing import Fused
 from ansorlite.compiler.parallel import Ahead
+from ansorlite.cost_model.precision_gains import precision_gains
 from ansorlite.inspection.report import Report, TaskReport
 from ansorlite.ir.graph import Program
 from ansorlite.measure.checking import NoRoomToCheck
@@ -171,6 +172,9 @@ class NetworkJob:
         if not measured and all(row.after_us for row in rows):
             before = sum(row.weight * (row.before_us or 0.0) for row in rows)
             after = sum(row.weight * (row.after_us or 0.0) for row in rows)
+        by_key = {definition.key: definition for definition in weights}
+        times = {by_key[row.key]: row.after_us for row in rows if row.weight and row.after_us}
+        is_timed = times.keys() == weights.keys()
         return Report(
             plan.target.name,
             measured,
@@ -183,6 +187,7 @@ class NetworkJob:
             after_spread_us=spread_of(self.after_us),
             sizes=self.program.highest_sizes,
             kept_fp32=dict(self.program.widened),
+            precision_gains=precision_gains(times, weights, plan.target) if is_timed else {},
         )
 
 
