@@ -47,7 +47,10 @@ def added_bias(definition: Definition, bare: Definition) -> int | None:
     match definition.formulas:
         case [Apply("add", (Load(bias), total) | (total, Load(bias)))] if bias.constant:
             others = [x for x in definition.inputs if x is not bias]
-            pairs = [*zip(bare.inputs, others, strict=True), (*bare.outputs, *definition.outputs)]
+            pairs = [
+                *zip(bare.inputs, others, strict=True),
+                (bare.outputs[0], definition.outputs[0]),
+            ]
             kinds = ({(x.shape, x.dtype, x.constant) for x in pair} for pair in pairs)
             is_same = redirect_loads(bare.formulas[0], dict(pairs)) is total
             if is_same and all(len(own) == 1 for own in kinds):

@@ -1,7 +1,6 @@
-"""Prologue fusion: a whole kernel computed inside the matrix product that alone reads its result.
+"""Prologue fusion: a whole kernel computed inside the one that alone reads its result.
 
-The operand then passes through registers, and each tile of columns computes it again. So this is
-done at once only where one tile spans the columns. Elsewhere it is offered, and tuning decides.
+Some are taken at once. The others are offered, and tuning decides.
 """
 
 from __future__ import annotations
@@ -12,29 +11,10 @@ from functools import lru_cache
 
 from ansorlite.ir import dtypes
 from ansorlite.ir.definition import Definition
-from ansorlite.ir.expr import TRUE, Apply, Load, Reduce, cast, inside
 from ansorlite.ir.graph import Call, Fusion
-from ansorlite.ir.index import Axis, flatten, highest, terms
-from ansorlite.ir.node import walk
-from ansorlite.ir.structure import (
-    contraction,
-    factors,
-    loads_in,
-    outermost_reductions,
-    span,
-    weights_of,
-)
-from ansorlite.ir.tensor import Tensor
 from ansorlite.tasks.composing import inline_producer
 from ansorlite.tasks.fusion import MAX_STAGES
-from ansorlite.tasks.products import plain_operand, product_rows
-
-#: The columns of the usual tile, and of the widest one.
-_NARROW, _WIDEST = 128, 256
-#: A chain gives each tile of rows one program, so it needs this many rows to fill a GPU.
-_MANY_ROWS = 1 << 13
-_FEW_OPERATIONS = 8
-_FEW_VALUES = 1 << 16
+from ansorlite.tasks.prologue_kinds import SURE, may_pay
 
 
 def with_sure_fusions(calls: Sequence[Call], ends: Collection[str]) -> list[Call]:
@@ -43,7 +23,7 @@ def with_sure_fusions(calls: Sequence[Call], ends: Collection[str]) -> list[Call
     `ends` has the buffers of outputs and of state.
     """
     fused = list(calls)
-    for is_sure in _is_sure_chain, _is_sure_map, _is_sure_quantization:
+    for is_sure in SURE:
         taken: set[int] = set()
         kept = dict(enumerate(fused))
         for number, (fusion, slot) in _fusions(fused, ends):
@@ -103,104 +83,14 @@ def _fusions(
 def _fuse(producer: Definition, consumer: Definition, slot: int) -> Definition | None:
     if (
         producer.part is not None
-        or any(x.apart or x.scatters or x.earlier for x in (producer, consumer))
+        or any(len(x.outputs) > 1 or x.scatters or x.earlier for x in (producer, consumer))
         or len(producer.stages) + len(consumer.stages) > MAX_STAGES
-        or (total := _product_of(consumer, slot)) is None
     ):
         return None
-    is_nested = total not in outermost_reductions(consumer.formulas[0])
-    if producer.operands and (is_nested or not _can_chain(producer, consumer, total)):
-        return None
-    return inline_producer(producer, consumer, slot)
-
-
-def _product_of(consumer: Definition, slot: int) -> Reduce | None:
-    """The one matrix product that reads an input, if it is a factor whose rows do not overlap."""
-    formula, x = consumer.formulas[0], consumer.inputs[slot]
-    loads = _loads_of(formula, x)
-    if len(loads) != 1 or inside(loads[0].indices, x.shape) is not TRUE:
-        return None
-    if span(loads[0].free) > highest(x.size):
-        return None
-    outermost = outermost_reductions(formula)
-    inner = (
-        n for total in outermost if weights_of(total) for n in outermost_reductions(total.body)
-    )
-    for total in (*outermost, *inner):
-        is_leaf = not outermost_reductions(total.body)
-        operands = (loads[0], cast(loads[0], "int32")) if x.dtype == "int8" else loads
-        if is_leaf and not set(operands).isdisjoint(factors(total.body)) and contraction(total):
-            return total
-    return None
-
-
-def _loads_of(formula: object, x: Tensor) -> list[Load]:
-    return [load for load in loads_in(formula) if load.tensor is x]
-
-
-def _columns(total: Reduce) -> int | None:
-    """Of a product with weights."""
-    weights = weights_of(total)
-    return span(total.free & weights[0].free) if weights else None
-
-
-def _can_chain(first: Definition, second: Definition, total: Reduce) -> bool:
-    """Whether the first product widens narrow rows and the second narrows them, as an MLP does."""
-    totals = outermost_reductions(first.formulas[0])
-    rows, columns = product_rows(first), _columns(total)
-    return (
-        plain_operand(first) is not None
-        and first.precision == second.precision
-        and set(first.operands.values()) <= set(dtypes.HALVES)
-        and len(outermost_reductions(second.formulas[0])) == 1
-        and rows is not None
-        and highest(rows) >= _MANY_ROWS
-        and rows == product_rows(second)
-        and columns is not None
-        and max(columns, *(span(x.axes) for x in totals)) <= min(_WIDEST, span(total.axes) // 2)
-    )
+    return inline_producer(producer, consumer, slot) if may_pay(producer, consumer, slot) else None
 
 
 def _stays_narrow(fused: Call, producer: Call) -> bool:
     """Whether the operand is rounded just as it would have been when stored."""
     stored = producer.definition.outputs[0].dtype
     return dtypes.ITEMSIZE[stored] <= 2 and set(fused.definition.operands.values()) == {stored}
-
-
-def _has_one_tile(consumer: Definition, slot: int) -> bool:
-    """Whether the usual tile spans all the columns."""
-    totals = outermost_reductions(consumer.formulas[0])
-    return len(totals) == 1 and (_columns(totals[0]) or _NARROW + 1) <= _NARROW
-
-
-def _is_sure_chain(producer: Definition, consumer: Definition, slot: int) -> bool:
-    return bool(producer.operands) and _has_one_tile(consumer, slot)
-
-
-def _is_sure_quantization(producer: Definition, consumer: Definition, slot: int) -> bool:
-    """Whether it only quantizes so few values that doing it in every tile beats a launch."""
-    (y,), (formula,) = producer.outputs, producer.formulas
-    large = [x for x in loads_in(formula) if span(x.free) >= highest(y.size)]
-    return (
-        y.dtype == "int8"
-        and highest(y.size) <= _FEW_VALUES
-        and not outermost_reductions(formula)
-        and len(large) == 1
-        and large[0].offset == flatten(y.indices, y.shape)
-    )
-
-
-def _is_sure_map(producer: Definition, consumer: Definition, slot: int) -> bool:
-    """Whether it is a few operations on one tensor that already lies as the operand would."""
-    (y,), (formula,) = producer.outputs, producer.formulas
-    nodes = walk(formula)
-    large = [x for x in loads_in(formula) if span(x.free) >= highest(y.size)]
-    return (
-        _has_one_tile(consumer, slot)
-        and not any(isinstance(node, Reduce) for node in nodes)
-        and sum(isinstance(node, Apply) for node in nodes) <= _FEW_OPERATIONS
-        and len(large) == 1
-        and large[0].dtype == y.dtype
-        and all(isinstance(atom, Axis) for x in loads_in(formula) for atom in terms(x.offset))
-        and terms(large[0].offset).get(y.axes[-1]) == 1
-    )

@@ -9,12 +9,14 @@ import ansorlite as al
 from ansorlite.measure.bench import Bench
 from ansorlite.runtime.machine import machine_for, open_device
 from ansorlite.sketches.space import Space
+from ansorlite.tasks import prologue_kinds
 from support.building import program_of
 from support.graphs import by_onnxruntime, model_of, normal, relative_error
 
 ROWS = {"x": normal(8192, 16)}
 MLP = "h = MatMul(x, up); r = Relu(h); m = MatMul(r, down); y = Add(m, x)"
-LAYERS = {"up": normal(16, 72) / 4, "down": normal(72, 16) / 8}
+NORMED = "n = LayerNormalization(x, gain); " + MLP.replace("(x, up)", "(n, up)")
+LAYERS = {"up": normal(16, 72) / 4, "down": normal(72, 16) / 8, "gain": normal(16)}
 IMAGE = {"x": normal(2, 8, 5, 5)}
 
 
@@ -48,8 +50,9 @@ def test_a_dense_layer_is_two_launches_and_its_windows_are_one_task(device, tmp_
     assert error_of(al.load(tmp_path / "net.ansor", device=device), file, IMAGE) < 3e-3
 
 
-def test_a_narrow_mlp_is_one_launch(device):
-    file = model_of(MLP, ROWS, weights=LAYERS)
+@pytest.mark.parametrize("body", [MLP, NORMED])
+def test_a_narrow_mlp_is_one_launch(body, device):
+    file = model_of(body, ROWS, weights=LAYERS)
     model = al.compile(file, precision="fp16", device=device)
     assert len(model.sources) == 1
     assert error_of(model, file, ROWS) < 2e-3
@@ -59,6 +62,23 @@ def test_a_narrow_mlp_is_one_launch(device):
 def test_few_rows_and_wide_types_keep_two_launches(rows, precision):
     file = model_of(MLP, {"x": normal(rows, 16)}, weights=LAYERS)
     assert len(program_of(file, precision=precision).calls) == 2
+
+
+def inverted_residual(stride, side=9):
+    inputs = {"x": normal(2, 8, side, side + 1)}
+    weights = {"u": normal(40, 8, 1, 1) / 3, "b": normal(40), "taps": normal(40, 1, 3, 3)}
+    window = f"<group=40, pads=[1,1,1,1], strides=[{stride},{stride}]>"
+    body = f"c = Conv(x, u, b); r = Relu(c); y = Conv{window}(r, taps, b)"
+    return model_of(body, inputs, weights=weights), inputs
+
+
+def test_a_strided_window_computes_a_widened_image_itself(device, monkeypatch):
+    monkeypatch.setattr(prologue_kinds, "_LARGE_IMAGE", 1)
+    file, inputs = inverted_residual(2, 20)
+    model = al.compile(file, precision="fp16", device=device)
+    assert len(model.sources) == 1
+    assert error_of(model, file, inputs) < 2e-3
+    assert len(program_of(inverted_residual(1, 20)[0], precision="fp16").calls) == 2
 
 
 def test_no_call_is_part_of_two_offers():
@@ -71,7 +91,7 @@ def test_no_call_is_part_of_two_offers():
 
 
 def test_a_hidden_layer_that_overflows_is_still_widened(device):
-    layers = {"up": LAYERS["up"] * 100, "down": LAYERS["down"] / 100}
+    layers = LAYERS | {"up": LAYERS["up"] * 100, "down": LAYERS["down"] / 100}
     file, inputs = model_of(MLP, ROWS, weights=layers), {"x": ROWS["x"] * 1000}
     model = al.compile(file, inputs=inputs, precision="fp16", device=device)
     assert error_of(model, file, inputs) < 2e-3
@@ -87,7 +107,9 @@ def test_a_batch_norm_with_a_far_mean_cancels_no_digits(device):
 
 
 def test_random_schedules_of_these_tasks_are_right():
-    chain = program_of(model_of(MLP, ROWS, weights=LAYERS), precision="fp16").calls
+    weights = {"up": normal(96, 200), "down": normal(200, 96), "gain": normal(96)}
+    wider = model_of(NORMED, {"x": normal(8192, 96)}, weights=weights)
+    chain = program_of(wider, precision="fp16").calls
     layer = program_of(dense_block(5), precision="fp16").calls[3:5]
     for call in *chain, *layer:
         space = Space(call.definition, machine_for("cpu", "h100").target, chained=True)

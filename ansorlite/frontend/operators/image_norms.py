@@ -8,19 +8,24 @@ subtracted.
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
 from ansorlite.ir.define import sqrt
 from ansorlite.ir.expr import Expr, Load, apply, cast, less
-from ansorlite.ir.index import Ix, ceil_div, flatten, highest, product
+from ansorlite.ir.index import Ix, Mod, ceil_div, flatten, highest, product
+from ansorlite.ir.node import walk
+from ansorlite.ir.summaries import BOXES
 from ansorlite.ir.tensor import Tensor, compute, constant, sum_over
 
 #: Up to this many elements in a group, or pixels in a line, one kernel does better.
 _SMALL_GROUP, _SHORT_LINE = 4096, 8
 #: A signal of one dimension is cut into lines of this length.
 _LINE = 128
+#: An image is cut into boxes if that leaves its producer tiles that are wide and many enough.
+_FEWEST_CHANNELS, _FILLING = 64, 3 << 19
 
 
 def grouped_image(x: Tensor, groups: Ix) -> Tensor | None:
@@ -52,7 +57,7 @@ def standardise_image(x: Tensor, groups: Ix, epsilon: float) -> Tensor:
     share = channels // groups
     if not has_large_groups(x, groups):
         return _in_one_kernel(x, groups, epsilon)
-    each_line = _moments_of_lines(x)
+    each_line = _moments_of_boxes(x, box) if (box := _box(x)) else _moments_of_lines(x)
 
     def of_group(n: Ix, place: Ix) -> Expr:
         def moment(number: int) -> Callable[..., Expr]:
@@ -111,11 +116,55 @@ def _moments_of_lines(x: Tensor) -> Tensor:
 
             return sum_over(_LINE, term) / _length_of_line(length, line[0])
 
-        mean = average(lambda v: v)
-        return apply("where", less(which, 1), mean, sqrt(average(lambda v: (v - mean) ** 2)))
+        return _moment(average, which)
 
     lines = x.shape[2:-1] or [ceil_div(length, _LINE)]
     return compute([*x.shape[:2], *lines, 2], of_line)
+
+
+def _box(x: Tensor) -> list[tuple[int, int]] | None:
+    """The side and the step, down and across, of boxes that are tiles of the image's producer.
+
+    A sub-pixel or transposed convolution has a tile for each phase, whose pixels are a step apart.
+    """
+    if x.rank != 4 or x.has_symbols or x.body is None or highest(x.shape[1]) < _FEWEST_CHANNELS:
+        return None
+    channels, *pixels = map(highest, x.shape[1:])
+    size = BOXES[0] if channels % 128 == 0 else BOXES[1]
+    if highest(x.size) < _FILLING:
+        return None
+    moduli = [node for node in walk(x.body) if isinstance(node, Mod)]
+    down, across = (
+        next((highest(node.divisor) for node in moduli if node.free == {axis}), 1)
+        for axis in x.axes[2:]
+    )
+    width = math.gcd(size, pixels[1] // across)
+    is_exact = pixels[0] % (size // width * down) == pixels[1] % (width * across) == 0
+    return [(size // width, down), (width, across)] if is_exact else None
+
+
+def _moments_of_boxes(x: Tensor, box: Sequence[tuple[int, int]]) -> Tensor:
+    """`[batch, channel, row, phase, column, phase, 2]`: the mean and the deviation of each box."""
+    sides, steps = zip(*box, strict=True)
+
+    def of_box(n: Ix, c: Ix, *place: Ix) -> Expr:
+        def pixel(*offsets: Ix) -> Expr:
+            each = zip(place[0:4:2], sides, offsets, steps, place[1:4:2], strict=True)
+            return x[(n, c, *((at * side + k) * step + phase for at, side, k, step, phase in each))]
+
+        def average(value: Callable[[Expr], Expr]) -> Expr:
+            return sum_over(sides, lambda *k: value(pixel(*k))) / math.prod(sides)
+
+        return _moment(average, place[-1])
+
+    counts = [(n // (side * step), step) for n, (side, step) in zip(x.shape[2:], box, strict=True)]
+    return compute([*x.shape[:2], *counts[0], *counts[1], 2], of_box)
+
+
+def _moment(average: Callable[[Callable[[Expr], Expr]], Expr], which: Ix) -> Expr:
+    """The mean (0) or the deviation (1) of the values over which `average` takes a function."""
+    mean = average(lambda v: v)
+    return apply("where", less(which, 1), mean, sqrt(average(lambda v: (v - mean) ** 2)))
 
 
 def _length_of_line(length: Ix, line: Ix) -> Expr:
