@@ -26,7 +26,7 @@ from ansorlite.tasks.buckets import buckets_of
 from ansorlite.tasks.caches import Held, hold_in_place
 from ansorlite.tasks.fusion import stored_stages
 from ansorlite.tasks.joining import computed_pieces, joins, shared_concatenations
-from ansorlite.tasks.layout import dimension_order
+from ansorlite.tasks.layout import dimension_order, order_for_readers
 from ansorlite.tasks.magnitudes import cast_weight
 from ansorlite.tasks.masks import with_stored_masks
 from ansorlite.tasks.norms import fold_norms
@@ -37,6 +37,7 @@ from ansorlite.tasks.prologues import optional_fusions, with_sure_fusions
 from ansorlite.tasks.recurrences import earlier_in, state_number, with_output_for_each_state
 from ansorlite.tasks.reshaped_pieces import embeddings
 from ansorlite.tasks.siblings import merge_siblings
+from ansorlite.tasks.summaries import with_summaries
 
 _UNREMARKABLE = {"Constant", "Identity", "Reshape", "Transpose", "Flatten", "Expand", "Cast"}
 
@@ -179,6 +180,7 @@ class _Extraction:
         if not (is_ranged := any(call.bucket for call in calls)):
             calls = with_stored_masks(calls, caches, partial(self._buffer, "result"))
             calls = with_sure_fusions(with_loaded_starts(calls, self._weight), visible)
+            calls = with_summaries(calls)
         used = {name for call in calls for name in call.inputs}
         unused = set(self.constants) - used
         return Program(
@@ -348,6 +350,7 @@ class _Extraction:
             whole = self.embeddings[root].whole
         if (whole not in self.outputs or root in self.embeddings) and not pair:
             order = dimension_order(result, inliner(copies.values())(result.body))
+            order = order_for_readers(root, order, self.graph.readers.get(root, ()))
         if place is not None:
             order = self.orders.setdefault(whole, order)
             part = Placement(order.index(place.dim), place.start, highest(whole.shape[place.dim]))

@@ -2,28 +2,33 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from ansorlite.errors import Error, Unsupported
 from ansorlite.frontend.demands import demand_at_most, demand_equal, demand_shape
 from ansorlite.frontend.folding import extents, integers
+from ansorlite.frontend.operators.few_filters import conv_by_taps
 from ansorlite.frontend.operators.shapes import at_or, reshaped, shape_from
 from ansorlite.frontend.operators.stem import stem_conv
 from ansorlite.frontend.operators.subpixel import subpixel_conv, upsampled_and_rest
 from ansorlite.frontend.registry import lowers
 from ansorlite.frontend.sizes import is_equal, is_less, larger, simplest
-from ansorlite.ir import scalars
+from ansorlite.ir import dtypes, scalars
 from ansorlite.ir.define import equal, isnan
-from ansorlite.ir.expr import Expr, all_of, apply, as_index, const, inside, less, position
-from ansorlite.ir.index import Ix, ceil_div, flatten, indicator, product, unflatten
+from ansorlite.ir.expr import Expr, Load, all_of, apply, as_index, const, inside, less, position
+from ansorlite.ir.index import Ix, Shape, ceil_div, flatten, highest, indicator, product, unflatten
 from ansorlite.ir.size_text import size_text
 from ansorlite.ir.tensor import Tensor, compute, materialize, placeholder, reduce_over, sum_over
 
 Sizes = Sequence[int]
 
 _MOST_TESTED = 32  # Taps of one dimension that an average tests one by one, to count them.
+#: With this many channels, and elements to gather, a copy of an input pays for its launch.
+_MANY_CHANNELS, _MANY_TERMS = 32, 1 << 19
 
 
 @dataclass(frozen=True)
@@ -123,27 +128,55 @@ def conv(
     window = slides(x, kernel, strides, dilations, pads, auto_pad)
     if group == 1 and all(slide.dilation == 1 for slide in window):
         steps = [slide.stride for slide in window]
-        ends = [slide.before for slide in window], [slide.positions for slide in window]
         if set(steps) == {1} and (halves := upsampled_and_rest(x, w)):
             upsampled, rest = halves
             same: dict[str, Any] = {"auto_pad": auto_pad, "pads": pads}
             # Fusion stores the first term, if it cannot take both.
             result: Tensor = conv(*rest, **same) + conv(*upsampled, bias, **same)
             return result
-        if set(steps) == {1} and (by_phases := subpixel_conv(x, w, bias, *ends)) is not None:
-            return by_phases
-        if (by_lines := stem_conv(x, w, bias, steps, *ends)) is not None:
-            return by_lines
+        if (cheaper := _rearranged_conv(x, w, bias, window)) is not None:
+            return cheaper
+    pixel = _stored_if_scattered(x, w) if group == 1 else x.__getitem__
 
     def element(n: Ix, f: Ix, *place: Ix) -> Expr:
         def term(c: Ix, *tap: Ix) -> Expr:
             channel = f // (filters // group) * depth + c
-            return at_or(x, [n, channel, *taps_at(window, place, tap)], 0) * w[(f, c, *tap)]
+            at = (n, channel, *taps_at(window, place, tap))
+            return apply("where", inside(at, x.shape), pixel(at), 0) * w[(f, c, *tap)]
 
         total = sum_over([depth, *kernel], term)
         return total if bias is None else total + bias[f]
 
     return compute([x.shape[0], filters, *(slide.positions for slide in window)], element)
+
+
+def _rearranged_conv(
+    x: Tensor, w: Tensor, bias: Tensor | None, window: Sequence[Slide]
+) -> Tensor | None:
+    """An undilated convolution in one group, in another form if one suits a GPU better."""
+    steps, positions = [slide.stride for slide in window], [slide.positions for slide in window]
+    ends = [slide.before for slide in window], positions
+    if set(steps) == {1}:
+        if (found := subpixel_conv(x, w, bias, *ends)) is not None:
+            return found
+        shape = [x.shape[0], w.shape[0], *positions]
+        if (found := conv_by_taps(x, w, bias, partial(taps_at, window), shape)) is not None:
+            return found
+    return stem_conv(x, w, bias, steps, *ends)
+
+
+def _stored_if_scattered(x: Tensor, w: Tensor) -> Callable[[Shape], Expr]:
+    """How a convolution reads `x`. A large channels-first input is first copied.
+
+    The copy is stored channels-last and in the model's precision, so tensor cores can stream it.
+    """
+    filters, channels, *kernel = map(highest, w.shape)
+    is_wide = min(filters, channels) >= _MANY_CHANNELS and not channels % 8
+    if x.body is not None or x.constant or x.has_symbols or x.dtype not in dtypes.FLOATS:
+        return x.__getitem__
+    if not is_wide or math.prod(kernel) < 2 or highest(x.size) * math.prod(kernel) < _MANY_TERMS:
+        return x.__getitem__
+    return partial(Load, compute(x.shape, lambda *i: x[i]))  # Indexing would inline the view.
 
 
 @lowers("ConvTranspose", since=11)
