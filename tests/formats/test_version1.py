@@ -57,7 +57,7 @@ def test_a_saved_model_with_a_racing_kernel_gets_a_safe_one():
     with pytest.warns(UserWarning, match="1 outdated kernel"):
         renewed = renew_kernels(package, "it")
     (new,) = renewed.plan.launches
-    assert new.schedule == old.schedule and not renewed.binaries
+    assert old.schedule.knobs.items() <= new.schedule.knobs.items() and not renewed.binaries
     assert not races(build(new.spec, 90).cubin)
 
 

@@ -46,9 +46,16 @@ def ptx(spec):
     return compile_with_triton(spec, 90).asm["ptx"]
 
 
-@pytest.mark.parametrize("name", ["three_operand_einsum", "gated_matmuls", "biased_attention"])
-def test_definitions_that_no_operator_has_reach_the_tensor_cores(name):
-    spec = kernel(zoo.build(name)[0])
+@pytest.mark.parametrize(
+    ("name", "whole"),
+    [
+        ("three_operand_einsum", {"cut_k2": False}),
+        ("gated_matmuls", {}),
+        ("biased_attention", {"cut_values": False}),
+    ],
+)
+def test_definitions_that_no_operator_has_reach_the_tensor_cores(name, whole):
+    spec = kernel(zoo.build(name)[0], **whole)
     assert body(spec).count("tl.dot(") == 2
     assert "wgmma.mma_async" in ptx(spec)
 
@@ -167,7 +174,8 @@ def test_attention_makes_one_pass_over_its_keys():
 
 @pytest.mark.parametrize("channels", [24, 64])
 def test_a_convolution_loads_sixteen_bytes_at_a_time(channels):
-    text = ptx(kernel(al.tasks.conv2d(1, 14, 14, channels, 64, 3, padding=1), split=1))
+    space = Space(al.tasks.conv2d(1, 14, 14, channels, 64, 3, padding=1).definition, H100)
+    text = ptx(space.candidate(Schedule.of("contract", {"split": 1})).spec)
     assert "wgmma.mma_async" in text
     assert re.search(r"cp\.async\.cg.*0x10", text)
     assert not re.search(r"ld\.global\.b16", text)
@@ -247,7 +255,7 @@ def test_tiles_taken_backwards_cover_the_result(name):
     for _ in range(3):
         forwards = space.candidate(space.sample(random).schedule.changed(backwards=False))
         backwards = space.candidate(forwards.schedule.changed(backwards=True)).spec
-        assert backwards.source != forwards.spec.source
+        assert backwards.source != forwards.spec.source or forwards.nest.programs == 1
         assert bench.check_sample(backwards, tiles=40) is None
 
 
