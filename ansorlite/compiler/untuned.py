@@ -12,6 +12,7 @@ from ansorlite.cost_model.climbing import hill_climb
 from ansorlite.cost_model.model import CostModel
 from ansorlite.cost_model.trained import shipped_model
 from ansorlite.ir.definition import Definition, canonical
+from ansorlite.ir.quantization import fields_in
 from ansorlite.ir.tensor import placeholder
 from ansorlite.plan.kernel import Binary, KernelSpec
 from ansorlite.plan.schedule import Answer, Schedule
@@ -25,7 +26,7 @@ _HARMLESS_BYTES = 64  # Of spills for each thread: a few addresses, and not a lo
 #: cores a deep block spills.
 _RULES_KNOW_BEST = {
     "tf32": ("weights_along_k",),
-    "float32": ("weights_along_k", "block_k", "block_k2"),
+    "float32": ("weights_along_k", "block_k", "block_k2", "tf32x3"),
 }
 
 
@@ -39,10 +40,15 @@ def first_choice(model: CostModel, space: Space, near: Iterable[Schedule] = ()) 
 
 def _by_promise(model: CostModel, space: Space, near: Iterable[Schedule]) -> Iterator[Candidate]:
     """The first choice, and then all that a hill climb has seen, the best first."""
-    if not model.is_trained or space.definition.earlier:  # It has seen no step wait for another.
+    # It has seen no step wait for another, and no weight being unpacked.
+    if not model.is_trained or space.definition.earlier or _unpacks_weights(space.definition):
         yield space.candidate()
     random, starts = Random(space.definition.key), map(space.candidate, near)
     yield from (x.candidate for x in hill_climb(space, model, random, starts, _fixed_knobs(space)))
+
+
+def _unpacks_weights(definition: Definition) -> bool:
+    return any(fields_in(stage.reductions) for stage in definition.stages)
 
 
 def leading_schedules(

@@ -121,10 +121,10 @@ def _with_ties_allowed(
     plans = (package.plan for package in model.packages)
     if not any(is_quantized(launch.definition) for plan in plans for launch in plan.launches):
         return verdict
+    if isinstance(imported, Fused):
+        imported = pipeline.with_precision(imported)
     try:
-        comparison.Comparison(
-            pipeline.with_precision(imported), pipeline.machine.device.where
-        ).check_model(model)
+        comparison.Comparison(imported, pipeline.machine.device.where).check_model(model)
         check_launches(model, imported.samples)
     except WrongAnswer:
         return verdict

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ansorlite.ir import dtypes
 from ansorlite.ir.expr import Apply, Const, Expr, Load, Position, apply, cast, const, position
 from ansorlite.ir.index import Ix
+from ansorlite.ir.node import walk
 
 #: What is subtracted from a uint8 to make it an int8, the only integer that `tl.dot` takes.
 UNSIGNED_OFFSET = 128
@@ -141,3 +142,8 @@ def as_field(value: Expr) -> Field | None:
         ) if shift % (bits := int(mask).bit_length()) == 0:
             return Field(word, shift // bits, bits)
     return None
+
+
+def fields_in(*roots: Any) -> list[Field]:
+    found = (as_field(node) for node in walk(*roots) if isinstance(node, Apply))
+    return [field for field in found if field is not None]

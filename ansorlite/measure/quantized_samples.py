@@ -15,7 +15,7 @@ from ansorlite.ir.definition import Definition
 from ansorlite.ir.expr import Apply, Const, Expr, Load, Reduce
 from ansorlite.ir.index import highest
 from ansorlite.ir.node import walk
-from ansorlite.ir.quantization import as_field, before_saturation, without_float_casts
+from ansorlite.ir.quantization import as_field, before_saturation, fields_in, without_float_casts
 from ansorlite.ir.structure import factors, is_integer_product, is_quantizing, loads_in
 from ansorlite.ir.tensor import Tensor
 
@@ -41,9 +41,7 @@ def draw_quantized(
     """Draw again, in place, what quantization gives a meaning to. `indices` are left alone."""
     if not is_quantized(definition):
         return
-    nodes = walk(*definition.formulas)
-    fields = (as_field(node) for node in nodes if isinstance(node, Apply))
-    words = {load.tensor for field in fields if field for load in loads_in(field.word)}
+    words = {x.tensor for field in fields_in(*definition.formulas) for x in loads_in(field.word)}
     scales = _Scales(definition).sizes
     for x, values in zip(definition.inputs, samples, strict=True):
         if x in scales or (x.dtype in dtypes.FLOATS and highest(x.size) <= 2):

@@ -11,10 +11,10 @@ from dataclasses import dataclass, field, replace
 from functools import lru_cache, reduce
 
 from ansorlite.ir import dtypes
-from ansorlite.ir.expr import Apply, Expr, Reduce, apply, const
+from ansorlite.ir.expr import Expr, Reduce, apply, const
 from ansorlite.ir.index import Axis, highest, strides
-from ansorlite.ir.node import substituter, walk
-from ansorlite.ir.quantization import as_field
+from ansorlite.ir.node import substituter
+from ansorlite.ir.quantization import fields_in
 from ansorlite.ir.structure import contraction, loads_in, operands, span, stride, weights_of
 from ansorlite.sketches.blocks import Carried, Lane, dot, lanes_of, looped, masked
 from ansorlite.sketches.choices import Choices, powers_of_two, round_up
@@ -179,7 +179,7 @@ def _own_sums(total: Reduce) -> tuple[Reduce, ...]:
 def _has_packed_weights(total: Reduce) -> bool:
     """Whether it unpacks weights, and reads its other operand in the order of the terms."""
     axes = memory_order(total)
-    if not any(as_field(x) for x in walk(*weights_of(total)) if isinstance(x, Apply)):
+    if not fields_in(*weights_of(total)):
         return False
     steps = strides([axis.extent for axis in axes])
     given = (load for load in loads_in(total) if not load.tensor.constant)

@@ -7,12 +7,11 @@ loads and their loop. If the steps are written out, the weights can be loaded be
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from ansorlite.ir.expr import Apply, Expr, Reduce, const
 from ansorlite.ir.node import walk
-from ansorlite.ir.quantization import as_field, dequantize, without_float_casts
+from ansorlite.ir.quantization import dequantize, fields_in, without_float_casts
 from ansorlite.ir.structure import factors, multiply, span, weights_of
 from ansorlite.sketches.blocks import RunSums, masked
 from ansorlite.sketches.choices import Choices, powers_of_two, round_up
@@ -64,11 +63,6 @@ def _dequantized_weight(total: Reduce) -> tuple[Expr, Expr, Expr] | None:
     return None
 
 
-def _density(totals: Sequence[Reduce]) -> int:
-    fields = (as_field(node) for node in walk(*totals) if isinstance(node, Apply))
-    return max((16 // field.bits for field in fields if field), default=1)
-
-
 def _widen_tiles(nest: Nest, choose: Choices, weights: int) -> Nest:
     """Give a program more columns, which have that many packed `weights` each."""
     rows, columns = nest.tiles
@@ -85,7 +79,8 @@ def stream_weights(nest: Nest, choose: Choices) -> Nest:
     if not (length := streamed_length(nest.stores)) or any(tile.serial for tile in nest.tiles):
         return nest
     totals = [x for x in walk(*nest.values) if isinstance(x, Reduce) and span(x.axes) == length]
-    products, density = sum(bool(weights_of(total)) for total in totals), _density(totals)
+    products = sum(bool(weights_of(total)) for total in totals)
+    density = max((16 // field.bits for field in fields_in(*totals)), default=1)
     if density > 1 and not nest.target.interpreted:
         nest = _widen_tiles(nest, choose, products * min(round_up(length), 4096))
     results = math.prod(tile.block for tile in nest.tiles)

@@ -221,4 +221,5 @@ def _weight_correction(a: _Operand, b: _Operand, total: Reduce, stage: Tensor) -
         sums, factor = sums * factor, const(1, "int32")
     columns = [axis for axis in _in_order(sums, stage) if axis not in kinds]
     table = _table(sums, kinds + columns)
-    return factor * substitute(table, {border.kind: border.number for border in borders})
+    entry: Expr = substitute(table, {border.kind: border.number for border in borders})
+    return factor * entry

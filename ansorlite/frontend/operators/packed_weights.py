@@ -119,7 +119,7 @@ def packed_gather(
         steps, scales = _fields(data, data.shape[-1] * (8 // bits), bits), loaded_scale(scales)
         table = _dequantized(steps, scales, _zero_points(zeros, scales, bits), dim, block_size)
     else:
-        shape = with_index(data.shape, dim, scales.shape[dim])
+        shape = [*data.shape[:dim], scales.shape[dim], *data.shape[dim + 1 :]]
         if scales.size != 1 and scales.shape != tuple(shape):
             scales = fold_constant(compute(shape, lambda *i, given=scales: given[i]))
         length = block_size or data.shape[dim]
