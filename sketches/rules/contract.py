@@ -112,6 +112,13 @@ def on_tensor_cores(nest: Nest, total: Reduce) -> bool:
     return nest.tf32x3 or nest.definition.operand_type(total.dtype) != "float32"
 
 
+def passes_on_tensor_cores(nest: Nest, total: Reduce) -> float:
+    """Its work there, in ordinary products: three for split fp32, and half of one for bytes."""
+    if operand_bytes(nest, total) == 1:
+        return 0.5
+    return 3.0 if operand_type(nest, total) == "float32" else 1.0
+
+
 def sides(length: int, longest: int) -> list[int]:
     return powers_of_two(SMALLEST, min(round_up(length), longest))
 
