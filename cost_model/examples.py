@@ -15,6 +15,7 @@ from ansorlite.cost_model.features import NAMES, features
 from ansorlite.cost_model.prior import estimate_us
 from ansorlite.errors import Error
 from ansorlite.plan.records import AnyRecord, Record
+from ansorlite.plan.schedule import Schedule
 from ansorlite.plan.target import TARGETS
 from ansorlite.sketches.nest import Nest
 from ansorlite.sketches.space import Space, is_own
@@ -58,13 +59,20 @@ def examples_of(records: Iterable[AnyRecord]) -> tuple[list[Example], set[int]]:
             continue
         if target := targets.get(record.gpu):
             space = space_of(record.definition, target, chained="overlap" in record.schedule.knobs)
-            row = describe(space.candidate(record.schedule).nest)
+            row = describe(logged_nest(space, record.schedule))
             task = f"{record.definition.key} {record.gpu} {record.timed}"
             examples.append(Example(task, row, record.latency_us))
             architectures.add(target.arch)
     if not any(example.latency_us for example in examples):
         raise Error(f"there is no measured trial on any of these GPUs: {', '.join(targets)}")
     return examples, architectures
+
+
+def logged_nest(space: Space, schedule: Schedule) -> Nest:
+    """A switch that came after the trial was off in it, whatever its default is now."""
+    found = space.candidate(schedule)
+    later = {k: False for k, x in found.schedule.answers if x is True and k not in schedule.knobs}
+    return space.candidate(schedule.changed(**later)).nest if later else found.nest
 
 
 def fit(

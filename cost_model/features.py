@@ -4,21 +4,22 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass, fields
-from functools import lru_cache
 
+from ansorlite.cost_model.reads import body_of
+from ansorlite.cost_model.registers import IN_A_MULTIPROCESSOR, registers_allowed, registers_needed
 from ansorlite.ir import dtypes
-from ansorlite.ir.expr import TRUE, Apply, Expr, Load, Reduce, inside
-from ansorlite.ir.index import Axis, highest, terms
-from ansorlite.ir.node import walk
+from ansorlite.ir.expr import Expr
+from ansorlite.ir.index import highest
 from ansorlite.ir.structure import span
 from ansorlite.plan.target import Target
 from ansorlite.sketches.nest import Nest, Tile
-from ansorlite.sketches.rules.contract import on_tensor_cores
+from ansorlite.sketches.rules.contract import on_tensor_cores, operand_bytes
 from ansorlite.sketches.rules.flash_attention import Stream
+from ansorlite.sketches.rules.groups import BlockDiagonal
 from ansorlite.sketches.rules.launch import largest_block, staged_bytes
+from ansorlite.sketches.rules.reuse import Lines
 
 _SECTOR = 32  # Bytes: the least that a read of memory moves.
-_COSTLY = {"exp", "log", "erf", "tanh", "div", "sqrt", "pow", "sin", "cos", "log1p", "expm1"}
 
 
 @dataclass
@@ -115,6 +116,22 @@ class Features:
     guarded: float = 0
     #: Whether a block of the longest reduction runs over the end of its innermost axis.
     straddles: float = 0
+    #: Register pressure: what a thread needs, that over what it may have, and how many programs'
+    #: registers fit on a multiprocessor.
+    registers: float = 0
+    register_share: float = 0
+    register_occupancy: float = 0
+    #: The length of a box's lines of pixels, if TMA loads such boxes; and tiles of two blocks.
+    patch_line: float = 0
+    pieces: float = 0
+    #: Whether groups share a tile, a window is taken line by line, and steps wait for each other.
+    block_diagonal: float = 0
+    lines: float = 0
+    recurrent: float = 0
+    #: Bytes in an operand of its products, and whether fp32 ones are split into two of tf32.
+    operand_size: float = 0
+    tf32x3: float = 0
+    residual: float = 0
 
     def vector(self) -> list[float]:
         return [getattr(self, name) for name in NAMES]
@@ -123,52 +140,22 @@ class Features:
 NAMES = [field.name for field in fields(Features)]
 
 
-@dataclass(frozen=True)
-class _Read:
-    axes: frozenset[Axis]
-    itemsize: int
-    #: The axis along which it is contiguous, if any; packing makes weights so along any.
-    along: Axis | None
-    is_weight: bool
-    in_bounds: bool
-    #: Only a weight that is read in fixed steps, and always in bounds, can be.
-    packed: bool
-
-
-@lru_cache(maxsize=4096)
-def _body(values: tuple[Expr, ...]) -> tuple[list[_Read], int]:
-    """The reads and the operations of one loop's body, without the loops inside it."""
-    nodes = walk(*values, stop=lambda node: isinstance(node, Reduce))
-    reads = []
-    for load in (node for node in nodes if isinstance(node, Load)):
-        unit = (a for a, step in terms(load.offset).items() if step == 1 and isinstance(a, Axis))
-        size = dtypes.ITEMSIZE[load.dtype]
-        is_weight, in_bounds = load.tensor.constant, inside(load.indices, load.tensor.shape) is TRUE
-        packed = is_weight and in_bounds and all(isinstance(a, Axis) for a in terms(load.offset))
-        reads.append(_Read(load.free, size, next(unit, None), is_weight, in_bounds, packed))
-    return reads, sum(6 if n.op in _COSTLY else 1 for n in nodes if isinstance(n, Apply))
-
-
 def _count(
     found: Features, values: tuple[Expr, ...], tiles: tuple[Tile, ...], loops: set[str]
 ) -> int:
     """Add one body's reads; return its operations."""
-    reads, operations = _body(values)
+    reads, operations = body_of(values)
     for read in reads:
-        own = [tile for tile in tiles if not read.axes.isdisjoint(tile.axes)]
+        own = read.tiles_among(tiles)
         repeats = math.prod(tile.steps for tile in own if tile.name in loops)
         elements = repeats * math.prod(tile.block for tile in own)
-        run = max((tile.block for tile in own), default=1) if read.packed else 1
-        for tile in own:
-            if tile.axes[-1] is read.along:
-                extent = highest(tile.axes[-1].extent)
-                run = min(tile.block, extent if extent * read.itemsize % 16 == 0 else 1)
+        run = read.run_in(own)
         found.reads += repeats
         found.read_bytes += elements * read.itemsize
         found.sector_bytes += elements * max(read.itemsize, min(_SECTOR / run, _SECTOR / 2))
         found.scalar_reads += elements * (run * read.itemsize < 16)
         found.gathered += elements * (read.is_weight and not read.packed)
-        found.guarded += elements * (not read.in_bounds)
+        found.guarded += elements * read.is_masked_in(own)
     return operations
 
 
@@ -205,6 +192,11 @@ def features(nest: Nest) -> Features:
         itemsize=dtypes.ITEMSIZE[definition.outputs[0].dtype],
         column_tiles=columns.steps,
         aspect=rows.block / columns.block,
+        patch_line=max((tile.box[-1] for tile in nest.tiles if tile.box), default=0),
+        pieces=sum(bool(x.pieces) for x in (*nest.tiles, *(s.tile for s in nest.sweeps.values()))),
+        recurrent=bool(definition.earlier),
+        tf32x3=nest.tf32x3,
+        residual=("load", "prefetch", "descriptor").index(nest.residual),
         least_depth=min((sweep.tile.block for sweep in nest.sweeps.values()), default=0),
     )
     loops = {sweep.tile.name for sweep in nest.sweeps.values()} | (
@@ -226,6 +218,7 @@ def features(nest: Nest) -> Features:
             found.plain_operations += (operations + 1) * terms_in_all
         if sweep.product_block:
             found.products += 1
+            found.operand_size = operand_bytes(nest, total)
             found.product_rows, found.product_columns = sweep.product_block
         unrolled = getattr(sweep, "unrolled", False)
         found.steps += steps * (not unrolled)
@@ -238,6 +231,8 @@ def features(nest: Nest) -> Features:
             found.straddles = is_ragged and not tile.padded
         if isinstance(sweep, Stream) and sweep.causal:
             found.causal = 4 + 2 * nest.last_rows_first + sweep.peeled
+        found.block_diagonal += isinstance(sweep, BlockDiagonal)
+        found.lines += isinstance(sweep, Lines)
         found.reductions += 1
         found.padded += tile.padded
         found.block_depth = max(found.block_depth, tile.block)
@@ -261,6 +256,9 @@ def features(nest: Nest) -> Features:
     )
     found.occupancy = max(min(*limits, found.persistent or 32), 1)
     threads = 32 * nest.warps
+    found.registers, allowed = registers_needed(nest), registers_allowed(nest)
+    found.register_share = found.registers / allowed
+    found.register_occupancy = IN_A_MULTIPROCESSOR // (threads * min(found.registers, allowed))
     found.code_size *= rows.copies / threads
     found.column_threads = columns.block * found.itemsize / 16
     found.accumulated_per_thread = block / threads

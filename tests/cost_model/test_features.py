@@ -8,6 +8,7 @@ from ansorlite.cost_model.examples import describe
 from ansorlite.cost_model.features import features
 from ansorlite.plan.schedule import Schedule
 from ansorlite.plan.target import TARGETS
+from ansorlite.runtime.build import build
 from ansorlite.sketches.space import Space
 from support import zoo
 
@@ -21,6 +22,18 @@ def test_a_matmuls_work_is_what_one_counts_by_hand():
     assert found.read_bytes == 2 * (128 + 64) * 512
     assert found.shared_bytes == 3 * 2 * (128 + 64) * 32
     assert found.useful == 200 / 256
+
+
+@pytest.mark.parametrize(
+    ("block_m", "block_n", "warps", "split"), [(64, 32, 4, 1), (128, 128, 8, 1), (64, 256, 4, 4)]
+)
+def test_register_pressure_is_near_what_the_assembler_gives(block_m, block_n, warps, split):
+    knobs = {"block_m": block_m, "block_n": block_n, "warps": warps, "split": split, "block_k": 32}
+    space = Space(al.tasks.matmul(256, 256, 2048).definition, TARGETS["h100"])
+    candidate = space.candidate(Schedule.of("contract", knobs))
+    found, binary = features(candidate.nest), build(candidate.spec, 90)
+    assert min(found.registers, 255) == pytest.approx(binary.registers, rel=0.35)
+    assert (found.register_share > 0.8) == (binary.registers > 200)
 
 
 @pytest.mark.parametrize("name", zoo.NAMES)

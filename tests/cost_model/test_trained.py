@@ -12,15 +12,16 @@ import xgboost
 
 import ansorlite as al
 from ansorlite.cost_model import trained
-from ansorlite.cost_model.examples import COLUMNS, describe, estimates, examples_of
+from ansorlite.cost_model.examples import COLUMNS, describe, estimates, examples_of, logged_nest
 from ansorlite.cost_model.model import CostModel
 from ansorlite.cost_model.trained import Trained
-from ansorlite.plan.log import Log, read
+from ansorlite.plan.log import Log, line_of, read
 from ansorlite.plan.records import Record
+from ansorlite.plan.schedule import Schedule
 from ansorlite.plan.target import TARGETS
 from ansorlite.search.evolution import Evolution
 from ansorlite.sketches.space import Space
-from benchmarks import collect, corpus
+from benchmarks import collect, corpus, retraining
 from benchmarks.cost_model import MEASUREMENTS, scores
 from support import stand_ins
 
@@ -138,7 +139,7 @@ def test_the_shipped_model_fits_todays_features_and_has_seen_nothing_held_out():
 
 def test_the_held_out_tasks_are_the_ones_that_were_named():
     named = json.loads(corpus.HELD_OUT.read_text())
-    assert len(named) == 20 + 2
+    assert len(named) >= 20 + 2
     assert all(named[task.name] == [task.key] for task in corpus.held_out_tasks())
 
 
@@ -159,6 +160,30 @@ def test_collecting_resumes_and_gives_every_task_its_trials(monkeypatch, tmp_pat
             ["--log", str(tmp_path / "log"), "--tasks", count, "--trials", "8", "--device", "cpu"]
         )
     assert [len(trials) for trials in Log(tmp_path / "log").trials.values()] == [8, 8, 8]
+
+
+def test_retraining_adds_logs_and_keeps_a_named_network_out(own, monkeypatch, tmp_path):
+    old, new, banned = (list(made_up(size, 20)) for size in (64, 128, 256))
+    key = banned[0].definition.key
+    monkeypatch.setattr(retraining, "RESULTS", tmp_path / "nothing")
+    monkeypatch.setattr(retraining, "task_keys", lambda _: {key})
+    (data := tmp_path / MEASUREMENTS.name).write_text("".join(map(line_of, old)))
+    (log := tmp_path / "new.jsonl").write_text("".join(map(line_of, new + banned)))
+    (tmp_path / "held_out.json").write_text("{}")
+    (tmp_path / "shipped.ubj").write_bytes(own.to_bytes())
+    for more in ["--hold-out", "net-1"], []:
+        retraining.main([str(log), "--folder", str(tmp_path), *more])
+        assert set(read(data)) == {*old, *new}
+    assert json.loads((tmp_path / "held_out.json").read_text()) == {"net-1": [key]}
+    assert Trained.load(tmp_path / "shipped.ubj").to_bytes() != own.to_bytes()
+
+
+def test_a_switch_that_a_log_does_not_name_was_off():
+    space = Space(al.tasks.matmul(64, 64, 64).definition, H100)
+    default = space.candidate()
+    knobs = {k: x for k, x in default.schedule.answers if k != "early_loads"}
+    assert default.nest.early_loads
+    assert not logged_nest(space, Schedule.of("contract", knobs)).early_loads
 
 
 def test_scores_of_a_perfect_and_of_a_reversed_ranking():
