@@ -13,7 +13,7 @@ from __future__ import annotations
 
 import math
 from collections import Counter, deque
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Hashable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -21,7 +21,7 @@ import numpy as np
 import onnx
 import torch
 
-from ansorlite.compiler.importing import Imported, import_network, simulate_samples
+from ansorlite.compiler.importing import Fused, Imported, import_network, simulate_samples
 from ansorlite.compiler.network import Network
 from ansorlite.errors import Error, WrongAnswer
 from ansorlite.frontend import source
@@ -29,12 +29,15 @@ from ansorlite.frontend.folding import value_of
 from ansorlite.frontend.importer import wanted_outputs
 from ansorlite.frontend.nodes import Node, live_nodes, weight
 from ansorlite.frontend.segments import QUESTION
+from ansorlite.ir import dtypes
 from ansorlite.ir.definition import Definition
 from ansorlite.ir.expr import Apply
 from ansorlite.ir.graph import Program
 from ansorlite.ir.index import highest
+from ansorlite.ir.node import walk
 from ansorlite.ir.phases import phases_of, run_phases
 from ansorlite.ir.size_rules import CHECKED_SEED
+from ansorlite.ir.structure import is_quantizing
 from ansorlite.ir.tensor import Tensor
 from ansorlite.measure.onnx_oracles import isolate_node, opinions_on
 from ansorlite.measure.reference import places_of
@@ -111,8 +114,48 @@ def node_by_node(
     For an operator that only the user defines, that is their function. If it `checks`, each node
     is run by our own formulas instead, and must agree with those implementations.
     """
-    graph, wanted = network.model.graph, wanted_outputs(network.model, network.outputs)
-    nodes, values = live_nodes(graph.node, wanted), dict(samples)
+    wanted = wanted_outputs(network.model, network.outputs)
+    nodes = live_nodes(network.model.graph.node, wanted)
+    checked = {node.key for node in nodes if checks}
+    outputs = _run_nodes(network, nodes, wanted, samples, where, checked)
+    return network.with_kept_state(samples, outputs)
+
+
+def differs_by_ties(imported: Imported, wanted: Outputs, where: torch.device) -> bool:
+    """Whether a network is quantized, and as near the reference as its ties could leave it.
+
+    Nearly every such network is beyond the limit, so only the first node of each kind is checked.
+    """
+    if not isinstance(imported, Fused) or not any(map(has_ties, imported.program.weights)):
+        return False
+    network = imported.network
+    nodes = live_nodes(network.model.graph.node, wanted_outputs(network.model, network.outputs))
+    weights = {w.name: (w.data_type, *w.dims) for w in network.model.graph.initializer}
+    firsts: dict[Hashable, int] = {}
+    for number, node in enumerate(nodes):
+        attributes = (x.SerializeToString() for x in node.proto.attribute if not x.HasField("t"))
+        firsts.setdefault((node.operator, *attributes, *map(weights.get, node.inputs)), number)
+    checked = {nodes[number].key for number in firsts.values()}
+    _run_nodes(network, nodes[: max(firsts.values()) + 1], [], imported.samples, where, checked)
+    is_narrow = any(y.dtype.name in dtypes.HALVES for y in wanted.values())
+    wide = imported.with_options(precision=None if is_narrow else "fp32")
+    return agrees_up_to_rounding(wanted, partial(simulate_samples, wide, where))
+
+
+def has_ties(definition: Definition) -> bool:
+    return any(map(is_quantizing, walk(*(stage.body for stage in definition.stages))))
+
+
+def _run_nodes(
+    network: Network,
+    nodes: Sequence[Node],
+    wanted: Sequence[str],
+    samples: Outputs,
+    where: torch.device,
+    checked: Container[tuple[str, ...]],
+) -> dict[str, Array]:
+    """`checked` has the keys of the nodes that our own formulas run."""
+    graph, values = network.model.graph, dict(samples)
     weights = {w.name: w for w in graph.initializer}
     weights |= {w.values.name: w for w in graph.sparse_initializer}
     reads = Counter([*wanted, *(name for node in nodes for name in node.reads)])
@@ -122,14 +165,14 @@ def node_by_node(
 
     for node in nodes:
         file, inputs = isolate_node(network.model, node.proto, {x: value(x) for x in node.reads})
-        results = _check_node(network, node, file, inputs, where) if checks else None
+        results = _check_node(network, node, file, inputs, where) if node.key in checked else None
         if results is None:
             first = next(opinions_on(file, inputs), None)
             ours = partial(_simulate_file, network, file, inputs, where, real=torch.float64)
             results = first.outputs if first else ours().outputs
         reads.subtract(node.reads)
         values = {name: x for name, x in (values | results).items() if reads[name] > 0}
-    return network.with_kept_state(samples, {name: value(name) for name in wanted})
+    return {name: value(name) for name in wanted}
 
 
 def _simulate_file(
@@ -282,7 +325,11 @@ def _step(
 
 
 def _check_kernels(plan: Plan, buffers: Mapping[str, torch.Tensor], device: Device) -> None:
-    for launch in plan.launches:
+    """Of a quantized network, which nearly always gets here, each kernel's first launch."""
+    launches = plan.launches
+    if any(has_ties(launch.definition) for launch in launches):
+        launches = tuple({x.spec.digest: x for x in reversed(launches)}.values())[::-1]
+    for launch in launches:
         definition = launch.static_definition
         given = _by_name(definition.inputs, launch.inputs, buffers)
         stored = _by_name(definition.stored, launch.outputs, buffers)

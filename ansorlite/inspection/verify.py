@@ -14,7 +14,7 @@ import onnx
 import torch
 
 from ansorlite.compiler import comparison
-from ansorlite.compiler.discrepancies import check_launches
+from ansorlite.compiler.discrepancies import check_launches, has_ties
 from ansorlite.compiler.importing import Fused, Imported, import_network, import_whole
 from ansorlite.compiler.inlining import with_taken_branches
 from ansorlite.compiler.network import Network
@@ -29,7 +29,6 @@ from ansorlite.ir.graph import Graph
 from ansorlite.ir.tensor import Tensor
 from ansorlite.measure.onnx_oracles import by_onnxruntime
 from ansorlite.measure.oracle import Oracle
-from ansorlite.measure.quantized_samples import is_quantized
 from ansorlite.measure.reference import evaluate, places_of
 from ansorlite.measure.stepping import run_one_by_one
 from ansorlite.measure.tolerances import errors, tolerance_of
@@ -119,7 +118,7 @@ def _with_ties_allowed(
     So a quantized network is right if each of its nodes and each of its kernels is.
     """
     plans = (package.plan for package in model.packages)
-    if not any(is_quantized(launch.definition) for plan in plans for launch in plan.launches):
+    if not any(has_ties(launch.definition) for plan in plans for launch in plan.launches):
         return verdict
     if isinstance(imported, Fused):
         imported = pipeline.with_precision(imported)

@@ -51,6 +51,8 @@ def errors(got: Array, wanted: Array) -> tuple[float, float]:
     """
     if got.shape != wanted.shape:
         return math.inf, math.inf
+    if np.array_equal(got, wanted):
+        return 0.0, 0.0
     if wanted.dtype.name not in dtypes.FLOATS:
         share = float(np.count_nonzero(got != wanted)) / max(wanted.size, 1)
         return share, share
