@@ -6,7 +6,7 @@ With scales of any other size every result would saturate or round to zero, and 
 from __future__ import annotations
 
 import math
-from collections.abc import Container, Sequence
+from collections.abc import Container, Mapping, Sequence
 
 import torch
 
@@ -20,7 +20,7 @@ from ansorlite.ir.structure import factors, is_integer_product, is_quantizing, l
 from ansorlite.ir.tensor import Tensor
 
 #: Typical sizes: of a byte, of an int32 bias, and of what is about to be rounded to a byte.
-_BYTE, _BIAS, _STEPS = 74.0, 2000.0, 40.0
+_BYTE, _BIAS, _STEPS = 74.0, 4000, 40.0
 
 
 def is_quantized(definition: Definition) -> bool:
@@ -42,7 +42,8 @@ def draw_quantized(
     if not is_quantized(definition):
         return
     words = {x.tensor for field in fields_in(*definition.formulas) for x in loads_in(field.word)}
-    scales = _Scales(definition).sizes
+    corrections = _corrections(definition)
+    scales = _Scales(definition, corrections).sizes
     for x, values in zip(definition.inputs, samples, strict=True):
         if x in scales or (x.dtype in dtypes.FLOATS and highest(x.size) <= 2):
             values.uniform_(0.7, 1.4, generator=generator).mul_(scales.get(x, 1.0))
@@ -51,15 +52,26 @@ def draw_quantized(
         elif x not in indices and (x in words or x.dtype in dtypes.BYTES):
             low, high = map(int, dtypes.limits(x.dtype))
             values.random_(low, high + 1, generator=generator)
-        elif x not in indices and x.dtype == "int32" and x.constant:
-            values.random_(-int(_BIAS), int(_BIAS), generator=generator)
+        elif x not in indices and x in corrections:
+            values.random_(-corrections[x], corrections[x], generator=generator)
+
+
+def _corrections(definition: Definition) -> dict[Tensor, int]:
+    """A size for each int32 that joins an integer sum. It is less if a zero point multiplies it."""
+    sizes = {}
+    for node in walk(*definition.formulas):
+        if isinstance(node, Apply) and node.dtype == "int32" and node.op in ("add", "sub", "mul"):
+            loads = (x for x in node.operands if isinstance(x, Load))
+            sizes |= {x.tensor: _BIAS // (16 if node.op == "mul" else 1) for x in loads}
+    return sizes
 
 
 class _Scales:
     """Estimates each value's size from the inside out, and sizes each scale when it is met."""
 
-    def __init__(self, definition: Definition) -> None:
+    def __init__(self, definition: Definition, corrections: Mapping[Tensor, int]) -> None:
         self.sizes: dict[Tensor, float] = {}
+        self._corrections = corrections
         self._of: dict[Expr, float] = {}
         nodes = walk(*definition.formulas)
         #: What some values should come to. Any other that has a scale should be near 1.
@@ -111,7 +123,7 @@ class _Scales:
             case Load(tensor) if tensor.dtype in dtypes.FLOAT8:
                 return _STEPS
             case Load(tensor) if tensor.dtype in dtypes.INTEGERS:
-                return _BYTE if tensor.dtype in dtypes.BYTES else _BIAS
+                return _BYTE if tensor.dtype in dtypes.BYTES else self._corrections.get(tensor, 1)
             case Load(tensor):
                 return self.sizes.get(tensor, 1.0)
             case Reduce(op, _, body):
