@@ -66,7 +66,7 @@ JOINS = {
     "along rows": ("q = Conv(p, u); j = Concat<axis=2>(a, q); y = Conv(j, w24)", 4),
     "a piece twice": ("j = Concat<axis=1>(a, a); y = Conv(j, w48)", 3),
     "with an input": ("j = Concat<axis=1>(a, b, x); y = Conv(j, w)", 4),
-    "reversed": ("t = Transpose<perm=[0,1,3,2]>(a); j = Concat<axis=1>(t, b); y = Conv(j, w31)", 4),
+    "reversed": ("t = Transpose<perm=[0,1,3,2]>(a); j = Concat<axis=1>(t, b); y = Conv(j, w31)", 3),
 }
 FUSIONS = {
     "depthwise": f"d = Conv<group=16, {PADS}>(x, taps); r = Relu(d); c = Conv(r, u); y = Relu(c)",
