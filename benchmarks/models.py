@@ -28,9 +28,16 @@ os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # onnxruntime reads it when
 
 
 def compare(
-    name: str, published: bool, precisions: Sequence[str], device: str | None = None
+    name: str,
+    published: bool,
+    precisions: Sequence[str],
+    device: str | None = None,
+    seconds: float = 0,
 ) -> dict[str, Any]:
-    """The largest relative L2 error of any output in any run, for each precision."""
+    """The largest relative L2 error of any output in any run, for each precision.
+
+    A model with ranges is saved and loaded, and first tuned if there are `seconds` for that.
+    """
     import onnxruntime
 
     with tempfile.TemporaryDirectory() as folder:
@@ -43,13 +50,20 @@ def compare(
         sizes = {"shapes": case.shapes} if case.shapes else {"inputs": case.feeds[0]}
         errors = {}
         for precision in precisions:
-            model = al.compile(path, precision=precision, device=device, **sizes)
+            if case.shapes and seconds:
+                target = None if torch.cuda.is_available() else "h100"
+                model = al.tune_network(
+                    path, precision=precision, seconds=seconds, target=target, **sizes
+                )
+            else:
+                model = al.compile(path, precision=precision, device=device, **sizes)
             if case.shapes:
                 model.save(saved := Path(folder) / "model.ansor")
                 model = al.load(saved, device=device)
             error = max(map(relative_error, map(model.run, case.feeds), expected))
             errors[precision] = float(f"{error:.2g}")
-    return {"weights": "published" if published else "seeded", "error": errors}
+    tuning = {"tuning_s": seconds} if case.shapes and seconds else {}
+    return {"weights": "published" if published else "seeded", "error": errors} | tuning
 
 
 def is_right(row: Mapping[str, Any]) -> bool:
@@ -75,6 +89,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parser.add_argument("--results", type=Path, default=RESULTS, help="the file to add to")
     parser.add_argument("--again", action="store_true", help="also run models that have a result")
     parser.add_argument("--seeded", action="store_true", help="download no weights")
+    parser.add_argument("--seconds", type=float, default=0, help="of tuning, for ranged models")
     options = parser.parse_args(arguments)
     if unknown := set(options.names) - set(zoo.MODELS):
         parser.error(f"unknown models {sorted(unknown)}")
@@ -85,7 +100,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     for name in names:
         if options.again or name not in rows:
             began, published = time.monotonic(), name in zoo.PUBLISHED and not options.seeded
-            rows[name] = compare(name, published, ["fp32", *["fp16"] * (name not in zoo.FP32_ONLY)])
+            precisions = ["fp32", *["fp16"] * (name not in zoo.FP32_ONLY)]
+            rows[name] = compare(name, published, precisions, seconds=options.seconds)
             print(name, rows[name], f"{time.monotonic() - began:.0f} s", flush=True)
             options.results.write_text(json.dumps(results, indent=1) + "\n")
     if options.results == RESULTS:

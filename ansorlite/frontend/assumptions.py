@@ -51,6 +51,8 @@ class Assumptions:
     minima: dict[tuple[Ix, Ix], Ix] = field(default_factory=dict)
     #: The places of the true elements of each mask, by its formula.
     selections: dict[object, Tensor] = field(default_factory=dict)
+    #: Where each place of a concatenation comes from, by the sizes of its parts. See `ragged.py`.
+    joins: dict[tuple[Ix, ...], tuple[Tensor, Tensor]] = field(default_factory=dict)
     #: The symbol of each tensor that this pass has taken as a size.
     counted: dict[Tensor, Symbol] = field(default_factory=dict)
     _uses: Counter[str] = field(default_factory=Counter)

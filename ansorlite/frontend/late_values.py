@@ -23,7 +23,7 @@ from ansorlite.ir.tensor import Tensor, compute, topological
 Step = Callable[[Sequence[Tensor]], Sequence[Tensor]]
 
 #: A run waits for each, and a kernel may take them all as sizes.
-MOST_COUNTS = 64
+MOST_COUNTS = 256
 #: Stands for the bound of a size in a loop's step that the graph gives none. Nothing is that large.
 UNBOUNDED = 1 << 24
 #: A higher bound from the graph is too loose to reserve memory for.

@@ -16,6 +16,8 @@ from ansorlite.ir.tensor import Tensor, compute, materialize, parameter, reduce_
 
 #: Up to this length, comparing or adding all pairs of a row beats a pass for each power of two.
 SHORT = 256
+#: So does comparing this many pairs in all, beside the dozens of passes of a sorting network.
+MOST_PAIRS = 1 << 24
 #: A longer row is summed in blocks of the first, and searched with the second as many probes.
 _BLOCK, _WAYS = 64, 32
 _STACKED_AT_ONCE = 16
@@ -99,7 +101,7 @@ def sorting_order(x: Tensor, descending: bool = False) -> Tensor:
     def search_result(*i: Ix) -> Expr:
         return sum_over(length, lambda k: where(equal(ranks[(*i[:-1], k)], i[-1]), position(k), 0))
 
-    if _length(x) <= SHORT:
+    if _length(x) <= SHORT or highest(x.size) * _length(x) <= MOST_PAIRS:
         ranks = materialize(compute(x.shape, rank))
         return materialize(compute(x.shape, search_result))
 

@@ -150,3 +150,11 @@ def test_a_resize_keeps_the_aspect_of_an_image_of_any_size(saved_plan, policy):
     file = model_of(body, {"x": [1, 1, "h", "w"]}, weights={"to": ints(7, 8)}, opset=18)
     feeds = [{"x": normal(1, 1, *size)} for size in ((5, 12), (11, 4))]
     saved_plan(file, feeds, {"h": (4, 12), "w": (4, 12)})
+
+
+def test_many_selections_are_joined_under_one_size(saved_plan):
+    picks = (f"m{n} = Greater(x, t{n}); k{n} = Compress(x, m{n})" for n in range(18))
+    body = f"{'; '.join(picks)}; y = Concat<axis=0>({', '.join(f'k{n}' for n in range(18))})"
+    file = model_of(body, {"x": [6]}, weights={f"t{n}": np.float32(n / 8 - 1) for n in range(18)})
+    plan = saved_plan(file, [{"x": normal(6)}, {"x": np.full(6, -9, np.float32)}])
+    assert plan.buffers[plan.outputs["y"]].shape == (plan.size_rules.counts[-1][0].index,)

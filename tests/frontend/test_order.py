@@ -4,7 +4,13 @@ import numpy as np
 import pytest
 
 import ansorlite as al
+from ansorlite.frontend import passes
 from support.graphs import agrees, integers, ints, model_of, normal, run
+
+
+@pytest.fixture(autouse=True)
+def short_rows_are_sorted_in_passes(monkeypatch):
+    monkeypatch.setattr(passes, "MOST_PAIRS", 0)
 
 
 @pytest.mark.parametrize("length", [7, 700])

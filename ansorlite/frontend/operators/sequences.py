@@ -15,7 +15,6 @@ from ansorlite.frontend.late_values import UNBOUNDED, planning, size_from
 from ansorlite.frontend.limits import count_lowered
 from ansorlite.frontend.operators.indexing import gather
 from ansorlite.frontend.operators.shapes import (
-    at_or,
     concat,
     move_dim,
     split,
@@ -23,12 +22,13 @@ from ansorlite.frontend.operators.shapes import (
     unsqueeze,
     with_index,
 )
-from ansorlite.frontend.passes import count_up_to, cumulative, stack
+from ansorlite.frontend.passes import stack
+from ansorlite.frontend.ragged import end_to_end
 from ansorlite.frontend.registry import Body, TensorList, lowers
 from ansorlite.frontend.sizes import static_sizes, tensor_of_sizes
 from ansorlite.frontend.source import dtype_of
 from ansorlite.frontend.vectorizing import Rows
-from ansorlite.ir.expr import Const, Expr, apply, as_index, const, position
+from ansorlite.ir.expr import Const, apply, as_index, position
 from ansorlite.ir.index import Ix, ceil_div, highest
 from ansorlite.ir.tensor import Tensor, compute, constant
 
@@ -186,31 +186,24 @@ def concat_from_sequence(sequence: TensorList, *, axis: int, new_axis: int = 0) 
     if lengths is not None:
         if new_axis or dim != sequence.rows.dim:
             raise Undecided("the items may differ in a dimension along which they are not joined")
-        return _end_to_end(x, dim, lengths)
+        _check_bound(x.shape[dim + 1])
+        return end_to_end(x, dim, lengths)
     shape = (x := move_dim(x, 0, dim)).shape
     return (
         x if new_axis else x.reshape([*shape[:dim], shape[dim] * shape[dim + 1], *shape[dim + 2 :]])
     )
 
 
-def _end_to_end(rows: Tensor, dim: int, lengths: Tensor) -> Tensor:
-    """Rows of different lengths along `dim`, joined. Each place looks for the row that it is in."""
-    (count, *shape), ends, assumed = rows.shape, cumulative("sum", lengths), planning()
-    if assumed and highest(shape[dim]) >= UNBOUNDED and assumed.node[0] not in assumed.ranges:
+def _check_bound(extent: Ix) -> None:
+    if (
+        (assumed := planning())
+        and highest(extent) >= UNBOUNDED
+        and assumed.node[0] not in assumed.ranges
+    ):
         raise Undecided(
             "data decide the size of its result; bound it in shapes: "
             f"{{{assumed.node[0]!r}: (0, 4096)}}"
         )
-    total = compute([], lambda: at_or(ends, [count - 1], const(0, "int64")))
-    shape[dim] = size_from(total, count * shape[dim], "the size of the result")
-    owners = count_up_to(ends, shape[dim])
-
-    def element(*i: Ix) -> Expr:
-        row = as_index(owners[i[dim]], count)
-        place = as_index(position(i[dim]) - ends[row] + lengths[row], rows.shape[dim + 1])
-        return rows.at([row, *i[:dim], place, *i[dim + 1 :]])
-
-    return compute(shape, element)
 
 
 @lowers("SequenceMap", since=17)

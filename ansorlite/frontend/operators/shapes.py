@@ -21,7 +21,8 @@ from ansorlite.frontend.demands import (
     with_shape,
 )
 from ansorlite.frontend.folding import extents, integers, is_known, value_of
-from ansorlite.frontend.late_values import can_count, shape_in, size_from
+from ansorlite.frontend.late_values import can_count, planning, shape_in, size_from
+from ansorlite.frontend.ragged import join_counted
 from ansorlite.frontend.registry import lowers
 from ansorlite.frontend.sizes import (
     as_extent,
@@ -321,6 +322,8 @@ def concat(*given: Tensor, axis: int) -> Tensor:
     parts = [with_shape(x, [*common[:dim], x.shape[dim], *common[dim + 1 :]]) for x in parts]
     if len(parts) == 2 and (rolled := _as_roll(parts[0], parts[1], dim)) is not None:
         return rolled
+    if (assumed := planning()) and (joined := join_counted(assumed, parts, dim)) is not None:
+        return joined
     parts = few(parts, partial(concat, axis=axis))
     starts = list(itertools.accumulate((part.shape[dim] for part in parts), initial=0))
 
