@@ -38,7 +38,7 @@ from ansorlite.ir.expr import (
 from ansorlite.ir.index import Axis, Ix, highest, symbols_in, terms
 from ansorlite.ir.node import substitute
 from ansorlite.ir.quantization import as_quantized, without_float_casts
-from ansorlite.ir.structure import MOST_INTEGER_TERMS, loads_in
+from ansorlite.ir.structure import MOST_INTEGER_TERMS, loads_in, span
 from ansorlite.ir.tensor import Tensor, compute
 
 _MOST_KINDS_OF_PLACE = 1024
@@ -56,6 +56,11 @@ class _Operand(NamedTuple):
     @property
     def padded(self) -> Expr:
         return apply("where", self.inside, self.steps, 0)
+
+    @property
+    def filled(self) -> Expr:
+        """Its steps, padded with the zero point."""
+        return apply("where", self.inside, self.steps, cast(self.zero, self.steps.dtype))
 
     @property
     def has_zero_point(self) -> bool:
@@ -116,6 +121,8 @@ def _may_dequantize(stage: Tensor) -> bool:
 
 
 def _operand(factor: Expr, total: Reduce, weights: NarrowWeights) -> _Operand | None:
+    if isinstance(factor, Load) and factor.tensor.is_view and not is_known(factor.tensor):
+        return _operand_of_copy(factor, total, weights)
     value, inside = without_padding(factor, 0)
     if (parts := as_quantized(value)) is None:
         return None
@@ -130,7 +137,25 @@ def _operand(factor: Expr, total: Reduce, weights: NarrowWeights) -> _Operand | 
             return None
     if weights.bits_of(parts.steps) < 8:  # It stays packed.
         return None
-    return _Operand(weights.as_stored(parts.steps), zero, parts.scale, inside)
+    found = _Operand(weights.as_stored(parts.steps), zero, parts.scale, inside)
+    if inside is TRUE or not found.is_known or symbols_in(found.padded):
+        return found
+    # A padded weight is stored padded, unless that would repeat it for each place of the result.
+    axes = [*sorted(found.padded.free - set(total.axes), key=str), *total.axes]
+    if span(axes) > 2 * max(highest(load.tensor.size) for load in loads_in(found.steps)):
+        return found
+    return found._replace(steps=_table(found.filled, axes), inside=TRUE)
+
+
+def _operand_of_copy(load: Load, total: Reduce, weights: NarrowWeights) -> _Operand | None:
+    """A view that is loaded is a copy which the product wants stored. It becomes one of bytes."""
+    copy = load.tensor
+    assert copy.body is not None
+    found = _operand(copy.body, total, weights)
+    if found is None or found.zero.free or (found.scale is not None and found.scale.free):
+        return None
+    stored = Tensor("t", copy.shape, found.steps.dtype, copy.axes, found.filled)
+    return found._replace(steps=Load(stored, load.indices), inside=TRUE)
 
 
 def _integer_sums(a: _Operand, b: _Operand, total: Reduce, stage: Tensor) -> Expr | None:
