@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from functools import lru_cache
 
-from ansorlite.ir.expr import Expr
-from ansorlite.ir.structure import loads_in
+from ansorlite.ir.expr import Expr, Reduce
+from ansorlite.ir.structure import is_narrow_weight, loads_in, weights_of
 from ansorlite.sketches.choices import Choices
 from ansorlite.sketches.nest import Nest
-from ansorlite.sketches.rules.contract import Contract, on_tensor_cores
+from ansorlite.sketches.rules.contract import Contract, on_tensor_cores, operand_bytes
 
 
 def choose_transfers(nest: Nest, choose: Choices) -> Nest:
@@ -20,6 +20,8 @@ def choose_transfers(nest: Nest, choose: Choices) -> Nest:
     all_fast = all(on_tensor_cores(nest, total) for total, _ in products)
     if has_weights:  # Without tensor cores, each thread reads a run of columns.
         is_fixed = bool(nest.definition.symbols)  # All buckets share one packing.
+        # Tensor cores take bytes in no other order, and packed words run along the sum already.
+        is_fixed |= nest.tf32x3 or any(_is_narrow(nest, total) for total, _ in products)
         along = all_fast if is_fixed else choose.whether("weights_along_k", default=all_fast)
         nest = nest.but(reduction_last=along)
     if nest.target.has_descriptors and all_fast:
@@ -34,6 +36,10 @@ def choose_transfers(nest: Nest, choose: Choices) -> Nest:
     if nest.windows == "all" and all_dots and is_wide:
         nest = nest.but(halved=choose.whether("halve_epilogue"))
     return nest
+
+
+def _is_narrow(nest: Nest, total: Reduce) -> bool:
+    return operand_bytes(nest, total) == 1 or any(map(is_narrow_weight, weights_of(total)))
 
 
 @lru_cache(maxsize=4096)

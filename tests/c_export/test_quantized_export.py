@@ -1,12 +1,11 @@
-"""Quantized models run in C, and give the Python model's bits."""
-
-from contextlib import closing
+"""Quantized models run in C, where the exported example checks their answers."""
 
 import pytest
+from c_export.test_export import run_example
 
 import ansorlite as al
 from support import quantized
-from support.c_client import Client, StandIn, build_driver
+from support.c_client import StandIn, build_driver
 
 
 @pytest.mark.parametrize(
@@ -18,11 +17,10 @@ from support.c_client import Client, StandIn, build_driver
     ],
 )
 def test_narrow_types_are_exported(make, device, tmp_path):
-    file, inputs = make()
+    file, _ = make()
     model = al.compile(file, device=device, target="h100" if device == "cpu" else None)
     model.export(folder := tmp_path / "export", name="m")
     driver = build_driver(tmp_path / "driver.so") if device == "cpu" else None
     stand_in = driver and StandIn(driver, model.contents())
-    with closing(Client(folder, "m", driver)) as client:
-        assert client.run(inputs)["y"].tobytes() == model(inputs["x"]).tobytes()
+    assert run_example(folder, stand_in, driver) == 0
     assert not (stand_in and stand_in.errors)

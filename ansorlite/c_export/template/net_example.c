@@ -67,6 +67,14 @@ static double element(const net_info *info, const unsigned char *bytes) {
         x.bits = (x.bits & 0x8000) << 16 | (x.bits & 0x7FFF) << 13 | is_special * 0x7F800000;
         return x.single * 0x1p112;
     }
+    if (!strncmp(info->type, "float8", 6)) {
+        int is_e4 = info->type[8] == '4', is_uz = strstr(info->type, "uz") != NULL;
+        uint64_t code = x.bits & 0x7F;
+        int is_special = is_uz ? x.bits == 0x80 : code >= (is_e4 ? 0x7Fu : 0x7Cu);
+        x.bits = (x.bits & 0x80) << 24 | code << (is_e4 ? 20 : 21);
+        if (is_special) x.bits |= is_uz ? 0x7FC00000 : 0x7F800000;
+        return x.single * (is_e4 ? 0x1p120 : 0x1p112) / (1 + is_uz);
+    }
     uint64_t sign = info->type[0] == 'i' ? (uint64_t)1 << (8 * info->element_bytes - 1) : 0;
     return sign ? (double)(int64_t)((x.bits ^ sign) - sign) : (double)x.bits;
 }
