@@ -13,7 +13,7 @@ from ansorlite.ir.index import highest
 from ansorlite.ir.structure import span
 from ansorlite.plan.target import Target
 from ansorlite.sketches.nest import Nest, Tile
-from ansorlite.sketches.rules.contract import on_tensor_cores, operand_bytes
+from ansorlite.sketches.rules.contract import on_tensor_cores, operand_bytes, passes_on_tensor_cores
 from ansorlite.sketches.rules.flash_attention import Stream
 from ansorlite.sketches.rules.groups import BlockDiagonal
 from ansorlite.sketches.rules.launch import largest_block, staged_bytes
@@ -148,7 +148,7 @@ def _count(
     for read in reads:
         own = read.tiles_among(tiles)
         repeats = math.prod(tile.steps for tile in own if tile.name in loops)
-        elements = repeats * math.prod(tile.block for tile in own)
+        elements = repeats * read.elements_in(own)
         run = read.run_in(own)
         found.reads += repeats
         found.read_bytes += elements * read.itemsize
@@ -212,7 +212,7 @@ def features(nest: Nest) -> Features:
         terms_in_all = steps * math.prod(each.block for each in tiles)
         operations = _count(found, sweep.inner(total), tiles, loops)
         if sweep.product_block and on_tensor_cores(nest, total):
-            found.tensor_flops += 2 * terms_in_all
+            found.tensor_flops += 2 * terms_in_all * passes_on_tensor_cores(nest, total)
             found.plain_operations += operations * terms_in_all / max(sweep.product_block)
         else:
             found.plain_operations += (operations + 1) * terms_in_all

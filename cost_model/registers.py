@@ -80,7 +80,7 @@ def held_by(nest: Nest) -> Held:
         for operand, elements in sweep.staged:
             for read in body_of((operand,))[0]:
                 own = read.tiles_among((*live, tile))
-                each = min(math.prod(x.block for x in own), elements) / threads
+                each = min(read.elements_in(own), elements) / threads
                 vectors = each * read.itemsize / _VECTOR_BYTES
                 by_tma = nest.windows != "none" and (read.is_weight or nest.windows != "weights")
                 if read.run_in(own) * read.itemsize < _VECTOR_BYTES:
@@ -101,5 +101,5 @@ def held_by(nest: Nest) -> Held:
 
 def _words(values: tuple[Expr, ...], tiles: tuple[Tile, ...], threads: int) -> float:
     """Of 32 bits, that a thread loads for one block of the values."""
-    blocks = ((read.tiles_among(tiles), read.itemsize) for read in body_of(values)[0])
-    return sum(math.prod(tile.block for tile in own) * size for own, size in blocks) / (4 * threads)
+    reads = body_of(values)[0]
+    return sum(x.elements_in(x.tiles_among(tiles)) * x.itemsize for x in reads) / (4 * threads)

@@ -12,7 +12,6 @@ from typing import Any
 from ansorlite.errors import Error
 
 _SET_UP_SECONDS = 300
-_DEPTH = 2  # Jobs that a worker holds, so that it never waits for the driver.
 _NO_MEMORY = "out of memory", "out_of_memory", "memoryerror"
 #: The outcome of a job that was never run, since what it needs could not be set up.
 UNPREPARED = "unprepared"
@@ -78,6 +77,8 @@ class Pool:
     def __init__(self, ray: Any, make_actor: Callable[[str | None], Any], size: int) -> None:
         """`make_actor` takes a node, or None for any. An actor's `start` is called first."""
         self._ray, self._make_actor = ray, make_actor
+        #: Jobs that a worker holds, so that it never waits for the driver.
+        self.depth = 2
         self.backlog: deque[Job] = deque()
         self.workers: list[_Worker] = []
         self._troubles: dict[Hashable, list[Failure]] = {}
@@ -95,7 +96,7 @@ class Pool:
     @property
     def room(self) -> int:
         """How many more jobs it takes to keep every worker busy."""
-        return _DEPTH * len(self.workers) - self.unfinished
+        return self.depth * len(self.workers) - self.unfinished
 
     def add(self, node: str | None) -> None:
         self.workers.append(_Worker(self._make_actor(node), node))
@@ -119,7 +120,7 @@ class Pool:
             if failure := self._unmet(self.backlog[0]):
                 self._refused.append((self.backlog.popleft(), failure))
                 continue
-            free = [w for w in self.workers if w.takes_jobs and len(w.running) < _DEPTH]
+            free = [w for w in self.workers if w.takes_jobs and len(w.running) < self.depth]
             if not free:
                 return
             worker, job = min(free, key=lambda worker: len(worker.running)), self.backlog.popleft()

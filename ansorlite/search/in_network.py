@@ -68,12 +68,13 @@ class NetworkTuner:
                 return
             if number < 2 and tuner.run.elapsed <= until:
                 self._contest_whole()
-            for task in self._largest_first(keys):
+            tasks = self._largest_first(keys)
+            for place, task in enumerate(tasks):
                 if not self._is_ready(task, until):
                     return
-                finalists = tuner.finalists(task, _FINALISTS)
-                new = (c for c in finalists if c.spec.digest not in self._contested)
-                challengers = list(dict.fromkeys([*neighbours[task.key], *new]))
+                for later in tasks[place + 1 : place + 2]:
+                    self._build_variants(later, self._challengers(later, neighbours[later.key]))
+                challengers = self._challengers(task, neighbours[task.key])
                 self._contest(self._with_kernels(task, self._calls(task), challengers))
                 self._contested.update(c.spec.digest for c in challengers)
                 if number % 2:
@@ -81,6 +82,19 @@ class NetworkTuner:
                 elif number and self._overlaps:
                     self._contest_occupancy_cap(task)
                 neighbours[task.key] = self._neighbours(task, trials)
+
+    def _challengers(self, task: Task, neighbours: Sequence[Candidate]) -> list[Candidate]:
+        finalists = self._tuner.finalists(task, _FINALISTS)
+        new = (candidate for candidate in finalists if candidate.spec.digest not in self._contested)
+        return list(dict.fromkeys([*neighbours, *new]))
+
+    def _build_variants(self, task: Task, challengers: Sequence[Candidate]) -> None:
+        """A call that rounds, or loads a tensor's address, runs another kernel than the trial's."""
+        for version in self._with_kernels(task, calls := self._calls(task), challengers):
+            own = [x.spec for x in self._plan(version).launches if x.definition == task.definition]
+            if all(spec is version.candidates[calls[0]].spec for spec in own):
+                return
+            self._tuner.build_ahead(own)
 
     def _largest_first(self, keys: Collection[str]) -> list[Task]:
         scheduler, weights = self._tuner.scheduler, self._program.weights

@@ -25,7 +25,7 @@ from ansorlite.search.jobs import NetworkJob, TaskJob, merge_tasks
 from ansorlite.search.probe_shapes import mixes_of, probe_shapes
 from ansorlite.search.run import Run
 from ansorlite.search.runner import Runner
-from ansorlite.search.tuner import PATIENCE, Tuner
+from ansorlite.search.tuner import CONTEST_DEPTH, PATIENCE, Tuner
 from ansorlite.sketches.space import Candidate, Space
 from ansorlite.tasks.task import Task, optional_tasks
 
@@ -71,14 +71,14 @@ class MeasuringRunner(Runner):
                 tuner.rescue(task)
             for single in self.singles:
                 self._time_finalists(tuner, single)
-            tuner.stage = "choosing inside the network"
+            tuner.stage, workers.gpu_workers.depth = "choosing inside the network", CONTEST_DEPTH
             for number, (job, choice) in enumerate(zip(self.networks, earlier, strict=True)):
                 job.choose(run, choice or self._best_alone(tuner, job))
                 left, now, until = len(self.networks) - number, run.elapsed, budget.search_ends()
                 trials = tuner.started + (run.settings.trial_limit - tuner.started) / left
                 inside = self._tune_inside(tuner, job, trials, now + (until - now) / left)
                 if left == 1:
-                    workers.abandon()
+                    tuner.abandon()
                 # Kernels that only other sizes call, or that load an address, are still to build.
                 tuner.binaries_of(launch.spec for launch in job.plan(run).launches)
                 self._time_whole(tuner, job, inside, is_late=now > until)
@@ -110,7 +110,7 @@ class MeasuringRunner(Runner):
 
     def _time_finalists(self, tuner: Tuner, job: TaskJob) -> None:
         """The best of many noisy times is too low, so the finalists get a longer, fresh timing."""
-        tuner.workers.abandon()
+        tuner.abandon()
         task, results = job.task, dict[Candidate, Measurement]()
         finalists = tuner.finalists(task, _FINALISTS)
         for finalist in finalists:

@@ -32,6 +32,9 @@ from ansorlite.tasks.scheduler import WARM_UP, TaskScheduler
 from ansorlite.tasks.task import Task
 
 _FIRST_QUEUE, _QUEUE = 320, 96
+#: The trials that a GPU's actor holds: more than it gets through while the driver proposes a round.
+#: Beside contests inside a network it holds fewer, for a contest waits behind them.
+GPU_DEPTH, CONTEST_DEPTH = 16, 5
 _HINTS = 4
 #: A task's default and the first choice; and the most of a run's trials that first rounds take.
 _LEAST_WARM_UP, _WARM_UP_SHARE = 2, 0.25
@@ -65,6 +68,8 @@ class Tuner:
         #: The keys of the tasks that are searched further whenever the driver waits for anything.
         self.meanwhile: Collection[str] = ()
         self._guesses: dict[Definition, Schedule] = {}
+        self._building: set[str] = set()
+        workers.gpu_workers.depth = GPU_DEPTH
         self._trainer = ThreadPoolExecutor(1, "cost model")
         self._training: Future[None] | None = None
         for task in tasks:
@@ -283,15 +288,27 @@ class Tuner:
             has_offered = self.meanwhile and self.is_hungry and self.offer(math.inf, self.meanwhile)
             self.advance(0.0 if has_offered else 0.05)
 
+    def build_ahead(self, specs: Iterable[KernelSpec], patience: float = 1.0) -> None:
+        """Start on those that are missing, ahead of the trials."""
+        for spec in specs:
+            if spec.digest not in self.workers.binaries and spec.digest not in self._building:
+                self._building.add(spec.digest)
+                self.workers.build(spec, partial(self._note_built, spec), patience, urgent=True)
+
+    def _note_built(self, spec: KernelSpec, _: object) -> None:
+        self._building.discard(spec.digest)
+
     def binaries_of(self, specs: Iterable[KernelSpec], patience: float = 1.0) -> dict[str, Binary]:
-        """The binaries that can be built, by digest. Missing ones go ahead of the trials."""
-        workers, results = self.workers, list[object]()
-        wanted = {spec.digest: spec for spec in specs}
-        missing = [spec for digest, spec in wanted.items() if digest not in workers.binaries]
-        for spec in missing:
-            workers.build(spec, results.append, patience, urgent=True)
-        self.wait(lambda: len(results) == len(missing))
-        return {digest: workers.binaries[digest] for digest in wanted if digest in workers.binaries}
+        """The binaries that can be built, by digest."""
+        wanted, built = {spec.digest: spec for spec in specs}, self.workers.binaries
+        self.build_ahead(wanted.values(), patience)
+        self.wait(lambda: self._building.isdisjoint(wanted))
+        return {digest: built[digest] for digest in wanted if digest in built}
+
+    def abandon(self) -> None:
+        """Drop the trials and builds that no worker has begun."""
+        self.workers.abandon()
+        self._building.clear()
 
     def guess(self, space: Space) -> Candidate:
         build = partial(self.binaries_of, patience=PATIENCE)
