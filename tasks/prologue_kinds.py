@@ -30,7 +30,7 @@ _MANY_ROWS = 1 << 13
 _FEW_OPERATIONS = 8
 _FEW_VALUES = 1 << 16
 #: For a product inside a window: its result's elements, its terms, and what follows it.
-_LARGE_IMAGE, _FEW_CHANNELS, _CHEAP = 1 << 23, 32, {"add", "mul", "max", "min", "cast"}
+_LARGE_IMAGE, _FEW_CHANNELS, _CHEAP = 1 << 24, 32, {"add", "mul", "max", "min", "cast"}
 _MOST_TAPS, _MOST_REPEATS = 9, 2.5
 
 

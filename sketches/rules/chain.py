@@ -13,7 +13,7 @@ from ansorlite.sketches.choices import Choices, round_up
 from ansorlite.sketches.nest import Nest, Tile, memory_order, reductions_in
 from ansorlite.sketches.rules.contract import SMALLEST, Contract, main_product, operand_bytes, sides
 from ansorlite.sketches.rules.map import COLUMNS, ROWS
-from ansorlite.sketches.rules.pieces import pieces_of
+from ansorlite.sketches.rules.pieces import InPieces, pieces_of
 
 _WIDEST = 256
 _LARGEST_AREA = 1 << 15
@@ -43,13 +43,17 @@ def contract_chain(nest: Nest, choose: Choices) -> Nest:
     m = Tile("m", rows, choose.among("block_m", heights[-3:], scale * 128), ROWS)
     if pieces := pieces_of(nest, n, 2 * SMALLEST):
         n = replace(n, block=sum(pieces), pieces=pieces)
-    block_k = choose.among("block_k", sides(span(total.axes), min(scale, 2) * 128)[-3:], scale * 64)
+    block_k = choose.among("block_k", sides(span(total.axes), scale * 64)[-2:], scale * 64)
     hidden = Tile("k", memory_order(total), block_k, (ROWS + COLUMNS) / 2)
     whole = max(round_up(span(inner.axes)), SMALLEST)
     depth = Tile("k2", memory_order(inner), whole, (ROWS + hidden.rank) / 2)
+    kind = Contract
+    pieces = pieces_of(nest, depth) if reductions_in((inner.body,)) else ()
+    if pieces and choose.whether("cut_k2", default=True):  # `cut_depths` leaves out a norm's.
+        kind, depth = InPieces, replace(depth, block=sum(pieces), pieces=pieces)
     nest = nest.but(tiles=(Tile("b", tuple(a for a in nest.axes if a not in rows + columns)), m, n))
-    for own, tile, width in (total, hidden, n), (inner, depth, hidden):
+    for sweep, own, tile, width in (Contract, total, hidden, n), (kind, inner, depth, hidden):
         parts = operands(own, rows, width.axes)
         assert parts is not None
-        nest = nest.sweeping(own, Contract(tile, m, width, *parts))
+        nest = nest.sweeping(own, sweep(tile, m, width, *parts))
     return nest

@@ -37,7 +37,7 @@ def share_block(nest: Nest, choose: Choices) -> Nest:
     results = shared_row(nest.stores, nest.axes)
     rows, length = tuple(a for a in nest.axes if a not in results), span(nest.outermost[0].axes)
     most = min(round_up(span(rows)), block_limit(nest) // round_up(length))
-    wanted = most if nest.target.interpreted else 64
+    wanted = most if nest.target.interpreted else 64 if length <= 64 else 32
     block = choose.among("block_m", powers_of_two(min(_NARROWEST, most), most), wanted)
     nest = nest.but(
         tiles=(Tile("m", rows, block, ROWS), Tile("n", results, 2, COLUMNS, serial=True))

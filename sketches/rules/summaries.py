@@ -29,10 +29,11 @@ def contract_summarised(nest: Nest, choose: Choices) -> Nest:
     batch = Tile("b", tuple(axis for axis in nest.axes if axis not in pixels + filters))
     products = len(nest.outermost) - len(summaries(nest))
     widest = min(round_up(span(filters)), _LARGEST_AREA // products // span(pixels))
-    wanted = _LARGEST_AREA // 2 // span(pixels)
+    # With fewer than half the largest tile's filters, it would wait for its operands.
+    narrowest = min(widest, _LARGEST_AREA // 2 // span(pixels))
     if nest.target.interpreted:
-        widest = wanted = round_up(span(filters))
-    block_n = choose.among("block_n", powers_of_two(_FILTERS, widest), wanted)
+        narrowest = widest = round_up(span(filters))
+    block_n = choose.among("block_n", powers_of_two(max(narrowest, _FILTERS), widest))
     m = Tile("m", pixels, span(pixels), COLUMNS, box=tuple(highest(a.extent) for a in pixels))
     n = Tile("n", filters, block_n, ROWS)
     nest = contract_all(nest.but(tiles=(batch, m, n)), choose, nest.values, m, n)
