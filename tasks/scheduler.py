@@ -18,7 +18,8 @@ _BETA = 2.0  # A task is expected to get within this factor of the speed of the 
 _WINDOW = 24  # The trials over which recent progress is taken.
 WARM_UP = 8  # Every task gets this many trials before any gradient counts, if the budget allows.
 _NOISE = 0.005  # A smaller gain does not put off early stopping.
-# A fusion is tried only where a launch is a large share of the time, once its parts are tuned.
+# A fusion is tried once its parts are tuned, if it saves a large share of the time in a launch, or
+# chains two products.
 _LAUNCH_BOUND_US = 4.0
 _TUNED = 24
 _PROBATION = 16  # Trials, after which it must be within `_HOPEFUL` of its parts together.
@@ -89,7 +90,7 @@ class TaskScheduler:
     def _is_on_probation(self, key: str) -> bool:
         producer, consumer = (self.progress[part] for part in self.fusions[key])
         return (
-            producer.best < _LAUNCH_BOUND_US
+            (producer.best < _LAUNCH_BOUND_US or any(self._kinds[producer.task.key]))
             and (consumer.granted >= _TUNED or consumer.exhausted)
             and self.progress[key].granted < _PROBATION
         )

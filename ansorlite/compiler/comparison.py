@@ -58,6 +58,8 @@ class Comparison:
 
     def __init__(self, imported: Imported, where: torch.device) -> None:
         self._imported, self._where, self.samples = imported, where, imported.samples
+        #: The limits beyond which the formulas have been shown to differ only by rounding.
+        self._explained: set[float] = set()
         thread = ThreadPoolExecutor(1, "reference")
         self._reference = thread.submit(self._compute_reference)
         thread.shutdown(wait=False)
@@ -129,6 +131,8 @@ class Comparison:
         got = self._without_dead_rows(got, reference.outputs)
         if (error := relative_error(got, reference.outputs, self._state_outputs)) <= limit:
             return Agreement(error, reference.name, reference.note)
+        if limit in self._explained:
+            return Agreement(error, reference.name, _MAGNIFIED)
         differs = (
             f"the network differs from {reference.name} by {error:.2g} "
             f"(relative L2; the limit is {limit:g})"
@@ -140,6 +144,7 @@ class Comparison:
         is_narrow = limit > TOLERANCES["float32"]
         if is_narrow and not discrepancies.holds_precision(self._imported, self._where, limit):
             raise WrongAnswer(f"{differs}, as rounding builds up; {self._advice()}")
+        self._explained.add(limit)
         return Agreement(error, reference.name, _MAGNIFIED)
 
     @cached_property
@@ -171,6 +176,8 @@ class Comparison:
         network, wanted = self._imported.network, reference.outputs
         cause = "PyTorch's exporter has changed the meaning of one of its operators"
         if network.expected is None:
+            if discrepancies.differs_by_ties(self._imported, wanted, self._where):
+                return
             wanted = discrepancies.node_by_node(network, self.samples, self._where, checks=True)
             cause = "each node is right alone, but not once they are fused; please report it"
         is_narrow = any(y.dtype.name in dtypes.HALVES for y in wanted.values())

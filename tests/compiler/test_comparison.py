@@ -366,7 +366,7 @@ def test_each_log_keeps_the_wide_nodes_of_each_network(monkeypatch, tmp_path):
 
 
 def test_measurements_outlive_a_late_failure_without_a_log(monkeypatch, tmp_path):
-    def fail(*_):
+    def fail(*_, **__):
         raise al.Error("late")
 
     pretend_everything(monkeypatch)
