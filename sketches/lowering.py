@@ -35,8 +35,6 @@ from ansorlite.sketches.nest import Nest, Store, Tile
 from ansorlite.sketches.packing import packed_loads
 from ansorlite.sketches.tma import TmaCopy, as_box_copy, as_matrix_copy
 
-_SWEPT = Result, Dot, Across
-
 
 def lane_of(tile: Tile) -> Lane:
     return Lane(tile.name, tile.block, tile.rank)
@@ -207,14 +205,18 @@ class Lowering:
         found = as_box_copy(read, tuple(map(self._place, indices)), rest)
         return read if found is None else found
 
+    def _move_in_epilogue(self, node: Any, _: Visit) -> Any:
+        if isinstance(node, Read):
+            return self._by_tma(node)
+        return node if isinstance(node, Result | Dot | Across) else None
+
     def write(self, store: Store, guard: Expr) -> Write:
         output, mask = store.place.tensor, all_of([guard, self(store.when)])
         place = Read(output, self.index(store.place.offset), mask, const(0, output.dtype))
         self._shared.loads[output, place.offset] = store.place
         value = self(store.value)
         if self.nest.residual == "descriptor":
-            moved = {read: self._by_tma(read) for read in epilogue_reads(value)}
-            value = rewriter(lambda x, _: x if isinstance(x, _SWEPT) else moved.get(x))(value)
+            value = rewriter(self._move_in_epilogue)(value)
         return Write(self._by_tma(place) if self.nest.windows == "all" else place, value)
 
     def index(self, index: Ix) -> Ix:
@@ -261,11 +263,6 @@ class Lowering:
         offset = self._place(flatten(indices, shape))
         self._shared.loads[load.tensor, offset] = load
         return Read(load.tensor, offset, mask, fill)
-
-
-def epilogue_reads(*values: Expr) -> list[Read]:
-    """The reads outside all reductions."""
-    return [x for x in walk(*values, stop=lambda x: isinstance(x, _SWEPT)) if isinstance(x, Read)]
 
 
 def _fits(fill: Const, load: Load) -> bool:

@@ -158,16 +158,13 @@ class Nest:
     #: When the next kernel may start (PDL): "off", "first", "early" or "late".
     overlap: str = "off"
     prefetch: bool = False
-    #: How the epilogue gets whole blocks: a plain "load", one after a "prefetch" into the L2 cache,
-    #: or a "descriptor".
+    #: How the epilogue reads whole blocks, such as a residual: "load" or "descriptor".
     residual: str = "load"
     warps: int = 4
     stages: int = 1
     rounding: Rounding = field(default_factory=Rounding)
     #: The names of the tensors whose addresses the kernel loads, since they move between calls.
     indirect: frozenset[str] = frozenset()
-    #: Those of them that are the network's inputs, which no kernel ahead can be writing.
-    given: frozenset[str] = frozenset()
     #: The nests of the other outputs that share the launch. No rule has been applied to them.
     siblings: tuple[Nest, ...] = ()
 

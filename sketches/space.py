@@ -78,16 +78,7 @@ SKETCHES: dict[str, tuple[Rule, ...]] = {
     "step_reduce": (one_step, map_elements, stream_weights, reduce_blocks, launch_steps),
 }
 
-_OF_THE_LAUNCH = (
-    "warps",
-    "stages",
-    "overlap",
-    "prefetch",
-    "early_loads",
-    "rounding",
-    "indirect",
-    "given",
-)
+_OF_THE_LAUNCH = "warps", "stages", "overlap", "prefetch", "early_loads", "rounding", "indirect"
 _SKINNY = 8  # With a side this short, a dot is mostly padding, and plain sums may win.
 
 
@@ -169,21 +160,13 @@ class Candidate:
     def source(self) -> str:
         return self.spec.source
 
-    def for_call(
-        self,
-        rounding: Rounding,
-        indirect: frozenset[str] = frozenset(),
-        given: frozenset[str] = frozenset(),
-    ) -> Candidate:
+    def for_call(self, rounding: Rounding, indirect: frozenset[str] = frozenset()) -> Candidate:
         """This candidate for one call, with that call's tf32 rounding and moving tensors."""
-        key = rounding, indirect, given
-        if (
-            key == (self.nest.rounding, self.nest.indirect, self.nest.given)
-            or self.schedule.is_library
-        ):
+        key = rounding, indirect
+        if key == (self.nest.rounding, self.nest.indirect) or self.schedule.is_library:
             return self
         if key not in self._variants:
-            nest = self.nest.but(rounding=rounding, indirect=indirect, given=given)
+            nest = self.nest.but(rounding=rounding, indirect=indirect)
             self._variants[key] = Candidate(self.schedule, self.options, nest)
         return self._variants[key]
 

@@ -29,9 +29,8 @@ _RUNNERS_UP = 6
 #: Updating this many nodes of a graph takes the host as long as writing the table of addresses.
 _FEW_NODES = 3
 
-#: How a kernel is printed for one call: its tf32 rounding, the tensors that move, and those of
-#: them that are the network's inputs.
-Variant = tuple[Rounding, frozenset[str], frozenset[str]]
+#: How a kernel is printed for one call: its tf32 rounding, and the tensors that move.
+Variant = tuple[Rounding, frozenset[str]]
 
 
 def plan_of(program: Program, target: Target, choice: Choice) -> Plan:
@@ -61,21 +60,19 @@ def _variants(
     network: Program | Plan, calls: Sequence[Call] | Sequence[Launch], libraries: set[int]
 ) -> list[Variant]:
     """Kernels load the addresses of the caller's tensors, unless only a few kernels use those."""
-    inputs = set(network.inputs.values())
-    every: Sequence[Call | Launch] = calls
+    ends = {*network.inputs.values(), *network.outputs.values()}
 
-    def among(ends: set[str], call: Call | Launch) -> frozenset[str]:
+    def moving(call: Call | Launch) -> frozenset[str]:
         tensors = call.definition.inputs + call.definition.outputs
         buffers = call.inputs + call.outputs
         return frozenset(x.name for x, name in zip(tensors, buffers, strict=True) if name in ends)
 
-    indirect = [among(inputs | set(network.outputs.values()), call) for call in calls]
+    indirect = list(map(moving, calls))
     is_worth_it = any(call.bucket for call in calls) or sum(map(bool, indirect)) > _FEW_NODES
     if libraries or not is_worth_it:
         indirect = [frozenset()] * len(calls)
     roundings = roundings_of(calls, set(network.outputs.values()), libraries)
-    given = [among(inputs, call) & indirect[n] for n, call in enumerate(every)]
-    return list(zip(roundings, indirect, given, strict=True))
+    return list(zip(roundings, indirect, strict=True))
 
 
 def _variants_in(plan: Plan) -> list[Variant]:

@@ -20,7 +20,7 @@ from ansorlite.sketches.blocks import (
     lanes_of,
 )
 from ansorlite.sketches.choices import round_up
-from ansorlite.sketches.lowering import Write, epilogue_reads, lane_of, step_of
+from ansorlite.sketches.lowering import Write, lane_of, step_of
 from ansorlite.sketches.printer import spelling
 from ansorlite.sketches.printer.scopes import Value
 from ansorlite.sketches.printer.values import ValuePrinter
@@ -54,10 +54,6 @@ class BodyPrinter(ValuePrinter):
         ]
         early = [r for r in reads if self.nest.early_loads and self._is_outside_loops(r)]
         constants = [r for r in reads if _reads_only_constants(r)]
-        # Each of these would otherwise wait for one load and then another.
-        places = (x for x in walk(*(w.place for w in self.writes)) if isinstance(x, Read))
-        ahead = [x for x in reads if x.tensor.name in self.nest.given and self._is_small(x)]
-        ahead += [x for x in places if not lanes_of(x) and _reads_only_constants(x)]
         self._trigger("first")
         if self.nest.prefetch:
             for weight in dict.fromkeys(r.tensor for r in constants if r not in early):
@@ -67,20 +63,16 @@ class BodyPrinter(ValuePrinter):
         for read in early:
             if read in constants:
                 self.value(read)
+        for node in walk(*(write.place.parts for write in self.writes)):  # Where results go.
+            if isinstance(node, Read) and not node.free and _reads_only_constants(node):
+                self.value(node)
         if self.nest.overlap != "off":
-            for read in filter(self._is_outside_loops, [] if self.nest.persistent else ahead):
-                self.value(read)
             self.scopes.lines.append("tl.extra.cuda.gdc_wait()")
         self._trigger("early")
         for read in early:
             self.value(read)
 
-    def _is_small(self, read: Read | TmaCopy) -> bool:
-        """Whether it is one line of a block, at a place that no other load decides."""
-        return len(lanes_of(read)) < 2 and sum(isinstance(x, Read) for x in walk(read)) == 1
-
     def _main_loops(self) -> None:
-        self._prefetch_epilogue()
         main = [write.value for write in self.lowered.partials or self.writes]
         for node in walk(*main, stop=lambda node: isinstance(node, Result | Dot | Across)):
             if isinstance(node, Result | Dot | Across) and self._is_outside_loops(node):
@@ -94,7 +86,6 @@ class BodyPrinter(ValuePrinter):
         span = f"tl.program_id(0), {tiles}, {self.nest.persistent}, {how}"
         with self.scopes.loop(f"for {name} in tl.range({span}):", program, *self.tile_numbers):
             self.scopes.known[program] = self._widened_index(name)
-            self._prefetch_epilogue()
             self._store_results()
 
     def _is_outside_loops(self, node: Node) -> bool:
@@ -121,14 +112,15 @@ class BodyPrinter(ValuePrinter):
         """Ask for attention's first block of a cache. Only its newest rows may yet change."""
         sweeps = self.nest.sweeps.values()
         tile = next((x.tile for x in sweeps if isinstance(x, Stream) and x.is_step), None)
-        if tile and isinstance(read, Read) and terms(read.offset).get(lane_of(tile), 1) != 1:
-            self._prefetch_block(read)
-
-    def _prefetch_block(self, read: Read) -> None:
-        """Ask for the cache lines of a block, as it lies at the first step of any loop."""
-        steps, lanes = terms(read.offset), lanes_of(read.offset)
-        along = next((lane for lane in lanes if steps.get(lane) == 1), None)
-        if along is None or len(lanes) != 2 or any(isinstance(x, Read) for x in walk(read.offset)):
+        if (
+            tile is None
+            or isinstance(read, TmaCopy)
+            or any(isinstance(x, Read) for x in walk(read.offset))
+        ):
+            return
+        steps = terms(read.offset)
+        along = next((lane for lane in lanes_of(read.offset) if steps.get(lane) == 1), None)
+        if along is None or steps.get(lane_of(tile), 1) == 1 or len(lanes_of(read.offset)) > 2:
             return
         line = _CACHE_LINE // dtypes.ITEMSIZE[read.dtype]
         lines = Lane("line", max(along.extent // line, 1), along.rank)
@@ -137,12 +129,6 @@ class BodyPrinter(ValuePrinter):
         last = self.index(read.tensor.size - 1).text
         place = f"{self._pointer(read.tensor)} + tl.minimum({offset.text}, {last})"
         self.scopes.lines.append(spelling.PREFETCH.format(place))
-
-    def _prefetch_epilogue(self) -> None:
-        """Ask for each block that the epilogue reads, such as a residual."""
-        if self.nest.residual == "prefetch":
-            for read in epilogue_reads(*(write.value for write in self.lowered.writes)):
-                self._prefetch_block(read)
 
     def _gather_parts(self) -> None:
         for write in self.lowered.partials:

@@ -51,6 +51,7 @@ from ansorlite.sketches.rules.reduce import Accumulate
 
 _LOWEST = const(-math.inf, "float32")
 _WIDEST = 256
+_HUGE = 2.0**23  # From here on, neighbouring floats are 1 or more apart.
 _MOST_GATHERED = 1 << 14  # Elements that the last part to arrive holds at once.
 
 
@@ -73,6 +74,8 @@ class Stream(Sweep):
     causal: Causal | None = None
     #: Whether the blocks that the mask does not touch get a loop of their own.
     peeled: bool = False
+    #: Whether a score is scaled and shifted in one instruction.
+    fused_exponent: bool = False
 
     @property
     def is_step(self) -> bool:
@@ -90,14 +93,27 @@ class Stream(Sweep):
         dtype = lowering.nest.definition.operand_type(self.form.value.dtype)
         lowered = inside(self.form.score)
         scale = _scale_of(lowered)
+        factor = scale * math.log2(math.e)
 
         def scores(lowered: Expr) -> Expr:
             result: Expr = where(inside.guard, _remove_scale(lowered, scale), _LOWEST)
             return result
 
         def weight(score: Expr, base: Expr) -> Expr:
-            # One fused multiply-add would be quicker, but overflows where scores are huge.
-            return apply("exp2", (score - base) * (scale * math.log2(math.e)))
+            return apply("exp2", (score - base) * factor)
+
+        def block_of_weights(score: Expr, base: Expr) -> Expr:
+            """With `fused_exponent`, one multiply-add for each score.
+
+            The base's product is rounded, which would overflow the exponential where scores are
+            huge. There a power of two is the factor: such scores differ by more than rounding or
+            not at all.
+            """
+            if not self.fused_exponent:
+                return weight(score, base)
+            exact = 2.0 ** math.floor(math.log2(factor))
+            own = where(apply("abs", base) < _HUGE / factor, factor, exact)
+            return apply("exp2", score * own - base * own)
 
         def mix(weights: Expr, lane: Lane, plus: Expr | None = None) -> Expr:
             if rows:
@@ -107,7 +123,7 @@ class Stream(Sweep):
 
         def step(score: Expr, peak: Expr, mass: Expr, *sums: Expr) -> list[Expr]:
             new_peak = maximum(peak, across("max", keys, score))
-            weights, decay = weight(score, _base(new_peak)), weight(peak, _base(new_peak))
+            weights, decay = block_of_weights(score, _base(new_peak)), weight(peak, _base(new_peak))
             new_mass = mass * decay + across("sum", keys, weights)
             new_sums = (mix(weights, x, acc * decay) for x, acc in zip(values, sums, strict=True))
             return [new_peak, new_mass, *new_sums]
@@ -296,6 +312,9 @@ def stream_softmax(nest: Nest, choose: Choices) -> Nest:
         width = replace(width, block=sum(pieces), pieces=pieces)
         nest = nest.but(tiles=(*nest.tiles[:-1], width))
     sweep = Stream(keys, queries, width, form)
+    in_halves = nest.definition.operand_type(form.value.dtype) in dtypes.HALVES
+    if keys.steps > 1 and not sweep.is_step and in_halves:
+        sweep = replace(sweep, fused_exponent=choose.whether("fused_exponent"))
     if causal is not None and keys.steps > 1 and choose.whether("skip_masked", default=True):
         same_sums = set(reductions_in((causal.open_score,))) <= set(reductions_in((form.score,)))
         may_peel = same_sums and keys.steps > 2 and keys.parts == 1

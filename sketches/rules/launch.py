@@ -125,9 +125,8 @@ def _overlap(nest: Nest, choose: Choices) -> Nest:
         small = nest.programs <= 2 * nest.target.multiprocessors
         small &= not any(map(is_integer_product, nest.outermost))  # Their tables are large.
         nest = nest.but(early_loads=choose.whether("early_loads", default=small or streams))
-    if not nest.early_loads and nest.parts == 1 and _has_residual(nest):
-        ways = ["load", "prefetch", *["descriptor"] * (nest.windows == "all")]
-        nest = nest.but(residual=choose.among("residual", ways))
+    if nest.windows == "all" and not nest.early_loads and nest.parts == 1 and _has_residual(nest):
+        nest = nest.but(residual=choose.among("residual", ("load", "descriptor")))
     if not (nest.chained and nest.target.has_dependent_launch):
         return nest
     overlap = choose.among("overlap", ("off", "late", "early", "first"), default="early")

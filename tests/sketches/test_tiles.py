@@ -171,7 +171,24 @@ def test_a_head_is_cut_into_pieces(width, causal, descriptors, device):
     assert_near(model(*inputs), expected)
 
 
-@pytest.mark.parametrize("residual", ["load", "prefetch", "descriptor"])
+@pytest.mark.parametrize("low", [-1e4, -1e9, -3.4e38, 3e7])
+def test_a_fused_exponent_takes_scores_of_any_size(low, device):
+    """The first row has `low` on every key, the second on its first block, and the rest nowhere."""
+    q, k, v = (placeholder((1, 1, 160, 32), "float16") for _ in range(3))
+    mask = placeholder((160, 160), "float32")
+    y = products.attention(q, k, v, mask)
+    task = al.tasks.define([q, k, v, mask], y[0] if isinstance(y, tuple | list) else y)
+    model, _ = scheduled(task, device, "stream", fused_exponent=True, block_k=64, split=1)
+    q, k, v, _ = drawn(task, device)
+    mask = torch.zeros(160, 160, device=device)
+    mask[0], mask[1, :64], q[0, 0, :2] = low, low, 0
+    scores = q.double() @ k.double().mT / 32**0.5 + mask
+    torch.testing.assert_close(
+        model(q, k, v, mask).double(), scores.softmax(-1) @ v.double(), atol=2e-3, rtol=0
+    )
+
+
+@pytest.mark.parametrize("residual", ["load", "descriptor"])
 @pytest.mark.parametrize(
     "knobs",
     [
@@ -184,6 +201,6 @@ def test_a_stretched_tile_with_a_residual(knobs, residual, device):
     task = al.tasks.define([a, b, c], products.matmul(a, b) + c)
     fixed = {"descriptors": "all", "early_loads": False, "residual": residual, "block_k": 32}
     model, spec = scheduled(task, device, "contract", **knobs, **fixed)
-    assert bool(pointers(spec)) == (residual != "descriptor")
+    assert bool(pointers(spec)) == (residual == "load")
     a, b, c = drawn(task, device)
     assert_near(model(a, b, c), a.double() @ b.double() + c)
