@@ -13,6 +13,7 @@ from ansorlite.sketches.choices import Choices, powers_of_two, round_up
 from ansorlite.sketches.nest import Nest
 from ansorlite.sketches.rules.contract import on_tensor_cores, operand_bytes
 from ansorlite.sketches.rules.flash_attention import Stream
+from ansorlite.sketches.rules.moments import has_moments
 from ansorlite.sketches.rules.reduce import Accumulate
 from ansorlite.sketches.rules.reuse import Lines
 from ansorlite.sketches.rules.stream_weights import StreamWeights
@@ -80,6 +81,7 @@ def launch(nest: Nest, choose: Choices) -> Nest:
         options = powers_of_two(round_up(elements // 2048), min(max(elements // 32, 1), 16))
         is_long = any(isinstance(x, StreamWeights | Lines) for x in nest.sweeps.values())
         wanted = min(max(elements // (1024 if is_long else 256), 1), 8)
+        wanted = options[0] if has_moments(nest) else wanted  # Warps would have to exchange sums.
     nest = nest.but(warps=choose.among("warps", options, wanted))
 
     each, once = staged_bytes(nest)
