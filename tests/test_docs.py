@@ -98,7 +98,9 @@ def test_the_knob_table_lists_exactly_the_knobs_that_rules_ask_for():
         space = Space(task.definition, TARGETS["h100"], chained=True)
         for _ in range(60):
             for knob, options in space.sample(random).options.items():
-                asked.setdefault(knob.rstrip("0123456789"), set()).update(map(str, options))
+                asked.setdefault(re.sub(r"(?<=_[kr])\d+$", "", knob), set()).update(
+                    map(str, options)
+                )
     assert listed.keys() == asked.keys()
     for knob, values in listed.items():
         if words := re.findall(r"`(\w+)`", values):
