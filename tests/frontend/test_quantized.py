@@ -320,3 +320,15 @@ def test_a_4_bit_decoder_has_the_launches_and_the_state_of_a_float_one(tmp_path)
         logits, *present = by_onnxruntime(onnx.load(packed), inputs | past).values()
         past = dict(zip(past, present, strict=True))
         assert relative_error(session.run(inputs)["logits"], logits) < 5e-3
+
+
+@pytest.mark.parametrize("weight_zero", [128, 120])
+def test_a_large_image_is_stored_as_bytes_and_padded_with_its_zero_point(weight_zero):
+    inputs = {"x": integers(0, 256, 1, 3, 340, 340, dtype=np.uint8)}
+    weights = {"w": integers(0, 256, 16, 3, 7, 7, dtype=np.uint8)}
+    weights |= {"p": np.uint8(201), "q": np.uint8(weight_zero)}
+    body = "y = ConvInteger<pads=[3, 3, 3, 3], strides=[2, 2]>(x, w, p, q)"
+    model = al.compile(file := model_of(body, inputs, weights=weights), device="cpu")
+    np.testing.assert_array_equal(model(inputs["x"]), by_onnxruntime(file, inputs)["y"])
+    assert stored_types(model)[0] == "int8"
+    assert launches_of(model)[-1].label.endswith("over 224")

@@ -9,12 +9,12 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-import numpy as np
-
+from ansorlite.frontend.folding import is_known, value_of
 from ansorlite.frontend.operators.shapes import at_or
 from ansorlite.ir import dtypes
 from ansorlite.ir.expr import Expr, Load
 from ansorlite.ir.index import Ix, flatten, highest, unflatten
+from ansorlite.ir.quantization import as_quantized
 from ansorlite.ir.tensor import Tensor, compute, constant, sum_over
 
 _VECTOR = 8  # Elements of 16 bits in the widest load.
@@ -36,9 +36,13 @@ def stem_conv(
     `paddings` are those before each dimension, and `positions` the result's extents. Zero weights
     round a line up to a power of two, so a NaN can reach a window that ends just before it.
     """
-    if x.rank != 4 or w.value is None or w.dtype not in dtypes.FLOATS or x.has_symbols:
+    is_plain = w.value is not None and w.dtype in dtypes.FLOATS
+    is_quantized = w.value is None and all(
+        t.body is not None and as_quantized(t.body) for t in (x, w)
+    )
+    if x.rank != 4 or not (is_plain or (is_quantized and is_known(w))) or x.has_symbols:
         return None
-    filters, channels, height, width = w.value.shape
+    filters, channels, height, width = map(highest, w.shape)
     batch, rows, columns = map(highest, (x.shape[0], *positions))
     unit = _VECTOR // math.gcd(_VECTOR, strides[1])
     depth = -(-channels // unit) * unit
@@ -60,9 +64,10 @@ def stem_conv(
         return at_or(x, [n, c, row - paddings[0], column - paddings[1]], 0)
 
     image = compute([batch, math.prod(shape)], padded)  # Flat, so that no layout reorders it.
-    values = np.zeros((filters, height, line // depth, depth), w.value.dtype)
-    values[:, :, :width, :channels] = w.value.transpose(0, 2, 3, 1)
-    weights = constant(values.reshape(filters, height, line))
+    weights = compute(
+        [filters, height, line], lambda f, tap, k: at_or(w, [f, k % depth, tap, k // depth], 0)
+    )
+    weights = weights if is_quantized else constant(value_of(weights))
 
     def element(n: Ix, f: Ix, row: Ix, column: Ix) -> Expr:
         def term(tap: Ix, k: Ix) -> Expr:
