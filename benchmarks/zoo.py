@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import onnx
 import torch
 import torchvision
 import transformers
@@ -19,6 +20,8 @@ from safetensors.torch import load_file
 from torch import nn
 
 _CANDIDATES = 120  # Boxes that pass SSDlite's score threshold.
+
+_IMAGE_AXES = {"x": {2: "height", 3: "width"}}
 
 Inputs = dict[str, torch.Tensor]
 
@@ -203,6 +206,25 @@ def detr(path: Path, published: bool) -> Case:
     return Case([run])
 
 
+def ranged_detr(path: Path, published: bool) -> Case:
+    """DETR with its post-processing: the confident queries, and their corners in pixels."""
+    backbone = {"backbone_config": transformers.ResNetConfig(out_features=["stage4"])}
+    kind = transformers.DetrForObjectDetection
+    model = _model(kind, "facebook/detr-resnet-50", published, **backbone).eval()
+
+    def detect(x: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        found = model(x)
+        scores, labels = found.logits[0].softmax(-1)[:, :-1].max(-1)
+        centres, sizes = found.pred_boxes[0].split(2, 1)
+        scale = torch._shape_as_tensor(x)[[3, 2, 3, 2]]
+        corners = torch.cat([centres - sizes / 2, centres + sizes / 2], 1) * scale
+        likely = scores > scores.mean()  # A made-up picture has nothing that reaches a usual limit.
+        return scores[likely], corners[likely], nn.functional.one_hot(labels[likely], 91)
+
+    ranges = {"height": (64, 1333), "width": (64, 1333)}
+    return _ranged(path, model, [(128, 160), (97, 130), (200, 120)], ranges, detect)
+
+
 class _UNet(nn.Module):
     def __init__(self) -> None:
         super().__init__()
@@ -250,7 +272,7 @@ def _seeded_case(make: Callable[[], nn.Module], shape: Sequence[int], path: Path
 
 
 def ssdlite(path: Path, _: bool) -> Case:
-    """SSDLite with its anchors, score threshold, top-k per class and non-maximum suppression."""
+    """SSDLite with its resize, anchors, threshold, top-k per class and non-maximum suppression."""
     make = torchvision.models.detection.ssdlite320_mobilenet_v3_large
     model, x = make(weights_backbone=None), _picture(320).sigmoid()
     heads = _Calling(model, lambda images: model.head(list(model.backbone(images).values())))
@@ -260,8 +282,11 @@ def ssdlite(path: Path, _: bool) -> Case:
         logits = _calibrate(heads, model.transform(x)[0].tensors)(model.transform(x)[0].tensors)
     scores = logits["cls_logits"].softmax(-1)[..., 1:].flatten()
     model.score_thresh = float(scores.topk(_CANDIDATES + 1).values[-2:].mean())
-    _export(path, model, {"x": x}, lambda images: tuple(model(images)[0].values()))
-    return Case([{"x": x}])
+    runs = [
+        {"x": nn.functional.interpolate(x, size)} for size in ((320, 320), (480, 640), (333, 300))
+    ]
+    _export(path, model, runs[0], lambda images: tuple(model(images)[0].values()), _IMAGE_AXES)
+    return Case(runs, {"height": (200, 1280), "width": (200, 1280)})
 
 
 def _ranged(
@@ -363,6 +388,25 @@ def piper(path: Path, _: bool) -> Case:
     return Case(runs, {"batch_size": (1, 1), "phonemes": (2, 256), "/Cast_output_0": (1, 2048)})
 
 
+def kokoro(path: Path, _: bool) -> Case:
+    """A published voice, with its source of harmonics silenced.
+
+    That source is the sine of angles in the thousands, and the vocoder reads the phase of its
+    spectrum, which jumps by 2π with a last bit. As published, onnxruntime's waveform changes by 40%
+    when its own optimizations are turned off. So the amplitude is 0, and the imaginary part stands
+    in for the phase.
+    """
+    file = onnx.load(hf_hub_download("onnx-community/Kokoro-82M-v1.0-ONNX", "onnx/model.onnx"))
+    nodes = {x.name.removeprefix("/decoder/decoder/generator/"): x for x in file.graph.node}
+    file.graph.initializer.append(onnx.numpy_helper.from_array(np.zeros((), np.float32), "silence"))
+    nodes["m_source/l_sin_gen/Mul_5"].input[1] = "silence"
+    nodes["Concat_3"].input[1] = nodes["Gather_5"].output[0]
+    onnx.save(file, path)
+    voice = {"style": 0.1 * torch.randn(1, 256), "speed": torch.tensor([4.0])}
+    runs = [{"input_ids": torch.randint(1, 150, (1, n)), **voice} for n in (3, 4, 6)]
+    return Case(runs, {"sequence_length": (3, 512), "/encoder/Cast_1_output_0": (3, 2048)})
+
+
 _IMAGE = 1, 3, 224, 224
 #: Each writes its file. Those here can have published weights.
 PUBLISHED = {
@@ -375,7 +419,9 @@ PUBLISHED = {
     "T5-small": t5,
     "Whisper-tiny": whisper,
     "DETR": detr,
+    "DETR with post-processing, ranged": ranged_detr,
     "Piper, ranged": piper,
+    "Kokoro, ranged": kokoro,
 }
 MODELS: dict[str, Callable[[Path, bool], Case]] = PUBLISHED | {
     "EfficientNet-B0": partial(_seeded_case, torchvision.models.efficientnet_b0, _IMAGE),
@@ -384,15 +430,20 @@ MODELS: dict[str, Callable[[Path, bool], Case]] = PUBLISHED | {
     "U-Net": partial(_seeded_case, _UNet, (1, 3, 128, 128)),
     "DCGAN": partial(_seeded_case, _dcgan, (4, 100, 1, 1)),
     "R3D-18": partial(_seeded_case, torchvision.models.video.r3d_18, (1, 3, 8, 56, 56)),
-    "SSDlite": ssdlite,
+    "SSDlite, ranged": ssdlite,
     "U-Net, ranged": ranged_unet,
     "Detector with NMS, ranged": detector,
     "Text recogniser, ranged": recogniser,
 }
 #: These exist only as published files.
-DOWNLOADED = ("Piper, ranged",)
+DOWNLOADED = "Piper, ranged", "Kokoro, ranged"
 #: A detection near a threshold, or a frame of speech, may come or go with rounding.
-FP32_ONLY = ("SSDlite", "Detector with NMS, ranged", "Piper, ranged")
+FP32_ONLY = (
+    "SSDlite, ranged",
+    "DETR with post-processing, ranged",
+    "Detector with NMS, ranged",
+    *DOWNLOADED,
+)
 
 
 def write_case(name: str, path: Path, published: bool) -> Case:

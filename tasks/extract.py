@@ -17,7 +17,7 @@ from ansorlite.ir.definition import Definition, Placement, Scatter, canonical, i
 from ansorlite.ir.expr import Expr, Load, position
 from ansorlite.ir.graph import Buffer, Cache, Call, Graph, Program
 from ansorlite.ir.index import Ix, bounds, flatten, highest, parenthesize
-from ansorlite.ir.node import Visit, rewriter
+from ansorlite.ir.node import Visit, rewriter, walk
 from ansorlite.ir.recurrence import step_stages
 from ansorlite.ir.structure import contraction, outermost_reductions
 from ansorlite.ir.tensor import Tensor, compute, placeholder, topological
@@ -36,7 +36,7 @@ from ansorlite.tasks.products import added_bias, left_to_readers
 from ansorlite.tasks.prologues import optional_fusions, with_sure_fusions
 from ansorlite.tasks.recurrences import earlier_in, state_number, with_output_for_each_state
 from ansorlite.tasks.reshaped_pieces import embeddings
-from ansorlite.tasks.siblings import merge_siblings
+from ansorlite.tasks.siblings import SMALL_LOOKUP, merge_siblings
 from ansorlite.tasks.summaries import with_summaries
 
 _UNREMARKABLE = {"Constant", "Identity", "Reshape", "Transpose", "Flatten", "Expand", "Cast"}
@@ -208,6 +208,8 @@ class _Extraction:
         """An output has the file's layout and type, which would not suit other readers."""
         if any(x in self.pieces or x in self.contents for x in (piece, whole)):
             return False
+        if piece in self._lookups:  # They share a launch instead, and one more joins them.
+            return False
         if whole in self.outputs:
             return piece not in self.outputs and self._kernels_reading[piece] == 1
         if whole in self.shared and not self.powers[piece].is_square:  # A pool's mean, for one.
@@ -215,6 +217,18 @@ class _Extraction:
                 whole
             ) == self._type(piece)
         return piece not in self.outputs and self._type(piece) == self._type(whole)
+
+    @cached_property
+    def _lookups(self) -> set[Tensor]:
+        """The small results that take rows of tables, if there are many."""
+        found = {
+            root
+            for root, group in self.groups.items()
+            if bounds(root.size)[0] <= SMALL_LOOKUP
+            and all(x.dtype in dtypes.INTEGERS for x in self._activations(root))
+            and any(isinstance(node, BoundsCheck) for node in walk(*(x.body for x in group)))
+        }
+        return found if len(found) > 2 else set()
 
     def _is_joined(self, root: Tensor) -> bool:
         """Whether it is a piece of a larger tensor, or is made of pieces."""

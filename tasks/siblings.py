@@ -5,18 +5,21 @@ from __future__ import annotations
 from collections.abc import Hashable, Mapping, Sequence
 from functools import lru_cache
 
+from ansorlite.ir import dtypes
 from ansorlite.ir.definition import Definition
 from ansorlite.ir.graph import Call
-from ansorlite.ir.index import highest
+from ansorlite.ir.index import bounds, highest
 from ansorlite.tasks.composing import side_by_side
 from ansorlite.tasks.products import plain_operand
 
 _MOST_MEMBERS = 8  # Each adds its own code to the kernel.
 _SMALL = 1 << 12  # Elements, for which the launch takes all the time.
+#: A lookup in a table has little code, and up to this many results leave most of the GPU idle.
+_MOST_LOOKUPS, SMALL_LOOKUP = 32, 1 << 18
 
 
 def merge_siblings(calls: Sequence[Call]) -> list[Call]:
-    """Products of one operand merge. So do small kernels that read the same tensors.
+    """Products of one operand merge. So do small kernels that read the same tensors, or tables.
 
     A call joins an earlier one, if all that it reads has been written by then.
     """
@@ -41,11 +44,21 @@ def _family(call: Call, written_by: Mapping[str, int]) -> Hashable:
         return None
     if (slot := plain_operand(definition)) is not None:
         return definition.precision, call.inputs[slot]
+    if _is_small_lookup(call):
+        return definition.precision, "tables"
     is_large = not definition.symbols and highest(definition.outputs[0].size) > _SMALL
     if (is_large and not definition.scatters) or _has_products(definition):
         return None
     read = (name for name, x in zip(call.inputs, definition.inputs, strict=True) if not x.constant)
     return definition.precision, frozenset(written_by.get(name, name) for name in read)
+
+
+def _is_small_lookup(call: Call) -> bool:
+    """Whether it only takes rows of weights by indices, as each feature of a recommender does."""
+    definition = call.definition
+    reads_only_weights = all(x.constant or x.dtype in dtypes.INTEGERS for x in definition.inputs)
+    is_small = bounds(definition.outputs[0].size)[0] <= SMALL_LOOKUP
+    return bool(call.lookups) and reads_only_weights and is_small and not definition.scatters
 
 
 @lru_cache(maxsize=1024)
@@ -54,6 +67,8 @@ def _has_products(definition: Definition) -> bool:
 
 
 def _may_join(group: Sequence[Call], call: Call) -> bool:
+    if _is_small_lookup(call):
+        return len(group) < _MOST_LOOKUPS
     members = [x.definition for x in (*group, call)]
     is_alike = group[0].definition.outputs[0].shape == call.definition.outputs[0].shape
     is_wanted = plain_operand(call.definition) is not None or any(x.scatters for x in members)
