@@ -51,15 +51,18 @@ def test_early_stopping_retires_tasks_and_then_the_run():
     assert trials == {STUCK: 24, LIGHT: 64}
 
 
+ROWS = al.tasks.softmax(64, 64)
+
+
 @pytest.mark.parametrize(
-    ("producer_us", "fused_us", "expected"),
-    [(30.0, 5.0, "none"), (2.0, 20.0, 16), (2.0, 8.0, "many")],
+    ("producer", "producer_us", "fused_us", "expected"),
+    [(ROWS, 30, 5, "none"), (ROWS, 2, 20, 16), (ROWS, 2, 8, "many"), (LIGHT, 30, 50, 16)],
 )
-def test_a_fusion_gets_trials_where_launches_dominate_and_while_it_has_hope(
-    producer_us, fused_us, expected
+def test_a_fusion_gets_trials_where_launches_dominate_or_products_chain_while_it_has_hope(
+    producer, producer_us, fused_us, expected
 ):
-    times = {LIGHT: producer_us, STUCK: 5.0, HEAVY: fused_us}
-    fusions = {HEAVY.key: (LIGHT.key, STUCK.key)}
+    times = {producer: producer_us, STUCK: 5.0, HEAVY: fused_us}
+    fusions = {HEAVY.key: (producer.key, STUCK.key)}
     trials, _ = spend(list(times), lambda task, _: times[task], fusions=fusions)
     assert ("many" if trials[HEAVY] > 100 else trials[HEAVY] or "none") == expected
 
