@@ -92,6 +92,29 @@ class Dot(Expr):
 
 
 @dataclass(frozen=True, eq=False)
+class Tf32Part(Expr):
+    """A part of a split fp32 operand. Only the high one needs rounding to tf32."""
+
+    value: Expr
+    is_high: bool
+
+    @property
+    def dtype(self) -> str:
+        return "float32"
+
+
+@dataclass(frozen=True, eq=False)
+class Awaited(Expr):
+    """A finished product. Triton cannot move an addition that follows into its accumulator."""
+
+    product: Dot
+
+    @property
+    def dtype(self) -> str:
+        return self.product.dtype
+
+
+@dataclass(frozen=True, eq=False)
 class Regrouped(Expr):
     """A value that has the lane `new` in place of `old`. One is a multiple of the other."""
 

@@ -11,6 +11,7 @@ from ansorlite.ir.index import Axis, constant_part, highest, strides, terms
 from ansorlite.ir.structure import loads_in, span
 from ansorlite.ir.tensor import Tensor
 from ansorlite.plan.kernel import Packing
+from ansorlite.plan.split_weights import is_split
 from ansorlite.sketches.nest import Nest
 
 _PAIR = Axis("pair", 2)
@@ -30,6 +31,7 @@ def packed_loads(nest: Nest) -> dict[Load, tuple[Load, Packing | None]]:
         if load.tensor.constant and load.tensor not in _shared_weights(nest.definition):
             uses[load.tensor].append(load)
     packed, rounded = {}, _tf32_operands(nest)
+    presplit = {x for sweep in nest.sweeps.values() for x in getattr(sweep, "presplit", ())}
     for weight, loads in uses.items():
         first, *others = loads = sorted(loads, key=lambda load: constant_part(load.offset))
         steps = terms(first.offset)
@@ -42,13 +44,23 @@ def packed_loads(nest: Nest) -> dict[Load, tuple[Load, Packing | None]]:
             start, is_tf32 = constant_part(first.offset), first in rounded
             packing = Packing(shape, tuple(steps[a] for a in axes), start, is_tf32)
             is_whole = packing.strides == strides(shape) and packing.size == weight.size
+            planes: tuple[int, ...] = ()
+            if weight.dtype == "float32" and presplit.issuperset(loads):
+                planes, shape, is_tf32 = (0,), (2, *shape), True
+                packing = Packing(shape, (0, *packing.strides), start, is_tf32)
             copy = Tensor(weight.name, shape, weight.dtype, constant=True)
             for number, load in enumerate(loads):
                 packed[load] = (
-                    Load(copy, tuple(number if a is _PAIR else a.index for a in axes)),
+                    Load(copy, (*planes, *(number if a is _PAIR else a.index for a in axes))),
                     packing if is_tf32 or not is_whole else None,
                 )
     return packed
+
+
+def split_weights(nest: Nest) -> set[str]:
+    """The names of the weights that are packed as their tf32 parts."""
+    found = packed_loads(nest).values()
+    return {load.tensor.name for load, packing in found if packing and is_split(packing)}
 
 
 @lru_cache(maxsize=1024)

@@ -26,7 +26,7 @@ _HARMLESS_BYTES = 64  # Of spills for each thread: a few addresses, and not a lo
 #: cores a deep block spills.
 _RULES_KNOW_BEST = {
     "tf32": ("weights_along_k",),
-    "float32": ("weights_along_k", "block_k", "block_k2", "tf32x3"),
+    "float32": ("weights_along_k", "block_k", "block_k2", "tf32x3", "split_weights"),
 }
 
 
@@ -94,7 +94,7 @@ def unless_it_spills(
     space: Space,
     build: Callable[[list[KernelSpec]], Mapping[str, object]] | None = None,
 ) -> Candidate:
-    """The guess, or the default schedule if the guess spills registers.
+    """The guess, or the default schedule if the guess spills registers or does not fit.
 
     Spills slow a kernel manyfold, and only the compiler knows of them.
 
@@ -104,7 +104,9 @@ def unless_it_spills(
 
     def spilled_bytes(candidate: Candidate) -> float:
         built = build([candidate.spec]).get(candidate.spec.digest)
-        return built.spilled_bytes if isinstance(built, Binary) else math.inf
+        if not isinstance(built, Binary) or built.misfit(space.target):
+            return math.inf
+        return built.spilled_bytes
 
     if (amount := spilled_bytes(guess)) <= _HARMLESS_BYTES:
         return guess

@@ -105,6 +105,16 @@ def as_quantized(value: Expr) -> Quantized | None:
     return None
 
 
+def is_whole_number(zero: Expr) -> bool:
+    """Whether a zero point, as a float, is surely a small integer."""
+    match zero:
+        case Const(number):
+            return abs(number) <= 1 << 16 and number == int(number)
+        case Apply("cast", (given,)):
+            return given.dtype in _SHORT_INTEGERS
+    return False
+
+
 def without_float_casts(value: Expr) -> Expr:
     """The value before any casts between floats of 16 bits or more."""
     while isinstance(value, Apply) and value.op == "cast":

@@ -196,7 +196,8 @@ def _compute_near_tie(
         return compute(x, *others)
     size = x.nan_to_num(0.0, 0.0, 0.0).abs().clamp(max=_MOST_STEPS)
     sign = signs[step] or torch.empty_like(x).normal_(generator=generator).sign()
-    moved = x + sign * error * (size + size.mean())
+    # A kernel may add the zero point before it rounds, which costs small values their last bits.
+    moved = x + sign * (error * (size + size.mean()) + 2.0**-15 * (step.op == "round_clip"))
     if step.op == "cast":  # What has been clipped to the type's range stays inside it.
         low, high = dtypes.limits(step.dtype)
         moved = torch.where(x.abs() <= high, moved.clamp(low, high), moved)

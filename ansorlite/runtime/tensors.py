@@ -17,6 +17,7 @@ from ansorlite.ir import dtypes
 from ansorlite.ir.graph import Buffer
 from ansorlite.ir.index import Shape, evaluate
 from ansorlite.plan.kernel import Packing
+from ansorlite.plan.split_weights import LOW_SCALE, is_split
 
 Array = np.ndarray[Any, Any]
 
@@ -107,7 +108,12 @@ def pack_weight(weight: torch.Tensor, packing: Packing | None) -> torch.Tensor:
         start = int(weight.storage_offset()) + packing.offset
         weight = weight.as_strided(packing.shape, packing.strides, start)
     copy = weight.clone(memory_format=torch.contiguous_format)
-    return nearest_tf32(copy) if packing and packing.tf32 else copy
+    if packing is None or not packing.tf32:
+        return copy
+    rounded = nearest_tf32(copy)
+    if is_split(packing):
+        rounded[1] = (copy[1] - rounded[1]) * LOW_SCALE
+    return rounded
 
 
 def nearest_tf32(x: torch.Tensor) -> torch.Tensor:

@@ -2,13 +2,24 @@
 
 from __future__ import annotations
 
+import operator
+from functools import cached_property, reduce
+
 from ansorlite.ir import dtypes
-from ansorlite.ir.expr import Apply, Const, Expr
-from ansorlite.ir.quantization import as_saturated, as_saturated_and_centred, before_saturation
-from ansorlite.sketches.blocks import Lane, Regrouped, RunSums, Unpacked
+from ansorlite.ir.expr import Apply, Const, Expr, const
+from ansorlite.ir.quantization import (
+    as_saturated,
+    as_saturated_and_centred,
+    before_saturation,
+    is_whole_number,
+)
+from ansorlite.sketches.blocks import Lane, Read, Regrouped, RunSums, Unpacked, lanes_of
 from ansorlite.sketches.printer import spelling
 from ansorlite.sketches.printer.addresses import AddressPrinter
 from ansorlite.sketches.printer.scopes import Value
+
+_ROUNDER_BITS = 0x4B400000  # Of `spelling.ROUNDER`.
+_ZERO = const(0, "float32")
 
 
 class ConversionPrinter(AddressPrinter):
@@ -43,37 +54,65 @@ class ConversionPrinter(AddressPrinter):
         """A value in the type that arithmetic uses."""
         return self._convert(self.value(node), dtypes.in_registers(node.dtype))
 
+    @cached_property
+    def _centred(self) -> set[Expr]:
+        """The steps, less their zero point, of all that is dequantized."""
+        return {x.operands[0] for x in self.nodes if isinstance(x, Apply) and x.op == "dequantize"}
+
     def _quantizing(self, node: Apply, lanes: tuple[Lane, ...]) -> Value | None:
-        """Quantizing without the instructions that round and convert, which are slow."""
+        """Quantizing and back, without the slow instructions that round and convert."""
         if (given := before_saturation(node)) is not None:
             if self.nest.target.has_float8(node.dtype):
-                return self._encode_float8(self._working_value(given), node.dtype, saturating=True)
+                scaled = self._working_value(_multiplied_out(given))
+                return self._encode_float8(scaled, node.dtype, saturating=True)
         elif node.op == "round_clip":
             return self._rounded(node, lanes)
         elif (steps := as_saturated(node)) is not None:
             return self._steps(node.dtype, *steps, lanes)
         elif (steps := as_saturated_and_centred(node)) is not None:
             return self._rounded(steps[0], lanes)
+        elif node in self._centred and len(lanes) > 1:
+            return self._centred_bytes(node, lanes)
         return None
+
+    def _centred_bytes(self, node: Apply, lanes: tuple[Lane, ...]) -> Value | None:
+        """Widened as integers first, so that Triton changes their layout while they are bytes."""
+        value, zero = node.operands if node.op == "sub" else (node, const(0, "float32"))
+        match value, zero:
+            case Apply("cast", (steps,)), Const() | Apply("cast") if steps.dtype == "int8":
+                if is_whole_number(zero):
+                    bits = (
+                        f"{self.value(steps).over(lanes).tight}.to(tl.int32) + {_ROUNDER_BITS:#x}"
+                    )
+                    origin = self._limit(zero + spelling.ROUNDER, lanes)
+                    text = f"({bits}).to(tl.float32, bitcast=True) - {origin}"
+                    return Value(text, lanes, "float32", loose=True)
+        return None
+
+    def _limit(self, number: Expr, lanes: tuple[Lane, ...]) -> str:
+        if isinstance(number, Const):
+            return repr(number.value)
+        return self._working_value(number).over(lanes).tight
 
     def _clipped(self, rounding: Apply, lanes: tuple[Lane, ...]) -> str:
         x, *limits = rounding.operands
-        texts = [
-            spelling.literal(end) if isinstance(end, Const) else self.value(end).over(lanes).text
-            for end in limits
-        ]
-        return f"clip({self._working_value(x).over(lanes).text}, {', '.join(texts)})"
+        texts = ", ".join(self._limit(end, lanes) for end in limits)
+        return f"clip({self._working_value(_multiplied_out(x)).over(lanes).text}, {texts})"
 
     def _rounded(self, rounding: Apply, lanes: tuple[Lane, ...]) -> Value:
         text = f"{self._clipped(rounding, lanes)} + {spelling.ROUNDER} - {spelling.ROUNDER}"
         return Value(text, lanes, "float32", loose=True)
 
     def _steps(self, dtype: str, rounding: Apply, zero: Expr, lanes: tuple[Lane, ...]) -> Value:
-        """An odd zero point is added after the rounding, or ties would go the other way."""
-        early = zero.value if isinstance(zero, Const) and zero.value % 2 == 0 else None
-        shifted = f"{self._clipped(rounding, lanes)} + {spelling.ROUNDER + (early or 0)}"
-        if early is None:
-            shifted += f" + {self._working_value(zero).over(lanes).tight}"
+        """A value that may lie on a tie gets its zero point only after it is rounded."""
+        x = rounding.operands[0]
+        if dtype == "int8" and lanes and _is_scaled(x) and _limits(rounding, zero) == (-128, 127):
+            shifted = self._filling(self._working_value(_multiplied_out(x, zero)), lanes).text
+            lowest = shifted if _is_never_nan(x) else f"tl.maximum({shifted}, -128.0)"
+            return Value(f"to_int8({lowest})", lanes, dtype)
+        shifted = f"{self._clipped(rounding, lanes)} + {spelling.ROUNDER}"
+        if not (isinstance(zero, Const) and zero.value == 0):
+            shifted += f" + {self._limit(zero, lanes)}"
         return self._convert(Value(f"tl.cast({shifted}, tl.int32, bitcast=True)", lanes), dtype)
 
     def _regroup(self, node: Regrouped, lanes: tuple[Lane, ...]) -> Value:
@@ -100,3 +139,57 @@ class ConversionPrinter(AddressPrinter):
         if order != sorted(order):
             text = f"tl.permute({text}, {[order.index(dim) for dim in range(len(order))]})"
         return Value(text, lanes, dtypes.in_registers(node.dtype))
+
+
+def _limits(rounding: Apply, zero: Expr) -> tuple[float | None, ...]:
+    """Those of the integer that a rounding gives, once the zero point is added."""
+
+    def limit(end: Expr) -> float | None:
+        match end, zero:
+            case Const(number), Const(origin):
+                return number + origin
+            case Apply("sub", (Const(number), origin)), _ if origin is zero:
+                return number
+        return None
+
+    return tuple(map(limit, rounding.operands[1:]))
+
+
+def _factor_and_rest(value: Expr) -> tuple[Expr, Expr] | None:
+    """Of a product: the factor that is shared by whole rows or columns, and the other."""
+    if isinstance(value, Apply) and value.op in ("mul", "dequantize"):
+        factor, rest = sorted(value.operands, key=lambda x: len(lanes_of(x)))
+        return (factor, rest) if len(lanes_of(factor)) < len(lanes_of(value)) else None
+    return None
+
+
+def _is_scaled(value: Expr) -> bool:
+    return _factor_and_rest(value) is not None
+
+
+def _multiplied_out(value: Expr, plus: Expr = _ZERO) -> Expr:
+    """`value + plus` as one multiply-add for each whole block in it, whatever scales it has."""
+    if not _is_scaled(value):
+        return value + plus
+    width = len(lanes_of(value))
+
+    def terms(part: Expr, scale: Expr) -> list[Expr]:
+        if len(lanes_of(part)) == width:
+            if isinstance(part, Apply) and part.op == "add":
+                return [term for x in part.operands for term in terms(x, scale)]
+            if (found := _factor_and_rest(part)) is not None:
+                return terms(found[1], found[0] * scale)
+        return [part * scale]
+
+    every = [plus, *terms(value, const(1, "float32"))]
+    return reduce(operator.add, sorted(every, key=lambda term: len(lanes_of(term))))
+
+
+def _is_never_nan(value: Expr) -> bool:
+    """Whether it is a sum of integers times the file's own numbers."""
+    if isinstance(value, Const) or value.dtype in dtypes.INTEGERS:
+        return True
+    match value:
+        case Apply("add" | "sub" | "mul" | "dequantize" | "max" | "min" | "cast", operands):
+            return all(map(_is_never_nan, operands))
+    return isinstance(value, Read) and value.tensor.constant

@@ -75,13 +75,17 @@ HELPERS = {
     # Or the next step could overwrite the registers from which the tensor cores still read.
     return tl.inline_asm_elementwise("", "=r,0", [x], tl.int32, True, 1)""",
     "clip": "(x, low, high):\n    return tl.minimum(tl.maximum(x, low), high)  # NaN gives low.",
-    # The low parts are scaled up, so that those of tiny operands keep their digits.
-    "dot_tf32x3": """(a, a_high, b, b_high):
-    small = tl.dot((a - a_high) * 2048.0, b_high, input_precision="tf32")
-    small = tl.dot(a_high, (b - b_high) * 2048.0, small, input_precision="tf32")
-    # An infinite operand has no low part, and the product of the high parts says it all.
-    small = tl.where(tl.abs(small) < float("inf"), small * 0.00048828125, 0.0)
-    return tl.dot(a_high, b_high, small, input_precision="tf32")""",
+    # The first operand only says what the instructions give, for the interpreter. ptxas drops it.
+    "to_int8": """(x):
+    plain = (tl.minimum(tl.maximum(x, -128.0), 127.0) + 12582912.0).to(tl.int32, bitcast=True)
+    code: tl.constexpr = (
+        "{ .reg .s32 a, b, c, d, high;"
+        " cvt.rni.s32.f32 a, $2; cvt.rni.s32.f32 b, $3; cvt.rni.s32.f32 c, $4;"
+        " cvt.rni.s32.f32 d, $5; cvt.pack.sat.s8.s32.b32 high, d, c, 0;"
+        " cvt.pack.sat.s8.s32.b32 $0, b, a, high; }"
+    )
+    plain = plain.to(tl.int8)
+    return tl.inline_asm_elementwise(code, "=r,r,f,f,f,f", [plain, x], tl.int8, True, 4)""",
     "encode_float8": f"""(x,{_FLOAT8_PARAMETERS}):
     size, sign = tl.abs(x), (x.to(tl.int32, bitcast=True) >> 24) & 128
     bits = size.to(tl.int32, bitcast=True)

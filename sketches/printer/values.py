@@ -17,6 +17,7 @@ from ansorlite.ir.quantization import (
 from ansorlite.ir.structure import factors, is_quantizing, is_step
 from ansorlite.sketches.blocks import (
     Across,
+    Awaited,
     Carried,
     Dot,
     Half,
@@ -27,6 +28,7 @@ from ansorlite.sketches.blocks import (
     Reported,
     Result,
     RunSums,
+    Tf32Part,
     Unpacked,
     lanes_of,
 )
@@ -34,6 +36,7 @@ from ansorlite.sketches.printer import spelling
 from ansorlite.sketches.printer.addresses import shape_of
 from ansorlite.sketches.printer.conversions import ConversionPrinter
 from ansorlite.sketches.printer.scopes import Value
+from ansorlite.sketches.tf32x3 import parts_of, split_product
 from ansorlite.sketches.tma import TmaCopy
 
 _LONGEST_INLINE = 48
@@ -100,6 +103,11 @@ class ValuePrinter(ConversionPrinter):
                 return self._across(op, lane, inner)
             case Dot():
                 return self._dot(node)
+            case Awaited(product):
+                return Value(f"wait_for({self.value(product).text})", lanes, "float32")
+            case Tf32Part(inner, is_high):
+                whole = self._working_value(inner)
+                return Value(f"round_to_tf32({whole.text})", lanes, "float32") if is_high else whole
             case Regrouped():
                 return self._regroup(node, lanes)
             case Half(whole, _, _, number):
@@ -180,10 +188,11 @@ class ValuePrinter(ConversionPrinter):
 
     def _dot(self, node: Dot) -> Value:
         rows, depth, columns = node.lanes
+        if node.operand_type == "float32" and self.nest.tf32x3:
+            product = split_product(parts_of(node.left), parts_of(node.right), node.lanes)
+            return self._compute(product if node.plus is None else node.plus + product)
         left = self._operand(node.left, (rows, depth), node.operand_type)
         options = [left.text, self._operand(node.right, (depth, columns), node.operand_type).text]
-        if node.operand_type == "float32" and self.nest.tf32x3:
-            return self._split_dot(node, *options)
         if node.plus is not None:
             options.append(self.value(node.plus).text)
         if node.operand_type == "int8":
@@ -194,17 +203,11 @@ class ValuePrinter(ConversionPrinter):
             options.append(f'input_precision="{"tf32" if node.operand_type == "tf32" else "ieee"}"')
         text = f"tl.dot({', '.join(options)})"
         is_bare_load = isinstance(node.left, Read | TmaCopy) and left == self.value(node.left)
-        if isinstance(node.plus, Carried) and not is_bare_load and self._is_asynchronous(node):
+        # A split product's step ends by using the product of its high parts, which waits for all.
+        is_awaited = is_bare_load or isinstance(node.left, Tf32Part)
+        if isinstance(node.plus, Carried) and not is_awaited and self._is_asynchronous(node):
             text = f"wait_for{'_integers' * (node.dtype == 'int32')}({text})"
         return Value(text, (rows, columns), node.dtype)
-
-    def _split_dot(self, node: Dot, *operands: str) -> Value:
-        """Tensor cores truncate their sums, so each step's is added to the rest outside them."""
-        names = (self.scopes.assign("operand", Value(text)).text for text in operands)
-        text = f"dot_tf32x3({', '.join(f'{name}, round_to_tf32({name})' for name in names)})"
-        if node.plus is not None:
-            text = f"{self.value(node.plus).tight} + {text}"
-        return Value(text, node.lanes[::2], "float32", loose=True)
 
     def _operand(self, node: Expr, lanes: tuple[Lane, Lane], operand_type: str) -> Value:
         value = self.value(node)
@@ -212,7 +215,7 @@ class ValuePrinter(ConversionPrinter):
             return self._filling(self._convert(value, operand_type), lanes)
         is_rounded = isinstance(node, Read | TmaCopy) and node.tensor.name in self.lowered.rounded
         wide = self._convert(value, "float32")
-        if value.dtype == "float32" and not is_rounded:
+        if value.dtype == "float32" and not is_rounded and not isinstance(node, Tf32Part):
             wide = Value(f"round_to_tf32({wide.text})", wide.lanes, wide.dtype)
         return self._filling(wide, lanes)
 
@@ -318,6 +321,8 @@ def _role(node: Expr) -> str:
             return name
         case Dot():
             return "product"
+        case Tf32Part(_, is_high):
+            return "high" if is_high else "low"
         case Regrouped():
             return {RunSums: "sums", Unpacked: "fields"}.get(type(node), "repeated")
         case _ if node.dtype == "bool":

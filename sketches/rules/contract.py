@@ -15,12 +15,22 @@ from ansorlite.ir.expr import Expr, Reduce, apply, const
 from ansorlite.ir.index import Axis, highest, strides
 from ansorlite.ir.node import substituter
 from ansorlite.ir.quantization import fields_in
-from ansorlite.ir.structure import contraction, loads_in, operands, span, stride, weights_of
-from ansorlite.sketches.blocks import Carried, Lane, dot, lanes_of, looped, masked
+from ansorlite.ir.structure import (
+    contraction,
+    loads_in,
+    operands,
+    softmax_average,
+    span,
+    stride,
+    weights_of,
+)
+from ansorlite.sketches.blocks import Carried, Lane, Read, dot, lanes_of, looped, masked
 from ansorlite.sketches.choices import Choices, powers_of_two, round_up
 from ansorlite.sketches.lowering import Lowering, lane_of, step_of
 from ansorlite.sketches.nest import Nest, Sweep, Tile, memory_order, reductions_in
+from ansorlite.sketches.packing import split_weights
 from ansorlite.sketches.rules.map import COLUMNS, ROWS
+from ansorlite.sketches.tf32x3 import Parts, parts_of, split_products
 from ansorlite.sketches.unpacking import lower_operand
 
 _GROUPS = 2, 4, 7, 8, 16
@@ -42,6 +52,8 @@ class Contract(Sweep):
     scale: Expr
     #: The operand, 0 or 1, that an earlier product in the same loop loads for it.
     borrowed: int | None = field(default=None, kw_only=True)
+    #: With `tf32x3`: whether its weights are stored split, which doubles them.
+    splits_weights: bool = field(default=False, kw_only=True)
 
     def lower(self, total: Reduce, lowering: Lowering) -> Expr:
         inside = lowering.enter(self.tile)
@@ -63,9 +75,13 @@ class Contract(Sweep):
     def accumulate(
         self, total: Reduce, inside: Lowering, left: Expr, right: Expr, columns: Lane
     ) -> Expr:
+        nest, lanes = inside.nest, (lane_of(self.rows), lane_of(self.tile), columns)
+        dtype = operand_type(nest, total)
+        if dtype == "float32" and nest.tf32x3 and self.tile.steps > 1:
+            held = lanes[0].extent * columns.extent * len(nest.outermost) // (32 * nest.warps)
+            a, b = (_parts(x, inside) for x in (left, right))
+            return split_products(a, b, lanes, step_of(self.tile), is_roomy=held <= 32)
         left, right = inside.operand(left), inside.operand(right)
-        lanes = lane_of(self.rows), lane_of(self.tile), columns
-        dtype = operand_type(inside.nest, total)
         if self.tile.steps == 1:
             return dot(left, right, None, lanes, dtype)
         start = const(0, "int32") if dtype == "int8" else ZERO
@@ -82,9 +98,24 @@ class Contract(Sweep):
         return tuple(operand for side, operand in enumerate(both) if side != self.borrowed)
 
     @property
+    def presplit(self) -> tuple[Expr, ...]:
+        """The operands that may be split into tf32 parts when they are packed."""
+        return (self.left, self.right) if self.splits_weights else ()
+
+    @property
     def product_block(self) -> tuple[int, int]:
         first, second = sorted((self.rows, self.columns), key=lambda tile: tile.rank)
         return first.block, second.block
+
+
+def _parts(operand: Expr, inside: Lowering) -> Parts:
+    """A weight that was split when it was packed has its low parts after its high ones."""
+    if not isinstance(operand, Read) or operand.tensor.name not in split_weights(inside.nest):
+        return parts_of(inside.operand(operand))
+    low = Read(
+        operand.tensor, operand.offset + operand.tensor.size // 2, operand.mask, operand.fill
+    )
+    return Parts(inside.operand(operand), inside.operand(low))
 
 
 @lru_cache(maxsize=1024)
@@ -141,6 +172,8 @@ def tile_product(
         wanted_n = 64 if span(columns) >= 48 * nest.target.multiprocessors else 32
     elif wanted is None and _own_sums(total):  # Each tile of columns computes them again.
         wanted_m, wanted_n = SMALLEST, 128
+    if wanted is None and nest.tf32x3:
+        wanted_n = min(wanted_n, 64)
     if nest.target.interpreted:
         longest, area, wanted_m, wanted_n = 1024, 1 << 19, 1024, 512
     block_n = choose.among("block_n", sides(span(columns), longest), wanted_n)
@@ -201,11 +234,6 @@ def _default_block(nest: Nest, batch: int, rows: int, columns: int) -> tuple[int
     return 64, 32
 
 
-def contract(nest: Nest, choose: Choices) -> Nest:
-    nest = tile_product(nest, choose)
-    return contract_all(nest, choose, nest.values, *nest.tiles[1:])
-
-
 def contract_all(
     nest: Nest, choose: Choices, values: tuple[Expr, ...], rows: Tile, columns: Tile
 ) -> Nest:
@@ -215,10 +243,23 @@ def contract_all(
             continue
         shared = _shared_depth(nest, total, rows, columns, found[:2])
         depth, borrowed = shared or (depth_tile(nest, choose, total, rows, columns), None)
-        nest = nest.sweeping(total, Contract(depth, rows, columns, *found, borrowed=borrowed))
+        splits = (
+            nest.tf32x3
+            and operand_type(nest, total) == "float32"
+            and depth.steps > 1
+            and bool(weights_of(total))
+            and choose.whether("split_weights", default=_has_many_rows(total))
+        )
+        sweep = Contract(depth, rows, columns, *found, borrowed=borrowed, splits_weights=splits)
+        nest = nest.sweeping(total, sweep)
         nest = contract_all(nest, choose, found[:1], rows, depth)
         nest = contract_all(nest, choose, found[1:2], depth, columns)
     return nest
+
+
+def _has_many_rows(total: Reduce) -> bool:
+    """Whether each weight is used so often that reading twice its bytes costs little."""
+    return span(total.free - weights_of(total)[0].free) >= 512
 
 
 def _shared_depth(
@@ -259,7 +300,8 @@ def depth_tile(nest: Nest, choose: Choices, total: Reduce, rows: Tile, columns: 
         wanted *= 4 if nest.programs <= nest.target.multiprocessors else 2
     elif length <= 128 or nest.programs <= nest.target.multiprocessors:
         wanted *= 2
-    if not is_one_run or (innermost % 8 and isinstance(axes[-1].extent, int)):
+    is_unaligned = innermost % 8 and isinstance(axes[-1].extent, int) and not softmax_average(total)
+    if not is_one_run or is_unaligned:
         # Keep a block within one run of memory; scattered elements take a register each.
         wanted = min(wanted, max(innermost & -innermost, 32 if innermost % 8 == 0 else 16))
     if any(not inner.free.isdisjoint(axes) for inner in _own_sums(total)):

@@ -40,9 +40,9 @@ SWAPPED_NIBBLES = (
     [
         ("int8", r"tl\.load\(w3_ptr[^)]*\)", r"\g<0> * 1.002"),  # A scale.
         ("int8", r"w3_ptr \+ n\)", "w3_ptr + n // 2)"),  # Another column's scale.
-        ("int8", r"12582912\.0 \+ \w+", r"\g<0> + 1.0"),  # The result's zero point.
+        ("int8", r"tl\.load\(w5_ptr\)", r"\g<0> + 1"),  # The result's zero point.
         ("int8", r" - w2\[None, :\]", ""),  # The operand's.
-        ("int8", r"tl\.maximum\(x, low\)", "tl.maximum(x - 0.5, low)"),  # Rounding down.
+        ("int8", r"tl\.maximum\(x, ", "tl.maximum(x - 0.5, "),  # Rounding down.
         ("fp8", r"tl\.load\(w2_ptr[^)]*\)", r"\g<0> * 1.02"),
         ("convolution", r"index_2 \* \d+", "0"),  # The zero point of one border's padding.
         ("row", *SWAPPED_NIBBLES),

@@ -9,6 +9,7 @@ import pytest
 import torch
 
 import ansorlite as al
+from ansorlite.frontend.operators import products
 from ansorlite.measure.bench import Bench
 from ansorlite.plan.schedule import Schedule
 from ansorlite.plan.target import TARGETS
@@ -19,6 +20,7 @@ from ansorlite.runtime.tensors import pack_weight
 from ansorlite.sketches.space import Space
 from support import quantized
 from support.building import program_of
+from support.graphs import model_of, normal
 
 H100 = TARGETS["h100"]
 FILES = {
@@ -28,6 +30,10 @@ FILES = {
     "4-bit row": lambda: quantized.packed_product(1, 40, 1120),
     "4-bit rows": lambda: quantized.packed_product(5, 80, 384, block=128),
     "8-bit rows": lambda: quantized.packed_product(40, 24, 192, bits=8, block=16),
+    "fp32 weights": lambda: (
+        model_of("y = MatMul(x, w)", {"x": [600, 100]}, weights={"w": normal(100, 48)}),
+        None,
+    ),
     "ragged block": lambda: quantized.packed_product(1, 24, 200),
 }
 TASKS = {
@@ -89,17 +95,18 @@ def test_one_row_loads_its_packed_weights_16_bytes_at_a_time():
 
 def test_fp32_is_split_by_default_where_that_pays_and_never_in_an_old_schedule():
     definition = al.tasks.matmul(512, 512, 512, dtype="float32").definition
-    assert "dot_tf32x3" in Space(definition, H100).candidate().source
-    assert "dot_tf32x3" not in Space(definition, TARGETS["rtx4090"]).candidate().source
+    assert "round_to_tf32" in Space(definition, H100).candidate().source
+    assert "round_to_tf32" not in Space(definition, TARGETS["rtx4090"]).candidate().source
     earlier = Schedule.of("contract", {"block_m": 64, "block_n": 64})
     assert 'input_precision="ieee"' in Space(definition, H100).candidate(earlier).source
 
 
-def fp32_product(a, b, device, split):
+def fp32_product(a, b, device, split, **knobs):
     where = open_device(device)
     target = getattr(where, "target", H100)
-    task = al.tasks.matmul(len(a), b.shape[1], len(b), dtype="float32")
-    schedule = Schedule.of("contract", {"tf32x3": split, "split": 1})
+    x, w = al.define.placeholder(a.shape), al.define.placeholder(b.shape, constant=True)
+    task = al.tasks.define([x, w], products.matmul(x, w))
+    schedule = Schedule.of("contract", {"tf32x3": split, "split": 1, **knobs})
     spec = Space(task.definition, target).candidate(schedule).spec
     given = [pack_weight(x.to(where.where), p) for x, p in zip((a, b), spec.packings, strict=True)]
     y = torch.empty(len(a), b.shape[1], device=where.where)
@@ -108,25 +115,28 @@ def fp32_product(a, b, device, split):
     return y.cpu().double()
 
 
-@pytest.mark.parametrize("depth", [32, 256, 2048])
+@pytest.mark.parametrize("depth", [32, 1024])
 @pytest.mark.parametrize(("size", "mean"), [(1.0, 0.0), (1.0, 3.0), (1e-36, 0.0)])
 def test_split_fp32_is_as_accurate_as_plain_fp32(device, depth, size, mean):
     seeded = torch.Generator().manual_seed(0)
     a = (torch.randn(64, depth, generator=seeded) + mean) * size
     b = (torch.randn(depth, 64, generator=seeded) + mean) / size**0.5
     exact = a.double() @ b.double()
-    split, plain = ((fp32_product(a, b, device, x) - exact).norm() for x in (True, False))
-    assert split <= 2 * plain, (float(split / exact.norm()), float(plain / exact.norm()))
+    plain = (fp32_product(a, b, device, split=False) - exact).norm()
+    for knobs in {"split_weights": True}, {"split_weights": False, "block_k": 64}:
+        split = (fp32_product(a, b, device, split=True, **knobs) - exact).norm()
+        assert split <= 2 * plain, (knobs, float(split / exact.norm()), float(split / plain))
 
 
-def test_split_fp32_passes_on_infinities_and_nan(device):
+@pytest.mark.parametrize("split_weights", [False, True])
+def test_split_fp32_passes_on_infinities_and_nan(device, split_weights):
     seeded = torch.Generator().manual_seed(0)
     a, b = torch.randn(64, 64, generator=seeded), torch.randn(64, 64, generator=seeded)
     a[0, 0], a[1, 5], a[2, 9], a[3], b[40, 7], b[0, 3] = np.inf, -np.inf, np.nan, 0, np.inf, 0
     a[4], a[5] = 0, 0
     a[4, 1], a[5, 2], b[1], b[2] = torch.finfo().max, 1e-40, b[1] / 8, b[2].sign() * 1e30
     exact = (a.double()[:, :, None] * b.double()).sum(1)
-    got = fp32_product(a, b, device, split=True)
+    got = fp32_product(a, b, device, split=True, split_weights=split_weights, block_k=32)
     finite = exact.isfinite()
     np.testing.assert_array_equal(got[~finite], exact[~finite])
     for row in 4, 5:

@@ -22,9 +22,10 @@ from ansorlite.frontend.registry import lowers
 from ansorlite.frontend.source import dtype_of
 from ansorlite.ir import dtypes, quantization
 from ansorlite.ir.define import equal, isnan, maximum, minimum, where
-from ansorlite.ir.expr import Expr, apply, cast, const, less
+from ansorlite.ir.expr import Expr, Load, apply, cast, const, less
 from ansorlite.ir.index import Ix, ceil_div
 from ansorlite.ir.quantization import UNSIGNED_OFFSET, as_quantized, signed, unsigned
+from ansorlite.ir.structure import loads_in
 from ansorlite.ir.tensor import Tensor, compute, elementwise, materialize, reduce_over
 
 #: Zero points so common that they are written into kernels. Others are loaded, as all scales are,
@@ -179,6 +180,17 @@ def early_quantize(x: Tensor, scale: Tensor, zero: Tensor | None = None, **optio
     return quantize(x, scale.astype(dtypes.in_registers(scale.dtype)), zero, **options)
 
 
+def _as_when_quantized(zero: Tensor, x: Tensor) -> Tensor:
+    """The very zero point that quantized `x`, if it is equal. A kernel that does both drops it."""
+    steps = _signed_if_needed(x[[0] * x.rank])
+    body = steps.tensor.body if isinstance(steps, Load) else None
+    found = None if body is None else quantization.as_saturated(body)
+    for load in loads_in(found[1]) if found and zero.value is not None else ():
+        if load.tensor.value is not None and np.array_equal(load.tensor.value, zero.value):
+            return load.tensor
+    return zero
+
+
 @lowers("DequantizeLinear", since=10)
 @lowers("com.microsoft.DequantizeLinear")
 def dequantize(
@@ -191,7 +203,7 @@ def dequantize(
     output_dtype: int = 0,
 ) -> Tensor:
     dtype = dtype_of(output_dtype) if output_dtype else scale.dtype
-    parameters = signed_zero_point(zero, x.dtype), loaded_scale(scale)
+    parameters = _as_when_quantized(signed_zero_point(zero, x.dtype), x), loaded_scale(scale)
     return elementwise(
         lambda steps, origin, step: cast(
             quantization.dequantize(_signed_if_needed(steps), origin, step), dtype
