@@ -11,8 +11,9 @@ from ansorlite.ir import dtypes
 from ansorlite.ir.checks import BoundsCheck
 from ansorlite.ir.definition import Definition, Scatter, canonical
 from ansorlite.ir.expr import Apply, Load, cast
+from ansorlite.ir.index import Ix
 from ansorlite.ir.node import Visit, rewriter
-from ansorlite.ir.tensor import Tensor, placeholder
+from ansorlite.ir.tensor import Tensor, compute, placeholder
 
 
 def _copy_stages(
@@ -92,3 +93,26 @@ def side_by_side(
         checks += count
     precision = members[0][0].precision
     return canonical(list(inputs.values()), outputs, precision, None, scatters, apart=True)
+
+
+def stack_copies(definition: Definition, inputs: Sequence[Tensor], count: int) -> Definition:
+    """Compute a definition `count` times, for inputs that have gained a leading dimension."""
+    copies = dict(zip(definition.inputs, inputs, strict=True))
+
+    def element(stage: Tensor, copy: Ix, indices: Sequence[Ix]) -> Any:
+        def rule(node: Any, visit: Visit) -> Any:
+            if not isinstance(node, Load):
+                return None
+            source = copies[node.tensor]
+            lead = (copy,) * (source.rank - node.tensor.rank)
+            return Load(source, (*lead, *map(visit, node.indices)))
+
+        return rewriter(rule)(stage.at(indices))
+
+    *inner, output = definition.stages
+    for stage in inner:
+        copies[stage] = compute((count, *stage.shape), lambda c, *i, s=stage: element(s, c, i))
+    shape = (*output.shape[:-1], count, output.shape[-1])
+    wide = compute(shape, lambda *i: element(output, i[-2], (*i[:-2], i[-1])))
+    stored = Tensor("y", shape, output.dtype, wide.axes, wide.body)
+    return canonical(inputs, [stored], definition.precision)

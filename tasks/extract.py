@@ -16,7 +16,7 @@ from ansorlite.ir.checks import BoundsCheck
 from ansorlite.ir.definition import Definition, Placement, Scatter, canonical, inliner
 from ansorlite.ir.expr import Expr, Load, position
 from ansorlite.ir.graph import Buffer, Cache, Call, Graph, Program
-from ansorlite.ir.index import Ix, bounds, flatten, highest, parenthesize
+from ansorlite.ir.index import Ix, bounds, flatten, highest
 from ansorlite.ir.node import Visit, rewriter, walk
 from ansorlite.ir.recurrence import step_stages
 from ansorlite.ir.structure import contraction, outermost_reductions
@@ -24,8 +24,10 @@ from ansorlite.ir.tensor import Tensor, compute, placeholder, topological
 from ansorlite.tasks import storage
 from ansorlite.tasks.buckets import buckets_of
 from ansorlite.tasks.caches import Held, hold_in_place
+from ansorlite.tasks.composing import stack_copies
 from ansorlite.tasks.fusion import stored_stages
 from ansorlite.tasks.joining import computed_pieces, joins, shared_concatenations
+from ansorlite.tasks.labels import label_of
 from ansorlite.tasks.layout import dimension_order, order_for_readers
 from ansorlite.tasks.magnitudes import cast_weight
 from ansorlite.tasks.masks import with_stored_masks
@@ -38,8 +40,6 @@ from ansorlite.tasks.recurrences import earlier_in, state_number, with_output_fo
 from ansorlite.tasks.reshaped_pieces import embeddings
 from ansorlite.tasks.siblings import SMALL_LOOKUP, merge_siblings
 from ansorlite.tasks.summaries import with_summaries
-
-_UNREMARKABLE = {"Constant", "Identity", "Reshape", "Transpose", "Flatten", "Expand", "Cast"}
 
 
 @dataclass(frozen=True)
@@ -294,7 +294,7 @@ class _Extraction:
         slots = list(map(kernel.inputs.index, buffers))
         definition = with_output_for_each_state(kernel.definition, kernel.order, slots)
         read = tuple(x.name for x in kernel.inputs if x not in buffers)
-        names = self._label(root, definition), self._nodes([kernel])
+        names = label_of(self.graph, self.groups[root], definition), self._nodes([kernel])
         written = tuple(y.name for y in buffers)
         self.calls.append(Call(definition, read, written, *names, lookups=kernel.lookups))
 
@@ -373,22 +373,8 @@ class _Extraction:
         scatters = {0: Scatter(copies[places[-1]], math.prod(pair.shape))} if pair else {}
         precision = self.precisions.compute_precision(root)
         definition = canonical(list(inputs), [output], precision, part, scatters)
-        label = self._label(root, definition)
+        label = label_of(self.graph, self.groups[root], definition)
         return _Kernel(root, definition, tuple(inputs), order, label, tuple(lookups))
-
-    def _label(self, root: Tensor, definition: Definition) -> str:
-        origins = (self.graph.origins.get(stage, ("Copy",))[0] for stage in self.groups[root])
-        operators = list(dict.fromkeys(origins))
-        notable = [name for name in operators if name not in _UNREMARKABLE] or operators
-        if len(notable) > 4:
-            heavy = (s for s in self.groups[root] if s.reductions and s in self.graph.origins)
-            kept = {notable[-1], *(self.graph.origins[stage][0] for stage in heavy)}
-            notable = [name for name in notable if name in kept]
-        shape = "x".join(
-            parenthesize(extent) for extent in definition.outputs[0].shape if extent != 1
-        )
-        lengths = [highest(r.extent) for stage in definition.stages for r in stage.reductions]
-        return f"{'+'.join(notable)} {shape or 1}" + (f" over {max(lengths)}" if lengths else "")
 
     def _nodes(self, kernels: Sequence[_Kernel]) -> tuple[str, ...]:
         origins = (self.graph.origins.get(s) for k in kernels for s in self.groups[k.root])
@@ -436,7 +422,7 @@ class _Extraction:
                 if len(set(variants)) > 1:
                     values = np.stack([self.constants[variant.name] for variant in variants])
                     inputs[number] = self._weight(values, variants[0].dtype)
-            definition = _side_by_side(definition, inputs, len(kernels))
+            definition = stack_copies(definition, inputs, len(kernels))
             label = f"{len(kernels)} x {label}"
         (output,) = definition.outputs
         result = self._buffer("result", output.shape, output.dtype)
@@ -462,26 +448,3 @@ def _in_buckets(call: Call, rows: range) -> list[Call]:
         label = f"{call.label} ({ranges})"
         variants.append(replace(call, definition=definition, label=label, bucket=bucket))
     return variants
-
-
-def _side_by_side(definition: Definition, inputs: Sequence[Tensor], count: int) -> Definition:
-    """Compute a definition `count` times, for inputs that have gained a leading dimension."""
-    copies = dict(zip(definition.inputs, inputs, strict=True))
-
-    def element(stage: Tensor, copy: Ix, indices: Sequence[Ix]) -> Any:
-        def rule(node: Any, visit: Visit) -> Any:
-            if not isinstance(node, Load):
-                return None
-            source = copies[node.tensor]
-            lead = (copy,) * (source.rank - node.tensor.rank)
-            return Load(source, (*lead, *map(visit, node.indices)))
-
-        return rewriter(rule)(stage.at(indices))
-
-    *inner, output = definition.stages
-    for stage in inner:
-        copies[stage] = compute((count, *stage.shape), lambda c, *i, s=stage: element(s, c, i))
-    shape = (*output.shape[:-1], count, output.shape[-1])
-    wide = compute(shape, lambda *i: element(output, i[-2], (*i[:-2], i[-1])))
-    stored = Tensor("y", shape, output.dtype, wide.axes, wide.body)
-    return canonical(inputs, [stored], definition.precision)
