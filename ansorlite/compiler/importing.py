@@ -18,6 +18,7 @@ from ansorlite.frontend.folding import Undecided
 from ansorlite.frontend.importer import Importer
 from ansorlite.frontend.scope import shows_invalid_file
 from ansorlite.frontend.segments import QUESTION
+from ansorlite.frontend.wavefronts import with_wavefronts
 from ansorlite.ir.extents import Sizes
 from ansorlite.ir.graph import Graph, Program
 from ansorlite.ir.index import highest, product, symbols_in
@@ -150,6 +151,8 @@ def import_whole(network: Network) -> Fused:
 def fuse_variants(network: Network, variants: Variants) -> Program:
     pairs = () if variants.rules.has_phases else network.state  # A phase keeps nothing in place.
     graphs, state = [x.graph for x in variants.each], {pair.output: pair.input for pair in pairs}
+    if network.precision in ("fp16", "bf16") and not (network.keep_fp32 or network.widened):
+        graphs = list(map(with_wavefronts, graphs))
     options = network.precision, network.keep_fp32, network.widened
     program = extract_branches(variants, extract_variants(graphs, *options, state))
     counted = {symbol for symbol, _ in variants.rules.counts}

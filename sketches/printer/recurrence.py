@@ -44,7 +44,8 @@ class RecurrencePrinter(BodyPrinter):
         """Load all that no earlier step writes, wait, and load the rest at once."""
         super()._prologue()
         earlier = self.nest.definition.earlier
-        reads = [x for x in self.nodes if isinstance(x, Read) and self._is_outside_loops(x)]
+        used = (x for x in self.nodes if isinstance(x, Read) and self.uses[x])
+        reads = list(filter(self._is_outside_loops, used))
         for read in reads:
             if not any(isinstance(x, Read) and x.tensor in earlier for x in walk(read)):
                 self.value(read)

@@ -28,7 +28,6 @@ from ansorlite.sketches.rules.launch import largest_block, staged_bytes
 from ansorlite.sketches.rules.map import COLUMNS, ROWS
 
 _WIDEST = 128  # Columns of one dot, over all its gates.
-_HELD_BYTES = 128 << 10  # Of weights that a program loads before it waits.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -107,8 +106,8 @@ def contract_gates(nest: Nest, choose: Choices) -> Nest:
     heights = powers_of_two(SMALLEST, min(round_up(span([rows])), 64))
     block_m = choose.among("block_m", heights, 64 if is_large else span([rows]) // 2 or 1)
     widths = powers_of_two(SMALLEST // count, min(round_up(span([columns])), _WIDEST // count))
-    block_n = choose.among("block_n", widths, (_WIDEST if is_large else 32) // count)
-    room = min(_HELD_BYTES, nest.target.shared_memory * 2 // 3) // size
+    block_n = choose.among("block_n", widths, (_WIDEST if is_large else 64) // count)
+    room = nest.target.shared_memory * 3 // 4 // size
     deepest = round_up(room // (count * block_n + block_m) + 1) // 2
     if not (is_large or on_tensor_cores(nest, total)):
         deepest = 64

@@ -42,6 +42,19 @@ def recurrence_of(file, **options):
     return found
 
 
+def assert_schedules_are_right(definition):
+    machine = machine_for("cpu", "H100")
+    space, bench = (
+        Space(definition, machine.target, chained=True),
+        Bench(definition, machine.device),
+    )
+    wide = space.candidate(space.candidate().schedule.changed(block_n=32))
+    for candidate in wide, space.sample(Random(0)):
+        assert bench.check(candidate.spec, None) is None, candidate.schedule
+    assert bench.check_sample(wide.spec, 2) is None
+    assert build_all([wide.spec], machine.target.arch)[wide.spec.digest].cubin
+
+
 @pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU, nn.RNN])
 def test_a_free_length_and_batch_need_no_wait_on_the_host(kind, tmp_path):
     module = layer(kind, 5, 6, 2, bidirectional=kind is not nn.RNN)
@@ -79,23 +92,26 @@ def test_in_fp16_only_the_operand_is_narrow(kind):
 )
 def test_schedules_for_a_gpu_are_right_and_compile(kind, batch, precision):
     file = exported(layer(kind, 4, 40, bidirectional=batch > 1), 2, batch)
-    definition, machine = recurrence_of(file, precision=precision), machine_for("cpu", "H100")
-    space, bench = (
-        Space(definition, machine.target, chained=True),
-        Bench(definition, machine.device),
-    )
-    wide = space.candidate(space.candidate().schedule.changed(block_n=32))
-    for candidate in wide, space.sample(Random(0)):
-        assert bench.check(candidate.spec, None) is None, candidate.schedule
-    assert bench.check_sample(wide.spec, 2) is None
-    assert build_all([wide.spec], machine.target.arch)[wide.spec.digest].cubin
+    assert_schedules_are_right(recurrence_of(file, precision=precision))
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(("kind", "batch"), [(nn.LSTM, 16), (nn.GRU, 1)])
 def test_steps_wait_for_one_another_on_a_gpu(kind, batch):
-    module = layer(kind, 64, 256, bidirectional=True)
+    module = layer(kind, 64, 256, 2, bidirectional=kind is nn.GRU)
     file = exported(module, 3, batch, x={0: "length"})
     model = al.compile(file, shapes={"length": (1, 200)}, precision="fp16")
     for length in 200, 1, 77, 200:
         assert_agrees(model, module, length, batch, 5e-3)
+
+
+@pytest.mark.parametrize(("kind", "length"), [(nn.LSTM, 5), (nn.RNN, "length")])
+def test_stacked_layers_share_their_steps_on_tensor_cores(kind, length):
+    module, is_free = layer(kind, 4, 8, 3), length == "length"
+    file = exported(module, 5, 2, **({"x": {0: length}} if is_free else {}))
+    shapes = {"length": (1, 9)} if is_free else None
+    model = al.compile(file, shapes=shapes, precision="fp16", device="cpu")
+    assert sum(bool(x.definition.earlier) for x in model.executable.package.plan.launches) == 1
+    for steps in (1, 5) if is_free else (5,):
+        assert_agrees(model, module, steps, 2, 4e-3)
+    assert_schedules_are_right(recurrence_of(file, shapes=shapes, precision="fp16"))

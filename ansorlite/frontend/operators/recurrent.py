@@ -5,7 +5,7 @@ Inside a step, tensors have the dimensions step, direction, batch and hidden uni
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -18,7 +18,7 @@ from ansorlite.frontend.operators.shapes import move_dim, reshaped
 from ansorlite.frontend.passes import stack
 from ansorlite.frontend.registry import lowers
 from ansorlite.ir.define import equal, maximum, minimum, tanh, where
-from ansorlite.ir.expr import const, less, position
+from ansorlite.ir.expr import Expr, const, less, position
 from ansorlite.ir.index import Ix
 from ansorlite.ir.recurrence import recur
 from ansorlite.ir.size_text import shape_text
@@ -51,7 +51,7 @@ def _activations(
 
 
 @dataclass(frozen=True)
-class _Cell:
+class Cell:
     """A layer's directions, side by side."""
 
     #: By time, batch, direction, gate and unit.
@@ -81,18 +81,22 @@ class _Cell:
             self.shape, lambda s, d, b, n: self.projected[self.time(s, d), b, d, gate, n]
         )
 
+    def total(self, hidden: Tensor, at: Sequence[Ix], gate: Ix, unit: Ix) -> Expr:
+        """One unit's product with the hidden state at a step, direction and row."""
+        return sum_over(
+            self.shape[-1], lambda k: hidden[(*at, k)] * self.weights[at[1], gate, unit, k]
+        )
+
     def recurrence(
         self, hidden: Tensor, count: int, gate_at: Callable[[Ix, Ix], Ix] = lambda _, g: g
     ) -> list[Tensor]:
         """That many products with the hidden state. `gate_at(step, number)` picks their gates."""
-        size = self.shape[-1]
 
         def product(s: Ix, d: Ix, b: Ix, g: Ix, n: Ix) -> Any:
             gate = gate_at(s, g)
-            total = sum_over(size, lambda k: hidden[s, d, b, k] * self.weights[d, gate, n, k])
-            return total + self.bias[d, gate, n]
+            return self.total(hidden, (s, d, b), gate, n) + self.bias[d, gate, n]
 
-        sums = compute([*self.shape[:-1], count, size], product)
+        sums = compute([*self.shape[:-1], count, self.shape[-1]], product)
         return [compute(self.shape, lambda *i, g=g: sums[(*i[:3], g, i[3])]) for g in range(count)]
 
     def activate(self, number: int, x: Tensor, *, clips: bool = True) -> Tensor:
@@ -103,6 +107,29 @@ class _Cell:
             return first(x)
         ahead, back = first(x), last(x)
         return compute(x.shape, lambda *i: where(less(i[1], 1), ahead[i], back[i]))
+
+
+@dataclass(frozen=True, eq=False)
+class Layer:
+    """A forward layer that can share its steps with others of its `kind`. See `wavefronts.py`."""
+
+    kind: Hashable
+    #: Its input, the weights and bias for that, and the stored product.
+    x: Tensor
+    weights: Tensor
+    bias: Tensor
+    projected: Tensor
+    cell: Cell
+    initial: Sequence[Tensor]
+    step: Callable[..., list[Tensor]]
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class History(Tensor):
+    """One state of such a layer, at its start and after each step."""
+
+    layer: Layer
+    number: int
 
 
 def _of_shape(tensor: Tensor | None, dtype: str, *shape: Ix) -> Tensor:
@@ -121,6 +148,7 @@ def _layer(
     given: Sequence[Any],
     initial: Sequence[Tensor | None],
     turns: int = 1,
+    kind: Hashable = None,
     *,
     activation_alpha: Sequence[float] = (),
     activation_beta: Sequence[float] = (),
@@ -132,7 +160,8 @@ def _layer(
 ) -> list[Tensor]:
     """The hidden state at every time, and the last states.
 
-    `step(cell, *states)` gives the next states, the hidden one first.
+    `step(cell, *states)` gives the next states, the hidden one first. Layers of one `kind` have the
+    same step, which only adds each gate's two products.
     """
     x, w, r, bias, lengths = given
     backwards = {"forward": [False], "reverse": [True], "bidirectional": [False, True]}[direction]
@@ -154,7 +183,7 @@ def _layer(
     each = [functions[way * len(usual) :][: len(usual)] for way in range(ways)]
     projected = materialize(einsum(x, w, equation="tbk,nk->tbn") + first.reshape([first.size]))
     by_gate = projected.reshape([count, batch, ways, gates, size])
-    cell = _Cell(by_gate, r, second, backwards, each, clip, turns)
+    cell = Cell(by_gate, r, second, backwards, each, clip, turns)
 
     def step_within_lengths(*states: Tensor) -> list[Tensor]:
         after = step(cell, *states)
@@ -163,7 +192,14 @@ def _layer(
         on = compute(cell.shape, lambda s, d, b, _: position(cell.time(s, d)) < lengths[b])
         return [where(on, new, old) for new, old in zip(after, states, strict=True)]
 
-    hidden, *_ = states = recur(turns * count, starts, step_within_lengths)
+    states = recur(turns * count, starts, step_within_lengths)
+    if kind and direction == "forward" and lengths is None and count != 0:
+        layer = Layer((kind, repr(each), clip), x, w, first, projected, cell, starts, step)
+        states = [
+            History("t", s.shape, s.dtype, s.axes, s.body, kept=True, layer=layer, number=n)
+            for n, s in enumerate(states)
+        ]
+    hidden = states[0]
 
     def in_time(way: int) -> Tensor:
         """One direction's hidden states, in the order of the input."""
@@ -185,10 +221,10 @@ def plain_layer(
     x: Tensor, w: Tensor, r: Tensor, bias: Tensor | None = None, lengths: Tensor | None = None,
     hidden: Tensor | None = None, **shared: Any,
 ) -> list[Tensor]:  # fmt: skip
-    def step(cell: _Cell, h: Tensor) -> list[Tensor]:
+    def step(cell: Cell, h: Tensor) -> list[Tensor]:
         return [cell.activate(0, cell.given(0) + cell.recurrence(h, 1)[0])]
 
-    return _layer(step, 1, ["Tanh"], (x, w, r, bias, lengths), [hidden], **shared)
+    return _layer(step, 1, ["Tanh"], (x, w, r, bias, lengths), [hidden], kind="RNN", **shared)
 
 
 @lowers("GRU", passing_to=_layer)
@@ -198,12 +234,12 @@ def gated_layer(
 ) -> list[Tensor]:  # fmt: skip
     """The hidden state is held twice: as the product's operand, and with all its digits."""
 
-    def step(cell: _Cell, operand: Tensor, h: Tensor) -> list[Tensor]:
+    def step(cell: Cell, operand: Tensor, h: Tensor) -> list[Tensor]:
         *sums, past = cell.recurrence(operand, 3)
         update, reset = (cell.activate(0, cell.given(n) + total) for n, total in enumerate(sums))
         return [(1 - update) * cell.activate(1, cell.given(2) + reset * past) + update * h] * 2
 
-    def half_step(cell: _Cell, operand: Tensor, h: Tensor, earlier: Tensor) -> list[Tensor]:
+    def half_step(cell: Cell, operand: Tensor, h: Tensor, earlier: Tensor) -> list[Tensor]:
         """An odd step finds the gates and resets the state. An even one has the last product."""
         sums = cell.recurrence(operand, 2, lambda s, g: g + 1 - s % 2)
         update, reset = (cell.activate(0, cell.given(n) + total) for n, total in enumerate(sums))
@@ -225,7 +261,7 @@ def long_short_term_layer(
     hidden: Tensor | None = None, memory: Tensor | None = None, peepholes: Tensor | None = None,
     *, input_forget: int = 0, **shared: Any,
 ) -> list[Tensor]:  # fmt: skip
-    def step(cell: _Cell, h: Tensor, c: Tensor) -> list[Tensor]:
+    def step(cell: Cell, h: Tensor, c: Tensor) -> list[Tensor]:
         sums = [cell.given(n) + total for n, total in enumerate(cell.recurrence(h, 4))]
         _, ways, _, size = cell.shape
 
@@ -241,5 +277,6 @@ def long_short_term_layer(
         c = staying * c + entering * cell.activate(1, sums[3])
         return [gate(1, c) * cell.activate(2, c, clips=False), c]
 
-    usual = ["Sigmoid", "Tanh", "Tanh"]
-    return _layer(step, 4, usual, (x, w, r, bias, lengths), [hidden, memory], **shared)
+    given, usual = (x, w, r, bias, lengths), ["Sigmoid", "Tanh", "Tanh"]
+    kind = ("LSTM", input_forget) if peepholes is None else None
+    return _layer(step, 4, usual, given, [hidden, memory], kind=kind, **shared)
