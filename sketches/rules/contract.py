@@ -172,6 +172,8 @@ def tile_product(
         wanted_n = 64 if span(columns) >= 48 * nest.target.multiprocessors else 32
     elif wanted is None and _own_sums(total):  # Each tile of columns computes them again.
         wanted_m, wanted_n = SMALLEST, 128
+    elif wanted is None and span(batch + rows) <= 1024 and _has_prologue(total, columns):
+        wanted_m, wanted_n = SMALLEST, 64 if span(rows) > 512 else 32  # More programs share it.
     if wanted is None and nest.tf32x3:
         wanted_n = min(wanted_n, 64)
     if nest.target.interpreted:
@@ -207,6 +209,13 @@ def _choose_tf32x3(nest: Nest, choose: Choices, shortest: int) -> Nest:
         return nest
     pays = nest.target.has_fast_tf32 and shortest >= 2 * SMALLEST and not choose.has_answers
     return nest.but(tf32x3=choose.whether("tf32x3", default=pays))
+
+
+@lru_cache(maxsize=1024)
+def _has_prologue(total: Reduce, columns: Axes) -> bool:
+    """Whether the operand that it multiplies by weights is computed from several tensors."""
+    loads = (load for load in loads_in(total) if load.free.isdisjoint(columns))
+    return bool(weights_of(total)) and sum(not x.free.isdisjoint(total.axes) for x in loads) > 1
 
 
 @lru_cache(maxsize=1024)
