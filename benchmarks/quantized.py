@@ -166,12 +166,29 @@ def product(options: argparse.Namespace, dtype: str, side: int = 8192) -> harnes
     a, b = ((torch.randn(side, side, device="cuda") * 30).clamp(-127, 127) for _ in range(2))
     a, b = (x.to(getattr(torch, dtype)) for x in (a, b))
     if dtype == "int8":
-        runs = {"ansorlite": partial(kernel, a, b), "vendor": partial(torch._int_mm, a, b.T)}
+        runs = {"ansorlite": partial(kernel, a, b), "torch._int_mm": partial(torch._int_mm, a, b.T)}
     else:
         scales = [torch.full([], 1 / 64, device="cuda")] * 2
         vendor = partial(torch._scaled_mm, a, b.T, *scales, out_dtype=torch.float16)
-        runs = {"ansorlite": partial(kernel, a, b, *scales), "vendor": vendor}
+        runs = {"ansorlite": partial(kernel, a, b, *scales), "torch._scaled_mm": vendor}
     return _compare(runs, _LAUNCHES) | {"schedule": kernel.schedule}
+
+
+def prompt_product(options: argparse.Namespace, rows: int = 512) -> harness.Row:
+    """A decoder's widest product on a prompt, where packing saves no time."""
+    columns, depth = 8192, 2048
+    tasks = al.tasks.packed_matmul(rows, columns, depth), al.tasks.matmul(rows, columns, depth)
+    packed, plain = (
+        al.auto_schedule(task, None, seconds=options.seconds or 1, log=options.log)
+        for task in tasks
+    )
+    x = torch.randn(rows, depth, dtype=torch.float16, device="cuda")
+    steps = torch.randint(16, (columns, depth), dtype=torch.uint8, device="cuda")
+    words = (steps[:, ::2] | steps[:, 1::2] << 4).view(torch.int32)
+    scales = torch.rand(columns, depth // 32, dtype=torch.float16, device="cuda") / 64
+    weights = ((steps.half() - 8) * scales.repeat_interleave(32, 1)).T.contiguous()
+    runs = {"4-bit": partial(packed, x, words, scales), "fp16": partial(plain, x, weights)}
+    return _compare(runs, _LAUNCHES)
 
 
 ROWS: dict[str, Callable[[argparse.Namespace], harness.Row]] = {
@@ -184,6 +201,7 @@ ROWS: dict[str, Callable[[argparse.Namespace], harness.Row]] = {
     "bert-16-fp32": partial(plain_fp32, workload="bert-16"),
     "matmul-int8": partial(product, dtype="int8"),
     "matmul-fp8": partial(product, dtype="float8_e4m3fn"),
+    "matmul-512-4bit": prompt_product,
     "resnet50-1-int8": partial(static, workload="resnet50-1", dtype="int8"),
 }
 #: Only for trying the benchmark itself.

@@ -82,7 +82,7 @@ def stream_weights(nest: Nest, choose: Choices) -> Nest:
     products = sum(bool(weights_of(total)) for total in totals)
     density = max((16 // field.bits for field in fields_in(*totals)), default=1)
     if density > 1 and not nest.target.interpreted:
-        nest = _widen_tiles(nest, choose, products * min(round_up(length), 4096))
+        nest = _widen_tiles(nest, choose, products * min(round_up(length), 8192))
     results = math.prod(tile.block for tile in nest.tiles)
     room = max(block_limit(nest) * (1 if nest.target.interpreted else density) // results, 1)
     options = powers_of_two(1, min(round_up(length), room))

@@ -332,3 +332,44 @@ def test_a_large_image_is_stored_as_bytes_and_padded_with_its_zero_point(weight_
     np.testing.assert_array_equal(model(inputs["x"]), by_onnxruntime(file, inputs)["y"])
     assert stored_types(model)[0] == "int8"
     assert launches_of(model)[-1].label.endswith("over 224")
+
+
+def test_a_recurrent_layer_takes_quantized_weights():
+    weights = {
+        name: integers(-128, 128, 1, 64, 16, dtype=np.int8, seed=n) for n, name in enumerate("wr")
+    }
+    body = """a = DequantizeLinear(w, s); b = DequantizeLinear(r, s); q = QuantizeLinear(x, t, z)
+        d = DequantizeLinear(q, t, z); y = LSTM<hidden_size=16>(d, a, b)"""
+    weights |= {"s": np.float32(0.002), "t": np.float32(0.03), "z": np.int8(3)}
+    assert len(launches_of(agrees(body, {"x": normal(12, 2, 16)}, weights=weights))) < 8
+
+
+def test_a_loop_may_quantize_its_state():
+    step = """g (float[4, 32] h, float[4, 32] item) => (float[4, 32] next) {
+        q = QuantizeLinear(h, t, z); d = DequantizeLinear(q, t, z); v = DequantizeLinear(w, s)
+        p = MatMul(d, v); next = Add(p, item) }"""
+    weights = {"w": integers(-128, 128, 32, 32, dtype=np.int8), "s": np.float32(0.001)}
+    weights |= {"t": np.float32(0.05), "z": np.int8(3)}
+    inputs = {"start": normal(4, 32), "x": normal(10, 4, 32)}
+    file = model_of(f"y = Scan<num_scan_inputs=1, body={step}>(start, x)", inputs, weights=weights)
+    got = al.compile(file, device="cpu", inputs=inputs).run(inputs)["y"]
+    assert relative_error(got, by_onnxruntime(file, inputs)["y"]) < 0.01
+
+
+@pytest.mark.parametrize(
+    "layer",
+    [
+        "u = Resize(a, , twice); v = Conv<pads=[1, 1, 1, 1]>(u, b)",
+        "p = Pad(a, pads); v = Conv(p, b)",
+        "c = Concat<axis=2>(a, a); v = Conv<group=1, strides=[2, 2]>(c, b)",
+        "m = AveragePool<kernel_shape=[2, 2]>(a); v = Add(m, m)",
+        "v = Mul(b, b)",
+    ],
+)
+def test_other_operators_between_quantized_tensors(layer):
+    inputs = {"x": integers(0, 256, 1, 16, 6, 6, dtype=np.uint8)}
+    weights = {"w": integers(-128, 128, 2, 16, 3, 3, dtype=np.int8), "s": np.float32(0.01)}
+    weights |= {"z": np.uint8(99), "twice": np.array([1, 1, 2, 2], np.float32)}
+    weights |= {"pads": np.array([0, 0, 1, 2, 0, 0, 2, 1])}
+    body = f"a = DequantizeLinear(x, s, z); b = DequantizeLinear(w, s); {layer}; y = Relu(v)"
+    agrees(body, inputs, "y, b", weights)

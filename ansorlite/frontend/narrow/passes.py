@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from ansorlite.frontend.folding import is_known, loaded_constant, value_of
+from ansorlite.frontend.folding import is_known, is_quantized_weight, loaded_constant, value_of
 from ansorlite.frontend.narrow.products import narrow_product, without_padding
 from ansorlite.frontend.narrow.weights import NarrowWeights
 from ansorlite.ir import dtypes
@@ -17,8 +17,9 @@ from ansorlite.ir.expr import Apply, Const, Expr, Load, Reduce, apply, cast, con
 from ansorlite.ir.graph import Graph
 from ansorlite.ir.node import Visit, rewriter
 from ansorlite.ir.quantization import as_quantized, dequantize
+from ansorlite.ir.recurrence import step_stages
 from ansorlite.ir.structure import loads_in
-from ansorlite.ir.tensor import Tensor, topological
+from ansorlite.ir.tensor import Tensor, constant, topological
 
 #: Gets a tensor of the graph, and its copy that reads what has already been rewritten.
 Rewrite = Callable[[Tensor, Tensor], Tensor]
@@ -30,9 +31,12 @@ def keep_narrow(graph: Graph) -> Graph:
         return graph
     graph = _rewrite_stages(graph, _in_whole_bytes)
     weights = NarrowWeights()
-    graph = _rewrite_stages(graph, lambda _, stage: _with_narrow_operands(stage, weights))
-    graph = _rewrite_stages(graph, _recompute_range_scalars())
-    return _rewrite_stages(graph, _dequantize_in_readers(graph))
+    graph = _rewrite_stages(
+        graph, lambda _, stage: _with_narrow_operands(stage, weights), skips_steps=True
+    )
+    graph = _rewrite_stages(graph, _fold_weights(graph))
+    graph = _rewrite_stages(graph, _recompute_range_scalars(), skips_steps=True)
+    return _rewrite_stages(graph, _dequantize_in_readers(graph), skips_steps=True)
 
 
 def _is_narrow(tensor: Tensor) -> bool:
@@ -40,15 +44,19 @@ def _is_narrow(tensor: Tensor) -> bool:
     return is_read_narrow or tensor.dtype in ("int8", *dtypes.SUB_BYTE)
 
 
-def _rewrite_stages(graph: Graph, rewrite: Rewrite) -> Graph:
-    """New stages come from the same node as the stage that they were made for."""
+def _rewrite_stages(graph: Graph, rewrite: Rewrite, *, skips_steps: bool = False) -> Graph:
+    """New stages come from the same node as the stage that they were made for.
+
+    The steps of a recurrence are one kernel, in which nothing more can be stored.
+    """
+    skipped = step_stages(graph.tensors) if skips_steps else set()
     copies: dict[Tensor, Tensor] = {}
     origins = dict(graph.origins)
     for tensor in graph.tensors:
         copy = tensor
         if any(copies[source] is not source for source in tensor.sources):
             copy = replace(tensor, body=redirect_loads(tensor.body, copies))
-        copies[tensor] = copy = rewrite(tensor, copy)
+        copies[tensor] = copy = copy if tensor in skipped else rewrite(tensor, copy)
         if tensor in origins:
             for stage in topological([copy], stop=origins.__contains__):
                 origins.setdefault(stage, origins[tensor])
@@ -85,6 +93,17 @@ def _with_narrow_operands(stage: Tensor, weights: NarrowWeights) -> Tensor:
         return _maximum_of_steps(node, stage) if found is None else found
 
     return stage if stage.body is None else _with_body(stage, rewriter(rule)(stage.body))
+
+
+def _fold_weights(graph: Graph) -> Rewrite:
+    """A quantized weight that a recurrence reads is left a stage, and is computed now."""
+    outputs = set(graph.outputs.values())
+
+    def rewrite(tensor: Tensor, stage: Tensor) -> Tensor:
+        is_left = tensor not in outputs and is_quantized_weight(stage)
+        return constant(value_of(stage)) if is_left else stage
+
+    return rewrite
 
 
 def _maximum_of_steps(total: Reduce, stage: Tensor) -> Expr | None:
