@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import operator
 from collections.abc import Iterable, Sequence
 from functools import lru_cache, partial, reduce
@@ -153,7 +154,11 @@ def tensor_of_sizes(sizes: Sequence[Ix], shape: Sequence[int], dtype: str = "int
     if all(isinstance(size, int) for size in sizes):
         return constant(np.array(sizes).astype(dtype).reshape(shape))
 
+    steps = {b - a for a, b in itertools.pairwise(sizes)}
+
     def element(*i: Ix) -> Expr:
+        if len(sizes) > 2 and len(steps) == 1:  # As the starts of a mask's rows: it stays a view.
+            return cast(as_value(sizes[0] + flatten(i, shape) * (sizes[1] - sizes[0])), dtype)
         value = as_value(sizes[-1])
         for place in reversed(range(len(sizes) - 1)):
             value = apply(

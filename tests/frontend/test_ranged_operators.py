@@ -146,3 +146,14 @@ def test_a_short_time_transform_of_a_signal_of_rank_two():
     weights = {"hop": np.int64(3), "window": normal(8), "points": np.int64(8)}
     file = model_of("y = STFT(x, hop, window, points)", {"x": [2, "n"]}, weights=weights)
     assert_formulas_right(file, {"n": (1, 40)}, ({"x": normal(2, n)} for n in (8, 21, 40)))
+
+
+def test_the_starts_of_a_flattened_masks_rows_need_no_lookup():
+    body = """width = Shape<start=1>(x); starts = Mul(rows, width); n = Squeeze(width)
+        columns = Range(zero, n, one); at = Add(starts, columns); flat = Reshape(x, all)
+        y = Gather(flat, at)"""
+    weights = {"rows": np.arange(8)[:, None], "zero": 0, "one": 1, "all": ints(-1)}
+    file = model_of(body, {"x": [8, "total"]}, weights=weights)
+    model = al.compile(file, shapes={"total": (1, 9)}, device="cpu")
+    assert not any(launch.lookups for launch in model.executable.package.plan.launches)
+    np.testing.assert_array_equal(model.run({"x": normal(8, 5)})["y"], normal(8, 5))
