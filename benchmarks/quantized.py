@@ -112,10 +112,10 @@ def minilm(options: argparse.Namespace) -> harness.Row:
 
 
 def decoder(options: argparse.Namespace, name: str) -> harness.Row:
-    """Greedy generation, by the wall time of a real loop."""
+    """Greedy generation, by the wall time of a real loop. `precision` narrows the scales."""
     floats = _made(
-        options.folder / f"{name}-float16.onnx",
-        lambda path: decoders.export(decoders.seeded_model(name, "cuda"), path),
+        options.folder / f"{name}-float32.onnx",
+        lambda path: decoders.export(decoders.seeded_model(name, "cuda").float(), path),
     )
     file = _made(floats.with_stem(f"{name}-4bit"), partial(quantizers.quantize_to_4_bits, floats))
     workload, seeded = decoding.Workload(name), torch.Generator().manual_seed(0)
