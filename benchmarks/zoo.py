@@ -389,17 +389,17 @@ def piper(path: Path, _: bool) -> Case:
 
 
 def kokoro(path: Path, _: bool) -> Case:
-    """A published voice, with its source of harmonics silenced.
+    """A published voice, less the two steps that magnify rounding.
 
-    That source is the sine of angles in the thousands, and the vocoder reads the phase of its
+    Its harmonics are sines of angles in the thousands, and the vocoder reads the phase of their
     spectrum, which jumps by 2π with a last bit. As published, onnxruntime's waveform changes by 40%
-    when its own optimizations are turned off. So the amplitude is 0, and the imaginary part stands
-    in for the phase.
+    when its own optimizations are turned off. So the angles are 300 times smaller, and the
+    imaginary part stands in for the phase.
     """
     file = onnx.load(hf_hub_download("onnx-community/Kokoro-82M-v1.0-ONNX", "onnx/model.onnx"))
     nodes = {x.name.removeprefix("/decoder/decoder/generator/"): x for x in file.graph.node}
-    file.graph.initializer.append(onnx.numpy_helper.from_array(np.zeros((), np.float32), "silence"))
-    nodes["m_source/l_sin_gen/Mul_5"].input[1] = "silence"
+    file.graph.initializer.append(onnx.numpy_helper.from_array(np.ones((), np.float32), "once"))
+    nodes["m_source/l_sin_gen/Mul_4"].input[1] = "once"
     nodes["Concat_3"].input[1] = nodes["Gather_5"].output[0]
     onnx.save(file, path)
     voice = {"style": 0.1 * torch.randn(1, 256), "speed": torch.tensor([4.0])}
