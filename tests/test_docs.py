@@ -89,7 +89,7 @@ def test_the_knob_table_lists_exactly_the_knobs_that_rules_ask_for():
         al.tasks.attention(8, 16, 1024, 64, causal=True),
         al.tasks.attention(8, 16, 1024, 80),
         al.tasks.matmul(4096, 4096, 4096),
-        al.tasks.matmul(512, 512, 512, dtype="float32"),
+        al.tasks.conv2d(8, 28, 28, 128, 128, 1, dtype="float32"),
         al.tasks.conv2d(8, 28, 28, 128, 128, 3, groups=32),
         paired_products(),
     ]

@@ -25,9 +25,13 @@ def pack(*inputs):
     tensors = [x.clone(memory_format=torch.contiguous_format) for x in inputs]
     tensors = [x.as_strided(*how).clone(memory_format=torch.contiguous_format) if how else x
                for x, how in zip(tensors, PACKINGS, strict=True)]
-    for x in (tensors[slot] for slot in TF32):  # Rounded here, as tensor cores would truncate.
+    for slot in TF32:  # Rounded here, as tensor cores would truncate.
+        x = tensors[slot]
         nearest = ((x.view(torch.int32) + 0x1000) & -0x2000).view(torch.float32)
-        x.copy_(torch.where(x.abs() < 3.4e38, nearest, x))
+        rest = (x - (rounded := torch.where(x.abs() < 3.4e38, nearest, x))) * 2048
+        x.copy_(rounded)
+        if PACKINGS[slot][1][0] == 0:  # It is split, and its second half has what rounding took.
+            x[1] = rest[1]
     if any(x.is_cuda for x in tensors):
         torch.cuda.synchronize()  # With OVERLAP, the kernel reads weights without waiting.
     return tensors

@@ -70,7 +70,7 @@ def launch(nest: Nest, choose: Choices) -> Nest:
         accumulators = len(nest.outermost) - len(summaries(nest))
         held = max(elements, accumulators * nest.tiles[1].block * nest.tiles[2].block)
         per_warp = 4096 if all(on_tensor_cores(nest, total) for total in products) else 1024
-        per_warp //= 1 + nest.tf32x3
+        per_warp //= 4 if nest.tf32x3 else 1
         fewest = min(max(round_up(-(-held // per_warp)), 2), 8)
         options = powers_of_two(fewest, 8 if elements >= 2048 else 4)
         # Deep or wide operands leave four warps too few registers for a large accumulator.
