@@ -131,7 +131,9 @@ class Features:
     #: Bytes in an operand of its products, and whether fp32 ones are split into two of tf32.
     operand_size: float = 0
     tf32x3: float = 0
+    #: Whether TMA loads the epilogue's blocks, and whether a score is scaled and shifted at once.
     residual: float = 0
+    fused_exponent: float = 0
 
     def vector(self) -> list[float]:
         return [getattr(self, name) for name in NAMES]
@@ -196,7 +198,7 @@ def features(nest: Nest) -> Features:
         pieces=sum(bool(x.pieces) for x in (*nest.tiles, *(s.tile for s in nest.sweeps.values()))),
         recurrent=bool(definition.earlier),
         tf32x3=nest.tf32x3,
-        residual=("load", "prefetch", "descriptor").index(nest.residual),
+        residual=nest.residual == "descriptor",
         least_depth=min((sweep.tile.block for sweep in nest.sweeps.values()), default=0),
     )
     loops = {sweep.tile.name for sweep in nest.sweeps.values()} | (
@@ -233,6 +235,7 @@ def features(nest: Nest) -> Features:
             found.causal = 4 + 2 * nest.last_rows_first + sweep.peeled
         found.block_diagonal += isinstance(sweep, BlockDiagonal)
         found.lines += isinstance(sweep, Lines)
+        found.fused_exponent += isinstance(sweep, Stream) and sweep.fused_exponent
         found.reductions += 1
         found.padded += tile.padded
         found.block_depth = max(found.block_depth, tile.block)

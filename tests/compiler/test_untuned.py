@@ -49,16 +49,19 @@ def test_compile_takes_it_where_the_model_was_trained_and_else_the_default():
         assert relative_error(model.run(x)["y"], by_onnxruntime(file, x)["y"]) < 2e-3
 
 
-@pytest.mark.parametrize(("block_k", "spills"), [(64, True), (16, False)])
-def test_a_guess_gives_way_to_the_default_only_if_it_spills(monkeypatch, block_k, spills):
-    x, w = {"x": (32, 128, 28, 28)}, {"w": normal(128, 128, 3, 3)}
-    program = program_of(model_of("y = Conv<pads=[1,1,1,1]>(x, w)", x, weights=w))
-    space = Space(program.calls[0].definition, H100, chained=True)
-    knobs = {"block_m": 32, "block_n": 64, "block_k": block_k, "warps": 2}
+@pytest.mark.parametrize(("block_n", "spills"), [(256, True), (32, False)])
+def test_a_guess_gives_way_to_the_default_only_if_it_spills(monkeypatch, block_n, spills):
+    file = model_of("y = MatMul(x, w)", {"x": (256, 2048)}, weights={"w": normal(2048, 256)})
+    program = program_of(file, precision="fp16")
+    space = Space(program.calls[-1].definition, H100, chained=True)
+    knobs = {"block_m": 64, "block_n": block_n, "block_k": 128, "warps": 4, "split": 4}
     guess = space.candidate(space.candidate().schedule.changed(**knobs))
-    monkeypatch.setattr("ansorlite.compiler.pipeline.first_choice", lambda *_: guess)
+    monkeypatch.setattr(
+        "ansorlite.compiler.pipeline.first_choice",
+        lambda _, own, near: guess if own.definition == space.definition else own.candidate(),
+    )
     monkeypatch.setattr("ansorlite.runtime.machine.Machine.has_gpu", True)
-    (chosen,) = pipeline_for("cpu", "h100", None).choose(program).candidates
+    *_, chosen = pipeline_for("cpu", "h100", None).choose(program).candidates
     assert (build(guess.spec, 90).spilled_bytes > 100) == spills
     assert chosen.schedule == (space.candidate() if spills else guess).schedule
 
