@@ -158,3 +158,14 @@ def test_many_selections_are_joined_under_one_size(saved_plan):
     file = model_of(body, {"x": [6]}, weights={f"t{n}": np.float32(n / 8 - 1) for n in range(18)})
     plan = saved_plan(file, [{"x": normal(6)}, {"x": np.full(6, -9, np.float32)}])
     assert plan.buffers[plan.outputs["y"]].shape == (plan.size_rules.counts[-1][0].index,)
+
+
+def test_a_branch_that_a_step_does_not_take_may_look_outside_its_table(saved_plan):
+    body = """size = Shape<end=1>(x); n = Squeeze(size)
+        y = Loop(n, yes) <body = g (int64 i, bool on) => (more, out) {
+            more = Identity(on); next = Add(i, one); has_next = Less(next, n)
+            out = If(has_next) <then_branch = a () => (t) { t = Gather(x, next) },
+                else_branch = b () => (e) { e = Gather(x, zero) }> }>"""
+    file = model_of(body, {"x": ["n", 2]}, weights={"yes": True, "one": 1, "zero": 0})
+    plan = saved_plan(file, [{"x": normal(n, 2)} for n in (1, 4)], {"n": (1, 5)})
+    assert not plan.size_rules.has_phases

@@ -9,6 +9,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -33,11 +34,11 @@ from ansorlite.frontend.passes import stack
 from ansorlite.frontend.registry import Body, TensorList, lowers
 from ansorlite.frontend.sizes import as_extent, is_equal, larger, sizes_in, static_sizes
 from ansorlite.frontend.vectorizing import NotAtOnce, Rows, steps_at_once
-from ansorlite.ir.checks import BoundsCheck
+from ansorlite.ir.checks import BoundsCheck, bounds_check
 from ansorlite.ir.define import where
-from ansorlite.ir.expr import Expr, apply, const, position
+from ansorlite.ir.expr import Expr, Load, apply, const, position
 from ansorlite.ir.index import Ix, highest, symbols_in
-from ansorlite.ir.node import walk
+from ansorlite.ir.node import Visit, rewriter
 from ansorlite.ir.tensor import (
     Tensor,
     compute,
@@ -139,14 +140,28 @@ def _differs_between_steps(condition: Tensor) -> bool:
     return found is None or not set(symbols_in(*found)) <= assumed.case.origins.keys()
 
 
+def _checked_if(taken: Tensor, branch: Body) -> list[Tensor]:
+    """A branch's results, whose indices fail the run only if it is taken."""
+    results, copies = branch(), dict[Tensor, Tensor]()
+
+    def rule(node: Any, visit: Visit) -> Any:
+        match node:
+            case Load(tensor, indices) if tensor in copies:
+                return Load(copies[tensor], tuple(map(visit, indices)))
+            case BoundsCheck(condition, domain):
+                return bounds_check(visit(condition) | ~taken[()], domain) & visit(condition)
+        return None
+
+    for stage in topological(results, stop=lambda x: x.age < taken.age):
+        if stage.age > taken.age and (body := rewriter(rule)(stage.body)) is not stage.body:
+            copies[stage] = replace(stage, body=body)
+    return [copies.get(y, y) for y in results]
+
+
 def _both_branches(condition: Tensor, *branches: Body) -> list[Tensor]:
     """Inside a loop both are computed, and each result is chosen from the two."""
     taken = compute([], lambda: scalar(condition))
-    first, second = (body() for body in branches)
-    stages = topological([*first, *second], stop=lambda x: x.age < taken.age)
-    bodies = (stage.body for stage in stages if stage.age > taken.age)
-    if any(isinstance(node, BoundsCheck) for node in walk(*bodies)):
-        raise Undecided("a branch inside a loop has indices that may be valid only if it is taken")
+    first, second = _checked_if(taken, branches[0]), _checked_if(~taken, branches[1])
     pairs = list(zip(first, second, strict=True))
     if any(isinstance(a, TensorList) or (a.shape, a.dtype) != (b.shape, b.dtype) for a, b in pairs):
         raise Undecided("the branches of an If inside a loop must give tensors of one shape")

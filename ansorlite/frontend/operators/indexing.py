@@ -8,6 +8,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from ansorlite.errors import Error
+from ansorlite.frontend.assumptions import ASSUMED
 from ansorlite.frontend.demands import demand_at_most, demand_shape
 from ansorlite.frontend.folding import extents as extents_in
 from ansorlite.frontend.folding import is_known, value_of
@@ -71,6 +72,8 @@ def is_inside(index: Ix, extent: Ix) -> bool:
         return False
     if bounds(extent - ceiling(index))[0] > 0:
         return True
+    if (assumed := ASSUMED.get()) and assumed.step_sizes is not None:  # A step demands nothing.
+        return bool(known_sign(extent - 1 - ceiling(index)))
     moving = {atom: c for atom, c in terms(index).items() if atom.free}
     factors = [f for a in moving for f in (a.factors if isinstance(a, Product) else [a]) if f.free]
     is_reached = min(moving.values(), default=1) > 0 and all(
