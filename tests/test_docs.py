@@ -110,7 +110,7 @@ def test_the_knob_table_lists_exactly_the_knobs_that_rules_ask_for():
     for node in (n for path in SOURCE.glob("sketches/**/*.py") for n in nodes_of(path)):
         match node:
             case ast.Call(ast.Attribute(attr="among" | "whether"), [ast.Constant(knob), *_]):
-                assert knob in listed
+                assert re.sub(r"(?<=_[kr])\d+$", "", knob) in listed
 
 
 def nodes_of(path):

@@ -13,7 +13,8 @@ def persist(nest: Nest, choose: Choices) -> Nest:
     count = nest.target.multiprocessors
     if nest.target.interpreted or nest.parts > 1 or nest.definition.apart:
         return nest
-    if len({nest.sweeps[total].tile.steps > 1 for total in nest.outermost}) > 1:
+    sweeps = (nest.sweeps[total] for total in nest.outermost)
+    if len({sweep.tile.steps > 1 for sweep in sweeps if sweep.product_block}) > 1:
         return nest  # Triton 3.6 cannot flatten a loop beside a product of one step.
     options = [0, *(each for each in (1, 2, 3, 4) if nest.programs > each * count)]
     return nest.but(persistent=count * choose.among("persistent", options))
