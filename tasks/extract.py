@@ -91,6 +91,7 @@ def extract_with_views(
     return program, {
         root: compute(root.shape, lambda *i, h=homes[root]: Load(h.buffer, tuple(h.locate(i))))
         for root in extraction.groups
+        if root in homes  # A recurrence has one for each of its states instead.
     }
 
 
