@@ -142,7 +142,7 @@ def timed_afresh(task: Task, workers: Workers, logs: Mapping[str, Log]) -> dict[
     space = Space(task.definition, workers.target)
     everything = [record for log in logs.values() for record in log.trials[task.key]]
     short = [log.trials[task.key] for name, log in logs.items() if name.startswith("trained")]
-    guess = first_choice(CostModel.on(workers.target), Database(workers.target), space)
+    guess = first_choice(CostModel.on(workers.target), space)
     groups = {
         "best": [space.candidate(r.schedule) for r in _fastest(everything)[:_FINALISTS]],
         "short": [space.candidate(_fastest(run[:SHORT])[0].schedule) for run in short if run],
