@@ -24,9 +24,9 @@ REPEATS_SHARE = 0.1
 _START = 3.0  # Of Ray and its actors.
 _FIRST_KERNEL = 0.6  # Choosing a task's first schedule, and compiling it.
 _TRIAL = 0.4  # Of a compiler's time.
-_FULL_CHECK, _RACE_CHECK = 0.12, 0.04  # Of a kernel on the GPU.
+_FULL_CHECK, _RACE_CHECK = 0.2, 0.1  # Of a kernel on the GPU.
 #: At the end: for any run, for each task, and for putting a GB of weights on the GPU.
-_CLOSING, _FOR_A_TASK, _FOR_A_GB = 1.0, 0.03, 1.5
+_CLOSING, _FOR_A_TASK, _FOR_A_GB = 2.0, 0.04, 1.5
 #: What onnxruntime gets through on a core in a second, and a simulation on the CPU.
 _REFERENCE_FLOPS, _MOST_REFERENCE_CORES = 40e9, 8
 _SIMULATED_FLOPS, _SIMULATED_BYTES = 20e9, 50e6

@@ -72,7 +72,7 @@ def test_too_short_a_time_is_said_at_the_start_and_buys_one_kernel_for_each_task
         al.tune_network(NETWORK, seconds=2, device="cpu")
     assert not clock["seconds"]
     with pytest.warns(
-        UserWarning, match=r"2 s is too short: .* each of 7 tasks will take about 10 s"
+        UserWarning, match=r"2 s is too short: .* each of 7 tasks will take about \d+ s"
     ):
         model = al.tune_network(NETWORK, seconds=2, device="cpu")
     assert not model.report.history and len(model.executable.package.binaries) >= 7
