@@ -388,6 +388,20 @@ def piper(path: Path, _: bool) -> Case:
     return Case(runs, {"batch_size": (1, 1), "phonemes": (2, 256), "/Cast_output_0": (1, 2048)})
 
 
+def vits(path: Path, _: bool) -> Case:
+    """Piper's architecture and sizes with seeded weights, and without noise."""
+    decoder = {"upsample_initial_channel": 256, "upsample_kernel_sizes": [16, 16, 8]}
+    quiet = {"noise_scale": 0.0, "noise_scale_duration": 0.0, "upsample_rates": [8, 8, 4]}
+    model = _model(transformers.VitsModel, "", False, **decoder, **quiet)
+    runs = [{"input": torch.randint(1, 38, (1, n))} for n in (6, 3, 11)]
+    _export(path, model, runs[0], lambda x: model(x).waveform, {"input": {1: "phonemes"}})
+    nodes = onnx.load(path).graph.node
+    peaks = {x.output[0] for x in nodes if x.op_type == "ReduceMax"}
+    ends = {x.input[1] for x in nodes if x.op_type == "Range"}
+    (frames,) = (x.output[0] for x in nodes if x.output[0] in ends and peaks & set(x.input))
+    return Case(runs, {"phonemes": (2, 256), frames: (1, 2048)})
+
+
 def kokoro(path: Path, _: bool) -> Case:
     """A published voice, less the two steps that magnify rounding.
 
@@ -434,6 +448,7 @@ MODELS: dict[str, Callable[[Path, bool], Case]] = PUBLISHED | {
     "U-Net, ranged": ranged_unet,
     "Detector with NMS, ranged": detector,
     "Text recogniser, ranged": recogniser,
+    "VITS, ranged": vits,
 }
 #: These exist only as published files.
 DOWNLOADED = "Piper, ranged", "Kokoro, ranged"
@@ -442,6 +457,7 @@ FP32_ONLY = (
     "SSDlite, ranged",
     "DETR with post-processing, ranged",
     "Detector with NMS, ranged",
+    "VITS, ranged",
     *DOWNLOADED,
 )
 
