@@ -1,6 +1,6 @@
 """What a run needs whatever its budget, so that it stops searching in time or says it cannot.
 
-The constants are seconds on a server's core, from profiles of the benchmark networks.
+The constants are rough figures for a server's core, in seconds unless they say otherwise.
 """
 
 from __future__ import annotations
@@ -15,13 +15,14 @@ from ansorlite.ir.extents import specialize
 from ansorlite.ir.graph import Program
 from ansorlite.ir.index import highest, product
 from ansorlite.search.run import Run
+from ansorlite.search.settings import ROUND
 
 #: A run may go over its budget by this share.
 LEEWAY = 0.1
 #: Of the budget, at most, for running what was chosen again and again.
 REPEATS_SHARE = 0.1
 
-_START = 3.0  # Of Ray and its actors.
+_START = 6.0  # Of Ray and its actors.
 _FIRST_KERNEL = 0.6  # Choosing a task's first schedule, and compiling it.
 _TRIAL = 0.4  # Of a compiler's time.
 _FULL_CHECK, _RACE_CHECK = 0.2, 0.1  # Of a kernel on the GPU.
@@ -46,6 +47,11 @@ class Budget:
         """The run's age at which it must begin to close, if that many tasks have no kernel yet."""
         kernel = _FIRST_KERNEL / self.cores + _FULL_CHECK / max(self.checkers, 1)
         return self.run.settings.time_limit - self._closing - untried * kernel
+
+    @property
+    def last_call(self) -> float:
+        """The age after which a round of trials would not end before the search does."""
+        return self.search_ends() - _TRIAL * (2 + 2 * ROUND / self.cores)
 
     @property
     def expected_trials(self) -> float:

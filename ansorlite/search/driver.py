@@ -160,13 +160,20 @@ def _search(
 ) -> None:
     """A network that is wrong by its formulas is refused as soon as its reference is there."""
     run = runner.run
+
+    def start_checkers() -> None:
+        """After the first trial, so as not to slow the workers' own start, if there will be one."""
+        if run.history or budget.expected_trials < budget.tasks:
+            run.checks = [check for check in run.checks if check is not start_checkers]
+            ahead.start_checkers(budget.tasks)
+
     for job in runner.networks:
         job.check_formulas(_REFERENCE_SECONDS)
         run.checks.append(partial(job.check_formulas, 0.0))
     run.tell("starting workers")
     with pool as workers:
         run.binaries = workers.binaries
-        ahead.start_checkers(budget.tasks)
+        run.checks.append(start_checkers)
         runner.search(workers, budget)
 
 

@@ -77,6 +77,8 @@ class NetworkTuner:
                 challengers = self._challengers(task, neighbours[task.key])
                 self._contest(self._with_kernels(task, self._calls(task), challengers))
                 self._contested.update(c.spec.digest for c in challengers)
+                if tuner.run.elapsed > until:
+                    return
                 if number % 2:
                     self._contest_sites(task)
                 elif number and self._overlaps:
@@ -109,7 +111,7 @@ class NetworkTuner:
     def _search_further(self, keys: Collection[str], until: float) -> bool:
         """Give half of the time left to trials. False if that found nothing to try."""
         tuner, before = self._tuner, self._tuner.started
-        halfway = (tuner.run.elapsed + until) / 2
+        halfway = min((tuner.run.elapsed + until) / 2, tuner.last_call)
         if tuner.meanwhile:
             tuner.search(math.inf, lambda: halfway, keys)
         return tuner.started > before
@@ -282,7 +284,8 @@ class NetworkTuner:
                 break
             if candidate.spec.digest not in self._contested:
                 taken.append(candidate)
-                if tuner.started < trials and search.claim(candidate):
+                has_room = tuner.started < trials and tuner.run.elapsed < tuner.last_call
+                if has_room and search.claim(candidate):
                     self._waiting[task.key] += 1
                     tuner.attempt(task, candidate, lambda: self._note_arrival(task))
         return taken

@@ -72,6 +72,7 @@ class MeasuringRunner(Runner):
             for single in self.singles:
                 self._time_finalists(tuner, single)
             tuner.stage, workers.gpu_workers.depth = "choosing inside the network", CONTEST_DEPTH
+            tuner.last_call = budget.last_call
             for number, (job, choice) in enumerate(zip(self.networks, earlier, strict=True)):
                 job.choose(run, choice or self._best_alone(tuner, job))
                 left, now, until = len(self.networks) - number, run.elapsed, budget.search_ends()

@@ -67,6 +67,8 @@ class Tuner:
         self.stage = "searching"
         #: The keys of the tasks that are searched further whenever the driver waits for anything.
         self.meanwhile: Collection[str] = ()
+        #: The run's age after which a new trial would end too late to be of use.
+        self.last_call = math.inf
         self._guesses: dict[Definition, Schedule] = {}
         self._building: set[str] = set()
         workers.gpu_workers.depth = GPU_DEPTH
@@ -285,7 +287,8 @@ class Tuner:
 
     def wait(self, done: Callable[[], object]) -> None:
         while not done():
-            has_offered = self.meanwhile and self.is_hungry and self.offer(math.inf, self.meanwhile)
+            goes_on = self.meanwhile and self.run.elapsed < self.last_call
+            has_offered = goes_on and self.is_hungry and self.offer(math.inf, self.meanwhile)
             self.advance(0.0 if has_offered else 0.05)
 
     def build_ahead(self, specs: Iterable[KernelSpec], patience: float = 1.0) -> None:

@@ -46,12 +46,14 @@ def clock(monkeypatch):
         "ansorlite.compiler.assembly.check_kernel", taking(0.1, lambda *_, **__: None)
     )
     monkeypatch.setattr("ansorlite.search.environment.cores", lambda: 1)
-    monkeypatch.setattr("ansorlite.search.jobs.NetworkJob.compare", lambda *_, **__: None)
+    monkeypatch.setattr(
+        "ansorlite.search.jobs.NetworkJob.compare", taking(2, lambda *_, **__: None)
+    )
     monkeypatch.setattr(Run, "elapsed", property(lambda _: now["seconds"]))
     return now
 
 
-@pytest.mark.parametrize("seconds", [12, 60])
+@pytest.mark.parametrize("seconds", [16, 60])
 def test_the_time_is_kept_and_spent_on_the_tasks_that_matter(seconds, clock):
     stages = {}
 
@@ -76,7 +78,7 @@ def test_too_short_a_time_is_said_at_the_start_and_buys_one_kernel_for_each_task
     ):
         model = al.tune_network(NETWORK, seconds=2, device="cpu")
     assert not model.report.history and len(model.executable.package.binaries) >= 7
-    assert clock["seconds"] < 10
+    assert clock["seconds"] < 12
 
 
 def test_without_a_gpu_it_is_kept_too(clock, monkeypatch):
@@ -86,5 +88,5 @@ def test_without_a_gpu_it_is_kept_too(clock, monkeypatch):
         clock["seconds"] += 0.3
 
     monkeypatch.setattr("ansorlite.measure.bench.Bench.check_sample", check_sample)
-    report = al.tune_network(NETWORK, seconds=10, device="cpu").report
-    assert clock["seconds"] <= 11 and all(task.trials for task in report.tasks)
+    report = al.tune_network(NETWORK, seconds=13, device="cpu").report
+    assert clock["seconds"] <= 14.3 and all(task.trials for task in report.tasks)
