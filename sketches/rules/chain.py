@@ -39,8 +39,14 @@ def contract_chain(nest: Nest, choose: Choices) -> Nest:
     total, rows, columns = found
     n = Tile("n", columns, max(round_up(span(columns)), SMALLEST), COLUMNS)
     scale = 8 if nest.target.interpreted else 1  # There a step costs the same whatever its tile.
-    heights = sides(span(rows), scale * min(_LARGEST_AREA // n.block, 256))
-    m = Tile("m", rows, choose.among("block_m", heights[-3:], scale * 128), ROWS)
+    has_norm = bool(reductions_in((inner.body,)))  # It is slower with more than four warps.
+    heights = sides(span(rows), scale * min(_LARGEST_AREA // n.block, 64 if has_norm else 256))
+    m = Tile(
+        "m",
+        rows,
+        choose.among("block_m", [x for x in heights if x >= 64] or heights, scale * 128),
+        ROWS,
+    )
     if pieces := pieces_of(nest, n, 2 * SMALLEST):
         n = replace(n, block=sum(pieces), pieces=pieces)
     block_k = choose.among("block_k", sides(span(total.axes), scale * 64)[-2:], scale * 64)
@@ -48,7 +54,7 @@ def contract_chain(nest: Nest, choose: Choices) -> Nest:
     whole = max(round_up(span(inner.axes)), SMALLEST)
     depth = Tile("k2", memory_order(inner), whole, (ROWS + hidden.rank) / 2)
     kind = Contract
-    pieces = pieces_of(nest, depth) if reductions_in((inner.body,)) else ()
+    pieces = pieces_of(nest, depth) if has_norm else ()
     if pieces and choose.whether("cut_k2", default=True):  # `cut_depths` leaves out a norm's.
         kind, depth = InPieces, replace(depth, block=sum(pieces), pieces=pieces)
     nest = nest.but(tiles=(Tile("b", tuple(a for a in nest.axes if a not in rows + columns)), m, n))
