@@ -33,7 +33,9 @@ def table(rows: Mapping[str, Any]) -> str:
 
 
 def fill_page(page: str) -> str:
-    rows = table(json.loads(RESULTS.read_text()) if RESULTS.exists() else {})
+    rows = "No run of these rows is stored."
+    if RESULTS.exists():
+        rows = table(json.loads(RESULTS.read_text()))
     return re.sub("(?s)(<!-- quantized -->\n).*?(<!-- end -->)", rf"\g<1>{rows}\n\g<2>", page)
 
 

@@ -237,6 +237,8 @@ def softmax_average(total: Reduce) -> SoftmaxAverage | None:
 
 def _without_casts(value: Expr) -> Expr:
     while isinstance(value, Apply) and value.op == "cast" and value.dtype in dtypes.FLOATS:
+        if value.dtype in dtypes.FLOAT8:  # That quantizes it.
+            break
         value = value.operands[0]
     return value
 

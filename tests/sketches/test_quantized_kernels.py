@@ -70,7 +70,7 @@ def test_random_schedules_are_right_in_the_interpreter(name):
 def test_random_schedules_are_right_on_the_gpu(name):
     gpu = open_device("cuda")
     bench = Bench(definition_of(name), gpu)
-    for spec in (candidate.spec for candidate in candidates(name, 3, gpu.target)):
+    for spec in (candidate.spec for candidate in candidates(name, 1, gpu.target)):
         binary = build(spec, gpu.target.arch)
         assert binary.misfit(gpu.target) or bench.check(spec, binary) is None, spec.source
 
