@@ -58,7 +58,7 @@ def draw_quantized(
 
 def _corrections(definition: Definition) -> dict[Tensor, int]:
     """A size for each int32 that joins an integer sum. It is less if a zero point multiplies it."""
-    sizes = {}
+    sizes: dict[Tensor, int] = {}
     for node in walk(*definition.formulas):
         if isinstance(node, Apply) and node.dtype == "int32" and node.op in ("add", "sub", "mul"):
             loads = (x for x in node.operands if isinstance(x, Load))

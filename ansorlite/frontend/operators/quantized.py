@@ -185,7 +185,9 @@ def _as_when_quantized(zero: Tensor, x: Tensor) -> Tensor:
     steps = _signed_if_needed(x[[0] * x.rank])
     body = steps.tensor.body if isinstance(steps, Load) else None
     found = None if body is None else quantization.as_saturated(body)
-    for load in loads_in(found[1]) if found and zero.value is not None else ():
+    if found is None or zero.value is None:
+        return zero
+    for load in loads_in(found[1]):
         if load.tensor.value is not None and np.array_equal(load.tensor.value, zero.value):
             return load.tensor
     return zero
