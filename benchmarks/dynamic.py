@@ -14,8 +14,8 @@ from typing import Any
 import numpy as np
 import onnx
 import torch
+import torchvision
 from torch import nn
-from torchvision.ops import batched_nms
 
 import ansorlite as al
 from ansorlite.tasks import networks
@@ -26,16 +26,11 @@ _CANDIDATES = 300  # Places that pass the whole detector's threshold.
 _SIDES = 320, 480, 640, 960, 1280
 
 
-def _exported(module: nn.Module, *inputs: torch.Tensor, **axes: Mapping[int, str]) -> bytes:
-    file, names = io.BytesIO(), ["x", "scores", "labels"][: len(inputs)]
+def _exported(module: nn.Module, sample: torch.Tensor, /, **axes: Mapping[int, str]) -> bytes:
+    file: Any = io.BytesIO()
     with warnings.catch_warnings(action="ignore"):
         torch.onnx.export(
-            module.eval(),
-            inputs,
-            file,
-            input_names=names,
-            dynamic_axes=axes,
-            dynamo=False,  # type: ignore[arg-type]
+            module.eval(), (sample,), file, input_names=["x"], dynamic_axes=axes, dynamo=False
         )
     return file.getvalue()
 
@@ -123,7 +118,7 @@ def suppression(by_class: bool, options: argparse.Namespace) -> harness.Row:
     model, inputs = _built(options, suppression_file(by_class)), [x.cuda() for x in crowded_boxes()]
     runs = {
         "ansorlite": partial(model, *inputs),
-        "torchvision": partial(batched_nms, *inputs, detector.OVERLAP),
+        "torchvision": partial(torchvision.ops.batched_nms, *inputs, detector.OVERLAP),
     }
     ours, theirs = (set(run().tolist()) for run in runs.values())
     if len(ours ^ theirs) > 2:  # Moving a box rounds its corners.
@@ -156,10 +151,13 @@ def whole_detector(options: argparse.Namespace) -> harness.Row:
         replay()
         (likely,) = torch.where(held[1] > floor)
         found = [y[likely] for y in held]
-        kept = batched_nms(*found, detector.OVERLAP)[: detector.MOST_KEPT]
+        kept = torchvision.ops.batched_nms(*found, detector.OVERLAP)[: detector.MOST_KEPT]
         return tuple(y[kept] for y in found)
 
-    runs = {"ansorlite": partial(model, x.cuda()), "torch.compile": peer}
+    runs: dict[str, Callable[[], Any]] = {
+        "ansorlite": partial(model, x.cuda()),
+        "torch.compile": peer,
+    }
     kept = {name: len(run()[0]) for name, run in runs.items()}
     return {"mode": options.mode, "kept": kept, "wall_us": wall_us(runs)}
 

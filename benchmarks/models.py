@@ -23,6 +23,8 @@ from benchmarks import zoo
 ROOT = Path(__file__).parent.parent
 RESULTS = ROOT / "benchmarks" / "results" / "models.json"
 PAGE = ROOT / "docs" / "models.md"
+#: These miss the limit, as the page explains, and so run only when they are named.
+BY_NAME = ("Kokoro, ranged",)
 
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # onnxruntime reads it when imported.
 
@@ -85,7 +87,9 @@ def fill_page(page: str, results: Mapping[str, Any]) -> str:
 
 def main(arguments: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("names", nargs="*", help=f"any of {', '.join(zoo.MODELS)}; all by default")
+    parser.add_argument(
+        "names", nargs="*", help=f"any of {', '.join(zoo.MODELS)}; by default all but Kokoro"
+    )
     parser.add_argument("--results", type=Path, default=RESULTS, help="the file to add to")
     parser.add_argument("--again", action="store_true", help="also run models that have a result")
     parser.add_argument("--seeded", action="store_true", help="download no weights")
@@ -95,7 +99,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
         parser.error(f"unknown models {sorted(unknown)}")
     results = json.loads(options.results.read_text()) if options.results.exists() else {}
     where = torch.cuda.get_device_name() if torch.cuda.is_available() else "the interpreter"
-    rows, names = results.setdefault(where, {}), options.names or list(zoo.MODELS)
+    rows, names = (
+        results.setdefault(where, {}),
+        options.names or [x for x in zoo.MODELS if x not in BY_NAME],
+    )
     names = [name for name in names if not (options.seeded and name in zoo.DOWNLOADED)]
     for name in names:
         if options.again or name not in rows:

@@ -135,7 +135,12 @@ class _Subgraph:
         inner.note = outer.note if self.is_branch else None
         inner.add_weights(graph, {name for node in nodes for name in node.reads}.union(wanted))
         inner.values.update(zip((x.name for x in graph.input), inputs, strict=True))
-        return inner.run(nodes, wanted)
+        node = assumed.node if (assumed := ASSUMED.get()) else ()
+        try:
+            return inner.run(nodes, wanted)
+        finally:
+            if assumed:
+                assumed.node = node
 
     def passes_on(self, given: int, output: int) -> bool:
         name = self.graph.output[output].name

@@ -14,7 +14,7 @@ from typing import Any
 from ansorlite.errors import Error
 from ansorlite.frontend.assumptions import Assumptions, Reimport
 from ansorlite.frontend.folding import Undecided
-from ansorlite.frontend.late_values import inside_loop, size_from
+from ansorlite.frontend.late_values import size_from
 from ansorlite.frontend.limits import TooLarge
 from ansorlite.frontend.sizes import tensor_of_sizes
 from ansorlite.ir import scalars
@@ -61,8 +61,9 @@ class Rows:
 
 
 class Steps:
-    def __init__(self, assumed: Assumptions, count: Ix) -> None:
-        self._assumed, self.count = assumed, count
+    def __init__(self, assumed: Assumptions, count: Ix, *, pads: bool = False) -> None:
+        """If it `pads`, a stage whose size varies is one of its bound. Otherwise it is inlined."""
+        self._assumed, self.count, self._pads = assumed, count, pads
         self.symbol = Symbol(f"_step{next(assumed.serial)}", 0, max(highest(count) - 1, 1))
         self.number = tensor_of_sizes([self.symbol.index], [])
         #: Each size that data decide in a step, with its value.
@@ -75,12 +76,11 @@ class Steps:
     def lowering(self) -> Iterator[None]:
         """Raises `NotAtOnce` if the body needs to know more of a step than that it is taken."""
         assumed = self._assumed
-        before, watch = assumed.case, assumed.watch
+        before, watch, was_in_loop = assumed.case, assumed.watch, assumed.is_in_loop
         inside = assumed.case = before.given(self.count - 1 - self.symbol.index)
-        assumed.step_sizes, assumed.watch = self.sizes, lambda *_: None
+        assumed.step_sizes, assumed.watch, assumed.is_in_loop = self.sizes, lambda *_: None, True
         try:
-            with inside_loop():
-                yield
+            yield
             demands = [fact for fact in assumed.case.facts if fact not in inside.facts]
             if self.varies(*demands):
                 raise NotAtOnce("a step demands something of its own sizes")
@@ -90,7 +90,8 @@ class Steps:
         except (Reimport, Error) as error:
             raise NotAtOnce(str(error)) from error
         finally:
-            assumed.case, assumed.watch, assumed.step_sizes = before, watch, None
+            assumed.case, assumed.watch = before, watch
+            assumed.step_sizes, assumed.is_in_loop = None, was_in_loop
 
     def varies(self, *nodes: Any) -> bool:
         return any(x is self.symbol or x in self.sizes for x in symbols_in(*nodes))
@@ -104,6 +105,11 @@ class Steps:
             case [dim]:
                 return Rows(lifted, dim, self._in_each_step(y.shape[dim]))
         raise NotAtOnce("several dimensions of a result differ between steps")
+
+    def only_step(self, y: Tensor) -> Tensor:
+        """The result of the one step that there is, padded to its bounds."""
+        lifted = self._lift(y)
+        return y if lifted is None else compute(lifted.shape[1:], lambda *i: lifted[(0, *i)])
 
     def last_states(
         self, initial: Sequence[Tensor], before: Sequence[Tensor], after: Sequence[Tensor]
@@ -157,7 +163,7 @@ class Steps:
 
     def _with_steps(self, stage: Tensor, inner: Mapping[Tensor, Tensor] | None = None) -> Tensor:
         """The stage for all steps. Those in `inner` are inside a recurrence, where it lies too."""
-        shift, is_ragged = int(inner is not None), self.varies(stage.shape)
+        shift = int(inner is not None)
         shape = [self.count + shift, *(highest(n) if self.varies(n) else n for n in stage.shape)]
 
         def element(t: Ix, *i: Ix) -> Any:
@@ -166,9 +172,12 @@ class Steps:
             )
 
         lifted = replace(compute(shape, element), dtype=stage.dtype, kept=stage.kept)
-        if stage.kept if is_ragged else highest(lifted.size) > _MOST_ELEMENTS:
+        if stage.kept if self._is_inlined(stage) else highest(lifted.size) > _MOST_ELEMENTS:
             raise NotAtOnce("a stage cannot be stored for all steps")
         return lifted
+
+    def _is_inlined(self, stage: Tensor) -> bool:
+        return not self._pads and self.varies(stage.shape)
 
     def _rewriter(self, step: Ix, axes: dict[Axis, Ix], inner: Mapping[Tensor, Tensor]) -> Visit:
         def rule(node: Any, visit: Visit) -> Any:
@@ -184,7 +193,7 @@ class Steps:
                     return inner[x][(step + 1, *map(visit, indices))]
                 case Load(x, indices) if (lifted := self._lift(x)) is not None:
                     at = (step, *map(visit, indices))
-                    return lifted.at(at) if self.varies(x.shape) else lifted[at]
+                    return lifted.at(at) if self._is_inlined(x) else lifted[at]
                 case BoundsCheck(condition, domain):
                     own = [(step, self.count)]
                     for index, extent in domain:  # An extent there cannot come from data.
@@ -216,7 +225,7 @@ class Steps:
         """The most that an extent is in any step."""
         if not self.varies(extent):
             return extent
-        if highest(extent) <= _SHORT:
+        if self._pads or highest(extent) <= _SHORT:
             return highest(extent)
         if extent not in self._bounds:
             longest = Tensor.operate("max", self._in_each_step(extent).max(), 0)

@@ -89,7 +89,7 @@ def _as_one(layers: Sequence[Layer]) -> list[Tensor]:
         [np.zeros_like(own[0]), *(value_of(x.weights).reshape(own[0].shape) for x in upper)]
     )
     biases = [value_of(first.cell.bias), *(value_of(x.cell.bias) + value_of(x.bias) for x in upper)]
-    fields = {
+    fields: dict[str, Any] = {
         "weights": constant(np.concatenate([below, own], 3)),
         "bias": constant(np.concatenate(biases)),
     }

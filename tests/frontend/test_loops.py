@@ -30,6 +30,12 @@ def saved_plan(tmp_path, device):
     return check
 
 
+def name_to_bound(file, shapes):
+    with pytest.raises(al.Error, match=r"bound \w+ in shapes") as refusal:
+        al.extract_tasks(file, shapes=shapes)
+    return str(refusal.value).split("shapes: {'")[1].split("'")[0]
+
+
 def traced(module, inputs, **axes):
     file, given = io.BytesIO(), tuple(map(torch.from_numpy, inputs.values()))
     options = {"input_names": list(inputs), "dynamic_axes": axes, "opset_version": 17}
@@ -75,10 +81,7 @@ def test_durations_repeat_the_frames_of_a_sequence_of_free_length(saved_plan):
     feeds = [{"x": normal(1, len(d), 3), "d": ints(*d)} for d in ([2, 0, 3], [1, 4, 1, 1, 2])]
     module = Function(lambda x, d: torch.repeat_interleave(x, d, 1))
     file = traced(module, feeds[0], x={1: "n"}, d={0: "n"})
-    with pytest.raises(al.Error, match="bound it in shapes") as refusal:
-        al.extract_tasks(file, shapes={"n": (2, 8)})
-    name = str(refusal.value).split("shapes: {'")[1].split("'")[0]
-    shapes = {"n": (2, 8), name: (0, 9)}
+    shapes = {"n": (2, 8), name_to_bound(file, {"n": (2, 8)}): (0, 9)}
     saved_plan(file, feeds, shapes)
     model = al.compile(file, shapes=shapes, device="cpu")
     for durations, cause in ([5, 5, 0], "outside its range"), ([1, -2, 2], "outside its table"):
@@ -169,3 +172,33 @@ def test_a_branch_that_a_step_does_not_take_may_look_outside_its_table(saved_pla
     file = model_of(body, {"x": ["n", 2]}, weights={"yes": True, "one": 1, "zero": 0})
     plan = saved_plan(file, [{"x": normal(n, 2)} for n in (1, 4)], {"n": (1, 5)})
     assert not plan.size_rules.has_phases
+
+
+class Greedy(nn.Module):
+    """Attends to all its tokens, and adds the likeliest until that is 0."""
+
+    def __init__(self):
+        super().__init__()
+        self.words, self.places = nn.Embedding(6, 4), nn.Parameter(torch.randn(16, 4))
+        self.head = nn.Linear(4, 6)
+
+    def forward(self, tokens):
+        total, step = torch.zeros(6), 0
+        while step < 6 and bool(tokens[-1] != 0):
+            x = self.words(tokens) + self.places[: tokens.size(0)]
+            logits = self.head(((x @ x.t()).softmax(-1) @ x).mean(0) + x[-1])
+            tokens = torch.cat([tokens, logits.argmax(0, keepdim=True)])
+            total, step = total + logits, step + 1
+        return tokens, total
+
+
+def test_the_tokens_of_a_greedy_decoder_grow_inside_one_plan(saved_plan):
+    torch.manual_seed(0)
+    feeds = [{"tokens": ints(*x)} for x in ([3, 1], [2, 0], [5, 4, 2], [1, 2])]
+    file = traced(torch.jit.script(Greedy()), feeds[0], tokens={0: "n"})
+    assert len({len(next(iter(by_onnxruntime(file, x).values()))) for x in feeds}) > 2
+    name = name_to_bound(file, {"n": (2, 4)})
+    assert saved_plan(file, feeds, {"n": (2, 4), name: (0, 6)}).size_rules.loops
+    model = al.compile(file, shapes={"n": (2, 4), name: (0, 1)}, device="cpu")
+    with pytest.raises(al.Error, match="outside its range of 0 to 1"):
+        list(map(model.run, feeds))

@@ -25,6 +25,7 @@ from ansorlite.frontend.folding import (
     is_known,
     is_true,
 )
+from ansorlite.frontend.growing import Growth
 from ansorlite.frontend.late_values import inside_loop, planning, repeat, size_from
 from ansorlite.frontend.limits import limit_steps
 from ansorlite.frontend.operators.counted_loops import is_few, loop_at_once
@@ -32,10 +33,10 @@ from ansorlite.frontend.operators.sequences import Growing, grown_by
 from ansorlite.frontend.operators.shapes import move_dim, scalar, strided_slice
 from ansorlite.frontend.passes import stack
 from ansorlite.frontend.registry import Body, TensorList, lowers
-from ansorlite.frontend.sizes import as_extent, is_equal, larger, sizes_in, static_sizes
+from ansorlite.frontend.sizes import as_extent, is_equal, larger, sizes_in, smaller, static_sizes
 from ansorlite.frontend.vectorizing import NotAtOnce, Rows, steps_at_once
 from ansorlite.ir.checks import BoundsCheck, bounds_check
-from ansorlite.ir.define import where
+from ansorlite.ir.define import minimum, where
 from ansorlite.ir.expr import Expr, Load, apply, const, position
 from ansorlite.ir.index import Ix, highest, symbols_in
 from ansorlite.ir.node import Visit, rewriter
@@ -53,6 +54,7 @@ from ansorlite.ir.tensor import (
 MOST_STEPS = 4096
 #: Each step of a loop in the plan copies what has been collected so far.
 _MOST_COLLECTED = 1 << 14
+_TOO_MANY = f"a loop in a plan can collect the results of {_MOST_COLLECTED:,} steps"
 
 
 def check_steps(count: int) -> None:
@@ -114,10 +116,14 @@ def _loop_in_plan(
     """
     zero, kept = constant(np.array(0, np.int64)), len(states)
     with inside_loop():
-        kinds = step(placeholder([], "int64"), *states)[1 + kept :]
-    room = most() if kinds else 0
+        tried = step(placeholder([], "int64"), *states)[1:]
+    growth, kinds, assumed = Growth.between(states, tried[:kept]), tried[kept:], planning()
+    room = most() if kinds or growth else 0
     if highest(room) > _MOST_COLLECTED:
-        raise Undecided(f"a loop in a plan can collect the results of {_MOST_COLLECTED:,} steps")
+        raise Undecided(_TOO_MANY)
+    if growth and assumed:
+        longest = max(highest(room), 2)
+        step, states = growth.padded_step(assumed, step, longest), growth.at(longest, states)
 
     def one_pass(carried: Sequence[Tensor]) -> list[Tensor]:
         number, stacks = carried[1], carried[2 + kept :]
@@ -130,6 +136,8 @@ def _loop_in_plan(
     first = compute([], lambda: scalar(going) & (trips > 0))
     empty = (_zeros([room, *y.shape], y.dtype) for y in kinds)
     _, taken, *last = repeat([first, zero, *states, *empty], one_pass)
+    if growth:
+        last[:kept] = growth.at(size_from(taken, room, "the number of steps"), last[:kept])
     return taken, last[:kept], last[kept:]
 
 
@@ -192,7 +200,6 @@ def loop(
         with suppress(_Open):
             return _written_out(trips, condition, going, initial, body, outputs)
     yes = constant(np.ones([1] * going.rank, bool))
-
     lists = {n: x for n, x in enumerate(initial) if isinstance(x, TensorList)}
     fixed = {n: x for n, x in enumerate(initial) if body.passes_on(n + 2, n + 1)}
     lists = {n: x for n, x in lists.items() if n not in fixed}
@@ -208,13 +215,24 @@ def loop(
         added = (Growing.added_item(results[n]) for n in lists)
         return [more, *(results[n] for n in carried), *added, *results[len(initial) :]]
 
+    # A range for an output bounds the steps, unless the output is one number and so a size itself.
+    single = [n for n, x in enumerate(initial) if x.size == 1 and n not in lists]
+    names = [name for n, name in enumerate(assumed.node) if name and n not in single]
+    allowed = [assumed.ranges[name][1] for name in names if name in assumed.ranges]
+
     def most() -> Ix:
-        (count,) = extents(trips, "the trip count") or [2**62]
-        return as_extent(larger(count, 0))
+        given = None if allowed and trips is not None and not sizes_in(trips) else trips
+        (count,) = extents(given, "the trip count") or [2**62]
+        room = as_extent(smaller(larger(count, 0), min(allowed, default=2**62)))
+        if names and highest(room) > _MOST_COLLECTED:
+            raise Undecided(f"{_TOO_MANY}; bound them in shapes: {{{names[-1]!r}: (0, 1024)}}")
+        return room
 
     limit = const(2**62, "int64") if trips is None else scalar(trips)
+    if allowed:  # One step too many is taken, which makes the run fail.
+        limit = minimum(limit, min(allowed) + 1)
     taken, states, stacks = _loop_in_plan(step, going, limit, [initial[n] for n in carried], most)
-    if stacks and condition is not None:
+    if allowed or (stacks and condition is not None):
         count = size_from(taken, most(), "the number of steps")
         stacks = [strided_slice(y, [0], [count]) for y in stacks]
     last = fixed | dict(zip(carried, states, strict=True))

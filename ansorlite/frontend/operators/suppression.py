@@ -73,7 +73,7 @@ def _is_beaten(valid: Tensor, clash: Clash) -> Callable[[Tensor], Tensor]:
         )
 
         def hits(r: Ix, n: Ix, w: Ix) -> Expr:
-            return ~equal(apply("bitwise_and", masks[r, n, w], bits[r, w]), 0)
+            return apply("not", equal(apply("bitwise_and", masks[r, n, w], bits[r, w]), 0))
 
         return compute(valid.shape, lambda r, n: reduce_over("max", words, lambda w: hits(r, n, w)))
 
