@@ -32,7 +32,7 @@ def _exported(module: nn.Module, sample: torch.Tensor, /, **axes: Mapping[int, s
         torch.onnx.export(
             module.eval(), (sample,), file, input_names=["x"], dynamic_axes=axes, dynamo=False
         )
-    return file.getvalue()
+    return bytes(file.getvalue())
 
 
 def _built(options: argparse.Namespace, file: Any, **how: Any) -> al.Model:

@@ -15,10 +15,10 @@ pytestmark = pytest.mark.filterwarnings("ignore")
 
 
 @pytest.fixture
-def saved_plan(tmp_path, device):
+def saved_plan(tmp_path):
     """The plan of a model that was saved, loaded and found right on each of the inputs."""
 
-    def check(file, feeds, shapes=None):
+    def check(file, feeds, shapes=None, device="cpu"):
         al.compile(file, shapes=shapes, device=device).save(tmp_path / "net.ansor")
         model = al.load(tmp_path / "net.ansor", device=device)
         for inputs in feeds:
@@ -103,12 +103,12 @@ STEP = "a = MatMul(p, w); b = MatMul(row, u); c = Add(a, b); q = Tanh(c); out = 
 
 
 @pytest.mark.parametrize("length", [40, "n"])
-def test_a_scan_that_carries_a_state_is_one_launch(saved_plan, length):
+def test_a_scan_that_carries_a_state_is_one_launch(saved_plan, length, device):
     body = f"""last, y = Scan(h, x) <num_scan_inputs=1, scan_input_directions=[1],
         body = g (p, row) => (q, out) {{ {STEP} }}>"""
     file, is_free = model_of(body, {"x": [length, 2, 4]}, "last, y", WEIGHTS), length == "n"
     feeds = [{"x": normal(n, 2, 4)} for n in ((1, 5) if is_free else (length,))]
-    plan = saved_plan(file, feeds, {"n": (1, 100)} if is_free else None)
+    plan = saved_plan(file, feeds, {"n": (1, 100)} if is_free else None, device)
     assert not plan.size_rules.has_phases
     assert sum(bool(launch.definition.earlier) for launch in plan.launches) == 1
 

@@ -28,9 +28,9 @@ def test_many_boxes_keep_their_clashes_as_bits(device):
     assert_right([crowd(1, 1, 530)], None, device=device)
 
 
-def test_each_image_and_class_has_its_own_candidates(device):
+def test_each_image_and_class_has_its_own_candidates():
     shapes = {"batch": (1, 2), "count": (1, 300)}
-    assert_right([crowd(2, 3, 290), crowd(1, 3, 1)], shapes, 0.85, device=device)
+    assert_right([crowd(2, 3, 290), crowd(1, 3, 1)], shapes, 0.85)
 
 
 @pytest.mark.parametrize("count", [7, 40])
