@@ -87,7 +87,9 @@ class Steps:
             before = before.given(*demands)
         except TooLarge:
             raise
-        except (Reimport, Error) as error:
+        except Reimport:
+            raise NotAtOnce("what a step of the loop does depends on its sizes") from None
+        except Error as error:
             raise NotAtOnce(str(error)) from error
         finally:
             assumed.case, assumed.watch = before, watch
