@@ -22,6 +22,7 @@ from ansorlite.sketches.blocks import (
 from ansorlite.sketches.choices import round_up
 from ansorlite.sketches.lowering import Write, lane_of, step_of
 from ansorlite.sketches.printer import spelling
+from ansorlite.sketches.printer.parameters import WAIT
 from ansorlite.sketches.printer.scopes import Value
 from ansorlite.sketches.printer.values import ValuePrinter
 from ansorlite.sketches.rules.flash_attention import Stream
@@ -67,7 +68,7 @@ class BodyPrinter(ValuePrinter):
             if isinstance(node, Read) and not node.free and _reads_only_constants(node):
                 self.value(node)
         if self.nest.overlap != "off":
-            self.scopes.lines.append("tl.extra.cuda.gdc_wait()")
+            self.scopes.lines.append(WAIT)
         self._trigger("early")
         for read in early:
             self.value(read)

@@ -38,7 +38,7 @@ def print_kernel(*members: Lowered) -> KernelSpec:
     if not isinstance(grid[0], int):
         scopes.lines.extend(parameters.exit_past(outer.index(grid[0]).text, bounds(grid[0])[0] < 1))
     lines = printers[0].body() if len(members) == 1 else _branches(outer, printers, grid[1])
-    lines = parameters.opening() + scopes.lines + lines
+    lines = parameters.with_loads(scopes.lines + lines)
     packings = {name: x for member in members for name, x in member.packings.items()}
     return KernelSpec(
         _source(nest, [argument.name for argument in parameters.arguments], lines, packings, grid),

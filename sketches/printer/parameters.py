@@ -20,6 +20,7 @@ from ansorlite.sketches.printer.spelling import stored_type, type_name
 from ansorlite.sketches.tma import TmaCopy
 
 _TENSORS = "tensor", "address"
+WAIT = "tl.extra.cuda.gdc_wait()"
 
 
 class Parameters:
@@ -34,8 +35,11 @@ class Parameters:
         declared = self._declared.values()
         return tuple(sorted(declared, key=lambda a: (a.role not in _TENSORS, a.slot)))
 
-    def opening(self) -> list[str]:
-        """The kernel's first lines, once the rest has been printed."""
+    def with_loads(self, body: list[str]) -> list[str]:
+        """The kernel's lines, with those that read the table.
+
+        Without sizes they follow the PDL wait, which a load ahead of it would delay.
+        """
         lines = []
         for a in self.arguments:
             if a.role == "stored_size":
@@ -44,7 +48,10 @@ class Parameters:
                 kind = f"tl.pointer_type({type_name('uint8' if a.dtype == 'bool' else a.dtype)})"
                 pointer = f"tl.multiple_of(tl.load({a.name}).to({kind}), 16)"
                 lines.append(f"{a.name.removesuffix('_address')}_ptr = {pointer}")
-        return lines
+        at = body.index(WAIT) + 1 if WAIT in body and not self._nest.definition.symbols else 0
+        if any(f"{name}_ptr" in line for name in self._nest.indirect for line in body[:at]):
+            at = 0
+        return body[:at] + lines + body[at:]
 
     def exit_past(self, count: str, may_be_none: bool) -> list[str]:
         """Lines that end the programs from number `count` on, which depends on the sizes.
@@ -52,7 +59,7 @@ class Parameters:
         If all could end at once, they wait first: the next kernel waits only for this one.
         """
         waits = may_be_none and self._nest.overlap != "off"
-        wait = ["    tl.extra.cuda.gdc_wait()"] * waits
+        wait = [f"    {WAIT}"] * waits
         return [f"if tl.program_id(0) >= {count}:", *wait, "    return"]
 
     def _slot(self, tensor: Tensor) -> int:
