@@ -203,7 +203,11 @@ class Lowering:
         edges = conjuncts(self._place(inside(indices, load.tensor.shape)))
         rest = [condition for condition in conjuncts(read.mask) if condition not in edges]
         found = as_box_copy(read, tuple(map(self._place, indices)), rest)
-        return read if found is None else found
+        if found is None:
+            return read
+        # A box of several lines stays in shared memory only as the right operand, where a patch is.
+        is_flat = sum(side > 1 for side in found.window.block) <= 2
+        return found if is_flat or any(tile.box for tile in self.nest.tiles) else read
 
     def _move_in_epilogue(self, node: Any, _: Visit) -> Any:
         if isinstance(node, Read):

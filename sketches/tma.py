@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 
 from ansorlite.ir import dtypes
@@ -124,6 +125,7 @@ def as_box_copy(read: Read, indices: Shape, conditions: list[Expr]) -> TmaCopy |
     unit = ALIGNMENT // dtypes.ITEMSIZE[read.dtype]
     if (
         dimensions[-1].digit != along.index
+        or math.prod(sides[:-1]) != down.extent
         or flatten(digits[:-1], sides[:-1]) != down.index
         or any(number % unit != 0 for number in (fixed[-1], sides[-1], corner[-1]))
         or max(sides) > LONGEST_SIDE

@@ -7,7 +7,7 @@ from functools import cached_property
 
 from ansorlite.ir import dtypes, scalars
 from ansorlite.ir.checks import BoundsCheck
-from ansorlite.ir.expr import TRUE, Apply, Const, Expr, NotNegative, Position
+from ansorlite.ir.expr import TRUE, Apply, Const, Expr, NotNegative, Position, const
 from ansorlite.ir.formula import INFIX, inequality
 from ansorlite.ir.node import Node, walk
 from ansorlite.ir.quantization import (
@@ -84,6 +84,10 @@ class ValuePrinter(ConversionPrinter):
                 a, b = (self.index(side).over(lanes).text for side in (left, right))
                 return Value(f"{a} {sign} {b}", lanes, "bool", loose=True)
             case Read(tensor, _, mask, fill):
+                if mask is not TRUE and _spoils_neighbours(fill):
+                    zeroed = self.value(Read(tensor, node.offset, mask, const(0, fill.dtype)))
+                    choice = f"{self._mask(mask, lanes)}, {zeroed.text}, {self.value(fill).text}"
+                    return Value(f"tl.where({choice})", lanes, tensor.dtype)
                 options = [self._address(node, lanes)]
                 if mask is not TRUE:
                     other = int(fill.value) if fill.dtype == "bool" else spelling.literal(fill)
@@ -278,6 +282,12 @@ class ValuePrinter(ConversionPrinter):
 
     def _named_value(self, node: Expr) -> Value:
         return self.scopes.assign(_role(node), self.value(node))
+
+
+def _spoils_neighbours(fill: Const) -> bool:
+    """Triton packs a narrow integer `other` into words with its sign extended over the next."""
+    bits = 8 * dtypes.ITEMSIZE[fill.dtype]
+    return fill.dtype in dtypes.INTEGERS and bits < 32 and bool(int(fill.value) >> bits - 1)
 
 
 def _plus_one(node: Apply) -> Apply | None:

@@ -302,15 +302,6 @@ def stream_softmax(nest: Nest, choose: Choices) -> Nest:
     if len(keys.axes) == 1 and keys.steps > 1:
         causal = _causal(form.score, queries.axes, keys.axes[0])
     keys = _split_keys(nest, choose, queries, keys, width)
-    may_cut = queries.axes and by_rows and keys.parts == 1 and len(nest.outermost) == 1
-    may_cut = may_cut and not reductions_in((form.value,))
-    if (
-        may_cut
-        and (pieces := pieces_of(nest, width))
-        and choose.whether("cut_values", default=True)
-    ):
-        width = replace(width, block=sum(pieces), pieces=pieces)
-        nest = nest.but(tiles=(*nest.tiles[:-1], width))
     sweep = Stream(keys, queries, width, form)
     in_halves = nest.definition.operand_type(form.value.dtype) in dtypes.HALVES
     if keys.steps > 1 and not sweep.is_step and in_halves:
@@ -326,6 +317,15 @@ def stream_softmax(nest: Nest, choose: Choices) -> Nest:
     if not queries.axes:
         return _sum_scores(nest, form.score)
     nest = contract_all(nest, choose, (form.score,), queries, keys)
+    # Triton 3.6 miscompiles the pieces in a loop that has another inside it.
+    is_flat = all(x is sweep or x.tile.steps == 1 for x in nest.sweeps.values())
+    is_plain = by_rows and keys.parts == 1 and nest.outermost == (total,)
+    pieces = pieces_of(nest, width) if is_flat and is_plain else ()
+    if pieces and not reductions_in((form.value,)) and choose.whether("cut_values", default=True):
+        width = replace(width, block=sum(pieces), pieces=pieces)
+        nest = nest.but(tiles=(*nest.tiles[:-1], width)).sweeping(
+            total, replace(sweep, width=width)
+        )
     nest = contract_all(nest, choose, (form.value,), keys, width)
     return contract_all(nest, choose, nest.values, *nest.tiles[1:])
 

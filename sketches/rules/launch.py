@@ -96,6 +96,8 @@ def launch(nest: Nest, choose: Choices) -> Nest:
         stages = [count for count in _STAGES if count <= max(room, 1)]
         wanted = 4 if nest.programs <= nest.target.multiprocessors else 3
         nest = nest.but(stages=choose.among("stages", stages[len(stages) > 2 :], wanted))
+        if nest.stages == 1:  # Nothing would overlap, and Triton 3.6 miscompiles such loops.
+            nest = nest.but(persistent=0)
     return _overlap(_direction(nest, choose), choose)
 
 

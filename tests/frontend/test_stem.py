@@ -1,7 +1,11 @@
 """Wide windows over large images of few channels, which are stored padded and channels-last."""
 
+import numpy as np
 import pytest
+import torch
+import torch.nn.functional as F  # noqa: N812
 
+import ansorlite as al
 from ansorlite.frontend.operators import stem
 from support.building import program_of
 from support.graphs import agrees, model_of, normal
@@ -33,3 +37,13 @@ def test_only_a_large_image_pays_for_the_launch(batch, launches):
     body = f"y = Conv<{CASES['ResNet'][2]}>(x, w)"
     file = model_of(body, {"x": normal(batch, 3, 224, 224)}, weights={"w": normal(64, 3, 7, 7)})
     assert len(program_of(file, precision="fp16").calls) == launches
+
+
+def test_a_nan_reaches_only_the_windows_that_hold_it(monkeypatch):
+    monkeypatch.setattr(stem, "_MANY_TERMS", 1)
+    x, w = normal(1, 3, 20, 24), normal(5, 3, 7, 7)
+    x[0, 1, 9, 12] = np.nan
+    file = model_of(f"y = Conv<{CASES['ResNet'][2]}>(x, w)", {"x": x}, weights={"w": w})
+    assert len(program_of(file).calls) == 2
+    expected = F.conv2d(torch.from_numpy(x), torch.from_numpy(w), stride=2, padding=3)
+    np.testing.assert_allclose(al.compile(file, device="cpu")(x), expected, atol=1e-4)

@@ -8,7 +8,7 @@ import torch.nn.functional as F  # noqa: N812
 
 import ansorlite as al
 from ansorlite.compiler.assembly import build_package
-from ansorlite.frontend.operators import products, windows
+from ansorlite.frontend.operators import products, shapes, windows
 from ansorlite.ir.graph import Program
 from ansorlite.plan.schedule import Schedule
 from ansorlite.runtime.archive import Package
@@ -36,10 +36,9 @@ def scheduled(task, device, sketch, **knobs):
     return kernel_of(task, candidate, machine), candidate.spec
 
 
-def drawn(task, device, **sizes):
+def drawn(task, device):
     torch.manual_seed(0)
-    shapes = [[sizes.get(str(n), n) for n in x.shape] for x in task.definition.inputs]
-    return [torch.randn(shape).half().to(device) for shape in shapes]
+    return [torch.randn(x.shape).half().to(device) for x in task.definition.inputs]
 
 
 def assert_near(actual, expected):
@@ -204,3 +203,23 @@ def test_a_stretched_tile_with_a_residual(knobs, residual, device):
     assert bool(pointers(spec)) == (residual == "load")
     a, b, c = drawn(task, device)
     assert_near(model(a, b, c), a.double() @ b.double() + c)
+
+
+@pytest.mark.parametrize(("dtype", "fill"), [("int8", -128), ("uint8", 128), ("int16", -2)])
+def test_a_narrow_integer_is_padded_with_the_right_number(dtype, fill, device):
+    """As a load's `other`, Triton would extend its sign over the elements beside it."""
+    x = placeholder((8, 64), dtype)
+    padded = al.define.compute((9, 64), lambda i, j: shapes.at_or(x, [i - 1, j], fill))
+    model, spec = scheduled(al.tasks.define([x], padded), device, "map", block_n=64, warps=1)
+    assert f"other={fill}" not in spec.source
+    x = torch.arange(512, device=device).view(8, 64).to(getattr(torch, dtype))
+    assert torch.equal(model(x), F.pad(x, (0, 0, 1, 0), value=fill))
+
+
+@pytest.mark.parametrize("side", [14, 16])
+def test_a_box_of_several_lines_is_never_the_left_operand(side, device):
+    task = al.tasks.conv2d(1, side, side, 64, 16, 3, padding=1)
+    model, spec = scheduled(task, device, "contract", block_m=256, descriptors="all", split=1)
+    assert "x_ptr" in pointers(spec)
+    x, w = drawn(task, device)
+    assert_near(model(x, w), convolved(x, w, padding=1))

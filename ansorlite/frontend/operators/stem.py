@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from ansorlite.frontend.folding import is_known, value_of
 from ansorlite.frontend.operators.shapes import at_or
 from ansorlite.ir import dtypes
-from ansorlite.ir.expr import Expr, Load
+from ansorlite.ir.expr import Expr, Load, apply, const, less
 from ansorlite.ir.index import Ix, flatten, highest, unflatten
 from ansorlite.ir.quantization import as_quantized
 from ansorlite.ir.tensor import Tensor, compute, constant, sum_over
@@ -34,12 +34,11 @@ def stem_conv(
     """An undilated convolution of an image in one group, if it is of that kind.
 
     `paddings` are those before each dimension, and `positions` the result's extents. Zero weights
-    round a line up to a power of two, so a NaN can reach a window that ends just before it.
+    round a line up to a power of two. Floats past the window are masked, for they may be NaN.
     """
     is_plain = w.value is not None and w.dtype in dtypes.FLOATS
-    is_quantized = w.value is None and all(
-        t.body is not None and as_quantized(t.body) for t in (x, w)
-    )
+    forms = [None if t.body is None else as_quantized(t.body) for t in (x, w)]
+    is_quantized = w.value is None and all(t and t.steps.dtype in dtypes.INTEGERS for t in forms)
     if x.rank != 4 or not (is_plain or (is_quantized and is_known(w))) or x.has_symbols:
         return None
     filters, channels, height, width = map(highest, w.shape)
@@ -72,7 +71,10 @@ def stem_conv(
     def element(n: Ix, f: Ix, row: Ix, column: Ix) -> Expr:
         def term(tap: Ix, k: Ix) -> Expr:
             place = flatten([row * strides[0] + tap, column * strides[1], k], shape)
-            return Load(image, (n, place)) * weights[f, tap, k]  # Indexing would inline the view.
+            pixel: Expr = Load(image, (n, place))  # Indexing would inline the view.
+            if not is_quantized:
+                pixel = apply("where", less(k, width * depth), pixel, const(0, pixel.dtype))
+            return pixel * weights[f, tap, k]
 
         total = sum_over([height, line], term)
         return total if bias is None else total + bias[f]
