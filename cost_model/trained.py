@@ -22,10 +22,10 @@ _SETTINGS = {
     "eta": 0.1,
     "subsample": 0.8,
     "colsample_bytree": 0.5,
-    "min_child_weight": 8,
+    "min_child_weight": 4,
     "seed": 0,
 }
-_TREES = 300
+_TREES = 340
 _FAILURE_SETTINGS = {"objective": "binary:logistic", "max_depth": 4, "eta": 0.2, "seed": 0}
 _FAILURE_TREES = 40
 _DIGEST, _UNSIGNED = re.compile(rb"sha256:.{64}", re.DOTALL), b"sha256:" + b"0" * 64
