@@ -89,7 +89,8 @@ class KernelSpec:
     @property
     def counters(self) -> int:
         """How many arrival counters it needs: one for each tile, or none."""
-        return highest(self.grid[0]) if any(x.role == "arrivals" for x in self.arguments) else 0
+        has_any = self.partial_bytes or any(x.role == "arrivals" for x in self.arguments)
+        return highest(self.grid[0]) if has_any else 0
 
     @cached_property
     def exits_early(self) -> bool:

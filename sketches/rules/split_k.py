@@ -8,6 +8,7 @@ from functools import lru_cache
 from ansorlite.ir import dtypes
 from ansorlite.ir.expr import Reduce
 from ansorlite.ir.node import walk
+from ansorlite.ir.structure import span
 from ansorlite.sketches.choices import Choices
 from ansorlite.sketches.nest import Nest
 
@@ -40,11 +41,14 @@ def split_reduction(nest: Nest, choose: Choices) -> Nest:
     room = 4 * nest.target.multiprocessors // max(nest.programs, 1)
     steps = [sweep.tile.steps for sweep in sweeps.values()]
     area = nest.tiles[-2].block * nest.tiles[-1].block * len(sweeps)
+    # Triton 3.6 miscompiles some parts of one masked step, which are too short to gain anyway.
+    is_ragged = any(s.product_block and span(s.tile.axes[-1:]) % 8 for s in sweeps.values())
     options = [1] + [
         parts
         for parts in _PARTS
         if parts <= min(room, *steps, _MOST_GATHERED // area)
         and -(-max(steps) // parts) * (parts - 1) < max(steps)  # No part is left without work.
+        and not (parts == max(steps) and is_ragged)
     ]
     parts = choose.among("split", options, default=max(min(room // 4, max(steps) // 4), 1))
     split = {t: replace(s, tile=replace(s.tile, parts=parts)) for t, s in sweeps.items()}
