@@ -100,9 +100,9 @@ def _suits_torch(values: Array) -> bool:
 
 
 def _as_torch(values: Array) -> torch.Tensor:
-    """By way of its address, since torch warns of an array that is read-only."""
-    kind = np.ctypeslib.as_ctypes_type(np.dtype(f"i{values.itemsize}"))
-    bits = np.ctypeslib.as_array(values.ctypes.data_as(ctypes.POINTER(kind)), values.shape)
+    """A view for as long as the array lives. Torch would warn of one that is read-only."""
+    memory = (ctypes.c_char * values.nbytes).from_address(values.ctypes.data)
+    bits = np.frombuffer(memory, f"i{values.itemsize}").reshape(values.shape)
     return torch.from_numpy(bits).view(getattr(torch, values.dtype.name))
 
 

@@ -70,8 +70,8 @@ def test_every_type_that_is_not_supported_is_named():
         {"t": np.complex64([1])},
         weights={"s": np.float32(1)},
     )
-    file.graph.initializer.append(helper.make_tensor("w", onnx.TensorProto.INT4, [2], [1, 2]))
-    with pytest.raises(al.Error, match=r"(?s)Det node 'y'.*input 't'.*complex64.*weight 'w'.*int4"):
+    file.graph.initializer.append(helper.make_tensor("w", onnx.TensorProto.COMPLEX128, [2], [1, 2]))
+    with pytest.raises(al.Error, match=r"(?s)Det node 'y'.*input 't'.*complex64.*'w'.*complex128"):
         al.compile(file)
 
 
