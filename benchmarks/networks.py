@@ -10,6 +10,7 @@ import statistics
 import time
 from collections.abc import Callable, Mapping
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
@@ -19,6 +20,7 @@ import ansorlite as al
 from ansorlite.cli.display import show_report
 from ansorlite.compiler.importing import import_whole
 from ansorlite.compiler.network import open_network
+from ansorlite.compiler.parallel import Ahead
 from ansorlite.compiler.pipeline import pipeline_for
 from ansorlite.ir import dtypes
 from ansorlite.ir.expr import Loaded
@@ -141,9 +143,11 @@ def prepare(
     for name, (version, log) in versions.items():
         pipeline = pipeline_for("cuda", None, log)
         program = pipeline.with_precision(version).program
-        limits[name], choice = tolerance_of(program.weights), pipeline.choose(program)
-        with turn():
-            models[name] = al.Model(pipeline.build(program, choice))
+        with Ahead(pipeline.machine, pipeline.database, lambda *_: None) as ahead:
+            ahead.start_checkers(len(program.weights))  # No other row should wait for their start.
+            limits[name], choice = tolerance_of(program.weights), pipeline.choose(program, ahead)
+            with turn() if options.compile else nullcontext():  # Only Inductor times meanwhile.
+                models[name] = al.Model(pipeline.build(program, choice, ahead))
     row["roofline"] = roofline(fused.program, pipeline.machine.target)
 
     def measure() -> harness.Row:
