@@ -102,7 +102,7 @@ def _suits_torch(values: Array) -> bool:
 def _as_torch(values: Array) -> torch.Tensor:
     """A view for as long as the array lives. Torch would warn of one that is read-only."""
     memory = (ctypes.c_char * values.nbytes).from_address(values.ctypes.data)
-    bits = np.frombuffer(memory, f"i{values.itemsize}").reshape(values.shape)
+    bits = np.frombuffer(memoryview(memory), f"i{values.itemsize}").reshape(values.shape)
     return torch.from_numpy(bits).view(getattr(torch, values.dtype.name))
 
 
