@@ -23,11 +23,10 @@ from ansorlite.ir.index import Symbol, evaluate, lone_atom
 from ansorlite.ir.size_rules import satisfy
 from ansorlite.measure.samples import network_inputs
 from ansorlite.measure.simulation import simulate
-from ansorlite.measure.tolerances import tolerance_of
 from ansorlite.plan.dispatch import room_guards
 from ansorlite.plan.plan import Plan
 from ansorlite.runtime.archive import Package
-from ansorlite.runtime.executables import Planned
+from ansorlite.runtime.executables import Executable
 from ansorlite.runtime.sizes import sizes_for
 from ansorlite.runtime.tensors import Array, concrete
 
@@ -46,7 +45,7 @@ class Episodes:
 
     def __init__(self, package: Package) -> None:
         plan = self._plan = package.plan
-        self._is_checked = package.checked_on is not None
+        self._is_checked, self._has_state = package.checked_on is not None, bool(package.state)
         self._guards = (*plan.size_rules.guards, *(guard for _, guard in room_guards(plan)))
         #: The shape after a call of each state that has a growing dimension, by its symbol.
         self._growing: dict[str, tuple[str, int]] = {}
@@ -60,6 +59,11 @@ class Episodes:
                 if isinstance(symbol, Symbol) and dim.follows:
                     self._held.add(symbol.name)
                 elif isinstance(symbol, Symbol):
+                    if symbol.low > 0:
+                        raise Error(
+                            f"in C the state {pair.input!r} starts empty and cannot be assigned, "
+                            f"so give {symbol.name!r} a range from 0"
+                        )
                     self._growing[symbol.name] = plan.outputs[pair.output], axis
 
     def choose(self) -> list[Episode]:
@@ -79,6 +83,7 @@ class Episodes:
             if (sizes := satisfy([*self._guards, *inside], symbols, modest)) is not None:
                 episodes.append(episode := self._leading_to(sizes))
                 reached |= {x.spec.digest for s in episode for x in plan.launches if x.runs_at(s)}
+        episodes = [[*x, *self._reading_state(x[-1])] for x in episodes or [[modest]]]
         ends = [plan.buffers[x].shape for x in (*plan.inputs.values(), *plan.outputs.values())]
         calls = [sizes for episode in episodes for sizes in episode]
         elements = sum(math.prod(concrete(shape, sizes)) for sizes in calls for shape in ends)
@@ -86,7 +91,7 @@ class Episodes:
             raise Error(
                 f"no GPU has checked its kernels, and their answers are too many: {_ADVICE}"
             )
-        return episodes or [[modest]]
+        return episodes
 
     def _leading_to(self, last: Sizes) -> Episode:
         """Calls that let the state grow to the sizes of the last one, by the largest steps."""
@@ -110,6 +115,22 @@ class Episodes:
             episode.append(sizes)
         return [*episode, last]
 
+    def _reading_state(self, last: Sizes) -> Episode:
+        """One more small call, if there can be one. Only it shows what the last left as state."""
+        rules, symbols = self._plan.size_rules, self._plan.symbols
+        if not self._has_state or (self._growing and rules.counts):
+            return []
+        kept = self._after(last) | {name: last[name] for name in self._held}
+        legal = [
+            sizes
+            for sizes in ({**probe, **kept} for probe in (last, *rules.probes(symbols)))
+            if all(x.low <= sizes[x.name] <= x.high for x in symbols)
+            and all(evaluate(guard, sizes) >= 0 for guard in self._guards)
+        ]
+        flags = [symbol.name for symbol, _ in rules.readings if symbol.high == 1]
+        # A flag that is not set, such as `use_cache_branch`, leaves the state unread.
+        return sorted(legal, key=lambda x: (-sum(x[name] for name in flags), sum(x.values())))[:1]
+
     def _after(self, sizes: Sizes) -> dict[str, int]:
         shapes = {
             y: concrete(self._plan.buffers[y].shape, sizes) for y, _ in self._growing.values()
@@ -121,22 +142,21 @@ class Episodes:
 
 
 def write_answers(
-    file: BinaryIO, planned: Planned, package: Package, episodes: Sequence[Episode]
-) -> set[str]:
-    """Write them as `template/net_example.c` describes, and give the digests that they reach."""
-    tolerance = tolerance_of(launch.definition for launch in package.plan.launches)
+    file: BinaryIO, executable: Executable, package: Package, episodes: Sequence[Episode]
+) -> tuple[int, set[str]]:
+    """Write them as `template/net_example.c` describes. Gives their count and what they reach."""
     read, reached = {name for _, name in package.plan.size_rules.readings}, set[str]()
     running, calls = set[str](), list[tuple[int, tuple[Mapping[str, Array], ...]]]()
 
     def by_reference(program: Program, inputs: Mapping[str, Array]) -> dict[str, Array]:
         sizes = sizes_for(program, inputs)
         running.update(call.label for call in program.calls if call.runs_at(sizes))
-        return simulate(program, inputs, planned.machine.device.where).outputs
+        return simulate(program, inputs, executable.machine.device.where).outputs
 
     is_checked = package.checked_on is not None
     run: Run = partial(in_phases, _program_of(package.plan), run=by_reference)
-    if is_checked and planned.machine.has_gpu:
-        run = planned.run_once
+    if is_checked and executable.machine.has_gpu:
+        run = executable.run_once
     shifts = _SHIFTS if package.plan.size_rules.counts else (0.0,)
     for (attempt, shift), episode in itertools.product(enumerate(shifts), episodes):
         if attempt and calls and (is_checked or reached >= package.binaries.keys()):
@@ -152,13 +172,12 @@ def write_answers(
                 raise
     if not calls and not is_checked:
         raise Error(f"no GPU has checked its kernels, nor can stored calls: {_ADVICE}")
-    file.write(struct.pack("<qd", len(calls), tolerance))
     for number, (inputs, outputs) in calls:
         file.write(struct.pack("<q", number == 0))
         stored = [(x, int(x.item()) if name in read else 0) for name, x in inputs.items()]
         for x, value in stored + [(y.astype(np.float64), 0) for y in outputs.values()]:
             file.write(struct.pack(f"<{x.ndim + 2}q", *x.shape, value, x.nbytes) + x.tobytes())
-    return reached
+    return len(calls), reached
 
 
 def _calls(

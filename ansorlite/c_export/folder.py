@@ -2,80 +2,66 @@
 
 from __future__ import annotations
 
-import re
 import warnings
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import replace
-from importlib import resources
+from functools import partial
 from pathlib import Path
 
+from ansorlite.c_export import sources
 from ansorlite.c_export.answers import Episodes, write_answers
 from ansorlite.c_export.blobs import Blob, write_weights
 from ansorlite.c_export.layout import Layout
 from ansorlite.c_export.tables import FIRST_LINE, Tables
+from ansorlite.compiler.assembly import build_package
+from ansorlite.compiler.rebuilding import renew_kernels
 from ansorlite.errors import Error, quantity
+from ansorlite.measure.tolerances import tolerance_of
 from ansorlite.runtime.archive import KERNEL_REVISION, Package
-from ansorlite.runtime.executables import Executable, Partitioned, Planned
+from ansorlite.runtime.executables import Executable, Planned
 from ansorlite.runtime.files import replacing
 from ansorlite.runtime.foreign import OURS
 from ansorlite.runtime.state import StatePair
-
-_TEMPLATE = resources.files(__package__) / "template"
-_NAME = re.compile(r"[A-Za-z]\w{0,63}", re.ASCII)
-#: An exported header of such a name would hide the system's, or the name is the engine's own.
-_TAKEN = re.compile(r"std\w+|string|strings|dlfcn|inttypes|features|alloca|cuda|out_of", re.I)
 
 
 def export(
     executable: Executable, state: Sequence[StatePair], folder: Path, name: str | None
 ) -> None:
-    if name is None:
-        name = re.sub(r"\W", "_", folder.resolve().name, flags=re.ASCII)
-        name = name if _is_usable(name) else "model"
-    elif not isinstance(name, str) or not _is_usable(name):
-        raise Error(f"the name must be a C identifier that no system header has, not {name!r}")
-    planned, package = _exportable(executable)
-    package = replace(package, state=tuple(state))
+    name = sources.name_for(folder, name)
+    package = replace(package_of(executable), state=tuple(state))
     try:
-        _write(planned, package, folder, name)
+        _write(executable, package, folder, name)
     except OSError as error:
         raise Error(f"cannot export the model to {folder}: {error.strerror or error}") from error
 
 
-def _is_usable(name: str) -> bool:
-    return bool(_NAME.fullmatch(name)) and not _TAKEN.fullmatch(name)
-
-
-def _exportable(executable: Executable) -> tuple[Planned, Package]:
-    if not isinstance(executable, Planned):
-        others = [part for part in executable.coverage if part.engine != OURS]
-        if isinstance(executable, Partitioned) and others:
-            nodes = [node for part in others for node in part.nodes]
-            raise Error(f"it cannot be exported, since {others[0].engine} runs {nodes[:8]}")
-        raise Error(f"only a model of one plan can be exported, but this one is {executable}")
-    plan = executable.package.plan
-    for launch in plan.launches:
-        if call := launch.spec.library:
-            raise Error(
-                f"it cannot be exported, since {call.name} runs {list(launch.nodes)}; "
-                "compile it without vendor"
-            )
-    if plan.target.interpreted:
+def package_of(executable: Executable) -> Package:
+    """What it would be saved as, with machine code for every kernel and none that is outdated."""
+    is_planned = isinstance(executable, Planned)
+    if others := [part for part in executable.coverage if part.engine != OURS]:
+        nodes = [node for part in others for node in part.nodes]
+        advice = "; compile it without vendor" * is_planned
+        raise Error(f"it cannot be exported, since {others[0].engine} runs {nodes[:8]}{advice}")
+    try:
+        package = executable.contents()
+    except Error as error:
+        raise Error(f"it cannot be exported: {error}") from error
+    if not isinstance(package, Package):
+        raise Error("it cannot be exported, since it has an input that is no tensor of numbers")
+    if package.plan.target.interpreted:
         raise Error("it has no machine code to export; compile it on a GPU, or with a target")
-    if executable.package.revision < KERNEL_REVISION:
-        raise Error("its kernels are outdated; load it on its GPU, and export it there")
-    return executable, executable.contents()
+    if is_outdated := package.revision < KERNEL_REVISION:
+        with warnings.catch_warnings(action="ignore"):  # Its advice is for a model on a GPU.
+            package = renew_kernels(package, "the model")
+    if is_outdated or any(x.spec.digest not in package.binaries for x in package.plan.launches):
+        return build_package(package.plan, executable.machine, binaries=package.binaries)
+    return package
 
 
-def _write(planned: Planned, package: Package, folder: Path, name: str) -> None:
-    def renamed(text: str) -> str:
-        return re.sub(
-            r"\b(net(?=[_.])|NET(?=_))", lambda x: name if x[0] == "net" else name.upper(), text
-        )
-
-    sources = sorted(file.name for file in _TEMPLATE.iterdir())
-    made = *sources, "net_plan.h", "net.kernels", "net.weights", "net.answers"
+def _write(executable: Executable, package: Package, folder: Path, name: str) -> None:
+    renamed = partial(sources.rename, name=name)
+    made = *sources.FILES, "net_plan.h", "net.kernels", "net.weights", "net.answers"
     paths = {file: folder / renamed(file) for file in made}
     plan = paths["net_plan.h"]
     is_ours = plan.is_file() and plan.read_bytes().startswith(FIRST_LINE.encode())
@@ -85,7 +71,7 @@ def _write(planned: Planned, package: Package, folder: Path, name: str) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     with ExitStack() as stack:  # No file is replaced until all are written.
         files = {file: stack.enter_context(replacing(path)) for file, path in paths.items()}
-        reached = write_answers(files["net.answers"], planned, package, episodes)
+        calls, reached = write_answers(files["net.answers"], executable, package, episodes)
         vouched_for = reached if package.checked_on is None else package.binaries
         kernels, weights = (Blob(renamed(x), files[x]) for x in ("net.kernels", "net.weights"))
         cubins = {d: kernels.add(b.cubin) for d, b in package.binaries.items() if d in vouched_for}
@@ -100,8 +86,13 @@ def _write(planned: Planned, package: Package, folder: Path, name: str) -> None:
         tables = Tables(package, layout, write_weights(package.plan, weights), cubins)
         text = tables.source(renamed("net_records.h"), renamed("net_info"), kernels, weights)
         files["net_plan.h"].write(text.encode())
-        counts = len(layout.inputs), len(layout.outputs), layout.most_dims
-        values = dict(zip(("INPUTS", "OUTPUTS", "MOST_DIMS", "NAME"), (*counts, name), strict=True))
-        for source in sources:
-            text = renamed((_TEMPLATE / source).read_text())
-            files[source].write(re.sub(r"@(\w+)@", lambda x: str(values[x[1]]), text).encode())
+        values = {
+            "NAME": name,
+            "INPUTS": len(layout.inputs),
+            "OUTPUTS": len(layout.outputs),
+            "MOST_DIMS": layout.most_dims,
+            "CALLS": calls,
+            "TOLERANCE": tolerance_of(launch.definition for launch in package.plan.launches),
+        }
+        for file in sources.FILES:
+            files[file].write(sources.source_of(file, name, values).encode())

@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 import ansorlite as al
+from ansorlite.c_export.folder import package_of
 from ansorlite.compiler.assembly import build_package
 from ansorlite.runtime.machine import machine_for
 from ansorlite.sketches.space import Space
@@ -239,6 +240,25 @@ def test_noise_moves_on_and_a_bound_that_data_exceed_leaves_the_state(device, dr
     assert (first["r"] == third["r"]).all() and (first["r"] != second["r"]).all()
 
 
+def test_the_example_checks_a_kernel_that_only_writes_state(driver, tmp_path):
+    body = "y = Neg(total); next_total = Softmax(x)"
+    file = model_of(body, {"x": [6], "total": [6]}, "y, next_total")
+    (model := compiled(file, "cpu", state="auto")).export(tmp_path, name="m")
+    stand_in = StandIn(driver, model.contents())
+    assert run_example(tmp_path, stand_in, driver) == 0
+    stand_in.skipped = {x.spec for x in model.contents().plan.launches if "exp" in x.spec.source}
+    assert run_example(tmp_path, stand_in, driver) == 1
+
+
+@pytest.mark.parametrize("saved", ["version1-racing.ansor", "version2.ansor"])
+def test_outdated_and_missing_kernels_are_built_for_an_export(saved, driver, tmp_path):
+    model = al.load(Path(__file__).parents[1] / "formats" / saved, device="cpu")
+    model.export(tmp_path, name="m")
+    package, code = package_of(model.executable), (tmp_path / "m.kernels").read_bytes()
+    assert not any(x.cubin in code for x in model.contents().binaries.values())
+    assert run_example(tmp_path, StandIn(driver, package), driver) == 0
+
+
 def test_names_stay_text_and_a_bad_index_is_reported(device, driver, tmp_path):
     file = model_of("y = Gather(w, i)", {"i": ints(0, 1)}, "y", {"w": W})
     name = 'i"; */ ??/ %n\\\n#error net_ é'
@@ -315,18 +335,22 @@ def test_the_wrong_gpu_and_the_wrong_files_are_refused(folders, driver, tmp_path
 @pytest.mark.filterwarnings("ignore:onnxruntime runs")
 def test_what_cannot_be_exported_is_refused_by_name_and_nothing_is_lost(tmp_path):
     plain = model_of("y = Neg(x)", {"x": [2, 2]})
+    growing = model_of("y = Concat<axis=0>(past, x)", {"x": [1], "past": ["n"]})
     for model, message in [
         (
             compiled(model_of("y = Det(x)", {"x": [2, 2]}), "cpu", fallback="onnxruntime"),
             "onnxruntime",
         ),
         (al.compile(plain, device="cpu"), "no machine code"),
+        (compiled(model_of("y = Neg(x)", {"x": ["n"]}), "cpu"), "give a size or a range for n"),
+        (compiled(growing, "cpu", shapes={"n": (1, 4)}, state="auto"), "'n' a range from 0"),
     ]:
         with pytest.raises(al.Error, match=message):
             model.export(tmp_path / "out")
     model = compiled(plain, "cpu")
-    with pytest.raises(al.Error, match="a C identifier"):
-        model.export(tmp_path / "out", name="a b")
+    for name in "a b", "é", "signal", "x", "allocate", "read":
+        with pytest.raises(al.Error, match="a C identifier"):
+            model.export(tmp_path / "out", name=name)
     assert not list(tmp_path.iterdir())
     (tmp_path / "CMakeLists.txt").write_text("mine")
     with pytest.raises(al.Error, match=r"CMakeLists\.txt is not from an earlier export"):

@@ -58,6 +58,8 @@ class StandIn:
         self.library, self.launches, self.errors = ctypes.CDLL(str(path)), [], []
         #: For each launch that was bound: whether it overlaps, and the nodes that it follows.
         self.edges = []
+        #: The kernels that do nothing.
+        self.skipped = set()
         specs = {x.spec.digest: x.spec for x in package.plan.launches}
         self._specs = [(package.binaries[digest].cubin, spec) for digest, spec in specs.items()]
         self._hooks = _BIND(self._bind), _RUN(self._run)
@@ -88,6 +90,7 @@ class StandIn:
     def _run(self, number):
         """The driver knows no tensor's size, so a pointer stands for a window that is ample."""
         spec, words, tiles = self.launches[number]
+        runs = spec not in self.skipped
 
         def value(argument, words):
             if argument.role == "size":
@@ -99,7 +102,7 @@ class StandIn:
             return memory_at(words[0] or ctypes.addressof(self._hooks[0]), count, argument.dtype)
 
         try:
-            interpret(spec, list(map(value, spec.arguments, words)), range(tiles))
+            interpret(spec, list(map(value, spec.arguments, words)), range(tiles * runs))
         except Exception as error:  # ctypes would only print it.
             self.errors.append(error)
 

@@ -1,6 +1,7 @@
 /* Runs the plan in net_plan.h, as one CUDA graph for each set of launches that sizes select. */
 #include "net.h"
 
+#include <errno.h>
 #include <inttypes.h>
 #include <stdarg.h>
 #include <stdio.h>
@@ -167,6 +168,7 @@ static net_status run_in_context(net_session *session, const net_tensor *inputs,
         TRY(run_phases(session, sizes, stream));
         TRY(check_buffers(session, inputs, outputs));
         TRY(deliver(session, stream));
+        session->seed = (session->seed + 1) % SEEDS;
     } else {
         TRY(launch_phase(session, 0, stream, is_capturing));
     }

@@ -10,9 +10,10 @@
 #include "net.h"
 #include "net_driver.h"
 
-/* net.answers holds the number of calls and the tolerance. Then, for each call: whether the state
- * is reset first, and each input and output as its shape, value, size and bytes. The outputs'
- * elements are doubles, and all other numbers but the tolerance are int64_t. */
+/* For each call, net.answers holds whether the state is reset first, and each input and output as
+ * its shape, value, size and bytes. The outputs' elements are doubles, and all else is int64_t. */
+enum { CALLS = @CALLS@ };
+static const double tolerance = @TOLERANCE@;
 static FILE *answers;
 static driver cuda;
 
@@ -81,7 +82,7 @@ static double element(const net_info *info, const unsigned char *bytes) {
 
 /* Floats are compared in the relative L2 norm, and others by the share that differs. */
 static int agrees(const net_info *info, const unsigned char *got, const double *wanted,
-                  size_t count, double tolerance) {
+                  size_t count) {
     double off = 0, size = 0;
     int is_float = strstr(info->type, "float") != NULL;
     for (size_t n = 0; n < count; n++) {
@@ -96,9 +97,11 @@ static int agrees(const net_info *info, const unsigned char *got, const double *
     return off <= tolerance * (is_float ? tolerance : 1) * (size > 0 ? size : 1);
 }
 
-static void run_stored_call(net_session *session, double tolerance) {
+/* Returns whether its outputs agree. */
+static int run_stored_call(net_session *session) {
     net_tensor inputs[NET_INPUTS + 1] = {{0}}, outputs[NET_OUTPUTS + 1] = {{0}};
     int64_t is_reset;
+    int is_right = 1;
     read_into(&is_reset, sizeof is_reset);
     if (is_reset) net_reset(session);
     net_seed(session, 1);
@@ -117,20 +120,25 @@ static void run_stored_call(net_session *session, double tolerance) {
         net_tensor stored = {0};
         double *wanted = read_tensor(net_output(n), &stored);
         size_t count = 1;
-        for (int dim = 0; dim < net_output(n)->rank; dim++) count *= (size_t)outputs[n].shape[dim];
+        int is_alike = 1;
+        for (int dim = 0; dim < net_output(n)->rank; dim++) {
+            count *= (size_t)outputs[n].shape[dim];
+            is_alike &= outputs[n].shape[dim] == stored.shape[dim];
+        }
         unsigned char *got = malloc(outputs[n].bytes + 1);
         if (!got) stop("the host is out of memory");
         check_driver(cuda.cuMemcpyDtoH(got, (uintptr_t)outputs[n].data, outputs[n].bytes));
-        if (stored.bytes != count * sizeof(double) ||
-            !agrees(net_output(n), got, wanted, count, tolerance)) {
+        if (!is_alike || stored.bytes != count * sizeof(double) ||
+            !agrees(net_output(n), got, wanted, count)) {
             fprintf(stderr, "'%s' differs from the stored answer\n", net_output(n)->name);
-            exit(1);
+            is_right = 0;
         }
         free(got);
         free(wanted);
         check_driver(cuda.cuMemFree((uintptr_t)outputs[n].data));
     }
     for (int n = 0; n < NET_INPUTS; n++) check_driver(cuda.cuMemFree((uintptr_t)inputs[n].data));
+    return is_right;
 }
 
 int main(int count, char **arguments) {
@@ -148,19 +156,16 @@ int main(int count, char **arguments) {
     check_driver(cuda.cuCtxPushCurrent(context));
 
     char path[4200];
-    int64_t calls;
-    double tolerance;
+    int right = 0;
     snprintf(path, sizeof path, "%s/net.answers", folder);
     if (!(answers = fopen(path, "rb"))) stop("cannot open net.answers");
-    read_into(&calls, sizeof calls);
-    read_into(&tolerance, sizeof tolerance);
-    for (int64_t n = 0; n < calls; n++) run_stored_call(session, tolerance);
-    printf("%lld of %lld stored calls agree\n", (long long)calls, (long long)calls);
+    for (int n = 0; n < CALLS; n++) right += run_stored_call(session);
+    printf("%d of %d stored calls agree\n", right, CALLS);
 
     fclose(answers);
     net_free_session(session);
     net_free(model);
     check_driver(cuda.cuCtxPopCurrent(&context));
     check_driver(cuda.cuDevicePrimaryCtxRelease(device));
-    return 0;
+    return right != CALLS;
 }

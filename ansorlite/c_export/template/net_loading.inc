@@ -39,8 +39,10 @@ static net_status read_file(const net_model *model, const char *folder, const fi
     size_t done = 0;
     net_status status = NET_OK;
     int length = snprintf(path, sizeof path, "%s/%s", folder, wanted->name);
-    FILE *file = length > 0 && (size_t)length < sizeof path ? fopen(path, "rb") : NULL;
-    if (!file) return fail(NET_BAD_FILE, "cannot open %s/%s", folder, wanted->name);
+    if (length < 0 || (size_t)length >= sizeof path)
+        return fail(NET_BAD_FILE, "the folder's path is too long");
+    FILE *file = fopen(path, "rb");
+    if (!file) return fail(NET_BAD_FILE, "cannot open %s: %s", path, strerror(errno));
     start_checksum(&sum);
     while (done < wanted->bytes && status == NET_OK) {
         size_t size = wanted->bytes - done < room ? wanted->bytes - done : room;

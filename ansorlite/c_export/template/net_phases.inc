@@ -65,7 +65,6 @@ static net_status run_phases(net_session *session, int64_t *sizes, handle stream
         work_out(sizes, session->frame);
         TRY(check_guards(session->frame, phase));
     }
-    session->seed = (session->seed + 1) % SEEDS;
     return NET_OK;
 }
 
