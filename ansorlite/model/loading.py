@@ -13,7 +13,6 @@ from ansorlite.runtime.executables import Executable, Partitioned, Planned
 from ansorlite.runtime.foreign import Foreign, resolve_providers
 from ansorlite.runtime.machine import Machine, machine_for
 from ansorlite.runtime.shortage import memory_for
-from ansorlite.runtime.signature import Header
 
 _BYTES = bytes | bytearray | memoryview
 
@@ -28,7 +27,7 @@ def load(path: str | os.PathLike[str] | bytes, *, device: str | None = None) -> 
     with memory_for(f"load {(name := archive.name_of(source))}"):
         stored = archive.load(source)
         executable = _executable(stored, machine_for(device, None), name)
-        return Model(executable, state=stored.state, header=Header(metadata=stored.metadata))
+        return Model(executable, state=stored.state, header=stored.header)
 
 
 def _executable(stored: Package | Partitioning, machine: Machine, path: str) -> Executable:

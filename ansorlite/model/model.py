@@ -19,7 +19,7 @@ from ansorlite.runtime import archive
 from ansorlite.runtime.executables import Executable, Planned
 from ansorlite.runtime.foreign import Part
 from ansorlite.runtime.shortage import memory_for
-from ansorlite.runtime.signature import Header, Signature, TensorType
+from ansorlite.runtime.signature import Header, Signature, TensorType, merge_types
 from ansorlite.runtime.state import StatePair
 
 if TYPE_CHECKING:
@@ -37,7 +37,9 @@ class Model:
         state: tuple[StatePair, ...] = (),
         header: Header | None = None,
     ) -> None:
-        self.executable, self._pairs, self._header = executable, state, header or Header()
+        self.executable, self._pairs = executable, state
+        #: What its ONNX file declared.
+        self.header = header or Header()
         #: What tuning did and found; None for a model that was only compiled or loaded.
         self.report = report
         self._default = self.session()
@@ -53,15 +55,20 @@ class Model:
     @property
     def signature(self) -> Signature:
         """The type, shape and ranges of each input, output and state."""
-        built, declared = self.executable.header, self._header
-        inputs = {
-            name: built.inputs.get(name) or declared.inputs.get(name) or TensorType(dtype)
-            for name, dtype in self.executable.inputs.items()
-        }
-        outputs = {**inputs, **declared.outputs, **built.outputs}
+        built, declared = self.executable.header, self.header
+        inputs, outputs = built.inputs, built.outputs
+        if not isinstance(self.executable, Planned):
+            inputs = {
+                name: merge_types(inputs.get(name), declared.inputs.get(name), TensorType(dtype))
+                for name, dtype in self.executable.inputs.items()
+            }
+            outputs = {
+                name: merge_types(outputs.get(name), declared.outputs.get(name), inputs.get(name))
+                for name in self.outputs
+            }
         return Signature(
             {name: inputs[name] for name in self.inputs},
-            {name: outputs.get(name, TensorType()) for name in self.outputs},
+            {name: outputs[name] for name in self.outputs},
             {pair.input: inputs[pair.input] for pair in self._pairs},
             built.ranges or declared.ranges,
         )
@@ -69,7 +76,7 @@ class Model:
     @property
     def metadata(self) -> dict[str, str]:
         """The keys and values that the ONNX file came with."""
-        return dict(self._header.metadata)
+        return dict(self.header.metadata)
 
     @property
     def sources(self) -> list[str]:
@@ -127,7 +134,7 @@ class Model:
 
     def contents(self) -> archive.Package | archive.Partitioning:
         """What `save` writes. The values of the state belong to sessions, and are left out."""
-        return replace(self.executable.contents(), state=self._pairs, metadata=self.metadata)
+        return replace(self.executable.contents(), state=self._pairs, header=self.header)
 
     @cached_property
     def kernels(self) -> tuple[Kernel, ...]:
@@ -156,7 +163,7 @@ class Model:
         edited, latency_us = with_kernel(
             self._require_plan("replacing a kernel"), launch, Path(path)
         )
-        model = Model(edited, state=self._pairs, header=self._header)
+        model = Model(edited, state=self._pairs, header=self.header)
         model.kernels[launch].latency_us = latency_us
         return model
 

@@ -26,6 +26,7 @@ from ansorlite.plan.target import Target
 from ansorlite.runtime.build import describe, restore
 from ansorlite.runtime.files import replacing
 from ansorlite.runtime.foreign import Foreign, Part
+from ansorlite.runtime.signature import Header
 from ansorlite.runtime.state import StatePair, pair_from_json
 from ansorlite.runtime.tensors import concrete
 from ansorlite.runtime.weight_file import read_weights, write_weights
@@ -47,7 +48,7 @@ class Package:
     #: The `KERNEL_REVISION` of the generator that printed its kernels.
     revision: int = KERNEL_REVISION
     state: tuple[StatePair, ...] = ()
-    metadata: Mapping[str, str] = field(default_factory=dict)
+    header: Header = field(default_factory=Header)
 
     def is_checked_for(self, target: Target) -> bool:
         """Whether it can run on that GPU as it is."""
@@ -66,7 +67,7 @@ class Partitioning:
     coverage: tuple[Part, ...]
     parts: tuple[Package | Partitioning | Foreign, ...] = ()
     state: tuple[StatePair, ...] = ()
-    metadata: Mapping[str, str] = field(default_factory=dict)
+    header: Header = field(default_factory=Header)
 
 
 @dataclass(frozen=True)
@@ -99,7 +100,7 @@ def save(stored: Package | Partitioning, path: Path, origin: Origin | None = Non
         with replacing(path) as file, zipfile.ZipFile(file, "w") as archive:
             manifest = {"ansorlite": FORMAT, **_write(stored, archive, "")}
             manifest["state"] = list(map(asdict, stored.state))
-            manifest["metadata"] = dict(stored.metadata)
+            manifest |= stored.header.to_json()
             if origin is not None:
                 manifest["origin"] = asdict(origin)
             archive.writestr(_MANIFEST, json.dumps(manifest), zipfile.ZIP_DEFLATED)
@@ -114,7 +115,8 @@ def _write(
     """Writes its files, and gives its manifest."""
     if isinstance(stored, Partitioning):
         parts = [_write(part, archive, f"{folder}{n}/") for n, part in enumerate(stored.parts)]
-        return asdict(replace(stored, parts=())) | {"parts": parts}
+        ends = {"inputs": dict(stored.inputs), "outputs": stored.outputs}
+        return ends | {"coverage": list(map(asdict, stored.coverage)), "parts": parts}
     if isinstance(stored, Foreign):
         archive.writestr(folder + _FOREIGN, stored.file)
         return {name: getattr(stored, name) for name in _FOREIGN_FIELDS}
@@ -165,8 +167,8 @@ def load(source: Path | bytes) -> Package | Partitioning:
             manifest = json.loads(archive.read(_MANIFEST))
             if manifest["ansorlite"] <= FORMAT:
                 state = tuple(map(pair_from_json, manifest.get("state", ())))
-                metadata = {key: str(x) for key, x in manifest.get("metadata", {}).items()}
-                return replace(_read(manifest, archive, ""), state=state, metadata=metadata)
+                header = Header.from_json(manifest)
+                return replace(_read(manifest, archive, ""), state=state, header=header)
     except OSError as error:
         raise Error(f"cannot read the model {path}: {error.strerror or error}") from error
     except MemoryError:

@@ -25,7 +25,7 @@ from ansorlite.runtime.foreign import OURS, Foreign, Part
 from ansorlite.runtime.machine import Machine
 from ansorlite.runtime.memory import Workspace
 from ansorlite.runtime.phased import PhasedEngine
-from ansorlite.runtime.signature import Header, header_of_plan
+from ansorlite.runtime.signature import Header, header_of_plan, merge_types
 from ansorlite.runtime.state import StatePair
 from ansorlite.runtime.tensors import Array, ready, to_numpy
 from ansorlite.runtime.weights import Weights
@@ -299,9 +299,9 @@ class Partitioned(Executable):
 
     @property
     def header(self) -> Header:
-        headers = [part.header for part in reversed(self._parts)]
+        headers = [part.header for part in self._parts]
         return Header(
-            {name: x for header in headers for name, x in header.inputs.items()},
+            {name: merge_types(*(x.inputs.get(name) for x in headers)) for name in self.inputs},
             {name: y for header in headers for name, y in header.outputs.items()},
             {name: ends for header in headers for name, ends in header.ranges.items()},
         )

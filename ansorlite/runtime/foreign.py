@@ -17,6 +17,7 @@ OURS = "ansorlite"
 _SUFFIX = "ExecutionProvider"
 #: The types whose names in onnxruntime are not NumPy's.
 ONNX_NAMES = {"float32": "float", "float64": "double"}
+ONNX_NAMES |= {name: name.replace("_", "") for name in dtypes.FLOAT8}
 
 
 @dataclass(frozen=True)

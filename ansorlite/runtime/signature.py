@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
 from ansorlite.ir.index import bounds
 from ansorlite.plan.plan import Plan
@@ -48,6 +49,47 @@ class Header:
     ranges: Mapping[str, tuple[int, int]] = field(default_factory=dict)
     #: ONNX's `metadata_props`, where exporters leave such things as the names of classes.
     metadata: Mapping[str, str] = field(default_factory=dict)
+    #: Its producer, name, version and descriptions, as onnxruntime's `ModelMetadata` names them.
+    about: Mapping[str, str | int] = field(default_factory=dict)
+    #: ONNX's type of each input and output that is no tensor of numbers, such as "tensor(string)".
+    other_types: Mapping[str, str] = field(default_factory=dict)
+
+    def to_json(self) -> dict[str, Any]:
+        """Without ranges: those of a saved model are its plan's."""
+        declared = {
+            "inputs": {name: (x.dtype, x.shape) for name, x in self.inputs.items()},
+            "outputs": {name: (y.dtype, y.shape) for name, y in self.outputs.items()},
+            "about": dict(self.about),
+            "other_types": dict(self.other_types),
+        }
+        return {"metadata": dict(self.metadata), "declared": declared}
+
+    @staticmethod
+    def from_json(data: Mapping[str, Any]) -> Header:
+        declared = data.get("declared", {})
+        inputs, outputs = (
+            {
+                name: TensorType(dtype, None if shape is None else tuple(shape))
+                for name, (dtype, shape) in declared.get(side, {}).items()
+            }
+            for side in ("inputs", "outputs")
+        )
+        metadata = {key: str(x) for key, x in data.get("metadata", {}).items()}
+        more = (dict(declared.get(key, {})) for key in ("about", "other_types"))
+        return Header(inputs, outputs, {}, metadata, *more)
+
+
+def merge_types(*types: TensorType | None) -> TensorType:
+    """What they say together of one tensor. A size overrules a name, and else the first counts."""
+    known = [x for x in types if x is not None]
+    shapes = [x.shape for x in known if x.shape is not None]
+    dims = tuple(
+        min(each, key=lambda x: (x is None, isinstance(x, str)))
+        for each in zip(*(x for x in shapes if len(x) == len(shapes[0])), strict=True)
+    )
+    dtype = next((x.dtype for x in known if x.dtype), None)
+    ranges = {name: ends for x in known for name, ends in x.ranges.items() if name in dims}
+    return TensorType(dtype, dims if shapes else None, ranges)
 
 
 def header_of_plan(plan: Plan) -> Header:

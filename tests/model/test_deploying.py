@@ -12,6 +12,7 @@ import numpy as np
 import onnx
 import onnxruntime
 import pytest
+from onnxruntime.capi.onnxruntime_pybind11_state import InvalidArgument
 
 import ansorlite as al
 from support.graphs import by_onnxruntime, model_of, normal
@@ -24,6 +25,7 @@ FILE = model_of(
     {"w": normal(8, 4)},
 )
 FILE = onnx.shape_inference.infer_shapes(FILE)
+FILE.producer_name, FILE.model_version, FILE.graph.doc_string = "an exporter", 3, "a graph"
 onnx.helper.set_model_props(FILE, {"names": "{0: 'cat', 1: 'dog'}"})
 X = normal(3, 8)
 
@@ -75,9 +77,11 @@ def test_an_inference_session_answers_as_onnxruntime_does(source, saved, tmp_pat
         for a, b in zip(getattr(ours, ends)(), getattr(theirs, ends)(), strict=True):
             assert (a.name, a.type, len(a.shape)) == (b.name, b.type, len(b.shape))
     assert ours.get_inputs()[0].shape == ["rows", 8]
-    assert ours.get_modelmeta().custom_metadata_map == theirs.get_modelmeta().custom_metadata_map
+    for field, value in ours.get_modelmeta()._asdict().items():
+        assert value == getattr(theirs.get_modelmeta(), field)
+    ours.set_providers(["CPUExecutionProvider"])
     value = onnxruntime.OrtValue.ortvalue_from_numpy(X)
-    for names, x in (None, X), (["top", "both"], X.tolist()), (["top"], value), ([], X[:1]):
+    for names, x in (None, X), (["top", "both"], X.tolist()), ({"top"}, value), ([], X[:1]):
         for a, b in zip(ours.run(names, {"x": x}), theirs.run(names, {"x": x}), strict=True):
             np.testing.assert_allclose(a, b, 1e-5, 1e-6, strict=True)
 
@@ -93,8 +97,55 @@ def test_an_inference_session_answers_as_onnxruntime_does(source, saved, tmp_pat
     ],
 )
 def test_an_inference_session_refuses_what_onnxruntime_would(saved, names, feed, message):
-    with pytest.raises(al.Error, match=message):
+    with pytest.raises(al.Error, match=message) as caught:
         al.InferenceSession(saved, device="cpu").run(names, feed)
+    assert isinstance(caught.value, InvalidArgument) and isinstance(caught.value, ValueError)
+
+
+@pytest.mark.filterwarnings("ignore:onnxruntime runs")
+@pytest.mark.parametrize(
+    ("graph", "feeds"),
+    [
+        (
+            "(float[?, 2, 2] x) => (float[?] y) { t = Neg(x) y = Det(t) }",
+            [{"x": normal(3, 2, 2)}, {"x": normal(1, 2, 2), "absent": None}],
+        ),
+        (
+            "(float[n, n] x) => (float[n, n] y) { y = Neg(x) }",
+            [{"x": normal(2, 2)}, {"x": normal(2, 3)}, {"x": normal(3, 3)}],
+        ),
+        ("(float[] x) => (float[] y) { y = Neg(x) }", [{"x": X}]),
+        (
+            """(float[n, 2] x) => (seq(map(int64, float)) y) {
+                t = Neg(x) y = ai.onnx.ml.ZipMap<classlabels_int64s=[4, 7]>(t) }""",
+            [{"x": normal(2, 2)}],
+        ),
+        (
+            "(string[2] s, float[3, 8] x) => (string[2] t, float[3, 8] y) "
+            "{ t = Identity(s) y = Neg(x) }",
+            [{"s": ["a", "b"], "x": X}],
+        ),
+        (
+            "(optional(float) x) => (bool y) { y = OptionalHasElement(x) }",
+            [{}, {"x": np.array(1, np.float32)}],
+        ),
+        ("(float[3, 8] x) => (seq(float[1, 8]) y) { y = SplitToSequence(x) }", [{"x": X}]),
+    ],
+)
+def test_an_inference_session_needs_no_more_than_onnxruntime(graph, feeds, tmp_path):
+    header = '<ir_version: 10, opset_import: ["": 18, "ai.onnx.ml": 3]> g '
+    file = onnx.parser.parse_model(header + graph).SerializeToString()
+    ours, theirs = al.InferenceSession(file, device="cpu"), onnxruntime.InferenceSession(file)
+
+    def described(session):
+        return [(x.name, x.type, x.shape) for x in session.get_inputs() + session.get_outputs()]
+
+    assert described(ours) == described(theirs)
+    for feed in feeds:
+        np.testing.assert_equal(ours.run(None, feed), theirs.run(None, feed))
+    if "string" in graph or "Sequence" in graph:
+        ours.model.save(tmp_path / "net.ansor")
+        assert described(al.InferenceSession(tmp_path / "net.ansor")) == described(theirs)
 
 
 @pytest.mark.filterwarnings("ignore:onnxruntime runs")
