@@ -56,6 +56,9 @@ static _Thread_local char message[1024];
 
 const char *net_error(void) { return message; }
 
+#ifdef __GNUC__
+__attribute__((format(printf, 2, 3)))
+#endif
 static net_status fail(net_status status, const char *format, ...) {
     va_list arguments;
     va_start(arguments, format);

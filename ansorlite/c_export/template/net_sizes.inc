@@ -89,7 +89,7 @@ static size_t measure(int n, const shape_record *record, const int64_t *frame, i
 
 net_status net_output_shapes(const net_session *session, const net_tensor *inputs,
                              net_tensor *outputs) {
-    int64_t sizes[SYMBOL_COUNT + 1] = {0}, frame[FRAME_SIZE + 1];
+    int64_t sizes[SYMBOL_COUNT + 1] = {0}, frame[FRAME_SIZE + 1] = {0};
     if (!session || (NET_INPUTS > 0 && !inputs) || (NET_OUTPUTS > 0 && !outputs))
         return fail(NET_BAD_ARGUMENT, "net_output_shapes was given NULL");
     TRY(check_sizes(session, inputs, sizes, frame));
