@@ -20,7 +20,7 @@ from ansorlite.runtime.tensors import Array
 _IR_VERSION = 10  # Every supported onnxruntime reads it.
 _SMALL = 64  # Elements. Such integers are shapes, axes and counts.
 #: Those of which ONNX's evaluator has no second opinion.
-_OWN_INTEGER_PRODUCTS = "QGemm", "MatMulIntegerToFloat", "DynamicQuantizeMatMul"
+_OWN_INTEGER_PRODUCTS = "QGemm", "MatMulIntegerToFloat", "DynamicQuantizeMatMul", "QAttention"
 
 
 def by_onnxruntime(
@@ -72,10 +72,8 @@ def isolate_node(
     model.functions.extend(whole.functions)
     model.graph.name = "node"
     model.graph.node.append(node)
-    if node.op_type == "MatMulNBits":  # onnxruntime would take it as leave to quantize the input.
-        for attribute in model.graph.node[0].attribute:
-            if attribute.name == "accuracy_level":
-                attribute.i = 0
+    if rounds_activations(node):
+        values = _make_exact(model.graph.node[0], values)
     model.graph.output.extend(onnx.ValueInfoProto(name=name) for name in node.output if name)
     inputs = {}
     for name, value in values.items():
@@ -87,6 +85,26 @@ def isolate_node(
         element = helper.np_dtype_to_tensor_dtype(x.dtype)
         model.graph.input.append(helper.make_tensor_value_info(name, element, x.shape))
     return model, inputs
+
+
+def rounds_activations(node: onnx.NodeProto) -> bool:
+    """Whether onnxruntime quantizes the node's float input, in a way that no document defines."""
+    is_relaxed = any(x.name == "accuracy_level" and x.i > 1 for x in node.attribute)
+    return node.op_type == "DynamicQuantizeLSTM" or (node.op_type == "MatMulNBits" and is_relaxed)
+
+
+def _make_exact(node: onnx.NodeProto, values: Mapping[str, Array]) -> Mapping[str, Array]:
+    """Change such a node, in place, into one that does not. The result is what it then reads."""
+    if node.op_type == "MatMulNBits":
+        next(x for x in node.attribute if x.name == "accuracy_level").i = 0
+        return values
+    given = {name: values[name] for name in node.input[:8] if name}
+    for name, *parameters in zip(node.input[1:3], node.input[8::2], node.input[9::2], strict=True):
+        scale, zero = (values[x].reshape(len(values[name]), 1, -1) for x in parameters)
+        given[name] = ((values[name].astype(np.float32) - zero) * scale).swapaxes(1, 2).copy()
+    node.op_type, node.domain = "LSTM", ""
+    del node.input[8:]
+    return given
 
 
 def _oldest_opset(node: onnx.NodeProto, opset: onnx.OperatorSetIdProto) -> onnx.OperatorSetIdProto:

@@ -270,11 +270,8 @@ def _masked_attention(
     return merged_heads(attend(q, k, v, score, guarded=False)[0]).astype(q.dtype)
 
 
-@lowers("com.microsoft.Attention", passing_to=_masked_attention)
-def projected_attention(
-    x: Tensor,
-    w: Tensor,
-    bias: Maybe = None,
+def attend_to_projections(
+    projected: Tensor,
     mask: Maybe = None,
     past: Maybe = None,
     score_bias: Maybe = None,
@@ -282,20 +279,32 @@ def projected_attention(
     *,
     num_heads: int,
     do_rotary: int = 0,
+    mask_filter_value: float = -10000.0,
     past_present_share_buffer: int = 0,
     qkv_hidden_sizes: list[int] | None = None,
     rotary_embedding_dim: int = 0,
-    **options: Any,
+    scale: float = 0.0,
+    unidirectional: int = 0,
 ) -> tuple[Maybe, ...]:
+    """Queries, keys and values lie side by side."""
     if do_rotary or past_present_share_buffer or past_length is not None:
         raise Unsupported("rotary embeddings and a shared cache are not supported")
-    parts = split(_plus(matmul(x, w), bias), qkv_hidden_sizes, outputs=3, axis=-1)
+    parts = split(projected, qkv_hidden_sizes, outputs=3, axis=-1)
     q, k, v = (split_heads(part, num_heads) for part in parts)
     if past is not None:
         keys, values = (half.reshape(past.shape[1:]) for half in split(past, outputs=2))
         k, v = concat(keys, k, axis=2), concat(values, v, axis=2)
     present = stack([k, v]) if k.shape == v.shape else None
-    return _masked_attention(q, k, v, mask, score_bias, **options), present
+    scoring: dict[str, Any] = {"mask_filter_value": mask_filter_value, "scale": scale}
+    y = _masked_attention(q, k, v, mask, score_bias, unidirectional=unidirectional, **scoring)
+    return y, present
+
+
+@lowers("com.microsoft.Attention", passing_to=attend_to_projections)
+def projected_attention(
+    x: Tensor, w: Tensor, bias: Maybe = None, *others: Maybe, **options: Any
+) -> tuple[Maybe, ...]:
+    return attend_to_projections(_plus(matmul(x, w), bias), *others, **options)
 
 
 @lowers("com.microsoft.MultiHeadAttention", passing_to=_masked_attention)

@@ -12,10 +12,19 @@ from ansorlite.frontend.operators.quantized import dequantize, loaded_scale
 from ansorlite.frontend.operators.shapes import reshaped, with_index
 from ansorlite.frontend.registry import lowers
 from ansorlite.ir import dtypes, quantization
-from ansorlite.ir.expr import Expr, cast, const
+from ansorlite.ir.expr import Expr, as_index, cast, const
 from ansorlite.ir.index import Ix, ceil_div
 from ansorlite.ir.quantization import Field
-from ansorlite.ir.tensor import Tensor, compute
+from ansorlite.ir.tensor import Tensor, compute, constant
+
+#: By `quant_type`, the levels of bitsandbytes' FP4 and NF4.
+_LEVELS = {
+    0: [sign * x / 12 for sign in (1, -1) for x in (0, 0.0625, 8, 12, 4, 6, 2, 3)],
+    1: [
+        -1.0, -0.6961928, -0.52507305, -0.39491749, -0.28444138, -0.18477343, -0.09105004, 0.0,
+        0.0795803, 0.1609302, 0.2461123, 0.33791524, 0.44070983, 0.562617, 0.72295684, 1.0,
+    ],
+}  # fmt: skip
 
 
 def _check_bits(bits: int) -> None:
@@ -99,6 +108,41 @@ def packed_matmul(
     weights = _dequantized(_fields(rows, K, bits), scales, zeros, 1, block_size)
     y = matmul(a, weights.transpose(1, 0))
     return (y if bias is None else y + bias).astype(a.dtype)
+
+
+@lowers("com.microsoft.MatMulBnb4")
+def codebook_matmul(
+    a: Tensor,
+    packed: Tensor,
+    scales: Tensor,
+    *,
+    K: int,  # noqa: N803
+    N: int,  # noqa: N803
+    block_size: int,
+    quant_type: int,
+    training_mode: int = 0,
+    transB: int = 1,  # noqa: N803
+) -> Tensor:
+    """Each 4 bits, the high ones first, pick a level. Blocks run on from one row to the next."""
+    if quant_type not in _LEVELS:
+        raise Unsupported(f"quant_type {quant_type} is neither FP4 (0) nor NF4 (1)")
+    if packed.size != ceil_div(N * K, 2) or scales.size != ceil_div(N * K, block_size):
+        raise Error(f"{packed!r} does not hold {N} by {K} weights in blocks of {block_size}")
+    given = value_of(packed, "the packed weights").reshape(-1)
+    low_first = constant(given << 4 | given >> 4)
+    levels = loaded_constant(np.array(_LEVELS[quant_type], np.float32))
+    by_rows = K % block_size == 0  # Then kernels see which terms share a word and a scale.
+    rows, length = (N, K) if by_rows else (1, N * K)
+    codes = _fields(low_first.reshape([rows, packed.size // rows]), length, 4)
+    scales = loaded_scale(scales.reshape([rows, scales.size // rows]))
+
+    def element(n: Ix, k: Ix) -> Expr:
+        row, at = (n, k) if by_rows else (0, n * K + k)
+        level, scale = levels[as_index(codes.at([row, at]), 16)], scales[row, at // block_size]
+        return cast(quantization.dequantize(level, const(0, "float32"), scale), scales.dtype)
+
+    weights = compute([N, K], element)
+    return matmul(a, weights.transpose(1, 0) if transB else weights).astype(a.dtype)
 
 
 @lowers("com.microsoft.GatherBlockQuantized")

@@ -1,6 +1,6 @@
 """Quantization, and products of 8-bit integers, each as ONNX defines it.
 
-`frontend/narrow_products.py` later brings the products into the form that tensor cores take.
+`frontend/narrow/products.py` later brings the products into the form that tensor cores take.
 """
 
 from __future__ import annotations

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from ansorlite.errors import Error
-from ansorlite.frontend.operators import arithmetic, reductions, windows
+from ansorlite.frontend.operators import arithmetic, fused, recurrent, reductions, windows
 from ansorlite.frontend.operators.products import transpose_matrices
 from ansorlite.frontend.operators.quantized import (
     by_column,
@@ -21,9 +21,10 @@ from ansorlite.frontend.operators.quantized import (
 )
 from ansorlite.frontend.operators.shapes import concat, move_dim
 from ansorlite.frontend.registry import lowers
+from ansorlite.ir import quantization
 from ansorlite.ir.define import sigmoid, where
-from ansorlite.ir.expr import const
-from ansorlite.ir.tensor import Tensor, compute
+from ansorlite.ir.expr import apply, const
+from ansorlite.ir.tensor import Tensor, compute, elementwise
 
 Maybe = Tensor | None
 
@@ -91,8 +92,10 @@ def quantized_softmax(
     x: Tensor, x_scale: Tensor, x_zero: Maybe, scale: Tensor, zero: Tensor,
     *, opset: int, axis: int = -1,
 ) -> Tensor:  # fmt: skip
+    """onnxruntime multiplies by the whole part of the scale's reciprocal."""
     softmax = reductions.softmax_along if opset >= 13 else reductions.softmax_from
-    return _like(x, softmax(dequantize(x, x_scale, x_zero), axis=axis), scale, zero)
+    step = elementwise(lambda given: 1 / apply("floor", 1 / given), scale)
+    return _like(x, softmax(dequantize(x, x_scale, x_zero), axis=axis), step, zero)
 
 
 @lowers("com.microsoft.QLinearGlobalAveragePool")
@@ -151,3 +154,44 @@ def dynamic_matmul(
 ) -> Tensor:
     steps, scale, zero = quantize_by_range(a)
     return integer_matmul_to_float(steps, b, scale, b_scale, zero, b_zero, bias)
+
+
+@lowers("com.microsoft.QAttention", passing_to=fused.attend_to_projections)
+def quantized_attention(
+    x: Tensor, w: Tensor, bias: Tensor, x_scale: Tensor, w_scale: Tensor, mask: Maybe = None,
+    x_zero: Maybe = None, w_zero: Maybe = None, past: Maybe = None, **options: Any,
+) -> tuple[Maybe, ...]:  # fmt: skip
+    """Only the projections are quantized."""
+    projected = integer_matmul_to_float(x, w, x_scale, w_scale, x_zero, w_zero, bias)
+    return fused.attend_to_projections(projected, mask, past, **options)
+
+
+@lowers("com.microsoft.QEmbedLayerNormalization")
+def quantized_embed_layer_norm(
+    ids: Tensor, segment_ids: Maybe, *others: Any, epsilon: float = 1e-12
+) -> tuple[Tensor, ...]:
+    """`others` are five quantized tables, the mask, and the tables' scales and zero points."""
+    given = [*others, None]  # A last zero point may be left out.
+    tables: list[Any] = [
+        None if table is None else dequantize(table, scale, zero)
+        for table, scale, zero in zip(given[:5], given[6:11], given[11:16], strict=True)
+    ]
+    arguments = ids, segment_ids, *tables, given[5]
+    return fused.embed_layer_norm(*arguments, epsilon=epsilon)[:2]
+
+
+@lowers("com.microsoft.DynamicQuantizeLSTM", passing_to=recurrent.recurrent_layer)
+def quantized_long_short_term_layer(
+    x: Tensor, w: Tensor, r: Tensor, bias: Maybe, lengths: Maybe, hidden: Maybe, memory: Maybe,
+    peepholes: Maybe, w_scale: Tensor, w_zero: Tensor, r_scale: Tensor, r_zero: Tensor,
+    *, input_forget: int = 0, **shared: Any,
+) -> list[Tensor]:  # fmt: skip
+    """Only the weights are quantized. onnxruntime rounds states too, by its threads' ranges."""
+
+    def real(steps: Tensor, scale: Tensor, zero: Tensor) -> Tensor:
+        ways = steps.shape[0]
+        by, origin = (p.reshape([ways, 1, p.size // ways]) for p in (scale, zero))
+        return transpose_matrices(elementwise(quantization.dequantize, steps, origin, by))
+
+    given = x, real(w, w_scale, w_zero), real(r, r_scale, r_zero), bias, lengths, hidden, memory
+    return recurrent.long_short_term_layer(*given, peepholes, input_forget=input_forget, **shared)

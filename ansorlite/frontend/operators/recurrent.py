@@ -141,7 +141,7 @@ def _of_shape(tensor: Tensor | None, dtype: str, *shape: Ix) -> Tensor:
     return with_shape(tensor, shape)
 
 
-def _layer(
+def recurrent_layer(
     step: Callable[..., list[Tensor]],
     gates: int,
     usual: list[str],
@@ -216,7 +216,7 @@ def _layer(
     return [move_dim(y, 2, 0), *(move_dim(s, 1, 0) for s in last)] if layout else [y, *last]
 
 
-@lowers("RNN", passing_to=_layer)
+@lowers("RNN", passing_to=recurrent_layer)
 def plain_layer(
     x: Tensor, w: Tensor, r: Tensor, bias: Tensor | None = None, lengths: Tensor | None = None,
     hidden: Tensor | None = None, **shared: Any,
@@ -224,10 +224,12 @@ def plain_layer(
     def step(cell: Cell, h: Tensor) -> list[Tensor]:
         return [cell.activate(0, cell.given(0) + cell.recurrence(h, 1)[0])]
 
-    return _layer(step, 1, ["Tanh"], (x, w, r, bias, lengths), [hidden], kind="RNN", **shared)
+    return recurrent_layer(
+        step, 1, ["Tanh"], (x, w, r, bias, lengths), [hidden], kind="RNN", **shared
+    )
 
 
-@lowers("GRU", passing_to=_layer)
+@lowers("GRU", passing_to=recurrent_layer)
 def gated_layer(
     x: Tensor, w: Tensor, r: Tensor, bias: Tensor | None = None, lengths: Tensor | None = None,
     hidden: Tensor | None = None, *, linear_before_reset: int = 0, **shared: Any,
@@ -249,13 +251,15 @@ def gated_layer(
 
     given, usual = (x, w, r, bias, lengths), ["Sigmoid", "Tanh"]
     if linear_before_reset:
-        y, _, last = _layer(step, 3, usual, given, [hidden, hidden], **shared)
+        y, _, last = recurrent_layer(step, 3, usual, given, [hidden, hidden], **shared)
     else:
-        y, _, last, _ = _layer(half_step, 3, usual, given, [hidden, hidden, None], 2, **shared)
+        y, _, last, _ = recurrent_layer(
+            half_step, 3, usual, given, [hidden, hidden, None], 2, **shared
+        )
     return [y, last]
 
 
-@lowers("LSTM", passing_to=_layer)
+@lowers("LSTM", passing_to=recurrent_layer)
 def long_short_term_layer(
     x: Tensor, w: Tensor, r: Tensor, bias: Tensor | None = None, lengths: Tensor | None = None,
     hidden: Tensor | None = None, memory: Tensor | None = None, peepholes: Tensor | None = None,
@@ -279,4 +283,4 @@ def long_short_term_layer(
 
     given, usual = (x, w, r, bias, lengths), ["Sigmoid", "Tanh", "Tanh"]
     kind = ("LSTM", input_forget) if peepholes is None else None
-    return _layer(step, 4, usual, given, [hidden, memory], kind=kind, **shared)
+    return recurrent_layer(step, 4, usual, given, [hidden, memory], kind=kind, **shared)

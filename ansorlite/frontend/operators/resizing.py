@@ -378,7 +378,9 @@ def resize(
     mode: str = "nearest",
     nearest_mode: str = "round_prefer_floor",
 ) -> Tensor:
-    if mode != "nearest" and x.dtype not in dtypes.FLOATS:
+    """Interpolated bytes are truncated, as in onnxruntime, whose quantizer writes such nodes."""
+    is_truncated = mode == "linear" and not antialias and x.dtype in dtypes.BYTES
+    if mode != "nearest" and x.dtype not in dtypes.FLOATS and not is_truncated:
         raise Unsupported("interpolated integers have no agreed rounding")
     dims = [x.dim(axis) for axis in axes or range(x.rank)]
     crops = coordinate_transformation_mode == "tf_crop_and_resize"
@@ -398,6 +400,7 @@ def resize(
         return x
     how = coordinate_transformation_mode, nearest_mode, bool(antialias), bool(exclude_outside)
     method, y, outside = _Method(mode, *how, cubic_coeff_a), x, dict[int, Tensor]()
+    y = y.astype("float32") if is_truncated else y
     for number, change in enumerate(changes):
         if change.scale == 1 and not crops:
             continue
