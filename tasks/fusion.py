@@ -17,6 +17,7 @@ from ansorlite.ir.structure import (
     Roles,
     contraction,
     is_mild,
+    is_statistic,
     loads_in,
     outermost_reductions,
     softmax_average,
@@ -107,15 +108,6 @@ def _depth(stage: Tensor) -> int:
     return max(depths.values())
 
 
-def _is_statistic(stage: Tensor) -> bool:
-    """Whether it reduces whole rows of one tensor, reading no element twice."""
-    if len(stage.reductions) != 1:
-        return False
-    (total,) = stage.reductions
-    work = highest(stage.size) * highest(total.extent)
-    return len(loads_in(total)) == 1 and highest(loads_in(total)[0].tensor.size) >= work
-
-
 def _reads_by(stage: Tensor, read: _Read) -> list[tuple[Tensor, _Read]]:
     """The reads that a stage makes when it is computed for `read`."""
     place = substituter(dict(zip(stage.axes, read.indices, strict=True)))
@@ -162,7 +154,7 @@ def _join_reduction(stage: Tensor, reads: list[_Read], alone: bool) -> bool:
     if group is None or any(read.in_product for read in reads):
         return False
     size = highest(stage.size)
-    if _is_statistic(stage):
+    if is_statistic(stage):
         length = highest(stage.reductions[0].extent)
         per_row = group.size == size or (group.size == size * length and length <= MAX_ROW)
         if group.anchors or not per_row or group.rows not in (None, size):
@@ -240,7 +232,7 @@ def _terms_of_norms(stages: list[Tensor], graph: Graph, powers: Powers) -> set[T
         if stage.reductions or not readers:
             continue
         if powers[stage].is_product:
-            is_term = all(reader in terms or _is_statistic(reader) for reader in readers)
+            is_term = all(reader in terms or is_statistic(reader) for reader in readers)
         else:
             is_term = only_widens(stage) and not terms.isdisjoint(readers)
         if is_term:
@@ -264,7 +256,7 @@ def _epilogues(
     terms: set[Tensor],
 ) -> set[Tensor]:
     """Maps that could run on a product's or a window's result before it is stored."""
-    hosts = {s for s in stages if s.reductions and not _is_statistic(s) and s not in streamed}
+    hosts = {s for s in stages if s.reductions and not is_statistic(s) and s not in streamed}
     found: set[Tensor] = set()
     for stage in stages:
         if not stage.reductions and any(
@@ -303,7 +295,7 @@ def _is_lookup(load: Load) -> bool:
 
 def _attention_weights(stage: Tensor, graph: Graph, outputs: set[Tensor]) -> list[Tensor]:
     """If the stage averages values by a softmax: the stages that compute only its weights."""
-    if len(stage.reductions) != 1 or _is_statistic(stage):
+    if len(stage.reductions) != 1 or is_statistic(stage):
         return []
     (total,) = stage.reductions
     for load in loads_in(total):
@@ -312,17 +304,17 @@ def _attention_weights(stage: Tensor, graph: Graph, outputs: set[Tensor]) -> lis
             continue
         sizes = weights.size, weights.size // total.extent
         cone, waiting = [stage], [weights]
-        while waiting and len(cone) < MAX_STAGES // 2:
+        while waiting and len(cone) < MAX_STAGES * 2 // 3:
             inner = waiting.pop(0)
             private = inner not in outputs and all(r in cone for r in graph.readers[inner])
             if inner in cone or inner.body is None or not private or inner.size not in sizes:
                 continue
-            if not inner.reductions or _is_statistic(inner):
+            if not inner.reductions or is_statistic(inner):
                 cone.append(inner)
                 waiting.extend(inner.sources)
-            elif not any(s.reductions and not _is_statistic(s) for s in cone[1:]):
+            elif not any(s.reductions and not is_statistic(s) for s in cone[1:]):
                 cone.append(inner)  # The product that makes the scores; its operands stay out.
-        if sum(map(_is_statistic, cone)) == 2:
+        if sum(map(is_statistic, cone)) == 2:
             whole = inliner(cone[1:])(total)
             if isinstance(whole, Reduce) and softmax_average(whole):
                 return cone[1:]

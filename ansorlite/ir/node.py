@@ -120,3 +120,7 @@ def substituter(values: Mapping[Axis, Ix]) -> Visit:
 
 def substitute(node: Any, values: Mapping[Axis, Ix]) -> Any:
     return substituter(values)(node)
+
+
+def replace_nodes(root: Any, replacements: Mapping[Any, Any]) -> Any:
+    return rewriter(lambda node, _: replacements.get(node))(root)

@@ -33,14 +33,21 @@ def as_saturated(value: Expr) -> tuple[Apply, Expr] | None:
 
 
 def as_saturated_and_centred(value: Expr) -> tuple[Apply, Expr] | None:
-    """The same, if the value is such an integer as a float, less that very zero point."""
+    """If the value is such an integer as a float: the rounding, and what is taken from that."""
     zero: Expr = const(0, "float32")
     match value:
         case Apply("sub", (value, zero)):
             pass
     match value:
         case Apply("cast", (steps,), "float32") if (found := as_saturated(steps)) is not None:
-            return found if found[1] is zero else None
+            rounding, origin = found
+            if origin is zero:
+                return rounding, const(0, "float32")
+            return (
+                (rounding, zero)
+                if origin is const(0, "float32") and is_whole_number(zero)
+                else None
+            )
     return None
 
 

@@ -12,8 +12,9 @@ from typing import Any, NamedTuple
 from ansorlite.ir import dtypes, scalars
 from ansorlite.ir.expr import Apply, Const, Expr, Load, Loaded, Reduce, const
 from ansorlite.ir.index import Axis, Ix, flatten, highest, unflatten
-from ansorlite.ir.node import Node, rewriter, substitute, walk
+from ansorlite.ir.node import Node, replace_nodes, rewriter, substitute, walk
 from ansorlite.ir.quantization import as_saturated
+from ansorlite.ir.tensor import Tensor
 
 #: With fewer terms than this, no sum of products of two int8 overflows.
 MOST_INTEGER_TERMS = 1 << 17
@@ -31,6 +32,15 @@ def outermost_reductions(*roots: Any) -> list[Reduce]:
 
 def loads_in(*roots: Any) -> list[Load]:
     return [node for node in walk(*roots) if isinstance(node, Load)]
+
+
+def is_statistic(stage: Tensor) -> bool:
+    """Whether it reduces whole rows of one tensor, reading no element twice."""
+    if len(stage.reductions) != 1:
+        return False
+    (total,) = stage.reductions
+    work = highest(stage.size) * highest(total.extent)
+    return len(loads_in(total)) == 1 and highest(loads_in(total)[0].tensor.size) >= work
 
 
 def stride(load: Load, axis: Axis) -> int:
@@ -205,6 +215,12 @@ class SoftmaxAverage:
     value: Expr
     #: Which rows give zeros: "nan" for any whose weights are NaN, "empty" for those of -inf alone.
     guard: str | None
+    #: If the weights are quantized before they are applied: how, in terms of `SOFTMAX`.
+    weight: Expr | None = None
+
+
+#: Stands for one of a softmax's weights.
+SOFTMAX = Load(Tensor("softmax", (), "float32"), ())
 
 
 def softmax_average(total: Reduce) -> SoftmaxAverage | None:
@@ -221,17 +237,38 @@ def softmax_average(total: Reduce) -> SoftmaxAverage | None:
                 low == -math.inf
             ):
                 weight, guard = _without_casts(kept), "empty"
-        match weight:
-            case Apply(
-                "div",
-                (
-                    Apply("exp", (Apply("sub", (score, Reduce("max") as peak)),)) as numerator,
-                    Reduce("sum") as denominator,
-                ),
-            ) if _runs_over(peak, score, total) and _runs_over(denominator, numerator, total):
-                value = multiply(parts[:number] + parts[number + 1 :], total.dtype)
-                if guard != "empty" or tested is peak:
-                    return SoftmaxAverage(score, value, guard)
+        if (found := _softmax(weight, total)) and (guard != "empty" or tested is found[1]):
+            return SoftmaxAverage(found[0], _without_factor(parts, number, total), guard)
+    return _quantized_average(parts, total)
+
+
+def _without_factor(parts: Sequence[Expr], number: int, total: Reduce) -> Expr:
+    return multiply([*parts[:number], *parts[number + 1 :]], total.dtype)
+
+
+def _softmax(weight: Node, total: Reduce) -> tuple[Expr, Reduce] | None:
+    """The score and its maximum, if the weight is their softmax along the sum's axes."""
+    match weight:
+        case Apply(
+            "div",
+            (
+                Apply("exp", (Apply("sub", (score, Reduce("max") as peak)),)) as numerator,
+                Reduce("sum") as denominator,
+            ),
+        ) if _runs_over(peak, score, total) and _runs_over(denominator, numerator, total):
+            return score, peak
+    return None
+
+
+def _quantized_average(parts: Sequence[Expr], total: Reduce) -> SoftmaxAverage | None:
+    for number, part in enumerate(parts):
+        nodes = walk(part, stop=lambda node: not isinstance(node, Apply))
+        for node in nodes if any(map(is_quantizing, nodes)) else ():
+            if found := _softmax(node, total):
+                weight = replace_nodes(part, {node: SOFTMAX})
+                if not weight.free and not outermost_reductions(weight):
+                    value = _without_factor(parts, number, total)
+                    return SoftmaxAverage(found[0], value, None, weight)
     return None
 
 

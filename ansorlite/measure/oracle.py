@@ -16,6 +16,7 @@ from ansorlite.ir.expr import Apply, Const, Expr, Load, Reduce
 from ansorlite.ir.extents import highest_sizes
 from ansorlite.ir.index import highest
 from ansorlite.ir.node import Node, walk
+from ansorlite.ir.quantization import is_whole_number
 from ansorlite.ir.structure import is_quantizing, is_step
 from ansorlite.measure.places import Places
 from ansorlite.measure.reference import evaluate, nearest_float8, places_of
@@ -30,6 +31,8 @@ _TRUNCATED, _TRUNCATED_BY_TERM = 2**-14, 2**-28
 #: Hopper keeps 14 bits of a sum of up to 128 products of 8-bit floats.
 _IMPRECISE_FP8_SUMS = 2**-12
 _SCATTERED_TRIES = 4
+#: Where quantized terms are summed, one result in this many may meet ties that were not tried.
+_RARELY = 4096
 _MOST_STEPS = 2.0**16  # Whatever is larger saturates.
 _PIECE = 1 << 25  # Elements that are worked on at once, so that a huge tensor needs no temporaries.
 
@@ -53,10 +56,12 @@ class _Expected:
             )
             yield place, _Expected(self.value.view(-1)[place], tolerance, self.dtype, undecided)
 
-    def missed_by(self, got: torch.Tensor) -> torch.Tensor:
+    def missed_by(self, got: torch.Tensor, leeway: float = 0.0) -> torch.Tensor:
         right = got == self.value
         if self.tolerance is not None:
-            right |= (got - self.value).abs() <= self.tolerance
+            right |= (got - self.value).abs() <= (
+                self.tolerance + leeway if leeway else self.tolerance
+            )
             right |= got.isnan() & self.value.isnan()
         return ~(right if self.undecided is None else right | self.undecided)
 
@@ -89,6 +94,8 @@ class Oracle:
             for value, rough, output in zip(exact, single, definition.outputs, strict=True)
         ]
 
+        #: For each output: how much further off such a result may be.
+        self._leeways = [0.0] * len(exact)
         steps = list(filter(is_step, walk(*(stage.body for stage in definition.stages))))
         if any(map(is_quantizing, steps)):
             self._allow_for_ties(definition, where, inner)
@@ -105,7 +112,7 @@ class Oracle:
         """
         nodes = walk(*(stage.body for stage in definition.stages))
         steps = [node for node in nodes if is_quantizing(node)]
-        ways: list[Sequence[int]] = list(itertools.product((1, -1), repeat=min(len(steps), 3)))
+        ways: list[Sequence[int]] = [*_ways_to_break_ties(len(steps))]
         totals = (node for node in walk(*definition.formulas) if isinstance(node, Reduce))
         is_summed = any(is_quantizing(x) and x.free for x in walk(*totals))
         slacks = [torch.zeros_like(e.value) for e in self._expected]
@@ -120,6 +127,7 @@ class Oracle:
                     torch.maximum(slack, moved, out=slack)
         for number, (slack, e) in enumerate(zip(slacks, self._expected, strict=True)):
             if slack.dtype != torch.bool:
+                self._leeways[number] = float(slack.max()) if is_summed and slack.numel() else 0.0
                 slack *= 1 + 2 * is_summed  # Any of the terms may go either way.
                 tolerance = slack if e.tolerance is None else slack + e.tolerance
                 self._expected[number] = replace(e, tolerance=tolerance)
@@ -169,10 +177,15 @@ class Oracle:
         """What is wrong with the outputs, if anything. `written` limits which elements count."""
         for number, (output, expected) in enumerate(zip(outputs, self._expected, strict=True)):
             count, example, flat = 0, "", output.reshape(-1)
+            spared, leeway = 0, self._leeways[number]
             for place, piece in expected.pieces():
                 wrong = piece.missed_by(got := flat[place].to(piece.value.dtype))
                 if written is not None:
                     wrong &= written[number].reshape(-1)[place]
+                if leeway and wrong.any() and not (wrong & piece.missed_by(got, leeway)).any():
+                    spared += int(wrong.sum())
+                    if spared <= len(flat) // _RARELY:
+                        continue
                 if wrong.any():
                     count, n = count + int(wrong.sum()), int(wrong.to(torch.uint8).argmax())
                     found = f"element {place.start + n} is {got[n]:.6g}, not {piece.value[n]:.6g}"
@@ -180,6 +193,13 @@ class Oracle:
             if count:
                 return f"{count} of {len(flat)} elements of output {number} are wrong; {example}"
         return None
+
+
+def _ways_to_break_ties(count: int) -> list[list[int]]:
+    """Signs for up to 8 steps, among which any three steps get each of their combinations."""
+    ways = range(2 << min(count - 1, 7).bit_length())
+    masks = [mask for mask in ways if mask.bit_count() % 2]
+    return [[(-1) ** (way & mask).bit_count() for mask in masks] for way in ways]
 
 
 def _compute_near_tie(
@@ -221,7 +241,8 @@ def _inner_error(definition: Definition, rounded_to: str | None = None) -> float
     nodes = walk(*(stage.body for stage in definition.stages))
     sums = [node for node in nodes if isinstance(node, Reduce) and node.op == "sum"]
     length = max((highest(total.extent) for total in sums), default=1)
-    kinds = {node.dtype for node in nodes if isinstance(node, Apply) and node.op == "cast"}
+    casts = (node for node in nodes if isinstance(node, Apply) and node.op == "cast")
+    kinds = {node.dtype for node in casts if not _holds_steps(node)}
     kinds.update([rounded_to] if rounded_to else [])
     accumulated = 0.0
     for total in sums:
@@ -246,8 +267,20 @@ def _is_stored_as(operand: Expr, kind: str, definition: Definition) -> bool:
     match operand:
         case Apply("where", (_, inner, Const(0))):
             return _is_stored_as(inner, kind, definition)
+        case Load(tensor) if tensor in definition.inputs:
+            return tensor.dtype == kind
         case Load(tensor):
-            return tensor in definition.inputs and tensor.dtype == kind
+            return _holds_steps(tensor.body)
+    return False
+
+
+def _holds_steps(value: Expr | None) -> bool:
+    """Whether it is a quantized value less its zero point in fp16, which holds that exactly."""
+    match value:
+        case Apply("cast", (Apply("sub", (Apply("cast", (steps,)), zero)),), "float16"):
+            return steps.dtype == "int8" and is_whole_number(zero)
+        case Apply("cast", (Apply("cast", (steps,)),), "float16"):
+            return steps.dtype in ("int8", *dtypes.FLOAT8)
     return False
 
 

@@ -24,7 +24,9 @@ _BYTE, _BIAS, _STEPS = 74.0, 4000, 40.0
 
 
 def is_quantized(definition: Definition) -> bool:
-    return any(
+    is_on_bytes = {x.dtype for x in definition.inputs + definition.outputs} == {"int8"}
+    is_pool = is_on_bytes and any(stage.reductions for stage in definition.stages)
+    return is_pool or any(
         is_quantizing(node)
         or (isinstance(node, Apply) and node.op == "dequantize")
         or (isinstance(node, Reduce) and (is_integer_product(node) or node.dtype in dtypes.FLOAT8))
@@ -71,7 +73,7 @@ class _Scales:
 
     def __init__(self, definition: Definition, corrections: Mapping[Tensor, int]) -> None:
         self.sizes: dict[Tensor, float] = {}
-        self._corrections = corrections
+        self._corrections, self._operands = corrections, definition.operands
         self._of: dict[Expr, float] = {}
         nodes = walk(*definition.formulas)
         #: What some values should come to. Any other that has a scale should be near 1.
@@ -79,9 +81,7 @@ class _Scales:
         for node in nodes:
             if isinstance(node, Apply) and is_quantizing(node):
                 given = before_saturation(node)
-                self._wanted[without_float_casts(node.operands[0] if given is None else given)] = (
-                    _STEPS
-                )
+                self._want(node.operands[0] if given is None else given, _STEPS)
             elif isinstance(node, Reduce) and node.op == "sum" and len(factors(node.body)) > 1:
                 for part in map(without_float_casts, factors(node.body)):
                     if isinstance(part, Apply) and part.op == "dequantize":
@@ -90,6 +90,21 @@ class _Scales:
             if isinstance(node, Expr):
                 self._fit(node)
                 self._of[node] = self._size(node)
+
+    def _want(self, value: Expr, size: float, centre: float = 0.0) -> None:
+        """Each term of a sum should have that size. A table of offsets moves it to its centre."""
+        match value := without_float_casts(value):
+            case Apply("add", (term, Const(number))):
+                self._want(term, size, centre - number)
+            case Apply("add", terms):
+                for term in terms:
+                    self._want(term, size, centre)
+            case Apply("mul", (term, Const(factor))) if factor:
+                self._want(term, size / abs(factor), centre / factor)
+            case Load(tensor) if tensor.constant and tensor.dtype == "float32":
+                self.sizes.setdefault(tensor, centre or size / 4)
+            case _:
+                self._wanted[value] = size
 
     def _fit(self, node: Expr) -> None:
         """Size the scale in a product or a quotient, if it has one that is still free."""
@@ -108,6 +123,7 @@ class _Scales:
             not isinstance(load, Load)
             or load.dtype not in dtypes.FLOATS
             or load.tensor in self.sizes
+            or load.tensor in self._operands
         ):
             return False
         return load.dtype not in dtypes.FLOAT8 and (load.tensor.constant or load.free < value.free)
@@ -130,8 +146,8 @@ class _Scales:
                 is_narrow = is_integer_product(node) or node.dtype in dtypes.FLOAT8
                 has_weights = any(x in self._wanted for x in walk(body))
                 count = highest(node.extent) if op == "sum" else 1
-                if isinstance(body, Apply) and body.op == "exp":  # No term cancels another.
-                    return count / 4
+                if isinstance(body, Apply) and body.op == "exp":  # A softmax's weights add up to 1.
+                    return count
                 if len(factors(body)) == 1:  # A zero point may give all terms one sign.
                     return self._of[body] * count
                 return self._of[body] * (math.sqrt(count) if is_narrow or has_weights else 1.0)

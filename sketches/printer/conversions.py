@@ -7,6 +7,7 @@ from functools import cached_property, reduce
 
 from ansorlite.ir import dtypes
 from ansorlite.ir.expr import Apply, Const, Expr, const
+from ansorlite.ir.node import walk
 from ansorlite.ir.quantization import (
     as_saturated,
     as_saturated_and_centred,
@@ -17,6 +18,7 @@ from ansorlite.sketches.blocks import Lane, Read, Regrouped, RunSums, Unpacked, 
 from ansorlite.sketches.printer import spelling
 from ansorlite.sketches.printer.addresses import AddressPrinter
 from ansorlite.sketches.printer.scopes import Value
+from ansorlite.sketches.tma import TmaCopy
 
 _ROUNDER_BITS = 0x4B400000  # Of `spelling.ROUNDER`.
 _ZERO = const(0, "float32")
@@ -70,9 +72,13 @@ class ConversionPrinter(AddressPrinter):
         elif (steps := as_saturated(node)) is not None:
             return self._steps(node.dtype, *steps, lanes)
         elif (steps := as_saturated_and_centred(node)) is not None:
-            return self._rounded(steps[0], lanes)
+            return self._rounded(steps[0], lanes, steps[1])
         elif node in self._centred and len(lanes) > 1:
             return self._centred_bytes(node, lanes)
+        match node:
+            case Apply("cast", (Read() | TmaCopy() as x,), "float32") if x.dtype == "int8":
+                if lanes:
+                    return Value(f"from_int8({self.value(x).text})", lanes, "float32")
         return None
 
     def _centred_bytes(self, node: Apply, lanes: tuple[Lane, ...]) -> Value | None:
@@ -99,14 +105,25 @@ class ConversionPrinter(AddressPrinter):
         texts = ", ".join(self._limit(end, lanes) for end in limits)
         return f"clip({self._working_value(_multiplied_out(x)).over(lanes).text}, {texts})"
 
-    def _rounded(self, rounding: Apply, lanes: tuple[Lane, ...]) -> Value:
-        text = f"{self._clipped(rounding, lanes)} + {spelling.ROUNDER} - {spelling.ROUNDER}"
+    def _rounded(self, rounding: Apply, lanes: tuple[Lane, ...], zero: Expr = _ZERO) -> Value:
+        """Less a zero point. A share of the range is clipped by the instruction that gives it."""
+        match rounding.operands:
+            case Apply("add", (Apply("mul", (share, Const(width))), Const(start))), Const(
+                low
+            ), Const(high) if (start, width) == (low, high - low):
+                shares = self._working_value(share).over(lanes).text
+                shifted = f"clip({shares}, 0.0, 1.0) * {width} + {spelling.ROUNDER + low}"
+            case _:
+                shifted = f"{self._clipped(rounding, lanes)} + {spelling.ROUNDER}"
+        text = f"{shifted} - {self._limit(zero + spelling.ROUNDER, lanes)}"
         return Value(text, lanes, "float32", loose=True)
 
     def _steps(self, dtype: str, rounding: Apply, zero: Expr, lanes: tuple[Lane, ...]) -> Value:
         """A value that may lie on a tie gets its zero point only after it is rounded."""
         x = rounding.operands[0]
-        if dtype == "int8" and lanes and _is_scaled(x) and _limits(rounding, zero) == (-128, 127):
+        is_even = isinstance(zero, Const) and zero.value % 2 == 0
+        may_shift = is_even or (_is_scaled(x) and _is_computed(zero))
+        if dtype == "int8" and lanes and may_shift and _limits(rounding, zero) == (-128, 127):
             shifted = self._filling(self._working_value(_multiplied_out(x, zero)), lanes).text
             lowest = shifted if _is_never_nan(x) else f"tl.maximum({shifted}, -128.0)"
             return Value(f"to_int8({lowest})", lanes, dtype)
@@ -183,6 +200,11 @@ def _multiplied_out(value: Expr, plus: Expr = _ZERO) -> Expr:
 
     every = [plus, *terms(value, const(1, "float32"))]
     return reduce(operator.add, sorted(every, key=lambda term: len(lanes_of(term))))
+
+
+def _is_computed(zero: Expr) -> bool:
+    """Whether it follows from the data's range. Then so does the scale, which leaves no ties."""
+    return any(isinstance(node, Read) and not node.tensor.constant for node in walk(zero))
 
 
 def _is_never_nan(value: Expr) -> bool:

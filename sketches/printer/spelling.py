@@ -86,6 +86,10 @@ HELPERS = {
     )
     plain = plain.to(tl.int8)
     return tl.inline_asm_elementwise(code, "=r,r,f,f,f,f", [plain, x], tl.int8, True, 4)""",
+    # The empty instruction hides that it is a byte, whose conversion would go to the slow unit.
+    "from_int8": """(x):
+    word = tl.inline_asm_elementwise("", "=r,0", [x.to(tl.int32)], tl.int32, True, 1)
+    return word.to(tl.float32)""",
     "encode_float8": f"""(x,{_FLOAT8_PARAMETERS}):
     size, sign = tl.abs(x), (x.to(tl.int32, bitcast=True) >> 24) & 128
     bits = size.to(tl.int32, bitcast=True)

@@ -55,6 +55,13 @@ class ValuePrinter(ConversionPrinter):
         return {*exact, *(node for node in divisions if node is not None)}
 
     @cached_property
+    def _only_rounded(self) -> set[Node]:
+        """Terms that are scaled and quantized at once. Only their absolute error matters."""
+        steps = (x.operands[0] for x in self.nodes if isinstance(x, Apply) and x.op == "round_clip")
+        terms = walk(*steps, stop=lambda x: not (isinstance(x, Apply) and x.op in ("add", "mul")))
+        return {x for x in terms if self.uses[x] == 1}
+
+    @cached_property
     def _stores_few_digits(self) -> bool:
         return all(dtypes.ITEMSIZE[write.place.dtype] <= 2 for write in self.lowered.writes)
 
@@ -139,6 +146,9 @@ class ValuePrinter(ConversionPrinter):
         if inner is not None and dtype == "float32" and node not in self._decisive:
             argument = self._working_value(inner.operands[0])
             return Value(f"one_plus_{inner.op}({argument.text})", lanes, dtype)
+        if op == "erf" and dtype == "float32" and node in self._only_rounded - self._decisive:
+            argument = self._working_value(node.operands[0])
+            return Value(f"one_plus_erf({argument.text}) - 1.0", lanes, dtype, loose=True)
         given = node.operands[-1].dtype
         sign = INFIX.get(op)
         if op == "rem" and given not in dtypes.FLOATS:

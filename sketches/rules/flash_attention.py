@@ -2,6 +2,7 @@
 
 The softmax's weights are never stored. Schedules call this sketch `stream`. With few queries, the
 keys are split among programs, and the last to arrive combines their results (flash decoding).
+Weights that are quantized must be final before they are applied, so those take two passes.
 """
 
 from __future__ import annotations
@@ -30,8 +31,8 @@ from ansorlite.ir.expr import (
     const,
 )
 from ansorlite.ir.index import Atom, Axis, Ix, Symbol, bounds, ceil_div, terms
-from ansorlite.ir.node import Visit, rewriter, substitute, walk
-from ansorlite.ir.structure import SoftmaxAverage, softmax_average, span
+from ansorlite.ir.node import Visit, replace_nodes, rewriter, substitute, walk
+from ansorlite.ir.structure import SOFTMAX, SoftmaxAverage, softmax_average, span
 from ansorlite.sketches.blocks import Carried, Lane, across, dot, lanes_of, looped, masked
 from ansorlite.sketches.choices import Choices, powers_of_two, round_up
 from ansorlite.sketches.lowering import Lowering, lane_of, step_of
@@ -122,10 +123,11 @@ class Stream(Sweep):
             return mixed if plus is None else plus + mixed
 
         def step(score: Expr, peak: Expr, mass: Expr, *sums: Expr) -> list[Expr]:
+            """Without any sums, it finds only the statistics."""
             new_peak = maximum(peak, across("max", keys, score))
             weights, decay = block_of_weights(score, _base(new_peak)), weight(peak, _base(new_peak))
             new_mass = mass * decay + across("sum", keys, weights)
-            new_sums = (mix(weights, x, acc * decay) for x, acc in zip(values, sums, strict=True))
+            new_sums = (mix(weights, x, acc * decay) for x, acc in zip(values, sums, strict=False))
             return [new_peak, new_mass, *new_sums]
 
         def sweep(
@@ -138,10 +140,26 @@ class Stream(Sweep):
             ]
             state = [
                 Carried(name, step_of(self.tile), shape, start)
-                for (name, shape), start in zip(shapes, starts, strict=True)
+                for (name, shape), start in zip(shapes, starts, strict=False)
             ]
             return looped(state, partial(step, scores(score)), stop, first)
 
+        def quantized_average(formula: Expr) -> Expr:
+            score, lane, hole = scores(lowered), lane_of(self.width), inside(SOFTMAX)
+            if self.tile.steps == 1:
+                peak = across("max", keys, score)
+                mass = across("sum", keys, weight(score, peak))
+            else:
+                peak, mass = sweep(lowered, (_LOWEST, ZERO), None, 0)
+            share = weight(score, peak) * (1 / mass)
+            final = replace_nodes(inside(formula), {hole: share})
+            if self.tile.steps == 1:
+                return mix(final, lane)
+            running = Carried("acc", step_of(self.tile), lanes_of(*rows, lane), ZERO)
+            return looped([running], lambda acc: [mix(final, lane, acc)])[0]
+
+        if self.form.weight is not None:
+            return quantized_average(self.form.weight)
         mass: Expr
         acc: Expr
         if self.tile.steps == 1:
@@ -298,13 +316,13 @@ def stream_softmax(nest: Nest, choose: Choices) -> Nest:
     total, form, *_, by_rows = found
     tiling = _tile_queries if found.queries else _tile_one_query
     nest, queries, keys, width = tiling(nest, choose, found)
-    causal = None
-    if len(keys.axes) == 1 and keys.steps > 1:
+    causal, is_online = None, form.weight is None
+    if is_online and len(keys.axes) == 1 and keys.steps > 1:
         causal = _causal(form.score, queries.axes, keys.axes[0])
-    keys = _split_keys(nest, choose, queries, keys, width)
+    keys = _split_keys(nest, choose, queries, keys, width) if is_online else keys
     sweep = Stream(keys, queries, width, form)
     in_halves = nest.definition.operand_type(form.value.dtype) in dtypes.HALVES
-    if keys.steps > 1 and not sweep.is_step and in_halves:
+    if keys.steps > 1 and not sweep.is_step and in_halves and is_online:
         sweep = replace(sweep, fused_exponent=choose.whether("fused_exponent"))
     if causal is not None and keys.steps > 1 and choose.whether("skip_masked", default=True):
         same_sums = set(reductions_in((causal.open_score,))) <= set(reductions_in((form.score,)))
@@ -319,7 +337,7 @@ def stream_softmax(nest: Nest, choose: Choices) -> Nest:
     nest = contract_all(nest, choose, (form.score,), queries, keys)
     # Triton 3.6 miscompiles the pieces in a loop that has another inside it.
     is_flat = all(x is sweep or x.tile.steps == 1 for x in nest.sweeps.values())
-    is_plain = by_rows and keys.parts == 1 and nest.outermost == (total,)
+    is_plain = is_online and by_rows and keys.parts == 1 and nest.outermost == (total,)
     pieces = pieces_of(nest, width) if is_flat and is_plain else ()
     if pieces and not reductions_in((form.value,)) and choose.whether("cut_values", default=True):
         width = replace(width, block=sum(pieces), pieces=pieces)

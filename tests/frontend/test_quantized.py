@@ -373,3 +373,100 @@ def test_other_operators_between_quantized_tensors(layer):
     weights |= {"pads": np.array([0, 0, 1, 2, 0, 0, 2, 1])}
     body = f"a = DequantizeLinear(x, s, z); b = DequantizeLinear(w, s); {layer}; y = Relu(v)"
     agrees(body, inputs, "y, b", weights)
+
+
+@pytest.mark.parametrize("precision", [None, "fp16"])
+@pytest.mark.parametrize(("dtype", "zeros"), [(np.int8, (3, -128)), (FP8, (0, 0))])
+def test_quantized_attention_stores_no_scores(dtype, zeros, precision):
+    file, inputs = quantized.quantized_attention(dtype=dtype, zeros=zeros)
+    model = al.compile(file, device="cpu", precision=precision, target="h100")
+    (expected,) = ReferenceEvaluator(file).run(None, inputs)
+    assert np.mean(~np.isclose(model.run(inputs)["y"], expected, 1e-5, 1e-6)) < 0.03
+    assert all(x.definition.outputs[0].size < 2 * 40 * 72 for x in launches_of(model))
+
+
+@pytest.mark.parametrize("form", ["QDQ", "QOperator"])
+def test_an_encoder_layers_attention_is_one_launch(form):
+    labels = [call.label for call in program_of(quantized.static_encoder(form)).calls]
+    assert len(labels) <= 7, labels
+    assert any("Softmax" in label and "MatMul" in label for label in labels)
+
+
+@pytest.mark.parametrize("zero", [0, 5, -128])
+def test_scales_that_are_powers_of_two_give_exact_ties(zero):
+    inputs = {"x": integers(-20, 20, 32, 32, dtype=np.int8)}
+    weights = {"w": integers(-3, 4, 32, 32, dtype=np.int8), "z": np.int8(zero)}
+    weights |= {"s": np.float32(0.25), "t": np.float32(0.5)}
+    body = """a = DequantizeLinear(x, s); b = DequantizeLinear(w, s); p = MatMul(a, b)
+        q = QuantizeLinear(p, s, z); d = DequantizeLinear(q, s, z); e = Add(d, a)
+        y = QuantizeLinear(e, t, z)"""
+    agrees(body, inputs, weights=weights)
+
+
+@pytest.mark.parametrize(("scale", "zero", "divides"), [(0.3, 7, 0), (0.31, 7, 1), (0.3, 8, 1)])
+def test_quantizing_again_by_the_same_scale_costs_nothing(scale, zero, divides):
+    weights = {"s": np.float32(0.3), "z": np.uint8(7), "t": np.float32(scale), "u": np.uint8(zero)}
+    body = "a = DequantizeLinear(x, s, z); b = Transpose(a); c = QuantizeLinear(b, s, z);"
+    body += "d = DequantizeLinear(c, s, z); y = QuantizeLinear(d, t, u)"
+    inputs = {"x": integers(0, 256, 16, 20, dtype=np.uint8)}
+    (source,) = agrees(body, inputs, weights=weights).sources
+    assert source.count("div_rn") <= 1 + divides
+
+
+def test_16_bit_activations_cost_no_launch_for_each_layer():
+    wide = program_of(quantized.residual_network("QDQ", "QInt16"))
+    assert len(wide.calls) <= len(program_of(quantized.residual_network()).calls)
+
+
+def test_interpolated_bytes_are_truncated():
+    inputs, weights = (
+        {"x": integers(0, 256, 1, 2, 5, 6, dtype=np.uint8)},
+        np.array([1, 1, 2, 4], "f"),
+    )
+    agrees('y = Resize<mode="linear">(x, , twice)', inputs, weights={"twice": weights})
+
+
+@pytest.mark.parametrize(("kind", "depth"), [(0, 64), (1, 64), (1, 25)])
+def test_a_product_with_a_codebook(kind, depth):
+    weights = {"w": integers(0, 256, 12 * depth, dtype=np.uint8)}
+    weights["s"] = 0.1 + normal(-(-24 * depth // 32)) ** 2 / 9
+    body = (
+        f"y = com.microsoft.MatMulBnb4<K={depth}, N=24, block_size=32, quant_type={kind}>(x, w, s)"
+    )
+    model = agrees(body, {"x": normal(3, depth)}, weights=weights)
+    assert weight_bytes(model) <= sum(x.nbytes for x in weights.values()) + 64
+
+
+def test_the_quantized_forms_of_an_optimized_encoder():
+    inputs = {"ids": integers(0, 20, 2, 7, dtype=np.int32)}
+    inputs["mask"] = (np.arange(7) < [[7], [4]]).astype(np.int32)
+    shapes = {"words": (20, 32), "places": (7, 32), "gain": (32,), "shift": (32,), "w": (32, 96)}
+    weights = {
+        name: integers(0, 256, *x, dtype=np.uint8, seed=len(name)) for name, x in shapes.items()
+    }
+    weights |= {"s": np.float32(0.004), "z": np.uint8(121), "bias": normal(96)}
+    body = """e, ends = com.microsoft.QEmbedLayerNormalization(
+            ids, "", words, places, "", gain, shift, mask, s, s, "", s, s, z, z, "", z, z)
+        q, t, u = DynamicQuantizeLinear(e)
+        y = com.microsoft.QAttention<num_heads=2>(q, w, bias, t, s, ends, u, z)"""
+    agrees(body, inputs, "y, e", weights, tolerance=1e-4)
+
+
+@pytest.mark.parametrize("columns", [(), (64,)])
+def test_a_dynamically_quantized_lstm_has_exact_states(columns):
+    w, r = (integers(-127, 128, 2, depth, 64, dtype=np.int8) for depth in (12, 16))
+    scale, zero = (1 + normal(2, *columns) ** 2) / 400, integers(-5, 5, 2, *columns, dtype=np.int8)
+    zero *= not columns  # onnxruntime allows no other for a column.
+    inputs, options = {"x": normal(5, 3, 12)}, '<hidden_size=16, direction="bidirectional">'
+    real = [(x - zero.reshape(2, 1, -1).astype("f")) * scale.reshape(2, 1, -1) for x in (w, r)]
+    floats = {name: x.swapaxes(1, 2) for name, x in zip("wr", real, strict=True)}
+    expected = by_onnxruntime(
+        model_of(f"y = LSTM{options}(x, w, r)", inputs, weights=floats), inputs
+    )
+    body = (
+        f'y = com.microsoft.DynamicQuantizeLSTM{options}(x, w, r, "", "", "", "", "", s, z, s, z)'
+    )
+    file = model_of(body, inputs, weights={"w": w, "r": r, "s": scale, "z": zero})
+    got = al.compile(file, device="cpu", inputs=inputs).run(inputs)["y"]
+    assert relative_error(got, expected["y"]) < 1e-5
+    assert relative_error(got, by_onnxruntime(file, inputs)["y"]) < 0.05

@@ -26,6 +26,7 @@ FILES = {
     "int8": lambda: quantized.requantized_product(64, 64, 256),
     "fp8": lambda: quantized.requantized_product(64, 64, 256, quantized.FP8, (0, 0)),
     "convolution": lambda: quantized.requantized_convolution(1, 8, 32, 32),
+    "attention": quantized.quantized_attention,
     "row": lambda: quantized.packed_product(1, 32, 512),
     "rows": lambda: quantized.packed_product(32, 32, 512),
 }
@@ -40,11 +41,13 @@ SWAPPED_NIBBLES = (
     [
         ("int8", r"tl\.load\(w3_ptr[^)]*\)", r"\g<0> * 1.002"),  # A scale.
         ("int8", r"w3_ptr \+ n\)", "w3_ptr + n // 2)"),  # Another column's scale.
-        ("int8", r"tl\.load\(w5_ptr\)", r"\g<0> + 1"),  # The result's zero point.
-        ("int8", r" - w2\[None, :\]", ""),  # The operand's.
+        ("int8", r"tl\.load\(w2_ptr[^)]*\)", r"\g<0> + 1"),  # The result's zero point.
+        ("int8", r"w2\[None, :\] \+ ", ""),  # The operand's.
         ("int8", r"tl\.maximum\(x, ", "tl.maximum(x - 0.5, "),  # Rounding down.
         ("fp8", r"tl\.load\(w2_ptr[^)]*\)", r"\g<0> * 1.02"),
         ("convolution", r"index_2 \* \d+", "0"),  # The zero point of one border's padding.
+        ("attention", r"1\.0 / (mass|sum_of_row)", r"1.03 / \1"),
+        ("attention", r"\* 255\.0 \+ 12582784\.0 - 12582784", r"\g<0>.0 - 1"),  # A zero point.
         ("row", *SWAPPED_NIBBLES),
         ("rows", *SWAPPED_NIBBLES),
         ("row", r", 8\.0\)", ", 7.0)"),
@@ -53,7 +56,7 @@ SWAPPED_NIBBLES = (
     ],
 )
 def test_a_broken_kernel_is_caught(name, pattern, fault):
-    (definition,) = program_of(FILES[name]()[0]).weights
+    definition = program_of(FILES[name]()[0]).calls[-1].definition
     spec = Space(definition, TARGETS["a100" if name == "convolution" else "h100"]).candidate().spec
     broken = replace(spec, source=re.sub(pattern, fault, spec.source))
     assert broken.source != spec.source, spec.source
@@ -115,3 +118,13 @@ def test_among_ties_a_wrong_kernel_fails_both(monkeypatch):
     with pytest.raises(WrongAnswer, match="the kernel for"):
         al.compile(file, inputs=inputs, device="cpu")
     assert not examine(open_network(file, inputs), pipeline_for("cpu", None, None)).agrees
+
+
+def test_a_long_chain_of_roundings_may_break_its_ties_in_any_way():
+    """Each step has its own input, whose every element lies on a tie."""
+    xs = [al.define.placeholder([4]) for _ in range(5)]
+    steps = [al.define.cast(al.define.quantize(x), "float32") for x in xs]
+    definition = al.tasks.define(xs, steps[0] * (1 - steps[3]) * steps[4] + 0 * steps[1] * steps[2])
+    oracle = Oracle(definition.definition, torch.device("cpu"), inputs=[torch.full([4], 0.5)] * 5)
+    assert oracle.complaint([torch.ones(4)]) is None
+    assert oracle.complaint([torch.full([4], 2.0)]) is not None

@@ -34,6 +34,8 @@ FILES = {
         model_of("y = MatMul(x, w)", {"x": [600, 100]}, weights={"w": normal(100, 48)}),
         None,
     ),
+    "attention": quantized.quantized_attention,
+    "one query": lambda: quantized.quantized_attention(1, 40),
     "ragged block": lambda: quantized.packed_product(1, 24, 200),
 }
 TASKS = {
@@ -49,8 +51,7 @@ TASKS = {
 def definition_of(name):
     if name in TASKS:
         return TASKS[name]().definition
-    (definition,) = program_of(FILES[name]()[0]).weights
-    return definition
+    return program_of(FILES[name]()[0]).calls[-1].definition
 
 
 def candidates(name, count, target):
@@ -91,6 +92,15 @@ def test_one_row_loads_its_packed_weights_16_bytes_at_a_time():
     ptx = compile_with_triton(spec, 90).asm["ptx"]
     assert "ld.global.v4.b32" in ptx
     assert not re.search(r"ld\.global\.b|cvt\.rn\.f32\.[su]", ptx)
+
+
+def test_a_residual_layers_epilogue_is_short():
+    """Its scales are multiplied out, and no conversion of bytes takes the slow unit."""
+    definition = program_of(quantized.residual_network()).calls[-3].definition
+    ptx = compile_with_triton(Space(definition, H100).candidate().spec, 90).asm["ptx"]
+    assert "cvt.rn.f32.s32" in ptx
+    assert not re.search(r"cvt\.rn\.f32\.s(8|16)|div\.rn", ptx)
+    assert sum(x.constant for x in definition.inputs) <= 6
 
 
 def test_fp32_is_split_by_default_where_that_pays_and_never_in_an_old_schedule():

@@ -140,3 +140,27 @@ def requantized_convolution(batch, side, channels, filters, window="pads=[1, 1, 
         q = QuantizeLinear(p, s, z); y = Transpose<perm=[0, 2, 3, 1]>(q)
     """
     return model_of(body, inputs, weights=weights, opset=21), inputs
+
+
+def quantized_attention(queries=40, keys=72, dtype=np.int8, zeros=(3, -128)):
+    """Two heads, with Q and DQ on the scores and on the softmax, whose zero point is the last."""
+    is_fp8 = np.dtype(dtype).kind != "i"
+    shapes = {"q": (2, queries, 32), "k": (2, keys, 32), "v": (2, keys, 32)}
+    inputs = {
+        name: (normal(*shape, seed=n) * 40).clip(-128, 127).astype(dtype)
+        for n, (name, shape) in enumerate(shapes.items())
+    }
+    inputs["mask"] = -3 * (normal(keys) > 1).astype(np.float32)
+    weights = {
+        "s": np.float32(0.011),
+        "r": np.float32(0.043),
+        "t": np.float32(0.0021 / (1 + is_fp8)),
+    }
+    weights |= {"z": np.array(zeros[0], dtype), "o": np.array(zeros[1], dtype)}
+    body = """
+        a = DequantizeLinear(q, s, z); b = DequantizeLinear(k, s, z); c = DequantizeLinear(v, s, z)
+        u = Transpose<perm=[0, 2, 1]>(b); m = MatMul(a, u); mq = QuantizeLinear(m, r, z)
+        md = DequantizeLinear(mq, r, z); e = Add(md, mask); p = Softmax(e)
+        pq = QuantizeLinear(p, t, o); pd = DequantizeLinear(pq, t, o); y = MatMul(pd, c)
+    """
+    return model_of(body, inputs, weights=weights, opset=21), inputs

@@ -9,7 +9,9 @@ from typing import Any
 import numpy as np
 
 from ansorlite.frontend.folding import is_known, is_quantized_weight, loaded_constant, value_of
+from ansorlite.frontend.narrow.attention import attention_stages
 from ansorlite.frontend.narrow.products import narrow_product, without_padding
+from ansorlite.frontend.narrow.requantizing import Requantizer, unchanged_steps
 from ansorlite.frontend.narrow.weights import NarrowWeights
 from ansorlite.ir import dtypes
 from ansorlite.ir.definition import inliner, redirect_loads
@@ -18,7 +20,7 @@ from ansorlite.ir.graph import Graph
 from ansorlite.ir.node import Visit, rewriter
 from ansorlite.ir.quantization import as_quantized, dequantize
 from ansorlite.ir.recurrence import step_stages
-from ansorlite.ir.structure import loads_in
+from ansorlite.ir.structure import is_statistic, loads_in
 from ansorlite.ir.tensor import Tensor, constant, topological
 
 #: Gets a tensor of the graph, and its copy that reads what has already been rewritten.
@@ -30,13 +32,14 @@ def keep_narrow(graph: Graph) -> Graph:
     if not any(map(_is_narrow, graph.tensors)):
         return graph
     graph = _rewrite_stages(graph, _in_whole_bytes)
-    weights = NarrowWeights()
-    graph = _rewrite_stages(
-        graph, lambda _, stage: _with_narrow_operands(stage, weights), skips_steps=True
-    )
+    graph = _rewrite_stages(graph, _keep_steps(graph), skips_steps=True)
+    graph = _rewrite_stages(graph, _narrow_operands(graph), skips_steps=True)
     graph = _rewrite_stages(graph, _fold_weights(graph))
     graph = _rewrite_stages(graph, _recompute_range_scalars(), skips_steps=True)
-    return _rewrite_stages(graph, _dequantize_in_readers(graph), skips_steps=True)
+    graph = _rewrite_stages(graph, _dequantize_in_readers(graph), skips_steps=True)
+    graph = _rewrite_stages(graph, requantizer := Requantizer(graph), skips_steps=True)
+    origins = {x: requantizer.origins.get(x, node) for x, node in graph.origins.items()}
+    return replace(graph, origins=origins)
 
 
 def _is_narrow(tensor: Tensor) -> bool:
@@ -84,15 +87,39 @@ def _in_whole_bytes(_: Tensor, tensor: Tensor) -> Tensor:
     return replace(tensor, dtype=held, body=rewriter(rule)(tensor.body))
 
 
-def _with_narrow_operands(stage: Tensor, weights: NarrowWeights) -> Tensor:
-    def rule(node: Any, _: Visit) -> Any:
-        if not isinstance(node, Reduce):
-            return weights.inline(node) if isinstance(node, Load) else None
-        found = narrow_product(node, stage, weights)
-        found = weights.scale_after_sum(node) if found is None else found
-        return _maximum_of_steps(node, stage) if found is None else found
+def _keep_steps(graph: Graph) -> Rewrite:
+    """Bytes stay as they are through a max pool, and through DQ and Q by one scale.
 
-    return stage if stage.body is None else _with_body(stage, rewriter(rule)(stage.body))
+    Quantizers put such a pair around every reshape, transpose and pool.
+    """
+    views, in_attention = set[Tensor](), attention_stages(graph)
+
+    def rewrite(tensor: Tensor, stage: Tensor) -> Tensor:
+        if not views.isdisjoint(stage.sources):
+            stage = _with_body(stage, inliner(views.intersection(stage.sources))(stage.body))
+        if (steps := unchanged_steps(stage)) is not None:
+            views.add(stage := _with_body(stage, steps))
+        elif isinstance(total := stage.body, Reduce) and tensor not in in_attention:
+            peak = _maximum_of_steps(total, stage)
+            stage = stage if peak is None else _with_body(stage, peak)
+        return stage
+
+    return rewrite
+
+
+def _narrow_operands(graph: Graph) -> Rewrite:
+    weights, in_attention = NarrowWeights(), attention_stages(graph)
+
+    def rewrite(tensor: Tensor, stage: Tensor) -> Tensor:
+        def rule(node: Any, _: Visit) -> Any:
+            if not isinstance(node, Reduce):
+                return weights.inline(node) if isinstance(node, Load) else None
+            found = narrow_product(node, stage, weights, in_halves=tensor in in_attention)
+            return weights.scale_after_sum(node) if found is None else found
+
+        return stage if stage.body is None else _with_body(stage, rewriter(rule)(stage.body))
+
+    return rewrite
 
 
 def _fold_weights(graph: Graph) -> Rewrite:
@@ -108,7 +135,7 @@ def _fold_weights(graph: Graph) -> Rewrite:
 
 def _maximum_of_steps(total: Reduce, stage: Tensor) -> Expr | None:
     """A max pool of dequantized values, as a pool of the bytes themselves."""
-    if total.op != "max" or total is not stage.body:
+    if total.op != "max":
         return None
     value, inside = without_padding(total.body, -np.inf)
     if (parts := as_quantized(value)) is None or parts.steps.dtype != "int8":
@@ -119,7 +146,9 @@ def _maximum_of_steps(total: Reduce, stage: Tensor) -> Expr | None:
     if varies or not (value_of(scale.tensor) > 0).all():
         return None
     steps = apply("where", inside, parts.steps, dtypes.limits("int8")[0])
-    peaks = Tensor("t", stage.shape, "int8", stage.axes, reduction("max", total.axes, steps))
+    # GPUs compare words. Bytes would be widened again after each comparison.
+    peak = cast(reduction("max", total.axes, cast(steps, "int32")), "int8")
+    peaks = Tensor("t", stage.shape, "int8", stage.axes, peak)
     return dequantize(peaks[stage.indices], parts.zero, scale)
 
 
@@ -148,16 +177,23 @@ def _recompute_range_scalars() -> Rewrite:
 
 
 def _dequantize_in_readers(graph: Graph) -> Rewrite:
-    """Where bytes are stored anyway, a residual or a norm reads those and not their floats."""
-    stored, dequantized = set[Tensor](), set[Tensor]()
+    """Readers take the bytes and not their floats, unless those must be stored and bytes need not.
+
+    Floats must be stored for a product or a window that cannot take the bytes.
+    """
+    stored, dequantized, in_attention = set[Tensor](), set[Tensor](), attention_stages(graph)
     for stage in graph.tensors:
         parts = None if stage.body is None or stage.kept else as_quantized(stage.body)
         if parts is not None and len(loads := loads_in(parts.steps)) == 1:
-            steps = loads[0].tensor
-            readers = graph.readers[stage] + graph.readers[steps]
-            if steps.body is None or any(reader.reductions for reader in readers):
+            steps, readers = loads[0].tensor, graph.readers[stage]
+            has_floats = stage in graph.outputs.values() or any(
+                x.reductions and not is_statistic(x) for x in readers
+            )
+            has_bytes = steps.body is None or any(x.reductions for x in graph.readers[steps])
+            if has_bytes or not has_floats:
                 dequantized.add(stage)
-            if steps.body is not None and any(x.reductions for x in graph.readers[stage]):
+            is_reduced = any(x.reductions for x in readers) and stage not in in_attention
+            if steps.body is not None and is_reduced and not has_floats:
                 stored.add(steps)
     copies: set[Tensor] = set()
 

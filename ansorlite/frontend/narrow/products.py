@@ -39,7 +39,7 @@ from ansorlite.ir.index import Axis, Ix, highest, symbols_in, terms
 from ansorlite.ir.node import substitute
 from ansorlite.ir.quantization import as_quantized, without_float_casts
 from ansorlite.ir.structure import MOST_INTEGER_TERMS, loads_in, span
-from ansorlite.ir.tensor import Tensor, compute
+from ansorlite.ir.tensor import Tensor, compute, elementwise
 
 _MOST_KINDS_OF_PLACE = 1024
 _MOST_TAPS = 64  # Along one dimension.
@@ -71,8 +71,13 @@ class _Operand(NamedTuple):
         return all(is_known(load.tensor) for load in loads_in(self.steps, self.zero))
 
 
-def narrow_product(total: Reduce, stage: Tensor, weights: NarrowWeights) -> Expr | None:
-    """The same sum over 8-bit operands, if both of its factors are quantized alike."""
+def narrow_product(
+    total: Reduce, stage: Tensor, weights: NarrowWeights, *, in_halves: bool = False
+) -> Expr | None:
+    """The same sum over 8-bit operands, if both of its factors are quantized alike.
+
+    `in_halves` asks for their steps as fp16 instead, which attention takes.
+    """
     match total:
         case Reduce("sum", _, Apply("mul", factors)):
             found = [_operand(factor, total, weights) for factor in factors]
@@ -83,7 +88,9 @@ def narrow_product(total: Reduce, stage: Tensor, weights: NarrowWeights) -> Expr
     a, b = sorted(operands, key=lambda operand: operand.is_known)
     if a.steps.dtype != b.steps.dtype or (a.scale is None) != (b.scale is None):
         return None
-    if a.steps.dtype == "int8":
+    if in_halves and (halves := _sums_of_halves(a, b, total)) is not None:
+        sums: Expr | None = halves
+    elif a.steps.dtype == "int8":
         sums = _integer_sums(a, b, total, stage)
     elif a.steps.dtype in dtypes.FLOAT8 and not (a.has_zero_point or b.has_zero_point):
         sums = reduction("sum", total.axes, a.padded * b.padded)
@@ -94,7 +101,21 @@ def narrow_product(total: Reduce, stage: Tensor, weights: NarrowWeights) -> Expr
     scale = cast(a.scale, "float32") * b.scale
     if all(is_known(load.tensor) for load in loads_in(scale)) and not symbols_in(scale):
         scale = _table(scale, _in_order(scale, stage))
-    return cast(sums, "float32") * scale
+    return (sums if sums.dtype == "float16" else cast(sums, "float32")) * scale
+
+
+def _sums_of_halves(a: _Operand, b: _Operand, total: Reduce) -> Expr | None:
+    def centred(x: _Operand) -> Expr | None:
+        if x.scale is None or x.inside is not TRUE or x.zero.free or x.is_known:
+            return None
+        if not isinstance(x.steps, Load) or dtypes.ITEMSIZE[x.steps.dtype] > 1:
+            return None
+        origin = cast(x.zero, "float32")
+        halves = elementwise(lambda v: cast(cast(v, "float32") - origin, "float16"), x.steps.tensor)
+        return Load(halves, x.steps.indices)
+
+    left, right = centred(a), centred(b)
+    return None if left is None or right is None else reduction("sum", total.axes, left * right)
 
 
 def without_padding(value: Expr, fill: float) -> tuple[Expr, Expr]:
@@ -182,7 +203,7 @@ def _in_order(value: Expr, stage: Tensor) -> list[Axis]:
     return sorted(value.free, key=lambda a: stage.axes.index(a) if a in stage.axes else -1)
 
 
-def _over(value: Expr, axes: Sequence[Axis]) -> Tensor:
+def stage_over(value: Expr, axes: Sequence[Axis]) -> Tensor:
     """The value as a tensor, with a dimension for each of these axes."""
     shape = [axis.extent for axis in axes]
     return compute(shape, lambda *i: substitute(value, dict(zip(axes, i, strict=True))))
@@ -191,12 +212,12 @@ def _over(value: Expr, axes: Sequence[Axis]) -> Tensor:
 def _stage_of(value: Expr, stage: Tensor) -> Expr:
     """The value, read from a stage of its own that has only the axes which it depends on."""
     axes = _in_order(value, stage)
-    return _over(value, axes)[[axis.index for axis in axes]]
+    return stage_over(value, axes)[[axis.index for axis in axes]]
 
 
 def _table(value: Expr, axes: Sequence[Axis]) -> Expr:
     """A known value, read from a table that is computed now."""
-    return loaded_constant(value_of(_over(value, axes)))[[axis.index for axis in axes]]
+    return loaded_constant(value_of(stage_over(value, axes)))[[axis.index for axis in axes]]
 
 
 class _Border(NamedTuple):

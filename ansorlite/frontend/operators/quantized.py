@@ -301,6 +301,12 @@ def quantized_matmul(
     a: Tensor, a_scale: Tensor, a_zero: Tensor, b: Tensor, b_scale: Tensor, b_zero: Tensor,
     y_scale: Tensor, y_zero: Tensor,
 ) -> Tensor:  # fmt: skip
+    scales = a_scale, b_scale, y_scale
+    if not is_known(b) and all(
+        is_known(x) and (x.size, x.dtype) == (1, "float32") for x in scales
+    ):  # As in attention.
+        real = matmul(dequantize(a, a_scale, a_zero), dequantize(b, b_scale, b_zero))
+        return early_quantize(real, y_scale, y_zero)
     sums = integer_matmul(a, b, a_zero, b_zero)
     return requantize(sums, [by_row(a_scale, a), by_column(b_scale, b)], y_scale, y_zero)
 

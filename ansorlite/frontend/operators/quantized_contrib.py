@@ -171,12 +171,12 @@ def quantized_embed_layer_norm(
     ids: Tensor, segment_ids: Maybe, *others: Any, epsilon: float = 1e-12
 ) -> tuple[Tensor, ...]:
     """`others` are five quantized tables, the mask, and the tables' scales and zero points."""
-    given = [*others, None]  # A last zero point may be left out.
+    given: list[Any] = [*others, None]  # A last zero point may be left out.
     tables: list[Any] = [
         None if table is None else dequantize(table, scale, zero)
         for table, scale, zero in zip(given[:5], given[6:11], given[11:16], strict=True)
     ]
-    arguments = ids, segment_ids, *tables, given[5]
+    arguments: list[Any] = [ids, segment_ids, *tables, given[5]]
     return fused.embed_layer_norm(*arguments, epsilon=epsilon)[:2]
 
 
