@@ -156,7 +156,7 @@ def _show_verdict(verdict: "Verdict") -> None:
     )
     if verdict.differs_by_ties:
         display.say(
-            "That comes from values on a tie, which may be quantized either way: "
+            "That comes from values on a tie, or from inputs that only onnxruntime rounds: "
             "each node and each kernel is right on its own inputs, so the network agrees."
         )
     if not verdict.repeatable:

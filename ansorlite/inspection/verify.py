@@ -27,7 +27,7 @@ from ansorlite.ir import dtypes
 from ansorlite.ir.definition import canonical
 from ansorlite.ir.graph import Graph
 from ansorlite.ir.tensor import Tensor
-from ansorlite.measure.onnx_oracles import by_onnxruntime
+from ansorlite.measure.onnx_oracles import by_onnxruntime, rounds_activations
 from ansorlite.measure.oracle import Oracle
 from ansorlite.measure.reference import evaluate, places_of
 from ansorlite.measure.stepping import run_one_by_one
@@ -118,7 +118,8 @@ def _with_ties_allowed(
     So a quantized network is right if each of its nodes and each of its kernels is.
     """
     plans = (package.plan for package in model.packages)
-    if not any(has_ties(launch.definition) for plan in plans for launch in plan.launches):
+    is_quantized = any(has_ties(launch.definition) for plan in plans for launch in plan.launches)
+    if not (is_quantized or any(map(rounds_activations, imported.network.model.graph.node))):
         return verdict
     if isinstance(imported, Fused):
         imported = pipeline.with_precision(imported)

@@ -25,7 +25,9 @@ _BYTE, _BIAS, _STEPS = 74.0, 4000, 40.0
 
 def is_quantized(definition: Definition) -> bool:
     is_on_bytes = {x.dtype for x in definition.inputs + definition.outputs} == {"int8"}
-    is_pool = is_on_bytes and any(stage.reductions for stage in definition.stages)
+    is_pool = is_on_bytes and any(
+        len(total.axes) > 1 for x in definition.stages for total in x.reductions
+    )
     return is_pool or any(
         is_quantizing(node)
         or (isinstance(node, Apply) and node.op == "dequantize")

@@ -7,6 +7,9 @@ import pytest
 from onnx.reference import ReferenceEvaluator
 
 import ansorlite as al
+from ansorlite.compiler.network import open_network
+from ansorlite.compiler.pipeline import pipeline_for
+from ansorlite.inspection.verify import examine
 from ansorlite.ir import dtypes
 from benchmarks import decoders, quantizers
 from support import quantized
@@ -197,6 +200,8 @@ def test_an_accuracy_level_does_not_fail_the_comparison():
     )
     got = run(body.format(4), TOKENS, weights={"w": packed, "s": scales})
     assert relative_error(got["y"], exact["y"]) < 1e-5
+    file = model_of(body.format(4), TOKENS, weights={"w": packed, "s": scales})
+    assert examine(open_network(file, TOKENS), pipeline_for("cpu", None, None)).agrees
 
 
 @pytest.mark.parametrize(
