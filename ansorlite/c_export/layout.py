@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
-
 from ansorlite.ir.index import Ix
 from ansorlite.ir.phases import phases_of
 from ansorlite.plan.dispatch import Tiles, own_values
@@ -25,7 +23,7 @@ class Layout:
         self.most_dims = max([1, *(len(plan.buffers[name].shape) for name in ends)])
         self.phases = phases_of(plan, plan.launches) if plan.size_rules.has_phases else []
         #: The plan of each phase, or else the whole.
-        self.parts = [replace(plan.in_phase(x), tracks=1) for x in self.phases] or [plan]
+        self.parts = list(map(plan.in_phase, self.phases)) or [plan]
         holders = {(cache.input, cache.output): name for name, cache in plan.caches.items()}
         moving = [*self.inputs.values(), *self.outputs.values()]
         moving += (x for pair in map(self.ends, package.state) if pair not in holders for x in pair)

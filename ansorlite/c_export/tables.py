@@ -15,6 +15,7 @@ from ansorlite.ir.index import Ix, Shape, bounds, highest, lone_atom, product, s
 from ansorlite.ir.size_rules import SEEDS
 from ansorlite.ir.size_text import condition_text, dimension_names
 from ansorlite.plan.dispatch import Tiles, conditions_of, own_values, room_guards, tiles_of
+from ansorlite.plan.graph_branches import MOST_TRACKS
 from ansorlite.plan.kernel import TRITON_SCRATCH_POINTERS, Argument, Packing
 from ansorlite.plan.plan import Launch, Plan
 from ansorlite.runtime.archive import Package
@@ -59,7 +60,7 @@ class Tables:
         self._flag_starts, self._flag_names = flag_layout(package.plan.launches)
         self._rows: dict[str, list[str]] = defaultdict(list)
         self._numbers: dict[str, dict[Any, int]] = defaultdict(dict)
-        self._most = {"PARAMETERS": 0, "DESCRIPTORS": 0, "WAITS": 0}
+        self._most = {"PARAMETERS": 0, "DESCRIPTORS": 0}
         #: The phase that computes each size that data decide.
         self._known_after = {x: n for n, phase in enumerate(layout.phases) for x, _ in phase.counts}
 
@@ -222,9 +223,7 @@ class Tables:
         yield address, self._number_in("descriptors", record)
         yield from ((x, _NONE) for x in (*extents, *map(self._number, window.strides)))
 
-    def _add_launch(
-        self, launch: Launch, phase: int, track: int, waits: Sequence[int], may_overlap: bool
-    ) -> int:
+    def _add_launch(self, launch: Launch, phase: int, track: int, waits: Sequence[int]) -> int:
         spec, binary = launch.spec, self._package.binaries[launch.spec.digest]
         code = self._cubins.get(spec.digest, 0), spec.digest in self._cubins
         kernel = braces(*code, binary.threads, binary.shared_memory, spec.grid[1])
@@ -241,20 +240,20 @@ class Tables:
             self._number(tiles_of(spec, {x.name: value for x, value in own_values(launch)})),
             self._extend("parameters", parameters),
             self._add_waits(waits),
-            spec.overlapped and may_overlap,
+            track,
+            spec.overlapped,
             spec.overlapped and launch.flags.spaced,
         )
         return self._extend("launches", [f"{record} /* {string(launch.label[:80])} */"])[0]
 
     def _add_waits(self, waits: Sequence[int]) -> tuple[int, int]:
-        self._most["WAITS"] = max(self._most["WAITS"], len(waits))
         return self._extend("waits", map(str, waits)) if self._has_branches else (0, 0)
 
     @property
     def _has_branches(self) -> bool:
         return len({track for track, _ in self._layout.scratch}) > 1
 
-    def _add_launches(self, plan: Plan, phase: int) -> tuple[int, int]:
+    def _add_launches(self, plan: Plan, phase: int) -> list[int]:
         """Returns the launches whose end is the graph's. One without tiles is left out."""
         tails: dict[int, list[int]] = {}
         ends: list[list[int]] = []
@@ -262,11 +261,10 @@ class Tables:
             waits = tails.get(slot.track, []) + [x for n in slot.after for x in ends[n]]
             waits = list(dict.fromkeys(waits))
             if launch.spec.grid[0] != 0:
-                may_overlap = slot.track in tails and len(waits) == 1
-                waits = [self._add_launch(launch, phase, slot.track, waits, may_overlap)]
+                waits = [self._add_launch(launch, phase, slot.track, waits)]
             tails[slot.track] = waits
             ends.append(waits)
-        return self._add_waits(list(dict.fromkeys(x for tail in tails.values() for x in tail)))
+        return [x for tail in tails.values() for x in tail]
 
     def source(self, records_header: str, info_type: str, kernels: Blob, weights: Blob) -> str:
         """The text of the plan's header. It can be asked for once."""
@@ -283,7 +281,7 @@ class Tables:
         constants = {
             "char target_name[]": string(plan.target.name),
             "size_t session_bytes": self._layout.session_bytes,
-            "span last_waits": braces(*ends[-1]),
+            "span last_waits": braces(*self._add_waits([x for own in ends for x in own])),
             "scalar_record seed_buffer": braces(
                 *self._scalar(seed) if seed in self._layout.kept else ()
             ),
@@ -307,6 +305,7 @@ class Tables:
         return {
             "ARCHITECTURE": self._plan.target.arch,
             "HAS_BRANCHES": int(self._has_branches),
+            "MOST_TRACKS": MOST_TRACKS,
             "SEEDS": SEEDS,
             "FRAME_SIZE": self._layout.frame_size,
             "TABLE_START": min(self._loaded, default=0),

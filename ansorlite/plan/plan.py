@@ -68,7 +68,7 @@ class Plan:
     buffers: Mapping[str, Buffer]
     constants: Mapping[str, np.ndarray[Any, Any]]
     launches: tuple[Launch, ...]
-    #: The most graph branches that run side by side, if it has no symbols, caches or libraries.
+    #: The most graph branches that run side by side, if it has no caches or libraries.
     tracks: int = 1
     #: By the buffer that holds each.
     caches: Mapping[str, Cache] = field(default_factory=dict)
@@ -103,7 +103,7 @@ class Plan:
     @cached_property
     def slots(self) -> list[Slot]:
         """One for each launch."""
-        if self.tracks == 1 or self.symbols or self.caches or self.calls_libraries:
+        if self.tracks == 1 or self.caches or self.calls_libraries:
             return [Slot(0, (), number) for number in range(len(self.launches))]
         return assign(((x.inputs, x.outputs) for x in self.launches), self.tracks)
 

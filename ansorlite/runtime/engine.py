@@ -18,6 +18,7 @@ from ansorlite.errors import Error
 from ansorlite.ir import dtypes
 from ansorlite.ir.index import evaluate, strides
 from ansorlite.plan.dispatch import conditions_of, cuts_of, own_values, room_guards
+from ansorlite.plan.graph_branches import slots_among
 from ansorlite.runtime.archive import Package
 from ansorlite.runtime.calling import check_target
 from ansorlite.runtime.device import Work
@@ -287,7 +288,7 @@ class Engine:
             self._workspace.make_room(plan)
             every = {value for launch in plan.launches for _, value in own_values(launch)}
             self._table = Table(len(self._buffers) + len(every), self._where)
-        launches, slots = [plan.launches[n] for n in running], [plan.slots[n] for n in running]
+        launches, slots = [plan.launches[n] for n in running], slots_among(plan.slots, running)
         stored = (value for launch in launches for _, value in own_values(launch))
         frame = Frame(self._buffers, stored, self._table)
         bound = [

@@ -121,6 +121,22 @@ def test_a_decoder_keeps_its_state_through_errors_and_resets(device, driver, tmp
         assert run_example(tmp_path, stand_in, driver) == 0
 
 
+def test_graph_branches_of_a_ranged_model_wait_for_the_buckets_that_run(device, driver, tmp_path):
+    body = """a = MatMul(x, w); b = MatMul(a, v); y = MatMul(b, w)
+    c = Erf(x); d = MatMul(c, v); z = Add(y, d)"""
+    file = model_of(body, {"x": ["rows", 64]}, "z", {"w": W, "v": V})
+    program = program_of(file, precision="fp16", shapes={"rows": (1, 1024)})
+    model = scheduled(program, device, 2, overlap="early")
+    assert len(model.executable.package.plan.launches) > 8
+    with exported(model, tmp_path, driver) as (client, stand_in):
+        for rows in 3, 300:
+            got = same_bits(client, model, feed := {"x": normal(rows, 64)})["z"]
+            np.testing.assert_allclose(got, by_onnxruntime(file, feed)["z"], atol=1e-2)
+            if stand_in:
+                edges = [(overlaps, len(after)) for overlaps, after in stand_in.edges[-4:]]
+                assert edges == [(False, 0), (True, 1), (False, 0), (False, 2)]
+
+
 def test_graph_branches_and_descriptors_follow_tensors_that_move(device, driver, tmp_path):
     model = towers_on(device)
     plan = model.executable.package.plan

@@ -6,6 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ansorlite.ir.graph import Buffer
+from ansorlite.plan.graph_branches import slots_among
 from ansorlite.plan.kernel import KernelSpec
 from ansorlite.plan.plan import Launch, Plan, capacity
 from ansorlite.plan.target import TARGETS
@@ -34,10 +35,10 @@ def plans(draw):
     return plan_from(steps, draw(st.integers(1, 4)), sizes)
 
 
-def ancestors(plan):
+def ancestors(slots):
     found = []
-    for number, slot in enumerate(plan.slots):
-        direct = {n for n in range(number) if plan.slots[n].track == slot.track} | set(slot.after)
+    for number, slot in enumerate(slots):
+        direct = {n for n in range(number) if slots[n].track == slot.track} | set(slot.after)
         found.append(direct.union(*(found[n] for n in direct)))
     return found
 
@@ -45,7 +46,7 @@ def ancestors(plan):
 @settings(max_examples=300)
 @given(plans())
 def test_readers_follow_writers_and_buffers_share_bytes_only_in_order(plan):
-    before, launches = ancestors(plan), list(enumerate(plan.launches))
+    before, launches = ancestors(plan.slots), list(enumerate(plan.launches))
     for (first, a), (second, b) in combinations(launches, 2):
         assert a.outputs[0] not in b.inputs or first in before[second]
     users = {
@@ -63,3 +64,17 @@ def test_branches_fork_and_join_and_a_chain_stays_on_its_track():
     slots = plan_from(steps, 4).slots
     assert [slot.track for slot in slots] == [0, 0, 0, 1, 2, 0, 0]
     assert [slot.after for slot in slots] == [(), (), (), (0,), (0,), (4, 3), ()]
+
+
+@settings(max_examples=200)
+@given(plans(), st.sets(st.integers(0, 13)))
+def test_launches_keep_just_their_order_when_others_do_not_run(plan, skipped):
+    running = [n for n in range(len(plan.launches)) if n not in skipped]
+    whole, own = ancestors(plan.slots), ancestors(slots_among(plan.slots, running))
+    assert [{running[n] for n in each} for each in own] == [whole[n] - skipped for n in running]
+
+
+def test_the_buckets_of_a_call_stay_on_one_track():
+    steps = [("x", "a"), ("x", "a"), ("x", "b"), ("x", "b"), ("ab", "c"), ("ab", "c")]
+    slots = slots_among(plan_from(steps, 4).slots, [0, 3, 5])
+    assert [(slot.track, slot.after) for slot in slots] == [(0, ()), (1, ()), (0, (1,))]

@@ -70,13 +70,27 @@ static net_status enqueue(const net_session *session, const launch_record *launc
     return CUDA(cuLaunchKernelEx, &config, bound.node.function, bound.parameters, NULL);
 }
 
-/* Has the next launch into the recording stream wait for these launches and no others. */
-static net_status follow(const net_session *session, const graph *made, span before) {
+/* Has the next launch into the recording stream wait for these launches and no others. One that is
+ * not in the graph stands for those that it follows. Sets `only` to the track of a lone one. */
+static net_status follow(const net_session *session, const graph *made, span before, int *only) {
     const net_model *model = session->model;
-    handle nodes[MOST_WAITS + 1];
-    for (int n = 0; n < before.count; n++) nodes[n] = made->nodes[waits[before.first + n]];
-    return CUDA(cuStreamUpdateCaptureDependencies, session->recording, before.count ? nodes : NULL,
-                NULL, (size_t)before.count, SET_CAPTURE_DEPENDENCIES);
+    unsigned char is_wanted[LAUNCH_COUNT + 1] = {0}, has_node[MOST_TRACKS] = {0};
+    handle nodes[MOST_TRACKS];
+    size_t count = 0;
+    *only = NONE;
+    FOR_EACH (w, before) is_wanted[waits[w]] = 1;
+    for (int n = LAUNCH_COUNT - 1; n >= 0; n--) {
+        if (!is_wanted[n]) continue;
+        if (!made->nodes[n]) {
+            FOR_EACH (w, launches[n].waits) is_wanted[waits[w]] = 1;
+        } else if (!has_node[launches[n].track]) { /* The last on a track follows the others. */
+            has_node[launches[n].track] = 1;
+            *only = count ? NONE : launches[n].track;
+            nodes[count++] = made->nodes[n];
+        }
+    }
+    return CUDA(cuStreamUpdateCaptureDependencies, session->recording, count ? nodes : NULL, NULL,
+                count, SET_CAPTURE_DEPENDENCIES);
 }
 
 /* Launches into a capturing stream: ours, to make a graph, or with `made` NULL the caller's. */
@@ -84,21 +98,23 @@ static net_status capture(const net_session *session, const unsigned char *taken
                           graph *made) {
     const net_model *model = session->model;
     const int has_branches = HAS_BRANCHES && made;
+    int only = NONE;
     for (int n = 0, is_first = 1; n < LAUNCH_COUNT; n++) {
         const handle *last = NULL;
         const void *edges;
         size_t count = 0;
         int status;
         if (!taken[launches[n].bucket]) continue;
-        if (has_branches) TRY(follow(session, made, launches[n].waits));
-        TRY(enqueue(session, &launches[n], stream, !is_first));
+        if (has_branches) TRY(follow(session, made, launches[n].waits, &only));
+        int may_overlap = has_branches ? only == launches[n].track : !is_first;
+        TRY(enqueue(session, &launches[n], stream, may_overlap));
         is_first = 0;
         if (!made) continue;
         TRY(CUDA(cuStreamGetCaptureInfo, stream, &status, NULL, NULL, &last, &edges, &count));
         if (count != 1) return fail(NET_DRIVER_ERROR, "a launch was not captured as one node");
         made->nodes[n] = last[0];
     }
-    return has_branches ? follow(session, made, last_waits) : NET_OK;
+    return has_branches ? follow(session, made, last_waits, &only) : NET_OK;
 }
 
 /* With `old` NULL, whether it can differ at all. */

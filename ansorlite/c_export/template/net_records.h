@@ -139,6 +139,7 @@ typedef struct {
     operand tiles;
     span parameters;
     span waits;      /* With graph branches, the launches that it follows. */
+    int track;
     int is_overlapped; /* Programmatic dependent launch. */
     int is_capped;     /* An occupancy cap. */
 } launch_record;
