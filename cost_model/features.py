@@ -161,6 +161,12 @@ def _count(
     return operations
 
 
+def _written_bytes(nest: Nest) -> float:
+    """For each position of a tile."""
+    runs = {store.place.tensor.name: store.run for store in nest.stores}
+    return sum(dtypes.ITEMSIZE[y.dtype] / runs.get(y.name, 1) for y in nest.definition.outputs)
+
+
 def features(nest: Nest) -> Features:
     definition, target, rows, columns = nest.definition, nest.target, *nest.tiles[-2:]
     block = rows.block * columns.block
@@ -176,7 +182,7 @@ def features(nest: Nest) -> Features:
         block_rows=rows.block,
         block_columns=columns.block,
         elements_per_thread=largest_block(nest) / (32 * nest.warps),
-        written_bytes=block * passes * sum(dtypes.ITEMSIZE[y.dtype] for y in definition.outputs),
+        written_bytes=block * passes * _written_bytes(nest),
         useful=span(nest.axes) / max(nest.programs * block * passes, 1),
         swapped=rows.rank > columns.rank,
         reduction_last=nest.reduction_last,

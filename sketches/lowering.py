@@ -30,8 +30,18 @@ from ansorlite.ir.index import Axis, Ix, flatten, highest, product, unflatten
 from ansorlite.ir.node import Node, Visit, free, rewriter, substituter, walk
 from ansorlite.ir.tensor import Tensor
 from ansorlite.plan.kernel import Packing
-from ansorlite.sketches.blocks import Across, Dot, Half, Lane, Read, Reported, Result, lanes_of
-from ansorlite.sketches.nest import Nest, Store, Tile
+from ansorlite.sketches.blocks import (
+    Across,
+    Dot,
+    Half,
+    Lane,
+    Read,
+    Reported,
+    Result,
+    RunSums,
+    lanes_of,
+)
+from ansorlite.sketches.nest import Nest, RunSum, Store, Tile
 from ansorlite.sketches.packing import packed_loads
 from ansorlite.sketches.tma import TmaCopy, as_box_copy, as_matrix_copy
 
@@ -105,13 +115,16 @@ class Lowering:
         digits: Mapping[Axis, Ix],
         places: Mapping[Axis, Ix],
         guard: Expr = TRUE,
+        lane: Lane | None = None,
     ) -> None:
-        self._shared, self._digits, self._places = shared, digits, places
+        """`lane` is that of the innermost tile."""
+        self._shared, self._digits, self._places, self._lane = shared, digits, places, lane
         # Two stages: the digits of a fused range must first add up again where they are adjacent.
         self._fuse = self._indexer(digits)
         self._place = self._indexer(places)
         self._visit = rewriter(self._lower)
         self._total: Callable[[Reduce], Expr] = self._swept
+        self._run_sum: Callable[[Expr], Expr] | None = None
         #: False on lanes that hang over the end of the innermost tile.
         self.guard = guard
 
@@ -146,7 +159,7 @@ class Lowering:
         for axis in tile.axes if tile.box else tile.axes[-1:] * tile.padded:
             guards.append(less(digits[axis], axis.extent))
         guard = self._indexer(places)(all_of(guards))
-        return Lowering(self._shared, {**self._digits, **digits}, places, guard)
+        return Lowering(self._shared, {**self._digits, **digits}, places, guard, lane_of(tile))
 
     def half(self, tile: Tile, number: int) -> Lowering:
         """This lowering on half of a tile's lanes (epilogue subtiling).
@@ -154,11 +167,35 @@ class Lowering:
         Reductions are done whole.
         """
         whole, lane = lane_of(tile), Lane(f"{tile.name}_half", tile.block // 2, tile.rank)
-        narrow = substituter({whole: lane.index + number * lane.extent})
-        places = {place: narrow(position) for place, position in self._places.items()}
-        halved = Lowering(self._shared, self._digits, places, narrow(self.guard))
-        halved._total = lambda total: Half(self(total), whole, lane, number)
+        halved = self._with_lane(whole, lane.index + number * lane.extent, lane)
+
+        def half_of(total: Reduce) -> Expr:
+            block = self(total)
+            return Half(block, whole, lane, number) if whole in block.free else block
+
+        halved._total = half_of
         return halved
+
+    def runs(self, length: int) -> Lowering:
+        """This lowering on the first of each run of the innermost tile's lanes."""
+        if length == 1:
+            return self
+        whole = self._lane
+        assert whole is not None
+        lane = Lane(f"{whole.name}_runs", whole.extent // length, whole.rank)
+
+        def summed(value: Expr) -> Expr:
+            block = self._in_epilogue(value)
+            return RunSums(block, whole, lane) if lane.extent > 1 else Across("sum", whole, block)
+
+        firsts = self._with_lane(whole, lane.index * length, lane)
+        firsts._run_sum = summed
+        return firsts
+
+    def _with_lane(self, whole: Lane, position: Ix, lane: Lane) -> Lowering:
+        narrow = substituter({whole: position})
+        places = {place: narrow(at) for place, at in self._places.items()}
+        return Lowering(self._shared, self._digits, places, narrow(self.guard), lane)
 
     def combined(self, op: str, partial: Expr, tile: Tile) -> Expr:
         """The total over all parts of a split tile, always added up in the same order."""
@@ -209,6 +246,11 @@ class Lowering:
         is_flat = sum(side > 1 for side in found.window.block) <= 2
         return found if is_flat or any(tile.box for tile in self.nest.tiles) else read
 
+    def _in_epilogue(self, value: Expr) -> Expr:
+        moves = self.nest.residual == "descriptor"
+        result: Expr = rewriter(self._move_in_epilogue)(self(value)) if moves else self(value)
+        return result
+
     def _move_in_epilogue(self, node: Any, _: Visit) -> Any:
         if isinstance(node, Read):
             return self._by_tma(node)
@@ -218,9 +260,7 @@ class Lowering:
         output, mask = store.place.tensor, all_of([guard, self(store.when)])
         place = Read(output, self.index(store.place.offset), mask, const(0, output.dtype))
         self._shared.loads[output, place.offset] = store.place
-        value = self(store.value)
-        if self.nest.residual == "descriptor":
-            value = rewriter(self._move_in_epilogue)(value)
+        value = self._in_epilogue(store.value)
         return Write(self._by_tma(place) if self.nest.windows == "all" else place, value)
 
     def index(self, index: Ix) -> Ix:
@@ -248,6 +288,8 @@ class Lowering:
                 return Reported(visit(condition), self._place(live), number)
             case Reduce():
                 return self._total(node)
+            case RunSum(value) if self._run_sum:
+                return self._run_sum(value)
         return None if isinstance(node, Expr) else self.index(node)
 
     def _swept(self, total: Reduce) -> Expr:
@@ -306,10 +348,11 @@ def lower(nest: Nest) -> Lowered:
             guards.append(lowering.guard)
         halves = (lowering.half(own.tiles[-1], number) for number in range(2))
         writes += [
-            piece.write(store, all_of([*guards[:-1], piece.guard]))
+            runs.write(store, all_of([*guards[:-1], runs.guard]))
             for piece in (halves if nest.halved else [lowering])
             for store in nest.stores
             if highest(store.place.tensor.size)
+            for runs in [piece.runs(store.run)]
         ]
     packings = {load.tensor.name: packing for load, (_, packing) in shared.packed.items()}
     return Lowered(nest, program, part, grid, tuple(shared.partials), tuple(writes), packings)

@@ -11,10 +11,13 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache
 from typing import TYPE_CHECKING, Any, Self
 
+from ansorlite.ir import dtypes
 from ansorlite.ir.definition import Definition
 from ansorlite.ir.expr import Expr, Load, Reduce
 from ansorlite.ir.index import Axis, Ix, Shape, ceil_div, highest, product
-from ansorlite.ir.structure import loads_in, outermost_reductions, stride
+from ansorlite.ir.node import Visit, walk
+from ansorlite.ir.structure import loads_in, outermost_reductions, stride, weights_of
+from ansorlite.ir.summaries import MOST_RUNS
 from ansorlite.plan.target import Target
 from ansorlite.sketches.rounding import Rounding
 
@@ -117,12 +120,32 @@ class Sweep:
         return True
 
 
+@dataclass(frozen=True, eq=False)
+class RunSum(Expr):
+    """The sum of a value over the run of that many columns in which it lies."""
+
+    value: Expr
+    length: int
+
+    @property
+    def dtype(self) -> str:
+        return self.value.dtype
+
+    def rebuild(self, visit: Visit) -> Expr:
+        return RunSum(visit(self.value), self.length)
+
+
 @dataclass(frozen=True)
 class Store:
     #: Where the value goes, written as the load that would read it back.
     place: Load
     value: Expr
     when: Expr
+
+    @property
+    def run(self) -> int:
+        """It is stored once for this many columns."""
+        return _run_of(self.value)
 
 
 @dataclass(frozen=True)
@@ -194,8 +217,19 @@ class Nest:
         return tuple(store.value for store in self.stores)
 
     @property
+    def run(self) -> int:
+        """A tile's columns must be a multiple of this."""
+        return max(store.run for store in self.stores)
+
+    @property
     def outermost(self) -> tuple[Reduce, ...]:
-        return reductions_in(self.values)
+        """The reductions that shape its loops: all those in no other, but for `row_sums`."""
+        return _shaping(self.values)
+
+    @property
+    def row_sums(self) -> tuple[Reduce, ...]:
+        """Sums of a few stored moments of each row, by which a product's result is scaled."""
+        return _row_sums(self.values)
 
     @property
     def programs(self) -> int:
@@ -211,7 +245,7 @@ class Nest:
 
         What lies inside a reduction that has no sweep yet is not listed.
         """
-        waiting = [(total, self.tiles) for total in self.outermost]
+        waiting = [(total, self.tiles) for total in self.outermost + self.row_sums]
         seen = set()
         for total, around in waiting:
             if total not in seen:
@@ -226,6 +260,29 @@ class Nest:
 @lru_cache(maxsize=4096)
 def reductions_in(values: tuple[Expr, ...]) -> tuple[Reduce, ...]:
     return tuple(outermost_reductions(*values))
+
+
+@lru_cache(maxsize=4096)
+def _run_of(value: Expr) -> int:
+    return max((node.length for node in walk(value) if isinstance(node, RunSum)), default=1)
+
+
+@lru_cache(maxsize=4096)
+def _row_sums(values: tuple[Expr, ...]) -> tuple[Reduce, ...]:
+    totals = reductions_in(values)
+    weights = [x for total in totals for x in weights_of(total) if x.dtype in dtypes.HALVES]
+    return tuple(
+        total
+        for total in (totals if weights else ())
+        if highest(total.extent) <= MOST_RUNS
+        and all(total.free.isdisjoint(x.free) for x in weights)
+        and all(x.dtype == "float32" and not x.tensor.constant for x in loads_in(total))
+    )
+
+
+@lru_cache(maxsize=4096)
+def _shaping(values: tuple[Expr, ...]) -> tuple[Reduce, ...]:
+    return tuple(total for total in reductions_in(values) if total not in _row_sums(values))
 
 
 @lru_cache(maxsize=4096)

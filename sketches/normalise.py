@@ -25,6 +25,7 @@ from ansorlite.ir.tensor import Tensor
 from ansorlite.plan.target import Target
 from ansorlite.sketches.nest import Nest, Store
 from ansorlite.sketches.rounding import usual_rounding
+from ansorlite.sketches.run_sums import run_store
 
 
 def initial_nest(definition: Definition, target: Target, chained: bool) -> Nest:
@@ -72,6 +73,8 @@ def _nest_of(definition: Definition, numbers: Sequence[int], target: Target, cha
 def _store_of(definition: Definition, number: int, axes: tuple[Axis, ...]) -> list[Any]:
     """The fields of an output's `Store`."""
     output, stored = definition.outputs[number], definition.stored[number]
+    if found := run_store(definition, output, axes):
+        return found
     inline = inliner(definition.stages)
     indices, when = _output_element(output, axes)
     place = list(indices)

@@ -88,6 +88,8 @@ def sketches_for(nest: Nest) -> tuple[str, ...]:
         return recurrent_sketches(nest)
     if not nest.outermost:
         return ("map",)
+    if nest.run > 1:
+        return ("contract",)
     if summaries(nest):
         return ("summaries",)
     if first_product(nest) is not None:  # Fusion makes these two only where they pay.
@@ -214,10 +216,11 @@ class Space:
         """`chained` says that the kernel will run inside a network."""
         self.definition, self.target, self.rules = definition, target, rules
         self._start = initial_nest(definition, target, chained)
+        is_ordinary = not definition.earlier and self._start.run == 1
         self._own = {
             sketch: rule
             for sketch, rule in by_sketch(rules).items()
-            if not definition.earlier and rule(self._start, Choices({})) is not None
+            if is_ordinary and rule(self._start, Choices({})) is not None
         }
         self.sketches = (*sketches_for(self._start), *self._own)
         #: A candidate that anyone still holds need not be printed again.

@@ -58,6 +58,8 @@ def library_kernels(nest: Nest) -> dict[str, KernelSpec]:
     if definition.symbols or definition.apart or len(nest.outermost) != 1 or not span(nest.axes):
         return {}
     (total,) = nest.outermost
+    if nest.run > 1 or nest.row_sums:
+        return {}
     if not (total.op == "sum" and isinstance(total.body, Apply) and total.body.op == "mul"):
         return {}
     a, b = map(_padded_load, total.body.operands)

@@ -13,6 +13,8 @@ from ansorlite.ir.structure import loads_in, operands, outermost_reductions, spa
 
 #: The pixels in a box, which is one side of a tile.
 BOXES = 128, 256
+#: The most runs into which a row is cut for its moments.
+MOST_RUNS = 64
 _MOST_PRODUCTS = 2
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from ansorlite.ir import dtypes
-from ansorlite.ir.expr import TRUE
+from ansorlite.ir.expr import TRUE, Expr
 from ansorlite.ir.index import (
     highest,
     terms,
@@ -75,8 +75,10 @@ class BodyPrinter(ValuePrinter):
 
     def _main_loops(self) -> None:
         main = [write.value for write in self.lowered.partials or self.writes]
-        for node in walk(*main, stop=lambda node: isinstance(node, Result | Dot | Across)):
-            if isinstance(node, Result | Dot | Across) and self._is_outside_loops(node):
+        # A row's moments may still be on their way while the product runs.
+        kinds = Result | Dot if self.nest.row_sums else Result | Dot | Across
+        for node in walk(*main, stop=lambda node: isinstance(node, kinds)):
+            if isinstance(node, Expr) and isinstance(node, kinds) and self._is_outside_loops(node):
                 self.value(node)
 
     def _tiles_in_turn(self) -> None:

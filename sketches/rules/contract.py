@@ -178,7 +178,8 @@ def tile_product(
         wanted_n = min(wanted_n, 64)
     if nest.target.interpreted:
         longest, area, wanted_m, wanted_n = 1024, 1 << 19, 1024, 512
-    block_n = choose.among("block_n", sides(span(columns), longest), wanted_n)
+    widths = [width for width in sides(span(columns), longest) if width >= nest.run]
+    block_n = choose.among("block_n", widths, wanted_n)
     heights = sides(span(rows), min(longest, area // block_n))
     if (height := round_up(span(rows))) < SMALLEST and on_tensor_cores(nest, total):
         heights, wanted_m = powers_of_two(max(height, 2), SMALLEST), height  # Triton pads them.

@@ -77,6 +77,7 @@ def stretch(nest: Nest, choose: Choices) -> Nest:
         if not tile.box
         and tile.steps > 1
         and extra >= (_WGMMA_ROWS if tile.rank < other.rank else 2 * SMALLEST)
+        and (tile is sides[0] or extra >= nest.run)
         and area + area * extra // tile.block <= _LARGEST_AREA
         and min(tile.block, other.block) >= _WGMMA_ROWS
     }

@@ -9,6 +9,7 @@ from functools import reduce
 
 from ansorlite.ir import scalars
 from ansorlite.ir.expr import Const, Expr, Reduce, apply, const
+from ansorlite.ir.node import walk
 from ansorlite.ir.structure import span, weights_of
 from ansorlite.sketches.blocks import Carried, Lane, across, lanes_of, looped, masked
 from ansorlite.sketches.choices import Choices, powers_of_two, round_up
@@ -57,10 +58,17 @@ def reduce_blocks(nest: Nest, choose: Choices) -> Nest:
     """Give a sweep to every reduction that has none yet."""
     while waiting := next((r for r in nest.reductions() if r[0] not in nest.sweeps), None):
         total, live = waiting
-        nest = nest.sweeping(
-            total, _pass_over_row(nest, total, live) or _own(nest, total, live, choose)
-        )
+        sweep = _pass_over_runs(nest, total) or _pass_over_row(nest, total, live)
+        nest = nest.sweeping(total, sweep or _own(nest, total, live, choose))
     return nest
+
+
+def _pass_over_runs(nest: Nest, total: Reduce) -> Sweep | None:
+    """A row's moments are one block, which all their sums share."""
+    if total not in walk(*nest.row_sums):
+        return None
+    length = span(total.axes)
+    return Accumulate(Tile(f"runs{length}", total.axes, round_up(length), COLUMNS + 0.5))
 
 
 def _pass_over_row(nest: Nest, total: Reduce, live: tuple[Tile, ...]) -> Sweep | None:
