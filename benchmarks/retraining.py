@@ -29,7 +29,7 @@ _LEAST_TRIALS = 16
 
 
 def task_keys(workload: str) -> set[str]:
-    """As the benchmark tunes it, with its optional fusions."""
+    """As the benchmark tunes it, with its alternatives."""
     example = examples.example(workload)
     opened = open_network(example.to_onnx(), example.inputs, precision="fp16")
     return import_whole(opened).program.task_keys

@@ -76,7 +76,7 @@ def _without_hidden_outputs(program: Program) -> Program:
         loops=tuple(tuple((outputs.pop(a), outputs.pop(b)) for a, b in x) for x in rules.loops),
         seed=rules.seed and outputs.pop(rules.seed),
     )
-    program = replace(program, outputs=outputs, size_rules=rules, fusions={})
+    program = replace(program, outputs=outputs, size_rules=rules, alternatives=())
     seeding = [call for call in program.calls if rules.seed in call.outputs]
     phases = phases_of(program, program.calls)
     return replace(program, calls=(*seeding, *(program.calls[n] for x in phases for n in x.steps)))

@@ -15,7 +15,7 @@ from ansorlite.ir import dtypes
 from ansorlite.ir.checks import BoundsCheck
 from ansorlite.ir.definition import Definition, Placement, Scatter, canonical, inliner
 from ansorlite.ir.expr import Expr, Load, position
-from ansorlite.ir.graph import Buffer, Cache, Call, Graph, Program
+from ansorlite.ir.graph import Alternative, Buffer, Cache, Call, Graph, Program
 from ansorlite.ir.index import Ix, bounds, flatten, highest
 from ansorlite.ir.node import Visit, rewriter, walk
 from ansorlite.ir.recurrence import step_stages
@@ -29,8 +29,10 @@ from ansorlite.tasks.fusion import stored_stages
 from ansorlite.tasks.joining import computed_pieces, joins, shared_concatenations
 from ansorlite.tasks.labels import label_of
 from ansorlite.tasks.layout import dimension_order, order_for_readers
+from ansorlite.tasks.layout_choices import optional_layouts
 from ansorlite.tasks.magnitudes import cast_weight
 from ansorlite.tasks.masks import with_stored_masks
+from ansorlite.tasks.norm_folds import Storage, optional_norm_folds
 from ansorlite.tasks.norms import fold_norms
 from ansorlite.tasks.pieces import with_loaded_starts
 from ansorlite.tasks.powers import Powers
@@ -182,7 +184,9 @@ class _Extraction:
             calls = with_stored_masks(calls, caches, partial(self._buffer, "result"))
             calls = with_sure_fusions(with_loaded_starts(calls, self._weight), visible)
             calls = with_summaries(calls)
-        used = {name for call in calls for name in call.inputs}
+        alternatives = () if is_ranged else self._alternatives(calls, visible)
+        offered = (call for each in alternatives for call in each.calls.values())
+        used = {name for call in (*calls, *offered) for name in call.inputs}
         unused = set(self.constants) - used
         return Program(
             inputs,
@@ -190,10 +194,18 @@ class _Extraction:
             {name: buffer for name, buffer in self.buffers.items() if name not in unused},
             {name: value for name, value in self.constants.items() if name in used},
             tuple(calls),
-            {} if is_ranged else optional_fusions(calls, visible),
+            alternatives,
             self.precisions.wide_nodes(),
             caches,
             self.graph.size_rules,
+        )
+
+    def _alternatives(self, calls: Sequence[Call], ends: set[str]) -> tuple[Alternative, ...]:
+        add_result = partial(self._buffer, "result")
+        return (
+            *optional_fusions(calls, ends),
+            *optional_norm_folds(calls, ends, Storage(self.constants, self._weight, add_result)),
+            *optional_layouts(calls, ends, add_result),
         )
 
     def _type(self, root: Tensor) -> str:

@@ -64,6 +64,13 @@ def cast_weight(values: Array, dtype: str) -> Array:
     return _cast_large(values, dtype)
 
 
+def in_float32(values: Array) -> torch.Tensor:
+    """For a moment's use: unlike `cast_weight`, this keeps no copy."""
+    if _suits_torch(values):
+        return _as_torch(values).float()
+    return torch.from_numpy(values.astype(np.float32))
+
+
 @cache_by_identity
 def _cast_large(values: Array, dtype: str) -> Array:
     result = np.empty(values.shape, dtypes.to_numpy(dtype))

@@ -8,13 +8,22 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 from functools import lru_cache
+from typing import NamedTuple
 
 from ansorlite.ir import dtypes
 from ansorlite.ir.definition import Definition
-from ansorlite.ir.graph import Call, Fusion
+from ansorlite.ir.graph import Alternative, Call
 from ansorlite.tasks.composing import inline_producer
 from ansorlite.tasks.fusion import MAX_STAGES
 from ansorlite.tasks.prologue_kinds import SURE, may_pay
+
+
+class _Fusion(NamedTuple):
+    #: The numbers of the two calls, and of the consumer's input that it then computes.
+    producer: int
+    consumer: int
+    slot: int
+    call: Call
 
 
 def with_sure_fusions(calls: Sequence[Call], ends: Collection[str]) -> list[Call]:
@@ -26,34 +35,32 @@ def with_sure_fusions(calls: Sequence[Call], ends: Collection[str]) -> list[Call
     for is_sure in SURE:
         taken: set[int] = set()
         kept = dict(enumerate(fused))
-        for number, (fusion, slot) in _fusions(fused, ends):
-            producer, consumer = fused[fusion.producer], fused[number]
+        for first, second, slot, call in _fusions(fused, ends):
+            producer, consumer = call.parts
             if (
-                taken.isdisjoint((fusion.producer, number))
+                taken.isdisjoint((first, second))
                 and is_sure(producer.definition, consumer.definition, slot)
-                and _stays_narrow(fusion.call, producer)
+                and _stays_narrow(call, producer)
             ):
-                taken |= {fusion.producer, number}
-                kept[number] = fusion.call
-                del kept[fusion.producer]
+                taken |= {first, second}
+                kept[second] = call
+                del kept[first]
         fused = list(kept.values())
     return fused
 
 
-def optional_fusions(calls: Sequence[Call], ends: Collection[str]) -> dict[int, Fusion]:
-    """The prologue fusions on offer to tuning, by the number of the product's call.
-
-    Tuning may take any of them together, so no call is part of two.
-    """
-    offers = {number: fusion for number, (fusion, _) in _fusions(calls, ends)}
+def optional_fusions(calls: Sequence[Call], ends: Collection[str]) -> list[Alternative]:
+    """The prologue fusions on offer to tuning. No call is part of two."""
+    offers = {fusion.consumer: fusion for fusion in _fusions(calls, ends)}
     producers = {fusion.producer for fusion in offers.values()}
-    return {number: fusion for number, fusion in offers.items() if number not in producers}
+    return [
+        Alternative({second: call}, frozenset([first]), not call.parts[0].definition.operands)
+        for first, second, _, call in offers.values()
+        if second not in producers
+    ]
 
 
-def _fusions(
-    calls: Sequence[Call], ends: Collection[str]
-) -> Iterator[tuple[int, tuple[Fusion, int]]]:
-    """The number of each call that can take over another, with the input that it then computes."""
+def _fusions(calls: Sequence[Call], ends: Collection[str]) -> Iterator[_Fusion]:
     readers = Counter(name for call in calls for name in call.inputs)
     writers = {call.outputs[0]: number for number, call in enumerate(calls)}
     for number, consumer in enumerate(calls):
@@ -76,7 +83,7 @@ def _fusions(
                     lookups=producer.lookups + consumer.lookups,
                     parts=(producer, consumer),
                 )
-                yield number, (Fusion(writers[name], call), slot)
+                yield _Fusion(writers[name], number, slot, call)
 
 
 @lru_cache(maxsize=1024)

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from ansorlite.errors import Error
+from ansorlite.ir.graph import Alternative, Program
 from ansorlite.ir.structure import contraction
 from ansorlite.tasks.task import Task
 
@@ -18,17 +20,35 @@ _BETA = 2.0  # A task is expected to get within this factor of the speed of the 
 _WINDOW = 24  # The trials over which recent progress is taken.
 WARM_UP = 8  # Every task gets this many trials before any gradient counts, if the budget allows.
 _NOISE = 0.005  # A smaller gain does not put off early stopping.
-# A fusion is tried once its parts are tuned, if it saves a large share of the time in a launch, or
-# chains two products.
+# An alternative is tried once the main task that it replaces is tuned. One that repeats a task's
+# work in each tile is tried only if that task is bound by its launch.
 _LAUNCH_BOUND_US = 4.0
 _TUNED = 24
-_PROBATION = 16  # Trials, after which it must be within `_HOPEFUL` of its parts together.
+_PROBATION = 16  # Trials for each of its tasks, after which it must be within `_HOPEFUL`.
 _HOPEFUL = 1.25
 
 
 def check_strategy(strategy: str) -> None:
     if strategy not in STRATEGIES:
         raise Error(f"unknown task scheduler {strategy!r}; choose from {', '.join(STRATEGIES)}")
+
+
+class Offer(NamedTuple):
+    """An alternative by the keys of its tasks, with one for each call. Alike ones are equal."""
+
+    new: tuple[str, ...]
+    old: tuple[str, ...]
+    #: Those of `old` whose work each tile would do again.
+    repeated: tuple[str, ...] = ()
+
+    @staticmethod
+    def of(program: Program, alternative: Alternative) -> Offer:
+        def keys(numbers: Iterable[int]) -> tuple[str, ...]:
+            return tuple(program.calls[n].definition.key for n in sorted(numbers))
+
+        new = tuple(call.definition.key for _, call in sorted(alternative.calls.items()))
+        repeated = alternative.dropped if alternative.repeats_work else ()
+        return Offer(new, keys(alternative.numbers), keys(repeated))
 
 
 @dataclass
@@ -60,18 +80,18 @@ class TaskScheduler:
         tasks: Sequence[Task],
         strategy: str = "gradient",
         early_stopping: int | None = None,
-        fusions: Mapping[str, tuple[str, str]] | None = None,
+        optional: Mapping[str, Sequence[Offer]] | None = None,
         mixes: Sequence[Mapping[str, int]] = (),
     ) -> None:
         """`early_stopping` retires a task after that many trials without a gain.
 
-        `fusions` has the keys of optional tasks, each with the two whose work it would do.
+        `optional` has the keys of the tasks that only alternatives have, each with those.
         `mixes` has the calls of each task at several sizes of a network with ranges. The aim is
         then the geometric mean of its latencies, so that small sizes count as much as large ones.
         """
         check_strategy(strategy)
         self.progress = {task.key: Progress(task) for task in tasks}
-        self.fusions, self._mixes = fusions or {}, mixes
+        self.optional, self._mixes = optional or {}, mixes
         self._strategy, self._patience = strategy, early_stopping or math.inf
         self.warm_up = WARM_UP
         self._kinds = {task.key: _kind(task) for task in tasks}
@@ -79,21 +99,25 @@ class TaskScheduler:
     @property
     def latency(self) -> float:
         """The sum of the best times by weight, without the optional tasks."""
-        states = (state for key, state in self.progress.items() if key not in self.fusions)
+        states = (state for key, state in self.progress.items() if key not in self.optional)
         return sum(state.task.weight * state.best for state in states if state.task.weight)
 
     def is_hopeful(self, key: str) -> bool:
-        """Whether the task is needed, or has come near the two that it would replace."""
-        parts = sum(self.progress[part].best for part in self.fusions.get(key, ()))
-        return key not in self.fusions or self.progress[key].best < _HOPEFUL * parts
+        """Whether the task is needed, or is part of an alternative that has come near."""
+        return key not in self.optional or any(map(self.has_come_near, self.optional[key]))
+
+    def has_come_near(self, offer: Offer) -> bool:
+        new, old = (sum(self.progress[key].best for key in keys) for keys in offer[:2])
+        return new < _HOPEFUL * old
 
     def _is_on_probation(self, key: str) -> bool:
-        producer, consumer = (self.progress[part] for part in self.fusions[key])
-        return (
-            (producer.best < _LAUNCH_BOUND_US or any(self._kinds[producer.task.key]))
-            and (consumer.granted >= _TUNED or consumer.exhausted)
-            and self.progress[key].granted < _PROBATION
-        )
+        def is_due(offer: Offer) -> bool:
+            main = max(map(self.progress.__getitem__, offer.old), key=_network_us)
+            return (main.granted >= _TUNED or main.exhausted) and all(
+                self.progress[part].best < _LAUNCH_BOUND_US for part in offer.repeated
+            )
+
+        return self.progress[key].granted < _PROBATION and any(map(is_due, self.optional[key]))
 
     def grant(self, key: str, trials: int) -> None:
         """Note that trials were handed out. None at all means that the task's space is used up."""
@@ -111,7 +135,7 @@ class TaskScheduler:
     def by_share(self) -> list[Task]:
         """The tasks that are not optional, from the one that counts most in the objective."""
         weights = self._weights()
-        needed = (state for key, state in self.progress.items() if key not in self.fusions)
+        needed = (state for key, state in self.progress.items() if key not in self.optional)
         return [s.task for s in sorted(needed, key=lambda s: -_share(s, weights))]
 
     def pick(self, among: Container[str] | None = None) -> Task | None:
@@ -162,6 +186,10 @@ class TaskScheduler:
         lag = best - _BETA * state.task.flops / fastest if fastest else 0.0
         hope = (best + max(lag, 0.0) / 2) / trials
         return weight * (_ALPHA * recent + (1 - _ALPHA) * hope)
+
+
+def _network_us(state: Progress) -> float:
+    return state.task.weight * state.best
 
 
 def _share(state: Progress, weights: Mapping[str, float]) -> float:

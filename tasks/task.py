@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import html
-from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from ansorlite.errors import Error, expect
 from ansorlite.ir.definition import Definition, canonical
@@ -72,16 +71,14 @@ def define(
     return Task(definition, name)
 
 
-def optional_tasks(program: Program) -> dict[Task, tuple[str, str]]:
-    """Each fusion that tuning may take, with the keys of the producer and the consumer in it."""
-    weights = Counter(fusion.call.definition for fusion in program.fusions.values())
-    found = {}
-    for number, fusion in program.fusions.items():
-        definition, parts = fusion.call.definition, (fusion.producer, number)
-        if definition not in program.weights:
-            producer, consumer = (program.calls[part].definition.key for part in parts)
-            found[definition] = fusion.call.label, (producer, consumer)
-    return {Task(d, label, weights[d]): parts for d, (label, parts) in found.items()}
+def optional_tasks(program: Program) -> list[Task]:
+    """The tasks that only its alternatives have."""
+    calls = [call for each in program.alternatives for call in each.calls.values()]
+    return [
+        task
+        for task in tasks_of(replace(program, calls=tuple(calls)))
+        if task.definition not in program.weights
+    ]
 
 
 def tasks_of(program: Program) -> list[Task]:

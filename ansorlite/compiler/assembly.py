@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import itertools
 import warnings
-from collections.abc import Callable, Container, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from dataclasses import replace
 
-from ansorlite.compiler.database import Choice, Database, fused_calls
+from ansorlite.compiler.database import Choice, Database, taken_alternatives
 from ansorlite.compiler.substitutes import first_working
 from ansorlite.errors import WrongAnswer
 from ansorlite.ir.definition import Definition
@@ -34,20 +34,25 @@ Variant = tuple[Rounding, frozenset[str]]
 
 
 def plan_of(program: Program, target: Target, choice: Choice) -> Plan:
-    calls = dict(enumerate(program.calls))
-    for number in fused_calls(program, choice.candidates):
-        fusion = program.fusions[number]
-        nodes = dict.fromkeys(calls.pop(fusion.producer).nodes + calls[number].nodes)
-        calls[number] = replace(fusion.call, nodes=tuple(nodes))
+    calls = program.calls_with(taken_alternatives(program, choice.candidates))
     libraries = {place for place, n in enumerate(calls) if choice.candidates[n].schedule.is_library}
     variants = _variants(program, list(calls.values()), libraries)
     launches = (
         _launch(call, choice.candidates[n].for_call(*variant), choice.flags[n])
         for (n, call), variant in zip(calls.items(), variants, strict=True)
     )
+    offered = (call for each in program.alternatives for call in each.calls.values())
+    unused = _buffers_of([*program.calls, *offered]) - _buffers_of(calls.values())
+    unused -= set(program.inputs.values())
+    buffers = {name: x for name, x in program.buffers.items() if name not in unused}
+    constants = {name: x for name, x in program.constants.items() if name not in unused}
     ends = program.inputs, program.outputs
-    plan = Plan(target, *ends, program.buffers, program.constants, tuple(launches), choice.tracks)
+    plan = Plan(target, *ends, buffers, constants, tuple(launches), choice.tracks)
     return replace(plan, caches=program.caches, size_rules=program.size_rules)
+
+
+def _buffers_of(calls: Iterable[Call]) -> set[str]:
+    return {name for call in calls for name in call.inputs + call.outputs}
 
 
 def _launch(call: Call, candidate: Candidate, flags: LaunchFlags) -> Launch:

@@ -14,7 +14,7 @@ from typing import NamedTuple
 from ansorlite.errors import expect
 from ansorlite.ir import dtypes
 from ansorlite.ir.definition import Definition
-from ansorlite.ir.graph import Program
+from ansorlite.ir.graph import Alternative, Call, Program
 from ansorlite.ir.index import highest
 from ansorlite.plan.kernel import toolchain
 from ansorlite.plan.launching import UNTUNED, LaunchFlags
@@ -33,7 +33,7 @@ Guess = Callable[[Space], Candidate]
 
 
 class Choice(NamedTuple):
-    #: One for each call. A candidate for the call's fusion takes over its producer as well.
+    #: One for each call. An alternative is taken if its calls have candidates for its definitions.
     candidates: tuple[Candidate, ...]
     flags: tuple[LaunchFlags, ...]
     #: How many graph branches may run side by side.
@@ -50,18 +50,50 @@ class Choice(NamedTuple):
         changed = (x._replace(**flags) if n in calls else x for n, x in enumerate(self.flags))
         return self._replace(flags=tuple(changed))
 
+    def with_candidates(self, changes: Mapping[int, Candidate]) -> Choice:
+        """A copy of this choice with these candidates, by the numbers of their calls."""
+        held = enumerate(self.candidates)
+        return self._replace(candidates=tuple(changes.get(n, old) for n, old in held))
+
     def of_calls(self, calls: Sequence[int]) -> Choice:
         """This choice, cut down to a program of the given calls alone."""
         candidates = tuple(self.candidates[n] for n in calls)
         return Choice(candidates, tuple(self.flags[n] for n in calls), self.tracks)
 
 
-def fused_calls(program: Program, candidates: Sequence[Candidate]) -> tuple[int, ...]:
-    return tuple(
-        number
-        for number, fusion in program.fusions.items()
-        if candidates[number].nest.definition == fusion.call.definition
-    )
+def taken_alternatives(program: Program, candidates: Sequence[Candidate]) -> list[Alternative]:
+    return [
+        each
+        for each in program.alternatives
+        if all(candidates[n].nest.definition == call.definition for n, call in each.calls.items())
+    ]
+
+
+def switched_calls(
+    program: Program, choice: Choice, alike: Sequence[Alternative]
+) -> dict[int, Call]:
+    """The calls that need new candidates if these alternatives are taken, or else given up.
+
+    Any other that has a call in common with them is given up.
+    """
+    taken = taken_alternatives(program, choice.candidates)
+    is_new, new, used = set(taken).isdisjoint(alike), dict[int, Call](), set[int]()
+    for each in alike:
+        if is_new and used.isdisjoint(each.numbers):
+            new |= each.calls
+            used |= each.numbers
+    lost = (each for each in taken if each in alike or not used.isdisjoint(each.numbers))
+    return {number: program.calls[number] for each in lost for number in each.calls} | new
+
+
+def _logged_calls(program: Program, replaced: Sequence[int]) -> dict[int, Call]:
+    """The calls of the alternatives that replace just those, the largest taken first."""
+    calls, used = dict[int, Call](), set[int]()
+    for each in sorted(program.alternatives, key=lambda each: -len(each.calls)):
+        if each.calls.keys() <= set(replaced) and used.isdisjoint(each.numbers):
+            calls |= each.calls
+            used |= each.numbers
+    return calls
 
 
 @dataclass(frozen=True)
@@ -164,12 +196,8 @@ class Database:
             record = min(records, key=lambda r: (r.gpu != name, statistics.median(r.times_us)))
         else:
             return None
-        definitions = [
-            (
-                program.fusions[n].call if n in record.fused and n in program.fusions else call
-            ).definition
-            for n, call in enumerate(program.calls)
-        ]
+        others = _logged_calls(program, record.fused)
+        definitions = [others.get(n, call).definition for n, call in enumerate(program.calls)]
         rules = next((space.rules for space in spaces.values()), ())
         fused = {*definitions} - {*spaces}
         every = {**spaces, **{d: Space(d, self.target, chained=True, rules=rules) for d in fused}}
@@ -195,6 +223,7 @@ class Database:
         return Choice.of(program, best)
 
     def add_choice(self, program: Program, choice: Choice, times_us: Sequence[float]) -> None:
+        taken = taken_alternatives(program, choice.candidates)
         record = NetworkRecord(
             program.key,
             self.target.name,
@@ -203,7 +232,7 @@ class Database:
             tuple(candidate.spec.digest for candidate in choice.candidates),
             tuple(round(time, 2) for time in times_us),
             choice.flags,
-            fused_calls(program, choice.candidates),
+            tuple(sorted(number for each in taken for number in each.calls)),
             choice.tracks,
         )
         self.log.append(record)

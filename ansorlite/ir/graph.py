@@ -104,12 +104,20 @@ class Call:
         return [*first.unfused(), *replace(consumer, inputs=inputs, outputs=self.outputs).unfused()]
 
 
-@dataclass(frozen=True)
-class Fusion:
-    """A call that can take the place of another, and of the earlier one numbered `producer`."""
+@dataclass(frozen=True, eq=False)
+class Alternative:
+    """Calls that can do the work of some of a program's, fused or laid out in another way."""
 
-    producer: int
-    call: Call
+    #: By the number of the call whose place each takes.
+    calls: Mapping[int, Call]
+    #: The numbers of the calls that are then not launched.
+    dropped: frozenset[int] = frozenset()
+    #: Whether each tile does the work of those again, which pays only if they are very short.
+    repeats_work: bool = False
+
+    @cached_property
+    def numbers(self) -> frozenset[int]:
+        return self.dropped.union(self.calls)
 
 
 @dataclass(frozen=True)
@@ -121,8 +129,8 @@ class Program:
     buffers: Mapping[str, Buffer]
     constants: Mapping[str, np.ndarray[Any, Any]]
     calls: tuple[Call, ...]
-    #: By the number of the call that each can replace. Only tuning takes them.
-    fusions: Mapping[int, Fusion] = field(default_factory=dict)
+    #: Only tuning takes them, and no two that have a call in common.
+    alternatives: tuple[Alternative, ...] = ()
     #: Why each of these ONNX nodes stays in fp32 although 16 bits were asked for, by its name.
     widened: Mapping[str, str] = field(default_factory=dict)
     #: By the buffer that holds each.
@@ -161,6 +169,13 @@ class Program:
             size_rules=NO_RULES,
         )
 
+    def calls_with(self, taken: Iterable[Alternative]) -> dict[int, Call]:
+        """The calls that run if those alternatives are taken, by their numbers."""
+        calls = dict(enumerate(self.calls))
+        for each in taken:
+            calls = {n: each.calls.get(n, x) for n, x in calls.items() if n not in each.dropped}
+        return calls
+
     def mix_at(self, sizes: Sizes) -> Counter[str]:
         """How often each task is called at these sizes, by its key."""
         return Counter(call.definition.key for call in self.calls if call.runs_at(sizes))
@@ -168,7 +183,7 @@ class Program:
     @property
     def task_keys(self) -> set[str]:
         """The keys of every definition that the program may call."""
-        calls = (*self.calls, *(fusion.call for fusion in self.fusions.values()))
+        calls = (*self.calls, *(call for each in self.alternatives for call in each.calls.values()))
         return {call.definition.key for call in calls}
 
     @cached_property

@@ -9,23 +9,25 @@ from __future__ import annotations
 import itertools
 import math
 import statistics
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
+from functools import cache
 from typing import Any
 
 from ansorlite.compiler.assembly import plan_of
-from ansorlite.compiler.database import Choice, fused_calls
+from ansorlite.compiler.database import Choice, switched_calls, taken_alternatives
 from ansorlite.cost_model.examples import describe
 from ansorlite.errors import Error
 from ansorlite.ir.extents import Sizes
-from ansorlite.ir.graph import Program
+from ansorlite.ir.graph import Alternative, Call, Program
 from ansorlite.measure.pool import Failure, Job, SetUp
 from ansorlite.plan.graph_branches import MOST_TRACKS
 from ansorlite.plan.plan import Plan
 from ansorlite.runtime.tensors import Array
 from ansorlite.search.tuner import Tuner
 from ansorlite.sketches.space import Candidate
+from ansorlite.tasks.scheduler import Offer
 from ansorlite.tasks.task import Task
 
 _FINALISTS = 12
@@ -58,16 +60,27 @@ class NetworkTuner:
         self._loaded = SetUp(object(), "load_network", network)
         self._overlaps = tuner.workers.target.has_dependent_launch
         self._contested: set[str] = set()
+        self._offers: dict[Offer, list[Alternative]] = defaultdict(list)
+        for alternative in program.alternatives:
+            self._offers[Offer.of(program, alternative)].append(alternative)
+        #: The digests of each set of kernels with which alternatives were switched.
+        self._tried: set[frozenset[str]] = set()
         self._waiting: dict[str, int] = dict.fromkeys(tuner.searches, 0)
 
-    def improve(self, keys: Collection[str], trials: float, until: float) -> None:
-        """Pass over those tasks, largest first. While one is timed, others' challengers compile."""
+    def improve(
+        self, keys: Collection[str], trials: float, until: float, *, with_tracks: bool
+    ) -> None:
+        """Pass over those tasks, largest first. While one is timed, others' challengers compile.
+
+        All sizes have one number of graph branches, so only one of them chooses it.
+        """
         tuner, neighbours = self._tuner, defaultdict[str, list[Candidate]](list)
         for number in itertools.count():
             if number >= _QUICK_PASSES and not self._search_further(keys, until):
                 return
+            self._contest_alternatives(until)
             if number < 2 and tuner.run.elapsed <= until:
-                self._contest_whole()
+                self._contest_whole(with_tracks)
             tasks = self._largest_first(keys)
             for place, task in enumerate(tasks):
                 if not self._is_ready(task, until):
@@ -75,7 +88,7 @@ class NetworkTuner:
                 for later in tasks[place + 1 : place + 2]:
                     self._build_variants(later, self._challengers(later, neighbours[later.key]))
                 challengers = self._challengers(task, neighbours[task.key])
-                self._contest(self._with_kernels(task, self._calls(task), challengers))
+                self._contest(self._with_kernels(task, self._served_calls(task), challengers))
                 self._contested.update(c.spec.digest for c in challengers)
                 if tuner.run.elapsed > until:
                     return
@@ -92,21 +105,18 @@ class NetworkTuner:
 
     def _build_variants(self, task: Task, challengers: Sequence[Candidate]) -> None:
         """A call that rounds, or loads a tensor's address, runs another kernel than the trial's."""
-        for version in self._with_kernels(task, calls := self._calls(task), challengers):
+        for version in self._with_kernels(task, calls := self._served_calls(task), challengers):
             own = [x.spec for x in self._plan(version).launches if x.definition == task.definition]
             if all(spec is version.candidates[calls[0]].spec for spec in own):
                 return
             self._tuner.build_ahead(own)
 
     def _largest_first(self, keys: Collection[str]) -> list[Task]:
-        scheduler, weights = self._tuner.scheduler, self._program.weights
-
-        def rank(task: Task) -> tuple[bool, float]:
-            calls = weights[task.definition] or task.weight
-            return task.key in scheduler.fusions, -calls * scheduler.progress[task.key].best
-
-        hopeful = (x for x in self._tuner.tasks if x.key in keys and scheduler.is_hopeful(x.key))
-        return sorted(hopeful, key=rank)
+        """Those of the tasks that are launched now."""
+        progress, calls = self._tuner.scheduler.progress, self._launched_calls().values()
+        counts = Counter(call.definition.key for call in calls)
+        launched = (task for task in self._tuner.tasks if task.key in keys and counts[task.key])
+        return sorted(launched, key=lambda task: -counts[task.key] * progress[task.key].best)
 
     def _search_further(self, keys: Collection[str], until: float) -> bool:
         """Give half of the time left to trials. False if that found nothing to try."""
@@ -167,25 +177,13 @@ class NetworkTuner:
         self._tuner.wait(lambda: results)
         return results[0]
 
-    def _fused_calls(self) -> set[int]:
-        """The calls that a fusion has taken over."""
-        fused = fused_calls(self._program, self.chosen.candidates)
-        return {self._program.fusions[n].producer for n in fused}
-
-    def _launched_calls(self) -> list[int]:
-        return sorted(set(self._running) - self._fused_calls())
-
-    def _calls(self, task: Task) -> list[int]:
-        """The numbers of the calls that the task's kernels can serve."""
-        program, taken = self._program, self._fused_calls()
-        offers = [(n, program.calls[n]) for n in self._running]
-        offers += [(n, fusion.call) for n, fusion in program.fusions.items()]
-        return [n for n, call in offers if call.definition == task.definition and n not in taken]
+    def _launched_calls(self) -> dict[int, Call]:
+        calls = self._program.calls_with(taken_alternatives(self._program, self.chosen.candidates))
+        return {number: calls[number] for number in self._running if number in calls}
 
     def _served_calls(self, task: Task) -> list[int]:
-        """The calls that the task's kernels serve now."""
-        held = self.chosen.candidates
-        return [n for n in self._calls(task) if held[n].nest.definition == task.definition]
+        """The numbers of the calls that the task's kernels serve now."""
+        return [n for n, x in self._launched_calls().items() if x.definition == task.definition]
 
     def _contest(self, versions: Sequence[Choice]) -> None:
         """A quick heat for all, and then a long one for the best few against the incumbent."""
@@ -202,14 +200,30 @@ class NetworkTuner:
             else:
                 self.times_us = final[0]
 
-    def _contest_whole(self) -> None:
+    def _contest_alternatives(self, until: float) -> None:
+        """Take alike alternatives together, or give them up, with each rank of finalists."""
+        tuner = self._tuner
+        tasks = {task.definition: task for task in tuner.tasks}
+        finalists = cache(lambda definition: tuner.finalists(tasks[definition], _FINALISTS))
+        for offer, alike in self._offers.items():
+            if tuner.run.elapsed > until or not tuner.scheduler.has_come_near(offer):
+                continue
+            changes = switched_calls(self._program, self.chosen, alike)
+            ranked = {number: finalists(call.definition) for number, call in changes.items()}
+            versions = []
+            for rank in range(max(map(len, ranked.values())) if all(ranked.values()) else 0):
+                new = {number: own[min(rank, len(own) - 1)] for number, own in ranked.items()}
+                if (kernels := frozenset(x.spec.digest for x in new.values())) not in self._tried:
+                    self._tried.add(kernels)
+                    versions.append(self.chosen.with_candidates(new))
+            self._contest(versions)
+
+    def _contest_whole(self, with_tracks: bool) -> None:
         """Try each number of graph branches, with and without occupancy caps.
 
         Both can cost some of the overlap that PDL gives.
         """
-        counts = (
-            [1] if self.sizes else range(MOST_TRACKS, 0, -1)
-        )  # With ranges there is one branch.
+        counts = range(MOST_TRACKS, 0, -1) if with_tracks else ()
         versions = [self.chosen._replace(tracks=tracks) for tracks in counts]
         distinct = {tuple(self._plan(version).slots): version for version in versions}
         distinct[tuple(self._plan(self.chosen).slots)] = self.chosen
@@ -225,9 +239,8 @@ class NetworkTuner:
     ) -> list[Choice]:
         """What is chosen, with each challenger that may serve those calls."""
         known = self._tuner.database.verdicts(task.definition)
-        held = list(enumerate(self.chosen.candidates))
         return [
-            self.chosen._replace(candidates=tuple(new if n in calls else old for n, old in held))
+            self.chosen.with_candidates(dict.fromkeys(calls, new))
             for new in challengers
             if calls and known.get(new.spec.digest) == "ok" and self._tuner.allows(new)
         ]
@@ -260,7 +273,8 @@ class NetworkTuner:
 
     def _sites(self, task: Task) -> list[list[int]]:
         """The calls that the task's kernels serve now, grouped by their neighbours."""
-        calls, launched, sites = self._program.calls, self._launched_calls(), defaultdict(list)
+        calls, sites = self._launched_calls(), defaultdict(list)
+        launched = list(calls)
         for n in self._served_calls(task):
             place = launched.index(n)
             around = launched[max(place - 1, 0) : place + 2]

@@ -27,6 +27,7 @@ from ansorlite.search.run import Run
 from ansorlite.search.runner import Runner
 from ansorlite.search.tuner import CONTEST_DEPTH, PATIENCE, Tuner
 from ansorlite.sketches.space import Candidate, Space
+from ansorlite.tasks.scheduler import Offer
 from ansorlite.tasks.task import Task, optional_tasks
 
 #: Of the trials and of the time, before the contests inside the networks. A network with ranges has
@@ -43,10 +44,14 @@ class MeasuringRunner(Runner):
         super().__init__(run, jobs)
         self._is_remote, self._needed = is_remote, list(self.tasks)
         keys = {task.key for task in self.tasks}
-        offers = [pair for job in self.networks for pair in optional_tasks(job.program).items()]
-        #: By the key of each optional fusion, the keys of the two tasks in it.
-        self._fusions = {task.key: parts for task, parts in offers if task.key not in keys}
-        self.tasks += merge_tasks([task for task, _ in offers if task.key not in keys])
+        others = (task for job in self.networks for task in optional_tasks(job.program))
+        self.tasks += merge_tasks([task for task in others if task.key not in keys])
+        offers = {Offer.of(j.program, x) for j in self.networks for x in j.program.alternatives}
+        #: By the key of each task that only alternatives have, those alternatives.
+        self._optional = {
+            task.key: [offer for offer in offers if task.key in offer.new]
+            for task in self.tasks[len(keys) :]
+        }
         #: The network inside which choices are being made.
         self._inside: tuple[NetworkJob, NetworkTuner] | None = None
 
@@ -62,7 +67,7 @@ class MeasuringRunner(Runner):
             run.database.network_choice(job.program, self._spaces(job)) for job in self.networks
         ]
         with closing(
-            Tuner(self.tasks, workers, run, cold=cold, fusions=self._fusions, mixes=mixes)
+            Tuner(self.tasks, workers, run, cold=cold, optional=self._optional, mixes=mixes)
         ) as tuner:
             try_libraries(tuner)
             tuner.prepare(budget)
@@ -151,7 +156,7 @@ class MeasuringRunner(Runner):
             more, seconds = (trials - tuner.started) / left, (until - now) / left
             if self._overlaps:
                 tuner.meanwhile = {key for shape in shapes[number:] for key in shape.keys}
-            inside.improve(keys, tuner.started + more, now + seconds)
+            inside.improve(keys, tuner.started + more, now + seconds, with_tracks=not number)
             tuner.meanwhile = ()
             job.chosen = inside.chosen
         return inside

@@ -28,7 +28,7 @@ from ansorlite.search.leaders import find_leaders
 from ansorlite.search.run import Run
 from ansorlite.search.settings import ROUND
 from ansorlite.sketches.space import Candidate, Space, is_own
-from ansorlite.tasks.scheduler import WARM_UP, TaskScheduler
+from ansorlite.tasks.scheduler import WARM_UP, Offer, TaskScheduler
 from ansorlite.tasks.task import Task
 
 _FIRST_QUEUE, _QUEUE = 320, 96
@@ -50,7 +50,7 @@ class Tuner:
         run: Run,
         *,
         cold: bool = False,
-        fusions: Mapping[str, tuple[str, str]] | None = None,
+        optional: Mapping[str, Sequence[Offer]] | None = None,
         mixes: Sequence[Mapping[str, int]] = (),
     ) -> None:
         """`cold` says that kernels will find their weights in memory and not in the cache."""
@@ -59,7 +59,7 @@ class Tuner:
         self.cold = "inputs" if run.database.flushed else "weights" if cold else "nothing"
         self.searches = {task.key: run.new_search(task.definition, self.model) for task in tasks}
         strategy = settings.task_scheduler, settings.early_stopping
-        self.scheduler = TaskScheduler(tasks, *strategy, fusions, mixes)
+        self.scheduler = TaskScheduler(tasks, *strategy, optional, mixes)
         #: The keys of the tasks whose right answers could not be computed.
         self.unprepared: set[str] = set()
         self.started = 0
@@ -113,7 +113,7 @@ class Tuner:
         predicted = self.model.predict_us([describe(candidate.nest) for candidate in defaults])
         for key, time in zip(self.searches, predicted.tolist(), strict=True):
             scheduler.progress[key].predicted = time
-        each = _WARM_UP_SHARE * budget.expected_trials / len(self.tasks)
+        each = _WARM_UP_SHARE * budget.expected_trials / (len(self.tasks) - len(scheduler.optional))
         scheduler.warm_up = int(min(max(each, _LEAST_WARM_UP), WARM_UP))
         definitions = [task.definition for task in scheduler.by_share()]
         found = find_leaders(self.run, self.workers, definitions, math.inf)
@@ -124,7 +124,7 @@ class Tuner:
     @property
     def untried(self) -> int:
         """How many of the tasks that are needed have had no trial yet."""
-        states, optional = self.scheduler.progress, self.scheduler.fusions
+        states, optional = self.scheduler.progress, self.scheduler.optional
         needed = (state for key, state in states.items() if key not in optional)
         return sum(not (state.granted or state.exhausted) for state in needed)
 

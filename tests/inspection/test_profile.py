@@ -149,7 +149,7 @@ def test_a_launch_that_takes_over_its_producer_has_the_nodes_of_both():
     file = model_of(body, {"x": [32, 64]}, "y", {"g": normal(64), "w": normal(64, 32)})
     program, target = program_of(file, precision="fp16"), machine_for("cpu", None).target
     chosen = [space.candidate() for space in spaces_of(program, target).values()]
-    chosen[1] = Space(program.fusions[1].call.definition, target).candidate()
+    chosen[1] = Space(program.alternatives[0].calls[1].definition, target).candidate()
     assert [x.nodes for x in plan_of(program, target, chosen).launches] == [("a", "y")]
 
 

@@ -103,6 +103,21 @@ def test_fusions_and_tracks_are_taken_where_they_measure_faster(quickly, tmp_pat
         assert (record["fused"], record["tracks"], len(model.sources)) == ([1], 2, 2)
 
 
+def test_norms_are_folded_together_where_that_measures_faster(quickly, tmp_path, monkeypatch):
+    monkeypatch.setattr("ansorlite.tasks.scheduler._TUNED", 8)
+    body = """a = MatMul(x, w); n = LayerNormalization(a, g); b = MatMul(n, w); c = Add(b, n)
+    m = LayerNormalization(c, g); y = MatMul(m, w)"""
+    weights = {"w": normal(64, 64) / 8, "g": normal(64)}
+    file, log = model_of(body, {"x": [32, 64]}, "y", weights), tmp_path / "log.jsonl"
+    options = {"precision": "fp16", "log": log, "device": quickly}
+    model = al.tune_network(file, trials=120, task_scheduler="round-robin", **options)
+    assert any("with its moments" in trial.task for trial in model.report.history)
+    assert model.report.error < 5e-3
+    assert al.compile(file, **options).sources == model.sources
+    if quickly == "cpu":
+        assert (lines(log, "network")[0]["fused"], len(model.sources)) == ([0, 2, 4], 3)
+
+
 def spacing(plan):
     return "".join(str(int(launch.flags.spaced)) for launch in plan.launches)
 

@@ -24,6 +24,13 @@ def plan_of(program, target, candidates, tracks=1):
     return assembly.plan_of(program, target, choice)
 
 
+def candidates_with(program, alternatives, target):
+    """Default schedules for the program's calls, with those alternatives taken."""
+    others = {number: call for each in alternatives for number, call in each.calls.items()}
+    calls = (others.get(number, call) for number, call in enumerate(program.calls))
+    return [Space(call.definition, target, chained=True).candidate() for call in calls]
+
+
 def model_from(package, machine):
     return al.Model(Planned(package, machine))
 

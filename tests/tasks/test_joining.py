@@ -14,7 +14,8 @@ from ansorlite.runtime.build import build
 from ansorlite.runtime.machine import machine_for, open_device
 from ansorlite.sketches.space import Space
 from ansorlite.tasks import joining
-from support.building import model_from, plan_of, program_of, spaces_of
+from ansorlite.tasks.task import optional_tasks
+from support.building import candidates_with, model_from, plan_of, program_of
 from support.graphs import by_onnxruntime, model_of, normal, relative_error
 
 IMAGE = {"x": normal(2, 16, 6, 6)}
@@ -84,10 +85,7 @@ def program_and_answer(body):
 
 def model_with(program, device, tracks=1, fused=False):
     machine = machine_for(device, None)
-    spaces = spaces_of(program, machine.target)
-    chosen = [spaces[call.definition].candidate() for call in program.calls]
-    for number, fusion in program.fusions.items() if fused else ():
-        chosen[number] = Space(fusion.call.definition, machine.target, chained=True).candidate()
+    chosen = candidates_with(program, program.alternatives[:fused], machine.target)
     return model_from(
         build_package(plan_of(program, machine.target, chosen, tracks), machine), machine
     )
@@ -149,8 +147,8 @@ def test_a_product_can_take_over_the_kernel_that_feeds_it(name, device):
 
 @pytest.mark.parametrize("name", FUSIONS)
 def test_random_schedules_of_a_fusion_are_right(name):
-    (fusion,) = program_and_answer(FUSIONS[name])[0].fusions.values()
-    space = Space(fusion.call.definition, machine_for("cpu", "h100").target, chained=True)
+    (fusion,) = optional_tasks(program_and_answer(FUSIONS[name])[0])
+    space = Space(fusion.definition, machine_for("cpu", "h100").target, chained=True)
     bench, random = Bench(space.definition, open_device("cpu")), Random(0)
     for spec in (space.sample(random).spec for _ in range(8)):
         assert bench.check_sample(spec, tiles=4) is None, spec.source
@@ -160,9 +158,9 @@ def test_a_fusion_can_split_its_reduction(device):
     weights = {"taps": normal(96, 1, 3, 3) / 3, "u": normal(24, 96, 1, 1)}
     body = FUSIONS["depthwise"].replace("16", "96")
     file = model_of(body, {"x": np.zeros((1, 96, 5, 5), np.float32)}, weights=weights)
-    (fusion,) = program_of(file, precision="fp16").fusions.values()
+    (fusion,) = optional_tasks(program_of(file, precision="fp16"))
     machine = machine_for(device, None)
-    space = Space(fusion.call.definition, machine.target)
+    space = Space(fusion.definition, machine.target)
     spec = space.candidate(space.candidate().schedule.changed(block_k=16, split=3)).spec
     assert spec.grid[1] == 3
     bench = Bench(space.definition, machine.device)
@@ -178,4 +176,4 @@ def test_a_fusion_can_split_its_reduction(device):
     ],
 )
 def test_no_fusion_is_offered_that_repeats_work_or_loses_a_result(body):
-    assert not program_and_answer(body)[0].fusions
+    assert not any(each.dropped for each in program_and_answer(body)[0].alternatives)

@@ -87,7 +87,7 @@ def test_no_call_is_part_of_two_offers():
     program = program_of(
         model_of(body, {"x": normal(8192, 144)}, weights=weights), precision="fp16"
     )
-    assert {number: x.producer for number, x in program.fusions.items()} == {2: 1}
+    assert [(list(x.calls), x.dropped) for x in program.alternatives] == [([2], {1})]
 
 
 def test_a_hidden_layer_that_overflows_is_still_widened(device):

@@ -4,7 +4,7 @@ from dataclasses import replace
 import pytest
 
 import ansorlite as al
-from ansorlite.tasks.scheduler import TaskScheduler
+from ansorlite.tasks.scheduler import Offer, TaskScheduler
 
 LIGHT, HEAVY, STUCK = (al.tasks.matmul(64, 64, depth) for depth in (64, 65, 66))
 HEAVY = replace(HEAVY, weight=10)
@@ -62,8 +62,8 @@ def test_a_fusion_gets_trials_where_launches_dominate_or_products_chain_while_it
     producer, producer_us, fused_us, expected
 ):
     times = {producer: producer_us, STUCK: 5.0, HEAVY: fused_us}
-    fusions = {HEAVY.key: (producer.key, STUCK.key)}
-    trials, _ = spend(list(times), lambda task, _: times[task], fusions=fusions)
+    offer = Offer((HEAVY.key,), (producer.key, STUCK.key), (ROWS.key,) * (producer is ROWS))
+    trials, _ = spend(list(times), lambda task, _: times[task], optional={HEAVY.key: [offer]})
     assert ("many" if trials[HEAVY] > 100 else trials[HEAVY] or "none") == expected
 
 
