@@ -113,8 +113,8 @@ def _in_network_symbols(program: Program, variant: Variant) -> Program:
         for name, buffer in program.buffers.items()
     }
     calls = tuple(
-        replace(call, bucket=(*gates(call), *((own, outer(value)) for own, value in call.bucket)))
-        for call in program.calls
+        replace(call, bucket=(*gates(call), *call.bucket))
+        for call in (own.with_values(outer) for own in program.calls)
     )
     return replace(program, buffers=buffers, calls=calls)
 

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Container, Sequence
+from dataclasses import replace
 from functools import lru_cache
 from itertools import pairwise
 from typing import NamedTuple
 
 from ansorlite.ir.definition import Definition
 from ansorlite.ir.extents import Bucket, rebuild_definition
+from ansorlite.ir.graph import Call
 from ansorlite.ir.index import (
     Ix,
     Shape,
@@ -39,6 +41,25 @@ _SPREAD = 2
 _TINY, _HUGE = 1 << 14, 1 << 23
 
 Box = tuple[Symbol, ...]
+
+
+def in_buckets(call: Call, rows: range) -> list[Call]:
+    """A call for each bucket. Together they serve these numbers of rows."""
+    if not call.definition.symbols:
+        return [call]
+    call, variants = _with_own_symbols(call), []
+    for definition, bucket in buckets_of(call.definition, rows):
+        cut = [(own, value) for own, value in bucket if own.bounds != bounds(value)] or bucket
+        ranges = ", ".join(f"{value} in {own.low}..{own.high}" for own, value in cut)
+        label = f"{call.label} ({ranges})"
+        variants.append(replace(call, definition=definition, label=label, bucket=bucket))
+    return variants
+
+
+def _with_own_symbols(call: Call) -> Call:
+    """The parts of a fused call are never launched, so one bucket holds all their sizes."""
+    bucket = tuple((symbol, symbol.index) for symbol in call.definition.symbols)
+    return replace(call, bucket=bucket, parts=tuple(map(_with_own_symbols, call.parts)))
 
 
 @lru_cache(maxsize=1024)

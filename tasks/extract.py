@@ -22,7 +22,7 @@ from ansorlite.ir.recurrence import step_stages
 from ansorlite.ir.structure import contraction, outermost_reductions
 from ansorlite.ir.tensor import Tensor, compute, placeholder, topological
 from ansorlite.tasks import storage
-from ansorlite.tasks.buckets import buckets_of
+from ansorlite.tasks.buckets import ALL_ROWS, in_buckets
 from ansorlite.tasks.caches import Held, hold_in_place
 from ansorlite.tasks.composing import stack_copies
 from ansorlite.tasks.fusion import stored_stages
@@ -178,12 +178,8 @@ class _Extraction:
         ends = self.graph.outputs.items()
         outputs = {name: outputs.get(name) or self.homes[y].buffer.name for name, y in ends}
         visible = {*outputs.values(), *caches}
-        folded = fold_norms(merge_siblings(self.calls), visible)
-        calls = [variant for call, rows in folded for variant in _in_buckets(call, rows)]
-        if not (is_ranged := any(call.bucket for call in calls)):
-            calls = with_stored_masks(calls, caches, partial(self._buffer, "result"))
-            calls = with_sure_fusions(with_loaded_starts(calls, self._weight), visible)
-            calls = with_summaries(calls)
+        calls = self._combine_calls(visible, caches)
+        is_ranged = any(call.bucket for call in calls)
         alternatives = () if is_ranged else self._alternatives(calls, visible)
         offered = (call for each in alternatives for call in each.calls.values())
         used = {name for call in (*calls, *offered) for name in call.inputs}
@@ -199,6 +195,18 @@ class _Extraction:
             caches,
             self.graph.size_rules,
         )
+
+    def _combine_calls(self, ends: set[str], caches: Collection[str]) -> list[Call]:
+        """The fusions between whole calls, and then each call's buckets."""
+        folded = fold_norms(merge_siblings(self.calls), ends)
+        calls = [call for call, _ in folded]
+        cut = [(x, rows) for x, rows in folded if rows != ALL_ROWS and x.definition.symbols]
+        if not (caches and any(call.definition.symbols for call in calls)):  # A step is short.
+            calls = with_stored_masks(calls, caches, partial(self._buffer, "result"))
+        kept = ends.union(*(call.inputs + call.outputs for call, _ in cut))
+        calls = with_summaries(with_sure_fusions(with_loaded_starts(calls, self._weight), kept))
+        rows = {id(call): own for call, own in cut}
+        return [x for call in calls for x in in_buckets(call, rows.get(id(call), ALL_ROWS))]
 
     def _alternatives(self, calls: Sequence[Call], ends: set[str]) -> tuple[Alternative, ...]:
         add_result = partial(self._buffer, "result")
@@ -449,15 +457,3 @@ class _Extraction:
                 return [*ordered[:-1], number, ordered[-1]] if len(kernels) > 1 else ordered
 
             self.homes[kernel.root] = _Home(result, locate)
-
-
-def _in_buckets(call: Call, rows: range) -> list[Call]:
-    if not call.definition.symbols:
-        return [call]
-    variants = []
-    for definition, bucket in buckets_of(call.definition, rows):
-        cut = [(own, value) for own, value in bucket if own.bounds != bounds(value)] or bucket
-        ranges = ", ".join(f"{value} in {own.low}..{own.high}" for own, value in cut)
-        label = f"{call.label} ({ranges})"
-        variants.append(replace(call, definition=definition, label=label, bucket=bucket))
-    return variants

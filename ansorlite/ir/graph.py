@@ -5,16 +5,16 @@ from __future__ import annotations
 import hashlib
 import json
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
 
 from ansorlite.ir.definition import Definition
-from ansorlite.ir.extents import Bucket, Sizes, bucket_at, own_sizes
-from ansorlite.ir.index import Shape, Symbol, evaluate, symbols_in
+from ansorlite.ir.extents import Bucket, Sizes, own_sizes
+from ansorlite.ir.index import Ix, Shape, Symbol, evaluate, symbols_in
 from ansorlite.ir.size_rules import NO_RULES, SizeRules
 from ansorlite.ir.tensor import Tensor, topological
 
@@ -92,6 +92,12 @@ class Call:
     def runs_at(self, sizes: Sizes) -> bool:
         return own_sizes(self.bucket, sizes) is not None
 
+    def with_values(self, value_of: Callable[[Ix], Ix]) -> Call:
+        """This call, with another value for each symbol of its bucket, and of its parts'."""
+        bucket = tuple((symbol, value_of(value)) for symbol, value in self.bucket)
+        parts = tuple(part.with_values(value_of) for part in self.parts)
+        return replace(self, bucket=bucket, parts=parts)
+
     def unfused(self) -> list[Call]:
         """Calls that do its work in turn, and store each operand that it only rounds."""
         if not self.parts:
@@ -165,7 +171,7 @@ class Program:
         return replace(
             self,
             buffers={name: buffer.at(sizes) for name, buffer in self.buffers.items()},
-            calls=tuple(replace(call, bucket=bucket_at(call.bucket, sizes)) for call in running),
+            calls=tuple(call.with_values(partial(evaluate, sizes=sizes)) for call in running),
             size_rules=NO_RULES,
         )
 

@@ -7,7 +7,7 @@ from typing import Any
 from ansorlite.ir import dtypes
 from ansorlite.ir.definition import Definition, inliner
 from ansorlite.ir.expr import TRUE, Load, Reduce, inside
-from ansorlite.ir.index import Axis, highest, strides, terms
+from ansorlite.ir.index import Axis, highest, strides, symbols_in, terms
 from ansorlite.ir.node import Visit, rewriter, substitute
 from ansorlite.ir.structure import loads_in, operands, outermost_reductions, span, weights_of
 
@@ -28,7 +28,7 @@ def summarised_load(definition: Definition) -> tuple[tuple[Axis, ...], Load] | N
         return None
     y, statistics = definition.outputs
     totals = statistics.reductions
-    if definition.symbols or y.dtype not in dtypes.HALVES or statistics.sources != (y,):
+    if symbols_in(y.shape[1:]) or y.dtype not in dtypes.HALVES or statistics.sources != (y,):
         return None
     if not totals or span(box := totals[0].axes) not in BOXES or statistics.shape[-1] != 2:
         return None
@@ -44,7 +44,7 @@ def summarised_load(definition: Definition) -> tuple[tuple[Axis, ...], Load] | N
     is_each_once = (
         steps == dict(zip(axes, strides([axis.extent for axis in axes]), strict=True))
         and inside(load.indices, y.shape) is TRUE
-        and span(axes) == y.size == span(box) * span(statistics.axes[:-1])
+        and span(axes) == highest(y.size) == span(box) * span(statistics.axes[:-1])
         and statistics.axes[-1] not in axes
         and axes[-1] not in box
     )

@@ -33,7 +33,7 @@ def conv_by_taps(
 
     `tap_at(place, tap)` is the pixel that a result meets at one tap.
     """
-    if w.value is None or w.dtype not in dtypes.FLOATS or x.has_symbols:
+    if w.value is None or w.dtype not in dtypes.FLOATS or not isinstance(x.shape[1], int):
         return None
     filters, channels, *window = w.value.shape
     taps = math.prod(window)

@@ -15,7 +15,7 @@ import numpy as np
 
 from ansorlite.ir.define import sqrt
 from ansorlite.ir.expr import Expr, Load, apply, cast, less
-from ansorlite.ir.index import Ix, Mod, ceil_div, flatten, highest, product
+from ansorlite.ir.index import Ix, Mod, ceil_div, flatten, highest, product, symbols_in
 from ansorlite.ir.node import walk
 from ansorlite.ir.summaries import BOXES
 from ansorlite.ir.tensor import Tensor, compute, constant, sum_over
@@ -127,11 +127,11 @@ def _box(x: Tensor) -> list[tuple[int, int]] | None:
 
     A sub-pixel or transposed convolution has a tile for each phase, whose pixels are a step apart.
     """
-    if x.rank != 4 or x.has_symbols or x.body is None or highest(x.shape[1]) < _FEWEST_CHANNELS:
+    if x.rank != 4 or x.body is None or symbols_in(x.shape[1:]):
         return None
     channels, *pixels = map(highest, x.shape[1:])
     size = BOXES[0] if channels % 128 == 0 else BOXES[1]
-    if highest(x.size) < _FILLING:
+    if highest(x.size) < _FILLING or channels < _FEWEST_CHANNELS:
         return None
     moduli = [node for node in walk(x.body) if isinstance(node, Mod)]
     down, across = (

@@ -13,7 +13,7 @@ from ansorlite.frontend.folding import is_known, value_of
 from ansorlite.frontend.operators.shapes import at_or
 from ansorlite.ir import dtypes
 from ansorlite.ir.expr import Expr, Load, apply, const, less
-from ansorlite.ir.index import Ix, flatten, highest, unflatten
+from ansorlite.ir.index import Ix, flatten, highest, symbols_in, unflatten
 from ansorlite.ir.quantization import as_quantized
 from ansorlite.ir.tensor import Tensor, compute, constant, sum_over
 
@@ -39,7 +39,9 @@ def stem_conv(
     is_plain = w.value is not None and w.dtype in dtypes.FLOATS
     forms = [None if t.body is None else as_quantized(t.body) for t in (x, w)]
     is_quantized = w.value is None and all(t and t.steps.dtype in dtypes.INTEGERS for t in forms)
-    if x.rank != 4 or not (is_plain or (is_quantized and is_known(w))) or x.has_symbols:
+    if x.rank != 4 or not (is_plain or (is_quantized and is_known(w))):
+        return None
+    if symbols_in(x.shape[1:], w.shape):
         return None
     filters, channels, height, width = map(highest, w.shape)
     batch, rows, columns = map(highest, (x.shape[0], *positions))
@@ -62,7 +64,7 @@ def stem_conv(
         row, column, c = unflatten(place, shape)
         return at_or(x, [n, c, row - paddings[0], column - paddings[1]], 0)
 
-    image = compute([batch, math.prod(shape)], padded)  # Flat, so that no layout reorders it.
+    image = compute([x.shape[0], math.prod(shape)], padded)  # Flat, so that no layout turns it.
     weights = compute(
         [filters, height, line], lambda f, tap, k: at_or(w, [f, k % depth, tap, k // depth], 0)
     )
@@ -79,4 +81,4 @@ def stem_conv(
         total = sum_over([height, line], term)
         return total if bias is None else total + bias[f]
 
-    return compute([batch, filters, rows, columns], element)
+    return compute([x.shape[0], filters, rows, columns], element)
