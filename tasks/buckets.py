@@ -7,9 +7,10 @@ from collections.abc import Callable, Container, Sequence
 from dataclasses import replace
 from functools import lru_cache
 from itertools import pairwise
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ansorlite.ir.definition import Definition
+from ansorlite.ir.expr import Apply, Const, Expr, Load, all_of, apply, const, within
 from ansorlite.ir.extents import Bucket, rebuild_definition
 from ansorlite.ir.graph import Call
 from ansorlite.ir.index import (
@@ -22,8 +23,9 @@ from ansorlite.ir.index import (
     lone_atom,
     product,
     symbols_in,
+    terms,
 )
-from ansorlite.ir.node import rewriter
+from ansorlite.ir.node import Visit, rewriter
 from ansorlite.ir.structure import outermost_reductions, softmax_average
 from ansorlite.ir.tensor import Tensor
 from ansorlite.tasks.products import product_rows
@@ -241,14 +243,14 @@ def _in_rows(definition: Definition) -> tuple[Definition, dict[Symbol, Ix]] | No
     """
     tensors = definition.inputs + definition.stages
     dims = {x: [d for d, n in enumerate(x.shape) if not isinstance(n, int)] for x in tensors}
-    first = definition.outputs[0]
+    first, part = definition.outputs[0], definition.part
     extents = [first.shape[d] for d in dims[first]]
-    if not extents or definition.part is not None or definition.earlier:
+    if not extents or definition.earlier or (part and part.dim in dims[first]):
         return None
     count = product(extents)
     rows = Symbol("rows", *bounds(count))
     # What lies in memory can be seen as rows only if those dimensions are neighbours.
-    stored = {*definition.inputs, *definition.stored}
+    stored = {*definition.inputs, *(definition.outputs if part else definition.stored)}
     runs = {
         x: own
         for x, own in dims.items()
@@ -257,14 +259,44 @@ def _in_rows(definition: Definition) -> tuple[Definition, dict[Symbol, Ix]] | No
     }
     if not all(y in runs for y in definition.outputs):
         return None
+    if part and part.dim > runs[first][0]:
+        definition = replace(definition, part=replace(part, dim=part.dim - len(runs[first]) + 1))
     merged = rebuild_definition(definition, {}, runs, rows.index)
     if merged.symbols == (rows,):
         return merged, {rows: count}
     if not (definition.scatters or product_rows(definition)) or symbols_in(_lengths(definition)):
         return None
     # Any values of the symbols must make sense together, since checks try them so.
-    outer, inner = lone_atom(extents[0]), product(extents[1:])
-    if not isinstance(outer, Symbol) or outer in symbols_in(inner) or bounds(inner)[0] < 1:
+    outer, step = next(iter(terms(extents[0]).items()))
+    inner = step * product(extents[1:])
+    if not isinstance(outer, Symbol) or extents[0] != step * outer.index:
+        return None
+    if outer in symbols_in(inner) or bounds(inner)[0] < 1:
         return None
     merged = rebuild_definition(merged, {outer: (rows.index + inner - 1) // inner})
-    return merged, {rows: count} | {x: x.index for x in merged.symbols if x is not rows}
+    others = {x: x.index for x in merged.symbols if x is not rows}
+    return _with_zeros_past(merged, rows), {rows: count} | others
+
+
+def _with_zeros_past(definition: Definition, rows: Symbol) -> Definition:
+    """Rows may then end in the middle of an image, so that a window reads past the last one."""
+
+    def guard(load: Load, visit: Visit) -> tuple[Expr, Load]:
+        load = Load(copies[load.tensor], tuple(map(visit, load.indices)))
+        pairs = zip(load.indices, load.tensor.shape, strict=True)
+        return all_of([within(at, n) for at, n in pairs if n == rows.index]), load
+
+    def rule(node: Any, visit: Visit) -> Any:
+        match node:
+            case Apply("where", (condition, Load() as load, Const() as fill)):
+                is_inside, load = guard(load, visit)
+                return apply("where", visit(condition) & is_inside, load, fill)
+            case Load():
+                is_inside, load = guard(node, visit)
+                return apply("where", is_inside, load, const(0, load.dtype))
+        return None
+
+    copies = {x: x for x in definition.inputs}
+    for stage in definition.stages:
+        copies[stage] = replace(stage, body=rewriter(rule)(stage.body))
+    return definition.of_copies(definition.inputs, copies)

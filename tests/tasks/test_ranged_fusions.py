@@ -94,3 +94,22 @@ def test_a_range_has_the_launches_of_its_highest_size(name, device):
     for batch in 1, MOST:
         inputs = inputs_of(name, batch)
         assert relative_error(model.run(inputs)["y"], by_onnxruntime(file, inputs)["y"]) < 3e-3
+
+
+def test_images_are_bucketed_by_their_pixels_and_each_bucket_passes_its_check():
+    body = f"""h = Conv<{PADS}, strides=[2,2]>(x, u); a = Conv<{PADS}>(h, w); b = Conv(h, v)
+    j = Concat<axis=1>(a, b); c = Conv<{PADS}>(j, t); e = Resize(c, , two); y = Add(e, x)"""
+    weights = {"u": normal(16, 8, 3, 3), "w": normal(16, 16, 3, 3), "v": normal(8, 16, 1, 1)}
+    weights = {name: w / 9 for name, w in (weights | {"t": normal(8, 24, 3, 3)}).items()}
+    weights["two"] = np.array([1, 1, 2, 2], np.float32)
+    file = model_of(body, {"x": [1, 8, "height", "width"]}, weights=weights)
+    options = {"precision": "fp16", "shapes": {"height": (6, 90), "width": (6, 74)}}
+    program, target = program_of(file, **options), machine_for("cpu", "h100").target
+    for call in program.at({"height": 50, "width": 46}).calls[:4]:
+        assert call.bucket[0][1] == 25 * 23
+        spec = Space(call.definition, target, chained=True).candidate().spec
+        assert Bench(call.definition, open_device("cpu")).check_sample(spec, tiles=2) is None
+    model = al.compile(file, device="cpu", **options)
+    for sides in (6, 74), (50, 46):
+        inputs = {"x": normal(1, 8, *sides)}
+        assert relative_error(model.run(inputs)["y"], by_onnxruntime(file, inputs)["y"]) < 3e-3
