@@ -178,13 +178,14 @@ def open_network(
     for name, function in (operators := dict(operators or {})).items():
         if not callable(function):
             raise Error(f"the operator {name!r} must be a function, not {type(function).__name__}")
-    if (hashed := with_hashed_noise(model)) is not model:
+    # A module that drops values was most likely left in training mode by mistake.
+    if (hashed := with_hashed_noise(model, drops=expected is None)) is not model:
         model, path, expected = embed_weights(hashed), None, None  # A module drew other numbers.
     if providers is None:
         refusals_of(model, outputs, operators).check()
     narrow_ahead(file.weights, precision)
     ports = source.ports(model, skipping=providers is not None)
-    ports, ranges = source.apply_shapes(ports, shapes or {}, source.tensor_names(model.graph))
+    ports, ranges = source.apply_shapes(ports, shapes or {}, source.names_to_bound(model.graph))
     pairs = {} if state is None else find_pairs(model, ports, wanted_outputs(model, outputs), state)
     tensors = {}
     if inputs is not None:

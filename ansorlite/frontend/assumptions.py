@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 
-from ansorlite.frontend.cases import Case, solve
+from ansorlite.frontend.cases import Case
 from ansorlite.frontend.hidden import Hidden
 from ansorlite.frontend.source import Range, symbol_names
 from ansorlite.ir.extents import Sizes
@@ -27,6 +27,19 @@ class Reimport(Exception):
 
 
 @dataclass
+class Findings:
+    """What passes leave for those after them."""
+
+    #: The names of the integers that a node needs as sizes, and that have a bound.
+    bounded: set[str] = field(default_factory=set)
+    #: Those that have none, each with whether it is sure to be a size.
+    unbounded: dict[str, bool] = field(default_factory=dict)
+    #: Whether an If on data computes both branches, and the first outputs of those that cannot.
+    selects: bool = False
+    unselectable: set[str] = field(default_factory=set)
+
+
+@dataclass
 class Assumptions:
     case: Case
     #: The value of each input that is a flag.
@@ -40,8 +53,7 @@ class Assumptions:
     counts: dict[str, Symbol] = field(default_factory=dict)
     serial: Iterator[int] = field(default_factory=itertools.count)
     hidden: Hidden = field(default_factory=Hidden)
-    #: The names of the integers that a node needs as sizes, and that the graph itself bounds.
-    bounded: set[str] = field(default_factory=set)
+    findings: Findings = field(default_factory=Findings)
     #: The outputs of the node that is being lowered.
     node: Sequence[str] = ()
     is_in_loop: bool = False
@@ -66,10 +78,7 @@ class Assumptions:
             word = symbol_names([*taken, f"{key} size"])[f"{key} size"]
             self.counts[key] = Symbol(word, *ends)
         if (symbol := self.counts[key]) not in self.case.values:
-            case, more = self.case, Case.of([symbol])
-            self.case = Case(
-                {**case.values, **more.values}, {**case.origins, **more.origins}, case.facts
-            )
+            self.case = self.case.with_count(symbol)
         return symbol
 
     def demand(self, index: Ix) -> None:
@@ -80,7 +89,7 @@ class Assumptions:
     def demand_zero(self, index: Ix) -> None:
         """Demands for multiples come in runs, one for each level, so they are settled later."""
         self.case = self.case.given(index, -index)
-        if solve(index, self.case.origins):
+        if self.case.solve(index):
             self.settle()
 
     def settle(self) -> None:

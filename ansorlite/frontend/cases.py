@@ -6,7 +6,7 @@ multiple of 32, or `past + new` for a dimension that must equal that.
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache, reduce
 
@@ -33,12 +33,19 @@ class Case:
     origins: Mapping[Symbol, Ix]
     #: What else is known of its own symbols: each of these is 0 or more.
     facts: tuple[Ix, ...] = ()
+    #: The network's symbols that kernels compute, in the order in which they become known.
+    counts: tuple[Symbol, ...] = ()
 
     @staticmethod
     def of(symbols: Sequence[Symbol]) -> Case:
         """All sizes in range."""
         same = {symbol: symbol.index for symbol in symbols}
         return Case(same, {s: value for s, value in same.items() if not isinstance(value, int)})
+
+    def with_count(self, symbol: Symbol) -> Case:
+        more = Case.of([symbol])
+        both = {**self.values, **more.values}, {**self.origins, **more.origins}
+        return Case(*both, self.facts, (*self.counts, symbol))
 
     def given(self, *facts: Ix) -> Case:
         return replace(self, facts=tuple(dict.fromkeys([*self.facts, *map(plainest, facts)])))
@@ -76,11 +83,29 @@ class Case:
             origins |= new if symbol is old else {symbol: origin}
         values = {s: with_symbols(own, {old: value}) for s, own in self.values.items()}
         facts = (with_symbols(fact, {old: value}) for fact in self.facts)
-        return Case(values, origins).given(*facts, value - old.low, old.high - value)
+        return Case(values, origins, (), self.counts).given(
+            *facts, value - old.low, old.high - value
+        )
+
+    def solve(self, zero: Ix) -> tuple[Symbol, Ix] | None:
+        """The last symbol that `zero == 0` gives as a sum of others known by then, and that sum."""
+        for symbol in reversed(list(self.origins)):
+            if abs(weight := terms(zero).get(symbol, 0)) == 1:
+                value = symbol.index - zero * weight
+                is_sum = all(c > 0 for c in terms(value).values())
+                is_early = self._turn(value) <= self._turn(symbol.index)
+                if is_sum and is_early and symbol not in symbols_in(value):
+                    return symbol, value
+        return None
+
+    def _turn(self, index: Ix) -> int:
+        """How many counts a run has read when it knows an index."""
+        used = symbols_in(*(self.origins.get(own, 0) for own in symbols_in(index)))
+        return max((n for n, count in enumerate(self.counts, 1) if count in used), default=0)
 
     def _without_a_symbol(self) -> Case | None:
         for fact in self.facts:
-            if -fact in self.facts and (found := solve(fact, self.origins)):
+            if -fact in self.facts and (found := self.solve(fact)):
                 return self._replacing(*found, {})
         return None
 
@@ -103,17 +128,6 @@ def plainest(fact: Ix) -> Ix:
     """An index that is negative at the same sizes, with a division undone if it can be."""
     condition = not_negative(fact)
     return condition.index if isinstance(condition, NotNegative) else -(highest(fact) < 0)
-
-
-def solve(zero: Ix, symbols: Iterable[Symbol]) -> tuple[Symbol, Ix] | None:
-    """The last symbol that `zero == 0` gives as a sum of others, and that sum."""
-    for symbol in reversed(list(symbols)):
-        if abs(weight := terms(zero).get(symbol, 0)) == 1:
-            value = symbol.index - zero * weight
-            is_sum = all(c > 0 for c in terms(value).values())
-            if is_sum and symbol not in symbols_in(value):
-                return symbol, value
-    return None
 
 
 def _is_affine(index: Ix) -> bool:

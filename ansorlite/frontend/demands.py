@@ -80,7 +80,10 @@ def broadcast_extent(a: Ix, b: Ix) -> Ix | None:
     asks = isinstance(a, int) or isinstance(b, int) or assumed.differs_in_sample(a, b)
     ones = [extent for extent in (a, b) if known_sign(is_nonzero(extent - 1) - 1) is None]
     parts = walk(*(with_symbols(extent, assumed.case.origins) for extent in ones))
-    asks |= symbols_in(a) != symbols_in(b) and any(isinstance(part, Div) for part in parts)
+    is_unrelated = symbols_in(a) != symbols_in(b) and assumed.minima.keys().isdisjoint(
+        [(a, b), (b, a)]
+    )
+    asks |= is_unrelated and any(isinstance(part, Div) for part in parts)
     if is_equal(a, b) if asks and ones else demand_equal(a, b):
         return plainest_of(a, b)
     return a if is_equal(b, 1) else b if demand_equal(a, 1) else None

@@ -17,7 +17,7 @@ from ansorlite.ir.tensor import Tensor
 #: Lowered through the definitions that ONNX gives them.
 EXPANDED = frozenset(
     {
-        "AffineGrid", "BlackmanWindow", "CenterCropPad", "GeGLU",
+        "BlackmanWindow", "CenterCropPad", "GeGLU",
         "HammingWindow", "HannWindow", "LinearAttention",
         "NegativeLogLikelihoodLoss", "Pack", "RotaryEmbedding", "SoftmaxCrossEntropyLoss",
         "SwiGLU", "Unpack", "ai.onnx.preview.FlexAttention",

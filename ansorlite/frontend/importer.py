@@ -11,9 +11,10 @@ import onnx
 import ansorlite.frontend.operators  # noqa: F401  (they register themselves)
 from ansorlite.errors import Error, Unsupported
 from ansorlite.frontend import limits
-from ansorlite.frontend.assumptions import ASSUMED, Assumptions, Watcher
+from ansorlite.frontend.assumptions import ASSUMED, Assumptions, Findings, Watcher
 from ansorlite.frontend.batch_norms import fold_batch_norms
 from ansorlite.frontend.cases import Case
+from ansorlite.frontend.demands import demand_at_most
 from ansorlite.frontend.folding import ASK, Array
 from ansorlite.frontend.functions import Library, Operators
 from ansorlite.frontend.hidden import Hidden
@@ -29,6 +30,7 @@ from ansorlite.frontend.source import (
     Port,
     Range,
     dtype_of,
+    open_dimensions,
     read_symbols,
     stored_types,
     symbolic_shapes,
@@ -68,7 +70,7 @@ class Importer:
         self._ranges, self._draws, self._serial = ranges or {}, draws, itertools.count()
         #: The sizes that data decide, as far as any pass has met them.
         self.counts: dict[str, Symbol] = {}
-        self._bounded: set[str] = set()
+        self.findings = Findings()
         #: Of the inputs.
         self.shapes = symbolic_shapes(inputs, ranges or {})
         #: The symbols that are an input's value, with its name. `flags` are the conditions.
@@ -78,6 +80,15 @@ class Importer:
         extents = (extent for shape in self.shapes.values() for extent in shape)
         self.symbols = [*dict.fromkeys(s for x in extents for s in symbols_in(x)), *self.readings]
         self._wanted = wanted_outputs(model, outputs)
+        #: The dimensions that only outputs have and that were given a range, by output and axis.
+        self.output_ranges = {
+            (y.name, axis): self._ranges[dim.dim_param]
+            for y in model.graph.output
+            for axis, dim in enumerate(y.type.tensor_type.shape.dim)
+            if y.name in self._wanted and dim.dim_param in self._ranges
+            if dim.dim_param not in open_dimensions(inputs)
+        }
+        self._given_ranges = self._ranges
         self._declared = {y.name: y.type.tensor_type.elem_type for y in model.graph.output}
         self._given = {
             p.name: placeholder(self.shapes[p.name], p.dtype, name=p.name) for p in inputs
@@ -88,6 +99,11 @@ class Importer:
         self._start.add_weights(model.graph, used)
         self._nodes = fold_batch_norms(nodes, first, self._wanted)
         self._restart()
+
+    def start_over(self, bounds: Mapping[str, Range], *, selects: bool) -> None:
+        """Forget what passes have found. `bounds` names tensors, as the user's ranges may."""
+        self._ranges, self.findings = {**bounds, **self._given_ranges}, Findings(selects=selects)
+        self.counts.clear()
 
     def _restart(self) -> None:
         values, names = dict(self._start.values), (n for node in self._nodes for n in node.reads)
@@ -117,10 +133,11 @@ class Importer:
                 x = self._given[name]
                 self._start.values[name] = tensor_of_sizes([value], [1] * x.rank, x.dtype)
         self._restart()
-        shared = self._ranges, self.counts, self._serial, self._hidden, self._bounded
+        shared = self._ranges, self.counts, self._serial, self._hidden, self.findings
         token = ASSUMED.set(assumed := Assumptions(case, flags, sample, watch, *shared))
         try:
             graph = self.graph()
+            self._demand_output_ranges(graph)
         except Error:
             assumed.settle()
             raise
@@ -155,6 +172,12 @@ class Importer:
         graph = self._segmenter.cut(Graph(dict(self._given), results, self._origins))
         whole = Graph(graph.inputs, _own_stages(dict(graph.outputs)), graph.origins)
         return keep_narrow(self._hidden.added_to(whole))
+
+    def _demand_output_ranges(self, graph: Graph) -> None:
+        for (name, axis), (low, high) in self.output_ranges.items():
+            for size in graph.outputs[name].shape[axis : axis + 1]:
+                if not (demand_at_most(low, size) and demand_at_most(size, high)):
+                    raise Error(f"dimension {axis} of {name!r} is never from {low} to {high}")
 
     def _refuse_sequences(self) -> None:
         given = {x for x in self._wanted if isinstance(self._scope.values.get(x), TensorList)}

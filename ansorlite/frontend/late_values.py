@@ -10,7 +10,7 @@ from ansorlite.frontend.assumptions import ASSUMED, Assumptions
 from ansorlite.frontend.demands import with_shape
 from ansorlite.frontend.folding import Undecided, extents, is_known, is_true, value_of
 from ansorlite.frontend.registry import TensorList
-from ansorlite.frontend.sizes import known_sign, sizes_in, static_sizes
+from ansorlite.frontend.sizes import as_extent, known_sign, larger, sizes_in, static_sizes
 from ansorlite.frontend.source import Range
 from ansorlite.frontend.value_ranges import range_of
 from ansorlite.ir import dtypes
@@ -28,6 +28,7 @@ MOST_COUNTS = 256
 UNBOUNDED = 1 << 24
 #: A higher bound from the graph is too loose to reserve memory for.
 _HIGHEST_DERIVED = 1 << 16
+_MOST_IN_SHAPE = 8
 
 
 def planning() -> Assumptions | None:
@@ -79,6 +80,24 @@ def derived_range(value: Tensor) -> Range | None:
     return ends if ends and ends[0] >= 0 and ends[1] <= _HIGHEST_DERIVED else None
 
 
+def needs_bound(assumed: Assumptions, cause: str, name: str, *, is_size: bool) -> Undecided:
+    """The error for a tensor that has no bound. `is_size` says that it cannot be negative."""
+    assumed.findings.unbounded.setdefault(name, is_size)
+    return Undecided(f"{cause}; if that is a size, bound it in shapes: {{{name!r}: (0, 4096)}}")
+
+
+def computed_size(value: Tensor, what: str) -> Ix:
+    """A size of a node's result that has no natural bound: the graph or the user must give one."""
+    if (found := sizes_in(value)) is not None:
+        return as_extent(larger(found[0], 0))
+    assumed = planning()
+    assert assumed is not None
+    ends = derived_range(Tensor.operate("max", value, 0)) or assumed.ranges.get(assumed.node[0])
+    if ends is None:
+        raise needs_bound(assumed, f"data decide {what}", assumed.node[0], is_size=True)
+    return size_from(value, ends[1], what)
+
+
 def shape_in(given: Tensor, what: str) -> list[Ix]:
     """A list of sizes. In a loop's step data may decide some, and a negative one fails the run."""
     assumed = ASSUMED.get()
@@ -112,15 +131,37 @@ def counted(assumed: Assumptions, value: Tensor, ends: Range, names: Sequence[st
     return assumed.case.values[symbol]
 
 
+def is_few_integers(x: Tensor) -> bool:
+    return x.dtype in dtypes.INTEGERS and isinstance(x.size, int) and 0 < x.size <= _MOST_IN_SHAPE
+
+
+def integers_of(x: Tensor) -> list[Tensor]:
+    flat = x.reshape([x.size])
+    return (
+        [x] if x.size == 1 else [compute([], lambda n=n: flat[n]) for n in range(highest(x.size))]
+    )
+
+
+def derived_ranges(x: Tensor) -> Range | None:
+    """The range that the graph gives to those of a few integers that are not yet sizes."""
+    found = [derived_range(each) for each in integers_of(x) if sizes_in(each) is None]
+    ends = [end for pair in found for end in pair or ()]
+    return (min(ends), max(ends)) if ends and all(found) else None
+
+
 def unbounded_source(tensor: Tensor, names: dict[Tensor, str]) -> str | None:
-    """The name of the first single integer through which data reach a tensor of sizes."""
+    """The name of the first integers through which data reach a tensor of sizes.
+
+    A single one is preferred. The range of an input of several would be taken for its shape.
+    """
 
     def is_sizes(x: Tensor) -> bool:
         return x.dtype in dtypes.INTEGERS and highest(x.size) <= 64
 
     stages = topological([tensor], stop=lambda x: x is not tensor and not is_sizes(x))
-    single = (x for x in stages if is_sizes(x) and x.size == 1 and x in names)
-    return next((names[x] for x in single if sizes_in(x) is None), None)
+    few = (x for x in stages if is_few_integers(x) and x in names and (x.size == 1 or x.sources))
+    found = sorted((x for x in few if sizes_in(x) is None), key=lambda x: x.size != 1)
+    return names[found[0]] if found else None
 
 
 def repeat(
@@ -137,14 +178,14 @@ def repeat(
         results = step(list(map(hidden.read, before)))
     after = []
     for n, (x, y) in enumerate(zip(initial, results, strict=True)):
-        if isinstance(x, TensorList) or x.dtype != y.dtype or not _has_same_shape(x, y):
+        if isinstance(x, TensorList) or x.dtype != y.dtype or not has_same_shape(x, y):
             raise Undecided("a value that a loop carries changes its shape from step to step")
         after.append(hidden.add(f"after {number}.{n}", with_shape(y, x.shape)))
     hidden.loops.append(tuple(zip(before, after, strict=True)))
     return list(map(hidden.read, after))
 
 
-def _has_same_shape(x: Tensor, y: Tensor) -> bool:
+def has_same_shape(x: Tensor, y: Tensor) -> bool:
     return x.rank == y.rank and all(
         known_sign(a - b) and known_sign(b - a) for a, b in zip(x.shape, y.shape, strict=True)
     )

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -27,48 +27,66 @@ OPERATORS = (
 )  # fmt: skip
 
 _ROUNDS = 4
+_STEP_APART = 48271  # Multiplies a seed before the number of a loop's step is added.
 _LEVELS = 1 << 23  # A float32 holds each of these and a half.
 _OLDEST_OPSET = 11  # Of Range.
 
 
-def with_hashed_noise(model: onnx.ModelProto) -> onnx.ModelProto:
+def with_hashed_noise(model: onnx.ModelProto, *, drops: bool = True) -> onnx.ModelProto:
     """A copy without random operators, or the model itself if it has none.
 
-    Those in a loop or a function stay, and are refused: each pass would draw the same numbers.
+    Those in a Scan or a function stay, and are refused: each pass would draw the same numbers.
+    So does a Dropout in training mode, unless it `drops`.
     """
     opset = opsets_of(model.opset_import).get("", 0)
-    nodes = (node for graph in _graphs(model.graph) for node in graph.node)
-    if opset < _OLDEST_OPSET or not any(map(_is_random, nodes)):
+    if opset < _OLDEST_OPSET or not _find_random(model, drops):
         return model
     copy = onnx.ModelProto()
     copy.CopyFrom(model)
     copy.ir_version = max(copy.ir_version, 4)  # Before, each weight had to be an input too.
     copy.graph.initializer.append(numpy_helper.from_array(np.array(1, np.int64), SEED))
-    for graph in reversed(list(_graphs(copy.graph))):
-        listed = [x for n in graph.node for x in (_Draw(n, opset).nodes if _is_random(n) else [n])]
-        written = onnx.GraphProto(node=listed)
+    random = _find_random(copy, drops)
+    for graph, steps in reversed(list(_graphs(copy.graph))):
+        each = (
+            _Draw(n, opset, steps).nodes if tuple(n.output) in random else [n] for n in graph.node
+        )
+        written = onnx.GraphProto(node=[node for nodes in each for node in nodes])
         graph.ClearField("node")
         graph.MergeFrom(written)
     return copy
 
 
-def _is_random(node: onnx.NodeProto) -> bool:
-    return node.op_type in OPERATORS and node.domain in ("", "ai.onnx") and len(node.output) == 1
+def _find_random(model: onnx.ModelProto, drops: bool) -> set[tuple[str, ...]]:
+    """The outputs of each node that draws. A Dropout does if its mode is fixed as training."""
+    graphs = [graph for graph, _ in _graphs(model.graph)]
+    nodes = [node for graph in graphs for node in graph.node if node.domain in ("", "ai.onnx")]
+    literals = {w.name: w for graph in graphs for w in graph.initializer}
+    constants = (node for node in nodes if node.op_type == "Constant")
+    literals |= {y: a.t for node in constants for y in node.output for a in node.attribute}
+
+    def is_random(node: onnx.NodeProto) -> bool:
+        if node.op_type != "Dropout":
+            return node.op_type in OPERATORS and len(node.output) == 1
+        mode = literals.get(node.input[2]) if len(node.input) == 3 and node.output else None
+        return drops and mode is not None and any([*mode.raw_data, *mode.int32_data])
+
+    return {tuple(node.output) for node in nodes if is_random(node)}
 
 
-def _graphs(graph: onnx.GraphProto) -> Iterator[onnx.GraphProto]:
-    yield graph
+def _graphs(graph: onnx.GraphProto, *steps: str) -> Iterator[tuple[onnx.GraphProto, Sequence[str]]]:
+    """Each with the names of the step numbers of the loops around it."""
+    yield graph, steps
     for node in graph.node:
-        for branch in subgraphs(node) if node.op_type == "If" else ():
-            yield from _graphs(branch)
+        for inner in subgraphs(node) if node.op_type in ("If", "Loop") else ():
+            yield from _graphs(inner, *steps, *(x.name for x in inner.input[:1]))
 
 
 class _Draw:
     """The nodes that take one random node's place."""
 
-    def __init__(self, node: onnx.NodeProto, opset: int) -> None:
+    def __init__(self, node: onnx.NodeProto, opset: int, steps: Sequence[str]) -> None:
         self.nodes: list[onnx.NodeProto] = []
-        self._name = node.output[0]
+        self._name, self._steps = node.output[0], steps
         self._options = options = {a.name: helper.get_attribute_value(a) for a in node.attribute}
         kind, like = node.op_type, next(iter(node.input), None)
         if (like is None) != (kind in ("RandomNormal", "RandomUniform")):
@@ -80,6 +98,9 @@ class _Draw:
         )
         if kind == "Multinomial":
             drawn = self._classes(node.input[0], shape, options.get("sample_size", 1))
+        elif kind == "Dropout":
+            self._drop(node, shape, opset)
+            return
         elif kind == "Bernoulli":
             drawn = self._op(
                 "Less", self._uniform(shape), self._op("Cast", like, to=TensorProto.FLOAT)
@@ -114,13 +135,24 @@ class _Draw:
         self.nodes.append(helper.make_node(operator, inputs, [name], **attributes))
         return name
 
+    def _drop(self, node: onnx.NodeProto, shape: Any, opset: int) -> None:
+        op, (x, given, _) = self._op, node.input
+        ratio = op("Cast", given or 0.5, to=TensorProto.FLOAT)
+        kept = op("Less", ratio, self._uniform(shape))
+        gain = op("Div", op("Cast", kept, to=TensorProto.FLOAT), op("Sub", 1.0, ratio))
+        gain = op("CastLike", gain, x) if opset >= 15 else gain
+        self.nodes.append(helper.make_node("Mul", [x, gain], [self._name], node.name))
+        self.nodes += (helper.make_node("Identity", [kept], [y]) for y in node.output[1:] if y)
+
     def _scaled(self, x: str, factor: float, offset: float) -> str:
         return self._op("Add", self._op("Mul", x, float(factor)), float(offset))
 
     def _uniform(self, shape: Any) -> str:
         """Between 0 and 1, and never either: rounds of squaring modulo a prime."""
         op, own = self._op, self._options.get("seed")
-        key = SEED if own is None else zlib.crc32(repr(own).encode())
+        key: str | int = SEED if own is None else zlib.crc32(repr(own).encode())
+        for step in self._steps:
+            key = op("Mod", op("Add", op("Mul", key, _STEP_APART), step), SEEDS)
         stream = zlib.crc32(f"{self._name if own is None else ''} {len(self.nodes)}".encode())
         places = op("Range", 0, op("Size", op("ConstantOfShape", shape)), 1)
         x = op("Mod", op("Add", places, stream), SEEDS)

@@ -14,14 +14,26 @@ from ansorlite.frontend import functions, limits, registry
 from ansorlite.frontend.assumptions import ASSUMED, Reimport
 from ansorlite.frontend.demands import broadcast_together, with_simplest_shape
 from ansorlite.frontend.folding import Undecided, fold_constant
-from ansorlite.frontend.late_values import counted, derived_range, planning, unbounded_source
+from ansorlite.frontend.late_values import (
+    counted,
+    derived_range,
+    derived_ranges,
+    integers_of,
+    is_few_integers,
+    needs_bound,
+    planning,
+    unbounded_source,
+)
 from ansorlite.frontend.nodes import Node, live_nodes, weight
 from ansorlite.frontend.registry import TensorList
-from ansorlite.frontend.sizes import sizes_in, tensor_of_sizes
+from ansorlite.frontend.sizes import sizes_in, static_sizes, tensor_of_sizes
 from ansorlite.ir import dtypes
+from ansorlite.ir.index import Ix
 from ansorlite.ir.tensor import Tensor
 
 OLDEST_OPSET, NEWEST_OPSET = 7, 29
+#: To these, a negative number means nothing special.
+_TAKE_SIZES = "Range", "ConstantOfShape"
 
 
 class Refused(Unsupported):
@@ -106,15 +118,25 @@ def _takes_sequences(node: Node) -> bool:
     return "Sequence" in node.operator or node.operator in ("Identity", "Loop")
 
 
-def _as_size(name: str, tensor: Tensor) -> Tensor:
-    """An integer to which the user or the graph gives a range becomes a symbol."""
-    if (assumed := planning()) is None or tensor.size != 1 or tensor.dtype not in dtypes.INTEGERS:
+def _as_sizes(name: str, tensor: Tensor) -> Tensor:
+    """Integers to which the user or the graph gives a range become symbols."""
+    assumed = planning()
+    if assumed is None or not (name in assumed.findings.bounded or name in assumed.ranges):
         return tensor
-    ends = derived_range(tensor) if name in assumed.bounded else assumed.ranges.get(name)
-    if ends is None or sizes_in(tensor) is not None:
-        return tensor
-    size = counted(assumed, tensor, ends, [name])
-    return tensor_of_sizes([size], [1] * tensor.rank, tensor.dtype)
+    if not is_few_integers(tensor) or (tensor.size != 1 and name not in assumed.findings.bounded):
+        return tensor  # Unless a node needs them as sizes, the range is that of their count.
+
+    def size(x: Tensor) -> Ix:
+        if found := sizes_in(x):
+            return found[0]
+        ends = derived_range(x) if name in assumed.findings.bounded else None
+        if (ends := ends or assumed.ranges.get(name)) is None:
+            raise needs_bound(assumed, "data decide its result", name, is_size=False)
+        return counted(assumed, x, ends, [name])
+
+    return tensor_of_sizes(
+        list(map(size, integers_of(tensor))), static_sizes(tensor.shape), tensor.dtype
+    )
 
 
 @dataclass(frozen=True)
@@ -181,20 +203,21 @@ class Scope:
         except limits.TooLarge:
             raise
         except Error as error:
-            self.refusals.add(node, self._with_advice(error))
+            self.refusals.add(node, self._with_advice(node, error))
         self.lost.update(filter(None, node.outputs))
 
-    def _with_advice(self, error: Error) -> Error:
+    def _with_advice(self, node: Node, error: Error) -> Error:
         """Name the integer that needs a bound. If the graph gives one, import again with that."""
         if not isinstance(error, Undecided) or error.tensor is None or not (assumed := planning()):
             return error
-        names = {tensor: name for name, tensor in self.values.items()}
+        names = {tensor: name for name, tensor in reversed(list(self.values.items()))}
         if (name := unbounded_source(error.tensor, names)) is None:
             return error
-        if name not in assumed.bounded and derived_range(self.values[name]):
-            assumed.bounded.add(name)
+        is_bounded = name in assumed.ranges or derived_ranges(self.values[name])
+        if name not in assumed.findings.bounded and is_bounded:
+            assumed.findings.bounded.add(name)
             raise Reimport(assumed.case)
-        return Undecided(f"{error}; if that is a size, bound it in shapes: {{{name!r}: (0, 4096)}}")
+        return needs_bound(assumed, str(error), name, is_size=node.operator in _TAKE_SIZES)
 
     def results(self, names: Sequence[str]) -> list[Tensor]:
         self.refusals.check()
@@ -239,7 +262,7 @@ class Scope:
         for tensor in made.values():
             limits.check_shape(tensor.shape)
         return {
-            name: _as_size(name, fold_constant(with_simplest_shape(y))) for name, y in made.items()
+            name: _as_sizes(name, fold_constant(with_simplest_shape(y))) for name, y in made.items()
         }
 
     def _expand_function(self, node: Node, inputs: Sequence[Tensor | None]) -> dict[str, Tensor]:

@@ -188,8 +188,17 @@ def sizes_in(tensor: Tensor, *, with_flags: bool = False) -> list[Ix] | None:
     visit = rewriter(partial(_evaluate_sizes, with_flags))
     try:
         return [_size(visit(Load(tensor, at))) for at in np.ndindex(*static_sizes(tensor.shape))]
-    except SizeDependent:
+    except (SizeDependent, RecursionError):  # Sizes are folded at each node, so only data lie deep.
         return None
+
+
+def real_at(tensor: Tensor, place: int) -> Expr:
+    """An element of a vector of floats: a constant, a formula of sizes, or else a load."""
+    try:
+        value: Expr = rewriter(partial(_evaluate_sizes, False))(Load(tensor, (place,)))
+        return value
+    except (SizeDependent, RecursionError):
+        return tensor[place]
 
 
 def _size(value: Expr) -> Ix:

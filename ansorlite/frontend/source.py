@@ -58,6 +58,12 @@ def tensor_names(graph: onnx.GraphProto) -> Iterator[str]:
             yield from tensor_names(attribute.g)
 
 
+def names_to_bound(graph: onnx.GraphProto) -> Iterator[str]:
+    """Those of the tensors, and of the outputs' dimensions."""
+    yield from tensor_names(graph)
+    yield from (d.dim_param for y in graph.output for d in y.type.tensor_type.shape.dim)
+
+
 def input_names(model: onnx.ModelProto) -> list[str]:
     """The inputs that the caller gives. An input that has an initializer counts as a weight."""
     weights = weight_names(model.graph)

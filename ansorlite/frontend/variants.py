@@ -6,7 +6,8 @@ begins again for each half. A half in which the file itself is not valid becomes
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from ansorlite.errors import Error
@@ -16,20 +17,38 @@ from ansorlite.frontend.folding import Undecided
 from ansorlite.frontend.importer import Importer, copy_of
 from ansorlite.frontend.limits import TooLarge
 from ansorlite.frontend.scope import shows_invalid_file
+from ansorlite.frontend.source import Range
 from ansorlite.ir.extents import Sizes, modest_size
 from ansorlite.ir.graph import Graph
-from ansorlite.ir.index import Ix, Symbol, bounds, indicator, product, symbols_in, with_symbols
+from ansorlite.ir.index import (
+    Ix,
+    Symbol,
+    bounds,
+    highest,
+    indicator,
+    product,
+    symbols_in,
+    with_symbols,
+)
 from ansorlite.ir.size_rules import SizeRules, satisfy
 from ansorlite.ir.variants import Variant, Variants
 
 #: Each has its own kernels.
 MOST_VARIANTS = 8
 _MOST_PASSES = 64
+#: Stands in for a bound that is missing, for a few sizes. What the graph demands must halve it.
+_LOOSE, _MOST_LOOSE = 1 << 18, 4
+
+Found = list[tuple[Case, Graph]]
+
+
+class _TooManyWays(Undecided):
+    """There are more than `MOST_VARIANTS` cases."""
 
 
 def import_variants(importer: Importer, sample: Sizes | None = None) -> Variants:
     """`sample` has the sizes of the user's own inputs, which a guard should not refuse."""
-    found = list(explore(importer, sample))
+    found = _explore_with_bounds(importer, sample)
     cases = [case for case, _ in found]
     final = _network_symbols(importer, cases)
     conditions = [_essential([with_symbols(c, final) for c in case.conditions]) for case in cases]
@@ -62,6 +81,48 @@ def import_variants(importer: Importer, sample: Sizes | None = None) -> Variants
     return Variants(variants, shapes, rules)
 
 
+def _explore_with_bounds(importer: Importer, sample: Sizes | None) -> Found:
+    """A size that has no bound may get one from what follows it.
+
+    So it is for a mask of the longest length that meets a padded batch, and for an output's range.
+    """
+    loose: dict[str, Range] = {}
+    refusals: list[Error] = []
+    while True:
+        try:
+            found = _explore_or_select(importer, sample, loose)
+            break
+        except Error as error:
+            refusals.append(error)
+        lacking = importer.findings.unbounded.items()
+        new = {name: (0, _LOOSE) for name, is_size in lacking if is_size or importer.output_ranges}
+        if new.keys() <= loose.keys() or len(loose := loose | new) > _MOST_LOOSE:
+            raise refusals[0]
+    if not loose:
+        return found
+    highs = dict.fromkeys(loose, 0)
+    for (key, symbol), (case, _) in itertools.product(importer.counts.items(), found):
+        if (name := key if key in loose else key.rpartition(" ")[0]) in loose:
+            highs[name] = max(highs[name], highest(case.values.get(symbol, 0)))
+    if max(highs.values()) > _LOOSE // 2:
+        raise refusals[0]
+    return _explore_or_select(importer, sample, {name: (0, n) for name, n in highs.items()})
+
+
+def _explore_or_select(
+    importer: Importer, sample: Sizes | None, bounds: Mapping[str, Range]
+) -> Found:
+    """If data lead through the graph in too many ways, each If on data computes both branches."""
+    importer.start_over(bounds, selects=False)
+    try:
+        return list(explore(importer, sample))
+    except _TooManyWays:
+        if not importer.counts:
+            raise
+    importer.start_over(bounds, selects=True)
+    return list(explore(importer, sample))
+
+
 def explore(
     importer: Importer, sample: Sizes | None = None, watch: Watcher = lambda *_: None
 ) -> Iterator[tuple[Case, Graph]]:
@@ -76,6 +137,8 @@ def explore(
         except Reimport as again:
             pending += reversed(again.cases)
             is_split |= len(again.cases) > 1
+            if len(pending) > MOST_VARIANTS and importer.counts and not importer.findings.selects:
+                break
         except Error as error:
             if isinstance(error, TooLarge):
                 raise
@@ -90,7 +153,9 @@ def explore(
             if count:
                 return
             raise failures[0] if failures else Error("no sizes in range suit all of the graph")
-    raise Undecided(f"flags and sizes lead through the graph in more than {MOST_VARIANTS} ways")
+    raise _TooManyWays(
+        f"flags, sizes and data lead through the graph in more than {MOST_VARIANTS} ways"
+    )
 
 
 def _as_undecided(importer: Importer, case: Case, error: Error) -> Error:

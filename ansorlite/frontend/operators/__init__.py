@@ -3,6 +3,7 @@
 from ansorlite.frontend.operators import (  # noqa: F401
     arithmetic,
     caches,
+    conditions,
     control,
     fused,
     grouped_query,

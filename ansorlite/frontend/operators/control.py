@@ -1,4 +1,4 @@
-"""Control flow. The branch that is taken is inlined.
+"""Loop and Scan.
 
 A loop is taken all at once if it can be. Otherwise one of known length is written out step by step,
 and any other is a loop in the plan.
@@ -9,13 +9,12 @@ from __future__ import annotations
 import itertools
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from ansorlite.errors import Error, Unsupported
-from ansorlite.frontend.assumptions import ASSUMED
+from ansorlite.frontend.assumptions import Assumptions
 from ansorlite.frontend.demands import demand_equal
 from ansorlite.frontend.folding import (
     Undecided,
@@ -28,18 +27,29 @@ from ansorlite.frontend.folding import (
 from ansorlite.frontend.growing import Growth
 from ansorlite.frontend.late_values import inside_loop, planning, repeat, size_from
 from ansorlite.frontend.limits import limit_steps
-from ansorlite.frontend.operators.counted_loops import is_few, loop_at_once
+from ansorlite.frontend.operators.counted_loops import (
+    FEW_STEPS,
+    Counted,
+    count_steps,
+    is_few,
+    loop_at_once,
+)
 from ansorlite.frontend.operators.sequences import Growing, grown_by
 from ansorlite.frontend.operators.shapes import move_dim, scalar, strided_slice
 from ansorlite.frontend.passes import stack
 from ansorlite.frontend.registry import Body, TensorList, lowers
-from ansorlite.frontend.sizes import as_extent, is_equal, larger, sizes_in, smaller, static_sizes
+from ansorlite.frontend.sizes import (
+    as_extent,
+    larger,
+    one_size,
+    sizes_in,
+    smaller,
+    static_sizes,
+)
 from ansorlite.frontend.vectorizing import NotAtOnce, Rows, steps_at_once
-from ansorlite.ir.checks import BoundsCheck, bounds_check
-from ansorlite.ir.define import minimum, where
-from ansorlite.ir.expr import Expr, Load, apply, const, position
-from ansorlite.ir.index import Ix, highest, symbols_in
-from ansorlite.ir.node import Visit, rewriter
+from ansorlite.ir.define import minimum
+from ansorlite.ir.expr import Expr, apply, const, position
+from ansorlite.ir.index import Ix, bounds, highest
 from ansorlite.ir.tensor import (
     Tensor,
     compute,
@@ -47,13 +57,14 @@ from ansorlite.ir.tensor import (
     materialize,
     parameter,
     placeholder,
-    topological,
 )
 
 #: Each step is at least one launch.
 MOST_STEPS = 4096
 #: Each step of a loop in the plan copies what has been collected so far.
 _MOST_COLLECTED = 1 << 14
+#: Each is a branch of the model.
+_MOST_COUNTS = 8
 _TOO_MANY = f"a loop in a plan can collect the results of {_MOST_COLLECTED:,} steps"
 
 
@@ -141,52 +152,6 @@ def _loop_in_plan(
     return taken, last[:kept], last[kept:]
 
 
-def _differs_between_steps(condition: Tensor) -> bool:
-    if (assumed := ASSUMED.get()) is None or not assumed.is_in_loop or is_known(condition):
-        return False
-    found = sizes_in(condition, with_flags=True)
-    return found is None or not set(symbols_in(*found)) <= assumed.case.origins.keys()
-
-
-def _checked_if(taken: Tensor, branch: Body) -> list[Tensor]:
-    """A branch's results, whose indices fail the run only if it is taken."""
-    results, copies = branch(), dict[Tensor, Tensor]()
-
-    def rule(node: Any, visit: Visit) -> Any:
-        match node:
-            case Load(tensor, indices) if tensor in copies:
-                return Load(copies[tensor], tuple(map(visit, indices)))
-            case BoundsCheck(condition, domain):
-                return bounds_check(visit(condition) | ~taken[()], domain) & visit(condition)
-        return None
-
-    for stage in topological(results, stop=lambda x: x.age < taken.age):
-        if stage.age > taken.age and (body := rewriter(rule)(stage.body)) is not stage.body:
-            copies[stage] = replace(stage, body=body)
-    return [copies.get(y, y) for y in results]
-
-
-def _both_branches(condition: Tensor, *branches: Body) -> list[Tensor]:
-    """Inside a loop both are computed, and each result is chosen from the two."""
-    taken = compute([], lambda: scalar(condition))
-    first, second = _checked_if(taken, branches[0]), _checked_if(~taken, branches[1])
-    pairs = list(zip(first, second, strict=True))
-    if any(isinstance(a, TensorList) or (a.shape, a.dtype) != (b.shape, b.dtype) for a, b in pairs):
-        raise Undecided("the branches of an If inside a loop must give tensors of one shape")
-    return [where(taken, a, b) for a, b in pairs]
-
-
-@lowers("If")
-def branch(condition: Tensor, *, then_branch: Body, else_branch: Body) -> list[Tensor]:
-    if _differs_between_steps(condition):
-        return _both_branches(condition, then_branch, else_branch)
-    if planning() and not is_known(condition) and sizes_in(condition, with_flags=True) is None:
-        is_taken = is_equal(size_from(condition, 1, "the condition", is_named=False), 1)
-    else:
-        is_taken = is_true(condition)
-    return then_branch() if is_taken else else_branch()
-
-
 @lowers("Loop")
 def loop(
     trips: Tensor | None, condition: Tensor | None, *initial: Tensor, body: Body, outputs: int
@@ -194,11 +159,36 @@ def loop(
     going = constant(np.array(True)) if condition is None else condition
     if (assumed := planning()) is None:
         return _written_out(trips, condition, going, initial, body, outputs)
+    counted = None
     with suppress(NotAtOnce):
-        return loop_at_once(assumed, trips, condition, initial, body)
+        counted = count_steps(assumed, trips, condition, initial, body)
+        return loop_at_once(assumed, counted, body)
     if is_known(going) and (trips is None or is_known(trips)):
         with suppress(_Open):
             return _written_out(trips, condition, going, initial, body, outputs)
+    try:
+        return _open_loop(assumed, trips, condition, going, initial, body, counted)
+    except Undecided:
+        if counted is None or not counted.is_exact or highest(counted.count) > FEW_STEPS:
+            raise
+        least, most = bounds(counted.count)
+        if least == most or most - least >= _MOST_COUNTS:
+            raise
+    # Its body waits, as suppression for each image does: it is written out once for each count.
+    one_size(counted.count, most)
+    raise Undecided("the number of a loop's steps does not fix its sizes")
+
+
+def _open_loop(
+    assumed: Assumptions,
+    trips: Tensor | None,
+    condition: Tensor | None,
+    going: Tensor,
+    initial: Sequence[Tensor],
+    body: Body,
+    counted: Counted | None,
+) -> list[Tensor]:
+    """A Loop as a loop in the plan."""
     yes = constant(np.ones([1] * going.rank, bool))
     lists = {n: x for n, x in enumerate(initial) if isinstance(x, TensorList)}
     fixed = {n: x for n, x in enumerate(initial) if body.passes_on(n + 2, n + 1)}
@@ -222,7 +212,7 @@ def loop(
 
     def most() -> Ix:
         given = None if allowed and trips is not None and not sizes_in(trips) else trips
-        (count,) = extents(given, "the trip count") or [2**62]
+        (count,) = [counted.count] if counted else extents(given, "the trip count") or [2**62]
         room = as_extent(smaller(larger(count, 0), min(allowed, default=2**62)))
         if names and highest(room) > _MOST_COLLECTED:
             raise Undecided(f"{_TOO_MANY}; bound them in shapes: {{{names[-1]!r}: (0, 1024)}}")

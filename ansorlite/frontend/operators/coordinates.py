@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from ansorlite.errors import Error
+from ansorlite.ir.define import equal, where
 from ansorlite.ir.expr import Arithmetic, Expr, apply, as_expr, cast, const, less, position
 from ansorlite.ir.index import Index, Ix, larger_of
 
@@ -33,7 +34,7 @@ def coordinate(
     size: Ix,
     scale: float | Expr | None,
     mode: str,
-    crop: Sequence[float],
+    crop: Sequence[float | Expr],
     dtype: str,
 ) -> Expr:
     """Where a result lies in the input, as a float64 that arithmetic in `dtype` gives.
@@ -53,7 +54,7 @@ def coordinate(
         case "pytorch_half_pixel":
             at, alone = (at + 0.5) / factor - 0.5, at
         case "tf_half_pixel_for_nn":
-            at = (at + 0.5) / factor
+            at = real(where(equal(factor.value, 1), at.value, ((at + 0.5) / factor).value))
         case "asymmetric":
             at = at / factor
         case "align_corners":

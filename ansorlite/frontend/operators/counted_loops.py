@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
+from functools import reduce
 
 import numpy as np
 
@@ -14,8 +16,9 @@ from ansorlite.frontend.registry import Body, TensorList
 from ansorlite.frontend.sizes import as_extent, larger, sizes_in, smaller, tensor_of_sizes
 from ansorlite.frontend.vectorizing import NotAtOnce, Steps, steps_at_once
 from ansorlite.ir import dtypes
+from ansorlite.ir.expr import Apply, Load
 from ansorlite.ir.index import Ix, highest
-from ansorlite.ir.tensor import Tensor, constant, placeholder
+from ansorlite.ir.tensor import Tensor, compute, constant, placeholder
 
 #: A loop of up to this many steps is written out, which keeps each step's number known.
 FEW_STEPS = 32
@@ -62,42 +65,67 @@ def _steps_until_false(
     inputs: Sequence[tuple[int, Tensor]],
     body: Body,
     counters: Mapping[int, Tensor],
-) -> Ix | None:
-    """How many steps the body's condition allows, if the first is taken. None if it allows all."""
+) -> tuple[list[Ix], bool]:
+    """Each limit that the body's condition puts on the steps, and whether it tests nothing else."""
     steps = Steps(assumed, _MOST_STEPS)
     known = {0: steps.number} | _counters_at(counters, steps.symbol.index)
     with steps.lowering():
         (more,) = body(*(known.get(n, x) for n, x in inputs), only=[0])
-        found = sizes_in(more)
-    if found == [1]:
-        return None
-    if found and not steps.varies(last := plainest(found[0] - 1) + steps.symbol.index):
-        return larger(last + 2, 1)
-    raise NotAtOnce("data decide whether the loop goes on")
+        tests = [sizes_in(test) for test in ([more] if sizes_in(more) else _conjuncts(more))]
+    lasts = [plainest(x[0] - 1) + steps.symbol.index for x in tests if x and x != [1]]
+    limits = [larger(last + 2, 1) for last in lasts if not steps.varies(last)]
+    return limits, all(tests) and len(limits) == len(lasts)
 
 
-def loop_at_once(
+def _conjuncts(condition: Tensor) -> list[Tensor]:
+    """A scripted loop with a `break` tests its counter and a flag."""
+    match condition.body:
+        case Apply("and", parts):
+            each = (x.tensor if isinstance(x, Load) else compute([], lambda x=x: x) for x in parts)
+            return [test for part in each for test in _conjuncts(part)]
+    return [condition]
+
+
+@dataclass(frozen=True)
+class Counted:
+    count: Ix
+    #: Otherwise data may end it sooner.
+    is_exact: bool
+    #: The body's inputs in the first step, the places of those that change, and its counters.
+    given: Sequence[Tensor]
+    carried: Sequence[int]
+    counters: Mapping[int, Tensor]
+
+
+def count_steps(
     assumed: Assumptions,
     trips: Tensor | None,
     condition: Tensor | None,
     initial: Sequence[Tensor],
     body: Body,
-) -> list[Tensor]:
-    """The outputs of a Loop, with no wait between its steps. Raises `NotAtOnce` if it needs one."""
+) -> Counted:
+    """Raises `NotAtOnce` unless sizes bound the number of steps."""
     going = constant(np.array(True)) if condition is None else condition
     limit, starts = None if trips is None else sizes_in(trips), sizes_in(going)
-    if not starts or (trips is not None and not limit):
-        raise NotAtOnce("data decide the number of steps")
     yes = constant(np.ones([1] * going.rank, bool))
     given = [constant(np.array(0, np.int64)), yes, *initial]
     carried = [n for n in range(2, len(given)) if not body.passes_on(n, n - 1)]
     counters = _find_counters(assumed, given, body, carried)
-    allowed = _steps_until_false(assumed, _unknown(given, carried), body, counters)
-    if condition is None and allowed is not None:
+    allowed, is_exact = _steps_until_false(assumed, _unknown(given, carried), body, counters)
+    if condition is None and (allowed or not is_exact):
         raise NotAtOnce("the body ends a loop that was given no condition")
-    if not (ends := [larger(n, 0) for n in (*(limit or ()), allowed) if n is not None]):
-        raise NotAtOnce("the loop has no end")
-    count = as_extent(smaller(ends[0], ends[-1]) * starts[0])
+    if not (ends := [larger(n, 0) for n in (*(limit or ()), *allowed)]):
+        raise NotAtOnce("sizes give the loop no end")
+    count = as_extent(reduce(smaller, ends) * (starts[0] if starts else 1))
+    is_exact = is_exact and bool(starts) and (trips is None or bool(limit))
+    return Counted(count, is_exact, given, carried, counters)
+
+
+def loop_at_once(assumed: Assumptions, loop: Counted, body: Body) -> list[Tensor]:
+    """The outputs of a Loop, with no wait between its steps. Raises `NotAtOnce` if it needs one."""
+    count, given, carried, counters = loop.count, loop.given, loop.carried, loop.counters
+    if not loop.is_exact:
+        raise NotAtOnce("data decide the number of steps")
     if count in (0, 1) or highest(count) > _MOST_STEPS:
         raise NotAtOnce("the loop has too few or too many steps")
     lists = {n: x for n in carried if isinstance(x := given[n], TensorList)}
@@ -107,7 +135,7 @@ def loop_at_once(
         known = {0: number, **dict(zip(states, own, strict=True))}
         known |= _counters_at(counters, (sizes_in(number) or [0])[0])
         known |= {n: Growing.like(x) for n, x in lists.items()}
-        results = [yes, *body(*(known.get(n, x) for n, x in enumerate(given)))]
+        results = [given[1], *body(*(known.get(n, x) for n, x in enumerate(given)))]
         added = (Growing.added_item(results[n]) for n in lists)
         return [*(results[n] for n in states), *added, *results[len(given) :]]
 

@@ -20,6 +20,7 @@ from ansorlite.ir.checks import bounds_check
 from ansorlite.ir.define import equal
 from ansorlite.ir.expr import Const, Expr, Load, Position, all_of, apply, cast, const, position
 from ansorlite.ir.index import Axis, Ix, Product, bounds, ceiling, terms
+from ansorlite.ir.node import free, substitute
 from ansorlite.ir.size_text import shape_text
 from ansorlite.ir.tensor import Tensor, compute
 
@@ -79,7 +80,8 @@ def is_inside(index: Ix, extent: Ix) -> bool:
     is_reached = min(moving.values(), default=1) > 0 and all(
         isinstance(factor, Axis) and known_sign(factor.extent - 1) for factor in factors
     )
-    return is_reached and demand_at_most(ceiling(index) + 1, extent)
+    last = {axis: axis.extent - 1 for axis in free(index)}
+    return is_reached and demand_at_most(substitute(index, last) + 1, extent)
 
 
 @lowers("Gather")

@@ -20,11 +20,20 @@ from ansorlite.frontend.registry import lowers
 from ansorlite.frontend.sizes import is_nonzero
 from ansorlite.ir import dtypes
 from ansorlite.ir.define import equal, exp, tanh, where
-from ansorlite.ir.expr import Expr, apply, const, position
+from ansorlite.ir.expr import Apply, Const, Expr, Load, apply, const, position
 from ansorlite.ir.index import Ix, indicator
+from ansorlite.ir.node import substitute
 from ansorlite.ir.size_text import shape_text, size_text
 from ansorlite.ir.structure import multiply
-from ansorlite.ir.tensor import Tensor, broadcast_shape, compute, elementwise, materialize, sum_over
+from ansorlite.ir.tensor import (
+    Tensor,
+    broadcast_shape,
+    compute,
+    elementwise,
+    materialize,
+    sum_over,
+    topological,
+)
 
 _MOST_FACTORS = 32  # In one stage of an einsum.
 
@@ -77,7 +86,39 @@ def _contract(
     )
 
 
+def _scores_of(weights: Tensor) -> Tensor | None:
+    """What a tensor is the softmax of, if it is one."""
+    x, ops = weights, ["sub", "exp", "div"]
+    while ops:
+        match x.body:
+            case Apply(op, (Load(source), *_)) if op in ("cast", ops[-1]):
+                x, ops = source, ops if op == "cast" else ops[:-1]
+            case _:
+                return None
+    return x
+
+
 @lowers("MatMul")
+def matmul_after_guard(a: Tensor, b: Tensor) -> Tensor:
+    """Rows of a softmax that a mask zeroes are zeroed in the result, leaving flash attention."""
+    match a.body:
+        case Apply("where", (Load(flags) as flag, Const(0), Load(weights, at))) if (
+            min(a.rank, b.rank) > 1 and at == a.indices and a.axes[-1] not in flag.free
+        ):
+            scores = _scores_of(weights) if weights.shape == a.shape else None
+            if scores is not None and scores not in topological(
+                [flags], lambda x: x.age < scores.age
+            ):
+                rows = compute(
+                    [*a.shape[:-1], 1],
+                    lambda *i: substitute(flag, dict(zip(a.axes, i, strict=True))),
+                )
+                y = matmul(weights, b)
+                rows, y = map(with_shape, (rows, y), broadcastable(rows.shape, y.shape))
+                return elementwise(lambda is_zero, value: where(is_zero, 0, value), rows, y)
+    return matmul(a, b)
+
+
 def matmul(a: Tensor, b: Tensor) -> Tensor:
     if not demand_equal(a.shape[-1], b.shape[-min(b.rank, 2)]):
         raise Error(f"cannot multiply {shape_text(a.shape)} by {shape_text(b.shape)}")

@@ -20,11 +20,11 @@ import numpy as np
 
 from ansorlite.errors import Error, Unsupported
 from ansorlite.frontend.demands import demand_at_most
-from ansorlite.frontend.folding import Array, extents, value_of
-from ansorlite.frontend.late_values import derived_range, size_from
+from ansorlite.frontend.folding import Array, extents, is_known, value_of
+from ansorlite.frontend.late_values import computed_size, derived_range, planning, size_from
 from ansorlite.frontend.limits import check_folded
 from ansorlite.frontend.operators.coordinates import coordinate
-from ansorlite.frontend.operators.shapes import with_index
+from ansorlite.frontend.operators.shapes import at_or, with_index
 from ansorlite.frontend.registry import lowers
 from ansorlite.frontend.sizes import (
     SizeDependent,
@@ -32,12 +32,13 @@ from ansorlite.frontend.sizes import (
     is_equal,
     is_nonzero,
     known_sign,
+    real_at,
     sizes_in,
     static_sizes,
 )
 from ansorlite.ir import dtypes
 from ansorlite.ir.define import equal, maximum, minimum, where
-from ansorlite.ir.expr import Expr, apply, cast, const, position
+from ansorlite.ir.expr import Const, Expr, apply, cast, const, inside, position
 from ansorlite.ir.index import Ix, highest, indicator, larger_of, symbols_in
 from ansorlite.ir.size_text import dimension_names, shape_text
 from ansorlite.ir.tensor import (
@@ -52,6 +53,8 @@ from ansorlite.ir.tensor import (
 
 #: NumPy's float32 or float64.
 Real: TypeAlias = Any
+#: Each is known, or else a formula of sizes or data.
+Numbers: TypeAlias = Sequence[float | Expr]
 
 _TIE = np.float32(1e-6)  # A coordinate this near to a half lies between two pixels.
 _ROUNDINGS: dict[str, Callable[[Array], Array]] = {
@@ -127,7 +130,7 @@ class _Change:
     size: Ix
     scale: float | None
     #: The scale that varies, if it is not that ratio.
-    shared_scale: Expr | None = None
+    varying_scale: Expr | None = None
 
     def as_table(self, mode: str, excludes: bool) -> _Axis | None:
         """An axis whose tables serve every size, if there is one."""
@@ -151,6 +154,14 @@ def _scaled_size(length: Ix, scale: float) -> Ix:
     return as_extent(found[0])
 
 
+def _scaled_by(dim: int, length: Ix, scale: float | Expr) -> _Change:
+    """Other sizes, or data, may decide the scale."""
+    if not isinstance(scale, Expr):
+        return _Change(dim, length, _scaled_size(length, scale), scale)
+    size = compute([], lambda: cast(cast(position(length), "float32") * scale, "int64"))
+    return _Change(dim, length, computed_size(size, "the size of the result"), None, scale)
+
+
 def _ratio(size: Ix, given: Ix) -> float | None:
     if isinstance(size, int) and isinstance(given, int):
         return size / given if given else 1.0
@@ -159,33 +170,33 @@ def _ratio(size: Ix, given: Ix) -> float | None:
 
 
 def _changes(
-    x: Tensor, dims: Sequence[int], scales: Sequence[float], sizes: Sequence[Ix], policy: str
+    x: Tensor, dims: Sequence[int], scales: Numbers, sizes: Sequence[Ix], policy: str
 ) -> list[_Change]:
     given = [x.shape[dim] for dim in dims]
     if not dims:
         return []
     if bool(scales) == bool(sizes) or len(scales or sizes) != len(set(dims)):
         raise Error(f"either scales or sizes are needed, one for each of the axes {list(dims)}")
-    if not all(0 < scale < math.inf for scale in scales):
+    if not all(isinstance(scale, Expr) or 0 < scale < math.inf for scale in scales):
         raise Error(f"the scales must be positive, not {list(scales)}")
     for size, n in zip(sizes, given, strict=False):
         if not demand_at_most(0, size) or not demand_at_most(indicator(size - 1), n):
             raise Error(f"the sizes {shape_text(given)} cannot be resized to {shape_text(sizes)}")
-    factors: list[float | None] = list(scales)
     if scales:
-        sizes = list(map(_scaled_size, given, scales))
+        changes = list(map(_scaled_by, dims, given, scales))
     elif policy == "stretch":
-        factors, sizes = list(map(_ratio, sizes, given)), list(map(as_extent, sizes))
+        changes = list(map(_Change, dims, given, map(as_extent, sizes), map(_ratio, sizes, given)))
     elif symbols_in(*given, *sizes):
         return _keeping_aspect(dims, given, sizes, policy)
     else:
         lengths = static_sizes(given)
         ratios = (m / n if n else 1.0 for m, n in zip(static_sizes(sizes), lengths, strict=True))
         scale = {"not_larger": min, "not_smaller": max}[policy](ratios)
-        factors, sizes = [scale] * len(dims), [int(_scaled_length(n, scale) + 0.5) for n in lengths]
+        sizes = [int(_scaled_length(n, scale) + 0.5) for n in lengths]
+        changes = list(map(_Change, dims, given, sizes, [scale] * len(dims)))
     # Each axis gets a table of its coordinates.
-    check_folded(max(map(highest, sizes)), max(map(highest, given)))
-    return list(map(_Change, dims, given, sizes, factors))
+    check_folded(max(highest(change.size) for change in changes), max(map(highest, given)))
+    return changes
 
 
 def _keeping_aspect(
@@ -210,8 +221,8 @@ def _keeping_aspect(
 
 
 def _without_idle_symbols(
-    x: Tensor, dims: list[int], scales: list[float], sizes: list[Ix]
-) -> tuple[list[int], list[float], list[Ix]]:
+    x: Tensor, dims: list[int], scales: Numbers, sizes: list[Ix]
+) -> tuple[list[int], Numbers, list[Ix]]:
     """Leave out each dimension that has a range and keeps its size, as a batch does."""
     same = [scale == 1 for scale in scales] or [x.shape[d] == sizes[n] for n, d in enumerate(dims)]
     keep = [isinstance(x.shape[d], int) or not idle for d, idle in zip(dims, same, strict=True)]
@@ -302,14 +313,12 @@ class _Method:
         tables = taps[:, 0].astype(np.int64), shares.astype(dtypes.in_registers(x.dtype))
         return _blend(x, change, constant(tables[0]), constant(tables[1]), 2 * reach), outside
 
-    def by_formula(
-        self, x: Tensor, change: _Change, crop: Sequence[float]
-    ) -> tuple[Tensor, Tensor | None]:
+    def by_formula(self, x: Tensor, change: _Change, crop: Numbers) -> tuple[Tensor, Tensor | None]:
         """The same, with tables that small kernels compute at each run."""
         given, size, scale = change.given, change.size, change.scale
 
         def coordinates(dtype: str) -> Tensor:
-            own = scale if change.shared_scale is None else change.shared_scale
+            own = scale if change.varying_scale is None else change.varying_scale
             how = given, size, own, self.transform, crop, dtype
             return materialize(compute([size], lambda p: coordinate(p, *how)))
 
@@ -318,13 +327,16 @@ class _Method:
         outside = (rounded < 0) | (rounded > given - 1) if self.crops else None
         if self.mode == "nearest":
             sources = elementwise(partial(_rounded, self.rounding(scale)), rounded)
+            if self.nearest_mode == _BY_DIRECTION and (varying := change.varying_scale) is not None:
+                upwards = elementwise(partial(_rounded, "ceil"), rounded)
+                sources = elementwise(partial(where, varying < 1), upwards, sources)
             return _pick(x, change, materialize(sources)), outside
         at, squeeze = coordinates("float64"), const(1, "float64")
         reach: Ix = self.radius
         if self.antialias and scale is not None:
             squeeze, reach = const(min(scale, 1), "float64"), math.ceil(reach / min(scale, 1))
-        elif self.antialias and change.shared_scale is not None:
-            raise SizeDependent("antialiasing that keeps the aspect ratio needs one size")
+        elif self.antialias and change.varying_scale is not None:
+            raise SizeDependent("antialiasing needs one scale, or else sizes that it stretches to")
         elif self.antialias:
             ratio = cast(position(larger_of(size, 1)), "float64") / larger_of(given, 1)
             squeeze = minimum(ratio, 1)
@@ -357,7 +369,10 @@ def _rounded(how: str, at: Expr) -> Expr:
     return _rounded("floor", at) + cast(is_up, "int64")
 
 
-def _numbers(given: Tensor | None, what: str) -> list[float]:
+def _numbers(given: Tensor | None, what: str) -> Numbers:
+    if given is not None and given.size != 0 and not is_known(given) and planning():
+        reals = (real_at(given, place) for place in range(*static_sizes(given.shape)))
+        return [float(real.value) if isinstance(real, Const) else real for real in reals]
     return [] if given is None else [float(number) for number in value_of(given, what).flat]
 
 
@@ -394,7 +409,8 @@ def resize(
         dims, factors, wanted = _without_idle_symbols(x, dims, factors, wanted)
     changes = _changes(x, dims, factors, wanted, keep_aspect_ratio_policy)
     # Equal sizes leave the input as it is, as in onnxruntime and PyTorch, even if a scale is not 1.
-    is_same = operator.eq if wanted else is_equal
+    is_varying = any(isinstance(factor, Expr) for factor in factors)
+    is_same = operator.eq if wanted or is_varying else is_equal
     may_stay = not crops and not any(known_sign(is_nonzero(c.size - c.given) - 1) for c in changes)
     if may_stay and all(is_same(change.size, change.given) for change in changes):
         return x
@@ -405,10 +421,11 @@ def resize(
         if change.scale == 1 and not crops:
             continue
         axis, crop = change.as_table(method.transform, method.excludes), window[number :: len(dims)]
+        known = [end for end in crop if not isinstance(end, Expr)]
         y, flags = (
             method.by_formula(y, change, crop)
-            if axis is None
-            else method.by_table(y, change, axis, crop)
+            if axis is None or len(known) < len(crop)
+            else method.by_table(y, change, axis, known)
         )
         outside |= {} if flags is None else {change.dim: flags}
 
@@ -416,6 +433,9 @@ def resize(
         value = cast(y[i], x.dtype)
         for dim, flags in outside.items():
             value = where(flags[i[dim]], const(extrapolation_value, x.dtype), value)
+        if may_stay and is_varying:
+            stays = inside([change.size - change.given for change in changes], [1] * len(changes))
+            return apply("where", stays, at_or(x, i, const(0, x.dtype)), value)
         return value
 
     return compute(y.shape, element)

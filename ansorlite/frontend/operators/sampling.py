@@ -11,18 +11,20 @@ from functools import reduce
 
 from ansorlite.errors import Error, Unsupported
 from ansorlite.frontend.demands import demand_equal, demand_shape
-from ansorlite.frontend.folding import value_of
+from ansorlite.frontend.folding import extents, is_known, value_of
+from ansorlite.frontend.late_values import planning, repeat
 from ansorlite.frontend.operators.products import einsum
 from ansorlite.frontend.operators.reductions import per_channel
 from ansorlite.frontend.operators.resizing import cubic
-from ansorlite.frontend.operators.shapes import reshaped
+from ansorlite.frontend.operators.shapes import reshaped, shape_from
 from ansorlite.frontend.operators.windows import Sizes, slides, taps_at
 from ansorlite.frontend.registry import lowers
 from ansorlite.ir import dtypes, scalars
 from ansorlite.ir.checks import bounds_check
 from ansorlite.ir.define import maximum, minimum, where
-from ansorlite.ir.expr import Expr, all_of, apply, cast, const, position
+from ansorlite.ir.expr import Expr, Operand, all_of, apply, cast, const, position
 from ansorlite.ir.index import Ix, larger_of, product, unflatten
+from ansorlite.ir.size_text import shape_text
 from ansorlite.ir.tensor import (
     Tensor,
     compute,
@@ -38,6 +40,8 @@ Tap = tuple[Expr, Expr]
 _FAR = 2.0**30  # Coordinates are held within this, so that they fit an integer.
 _MOST_TAPS = 64
 _MOST_SAMPLES = 1024  # Along one side of a region's bin.
+#: Along one side of a bin in each pass, where data decide how many there are.
+_SAMPLES_AT_ONCE = 4
 
 
 def _taps(at: Expr, mode: str = "linear") -> list[Tap]:
@@ -110,6 +114,25 @@ def grid_sample(
     return compute([*x.shape[:2], *grid.shape[1:-1]], element)
 
 
+@lowers("AffineGrid", since=20)
+def affine_grid(theta: Tensor, size: Tensor, *, align_corners: int = 0) -> Tensor:
+    batch, _, *image = shape_from(extents(size, "the size"))
+    if not demand_shape(theta.shape, (batch, len(image), len(image) + 1)):
+        raise Error(f"the matrices {theta!r} do not fit the size {shape_text([batch, *image])}")
+
+    def unit(place: Ix, extent: Ix) -> Expr:
+        """From -1 to 1."""
+        twice = cast(position(2 * place + (not align_corners)), dtypes.in_registers(theta.dtype))
+        return twice / larger_of(extent - bool(align_corners), 1) - 1
+
+    def element(n: Ix, *i: Ix) -> Expr:
+        units = list(map(unit, i, image))[::-1]
+        terms = [theta[n, i[-1], k] * along for k, along in enumerate(units)]
+        return cast(reduce(operator.add, terms) + theta[n, i[-1], len(image)], theta.dtype)
+
+    return compute([batch, *image, len(image)], element)
+
+
 def _roi_align(default_mode: str) -> Callable[..., Tensor]:
     def lowering(
         x: Tensor,
@@ -174,35 +197,59 @@ class _Side:
             raise Unsupported(f"a bin can have at most {_MOST_SAMPLES} samples along a side")
         return round(count)
 
+    def count_blocks(self) -> Tensor:
+        """How many passes the most samples take. A region that has too many fails the run."""
+        most = maximum(self.samples.max(), 1)
+        allowed = elementwise(lambda n: where(bounds_check(n <= _MOST_SAMPLES), n, 1), most)
+        blocks = elementwise(lambda n: apply("ceil", n / _SAMPLES_AT_ONCE), allowed)
+        return materialize(blocks.astype("int64"))
+
 
 def _pooled_regions(x: Tensor, images: Tensor, sides: Sequence[_Side], op: str) -> Tensor:
-    most = [side.most_samples() for side in sides]
+    shape = [images.shape[0], x.shape[1], *(side.bins for side in sides)]
+    join = operator.add if op == "sum" else maximum
 
-    def element(r: Ix, c: Ix, *place: Ix) -> Expr:
-        counts = [side.samples.broadcast_at([r]) for side in sides]
+    def sample(i: Sequence[Ix], numbers: Sequence[Expr]) -> Expr:
+        r, c, *place = i
+        taps, within, exists = [], [], []
+        for side, extent, p, k in zip(sides, x.shape[2:], place, numbers, strict=True):
+            width, count = side.widths[r], side.samples.broadcast_at([r])
+            at = side.starts[r] + position(p) * width + (k + 0.5) * width / count
+            taps.append(_taps(minimum(maximum(at, 0), extent - 1)))
+            within.append((at >= -1) & (at <= extent))
+            exists.append(k < count)
+        terms = _terms(x, [images[r], c], taps, False)
+        value = where(all_of(within), fold_by_halves(join, terms), 0)
+        return apply("where", all_of(exists), value, scalars.identity(op, value.dtype))
 
-        def sample(*number: Ix) -> Expr:
-            taps, within, exists = [], [], []
-            for side, extent, count, p, k in zip(
-                sides, x.shape[2:], counts, place, number, strict=True
-            ):
-                width = side.widths[r]
-                at = side.starts[r] + position(p) * width + (position(k) + 0.5) * width / count
-                taps.append(_taps(minimum(maximum(at, 0), extent - 1)))
-                within.append((at >= -1) & (at <= extent))
-                exists.append(position(k) < count)
-            join = operator.add if op == "sum" else maximum
-            value = where(
-                all_of(within), fold_by_halves(join, _terms(x, [images[r], c], taps, False)), 0
-            )
-            return apply("where", all_of(exists), value, scalars.identity(op, value.dtype))
+    def block(i: Sequence[Ix], firsts: Sequence[Operand], counts: Sequence[int]) -> Expr:
+        return reduce_over(
+            op, counts, lambda *k: sample(i, list(map(operator.add, map(position, k), firsts)))
+        )
 
-        total, count = reduce_over(op, most, sample), counts[0] * counts[1]
+    def result(i: Sequence[Ix], total: Expr) -> Expr:
+        count = reduce(operator.mul, (side.samples.broadcast_at(i[:1]) for side in sides))
         total = where(count > 0, total / count if op == "sum" else total, 0)
-        known = bounds_check((images[r] >= 0) & (images[r] < x.shape[0]))
+        known = bounds_check((images[i[0]] >= 0) & (images[i[0]] < x.shape[0]))
         return cast(where(known, total, math.nan), x.dtype)
 
-    return compute([images.shape[0], x.shape[1], *(side.bins for side in sides)], element)
+    if not planning() or is_known(sides[0].samples):
+        most = [side.most_samples() for side in sides]
+        return compute(shape, lambda *i: result(i, block(i, (0, 0), most)))
+    down, across = (side.count_blocks() for side in sides)
+
+    def add_block(carried: Sequence[Tensor]) -> list[Tensor]:
+        _, number, totals = carried
+        firsts = [
+            apply(part, number[()], across[()]) * _SAMPLES_AT_ONCE for part in ("idiv", "rem")
+        ]
+        more = compute(shape, lambda *i: join(totals[i], block(i, firsts, [_SAMPLES_AT_ONCE] * 2)))
+        return [number + 1 < down * across, number + 1, materialize(more.astype(totals.dtype))]
+
+    nothing = const(scalars.identity(op, wide := dtypes.in_registers(x.dtype)), wide)
+    start = add_block([down, compute([], lambda: 0), compute(shape, lambda *_: nothing)])
+    totals = repeat(start, add_block)[2]
+    return compute(shape, lambda *i: result(i, totals[i]))
 
 
 @lowers("DeformConv", since=19)

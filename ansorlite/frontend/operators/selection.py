@@ -38,9 +38,11 @@ def places_where(flags: Tensor, keep: Sequence[Tensor] = ()) -> Tensor:
 def _find_places(flags: Tensor, keep: Sequence[Tensor]) -> Tensor:
     totals = cumulative("sum", flags.astype("int64"))
     last = compute([1], lambda _: at_or(totals, [flags.size - 1], 0))
-    return count_up_to(
-        totals, size_from(last, flags.size, "the size of the result", [totals, *keep])
-    )
+    count = size_from(last, flags.size, "the size of the result", [totals, *keep])
+    if planning() or isinstance(count, int):
+        return count_up_to(totals, count)
+    every = count_up_to(totals, flags.size)  # In a loop's step, what is stored has one size.
+    return compute([count], lambda n: every[n])
 
 
 def _take(x: Tensor, places: Tensor, dim: int = 0) -> Tensor:

@@ -19,15 +19,16 @@ from ansorlite.frontend.operators.shapes import (
     move_dim,
     split,
     squeeze,
+    strided_slice,
     unsqueeze,
     with_index,
 )
 from ansorlite.frontend.passes import stack
 from ansorlite.frontend.ragged import end_to_end
 from ansorlite.frontend.registry import Body, TensorList, lowers
-from ansorlite.frontend.sizes import static_sizes, tensor_of_sizes
+from ansorlite.frontend.sizes import is_less, static_sizes, tensor_of_sizes
 from ansorlite.frontend.source import dtype_of
-from ansorlite.frontend.vectorizing import Rows
+from ansorlite.frontend.vectorizing import Rows, steps_at_once
 from ansorlite.ir.expr import Const, apply, as_index, position
 from ansorlite.ir.index import Ix, ceil_div, highest
 from ansorlite.ir.tensor import Tensor, compute, constant
@@ -94,6 +95,27 @@ def _row(rows: Rows, place: Tensor) -> Tensor:
     return compute(shape, lambda *i: x.at([as_index(number[()], x.shape[0]), *i]))
 
 
+def _stacked(x: Tensor) -> Stacked:
+    return Stacked("sequence", (0,), x.dtype, rows=Rows(x))
+
+
+def _even_rows(sequence: TensorList) -> Tensor | None:
+    """The items as one tensor, if they have one shape and sizes decide how many there are."""
+    if not isinstance(sequence, Stacked) or isinstance(_count(sequence), int):
+        return None
+    return sequence.rows.tensor if sequence.rows.lengths is None else None
+
+
+def _cut(rows: Tensor, position: Tensor | None, beyond: int = 0) -> list[Tensor]:
+    """The rows before a place, and the others. The place is as for `_place`."""
+    count = rows.shape[0]
+    (place,) = extents(position, "the position") or [count - 1 + beyond]
+    place += count * (position is not None and is_less(place, 0))
+    if not (demand_at_most(0, place) and demand_at_most(place + 1, count + beyond)):
+        raise Error("the sequence has no such position")
+    return split(rows, [place, count - place], outputs=2)
+
+
 def _place(count: int, position: Tensor | None, beyond: int = 0) -> int:
     """The last place by default. `beyond` is 1 if the one after the last item counts."""
     (place,) = integers(position, "the position") or [count - 1 + beyond]
@@ -132,12 +154,18 @@ def insert(sequence: TensorList, item: Tensor, position: Tensor | None = None) -
     if isinstance(sequence, Growing) and position is None:
         items = _list_of([*sequence.items, item], sequence.dtype).items
         return Growing("sequence", (0,), sequence.dtype, items=items)
+    if (rows := _even_rows(sequence)) is not None and item.shape == rows.shape[1:]:
+        before, after = _cut(rows, position, beyond=1)
+        return _stacked(concat(before, unsqueeze(item, [0]), after, axis=0))
     place = _place(len(items := tuple(_items(sequence))), position, beyond=1)
     return _list_of([*items[:place], item, *items[place:]], sequence.dtype)
 
 
 @lowers("SequenceErase", since=11)
 def erase(sequence: TensorList, position: Tensor | None = None) -> TensorList:
+    if (rows := _even_rows(sequence)) is not None:
+        before, after = _cut(rows, position)
+        return _stacked(concat(before, strided_slice(after, [1], [2**62]), axis=0))
     place = _place(len(items := _items(sequence)), position)
     return _list_of([*items[:place], *items[place + 1 :]], sequence.dtype)
 
@@ -146,7 +174,8 @@ def erase(sequence: TensorList, position: Tensor | None = None) -> TensorList:
 def split_to_sequence(
     x: Tensor, lengths: Tensor | None = None, *, axis: int = 0, keepdims: int = 1
 ) -> TensorList:
-    dim, is_dropped = x.dim(axis), lengths is None and not keepdims
+    """PyTorch's `unbind` gives a length of 1, and needs the axis dropped, as onnxruntime does."""
+    dim, is_dropped = x.dim(axis), False
     whole = x.shape[dim]
     if lengths is not None and lengths.rank:
         each = int(lengths.body.value) if isinstance(lengths.body, Const) else 0
@@ -157,6 +186,7 @@ def split_to_sequence(
         (each,) = integers(lengths, "the length") or [1]
         if not demand_at_most(1, each):
             raise Error(f"the length must be positive, not {each}")
+        is_dropped = each == 1 and not keepdims
         if not isinstance(whole, int):
             rows = Rows(move_dim(x, dim, 0)) if is_dropped else _even_parts(x, dim, each)
             return Stacked("sequence", (0,), x.dtype, rows=rows)
@@ -208,6 +238,16 @@ def _check_bound(extent: Ix) -> None:
 
 @lowers("SequenceMap", since=17)
 def map_over(first: TensorList, *others: Tensor, body: Body) -> list[TensorList]:
+    if (assumed := planning()) and not isinstance(count := _count(first), int):
+        if not all(demand_equal(_count(x), count) for x in others if isinstance(x, TensorList)):
+            raise Error("the sequences are not of one length")
+
+        def step(number: Tensor) -> list[Tensor]:
+            given = first, *others
+            return body(*(item_at(x, number) if isinstance(x, TensorList) else x for x in given))
+
+        _, results = steps_at_once(assumed, count, [], step, if_ragged=False)
+        return [Stacked("sequence", (0,), y.tensor.dtype, rows=y) for y in results]
     items = _items(first)
     columns = (_items(x) if isinstance(x, TensorList) else [x] * len(items) for x in others)
     rows = [body(*row) for row in zip(items, *columns, strict=True)]

@@ -21,7 +21,14 @@ from ansorlite.frontend.demands import (
     with_shape,
 )
 from ansorlite.frontend.folding import extents, integers, is_known, value_of
-from ansorlite.frontend.late_values import can_count, planning, shape_in, size_from
+from ansorlite.frontend.late_values import (
+    can_count,
+    computed_size,
+    is_few_integers,
+    planning,
+    shape_in,
+    size_from,
+)
 from ansorlite.frontend.ragged import join_counted
 from ansorlite.frontend.registry import lowers
 from ansorlite.frontend.sizes import (
@@ -38,7 +45,7 @@ from ansorlite.frontend.sizes import (
 )
 from ansorlite.frontend.source import dtype_of
 from ansorlite.ir import dtypes
-from ansorlite.ir.expr import Expr, Operand, apply, cast, const, inside, less, position
+from ansorlite.ir.expr import Apply, Expr, Load, Operand, apply, cast, const, inside, less, position
 from ansorlite.ir.index import (
     Ix,
     bounds,
@@ -51,7 +58,15 @@ from ansorlite.ir.index import (
 )
 from ansorlite.ir.index import flatten as flat_position
 from ansorlite.ir.size_text import shape_text, size_text
-from ansorlite.ir.tensor import Tensor, broadcast_shape, compute, constant, elementwise, few
+from ansorlite.ir.tensor import (
+    Tensor,
+    broadcast_shape,
+    compute,
+    constant,
+    elementwise,
+    few,
+    materialize,
+)
 
 Ints = Tensor | list[int] | None
 Extents = Tensor | Sequence[Ix] | None
@@ -108,8 +123,28 @@ def constant_of_shape(shape: Tensor, *, value: Tensor | None = None) -> Tensor:
     return compute(shape_from(shape_in(shape, "the shape")), lambda *_: fill)
 
 
-def _count(first: Ix, end: Ix, step: int) -> Ix:
-    return as_extent(ceil_div(larger(end - first if step > 0 else first - end, 0), abs(step)))
+def _count(first: Ix, end: Ix, step: Ix) -> Ix:
+    span, stride = (first - end, -step) if highest(step) < 0 else (end - first, step)
+    return as_extent((larger(span, 0) + stride - 1) // stride)
+
+
+def _follows_from_integers(x: Tensor) -> bool:
+    return any(is_few_integers(y) and not is_known(y) for y in (x, *x.sources))
+
+
+def _offset_between(start: Tensor, limit: Tensor) -> Ix | None:
+    """`n`, if the limit was computed as the start plus a size `n`."""
+
+    def formula(value: Expr) -> Expr:
+        while isinstance(value, Load) and value.tensor.body is not None:
+            value = value.tensor.at(value.indices)
+        return value
+
+    match formula(scalar(limit)):
+        case Apply("add", (a, b)) if (first := formula(scalar(start))) in (formula(a), formula(b)):
+            found = sizes_in(compute([], lambda: b if formula(a) is first else a))
+            return found[0] if found else None
+    return None
 
 
 def _length_of_range(*ends: Tensor) -> Ix:
@@ -119,7 +154,11 @@ def _length_of_range(*ends: Tensor) -> Ix:
 
     if not all(map(is_known, ends)) and (found := sizes_in(elementwise(length, *ends))):
         return as_extent(larger(found[0], 0))
-    first, last, step = (value_of(x, "each bound").item() for x in ends)
+    unknown = [x for x in ends if not is_known(x) and sizes_in(x) is None]
+    if unknown and planning() and not any(map(_follows_from_integers, unknown)):
+        return computed_size(elementwise(length, *ends), "its length")
+    values = {x: value_of(x, "each bound").item() for x in (*unknown, *ends)}
+    first, last, step = map(values.__getitem__, ends)
     return max(math.ceil((last - first) / step), 0)
 
 
@@ -129,6 +168,9 @@ def arange(start: Tensor, limit: Tensor, delta: Tensor, *, stash_type: int = 1) 
         case [origin], [end], [int(stride)] if not (is_known(start) and is_known(limit)):
             shape = [_count(origin, end, stride)]
             return compute(shape, lambda i: cast(position(origin + i * stride), start.dtype))
+        case None, None, [int(stride)] if (offset := _offset_between(start, limit)) is not None:
+            shape, first = [_count(0, offset, stride)], cast(scalar(start), "int64")
+            return compute(shape, lambda i: cast(first + i * stride, start.dtype))
     held = dtypes.in_registers(start.dtype) if start.dtype in dtypes.FLOATS else "int64"
     first, step = (cast(scalar(x), held) for x in (start, delta))
     count = _length_of_range(start, limit, delta)
@@ -244,18 +286,23 @@ def tile(x: Tensor, repeats: Tensor) -> Tensor:
 
 @lowers("Slice")
 def strided_slice(
-    x: Tensor, starts: Extents, ends: Extents, axes: Ints = None, steps: Ints = None
+    x: Tensor, starts: Extents, ends: Extents, axes: Ints = None, steps: Extents = None
 ) -> Tensor:
     count = highest(starts.size) if isinstance(starts, Tensor) else len(starts or ())
     dims = integers(axes, "axes") or range(count)
-    strides = integers(steps, "steps") or [1] * count
-    limits = [x.shape[x.dim(axis)] for axis in dims] if min(strides, default=0) > 0 else []
-    firsts, lasts = _places(starts, limits, "starts"), _places(ends, limits, "ends")
+    strides = list(map(_with_one_sign, extents(steps, "steps"))) or [1] * count
     if len(set(map(x.dim, dims))) < len(dims):
         raise Error(f"the axes {list(dims)} name one twice")
-    shape, lines = list(x.shape), list[tuple[Ix, int]]([(0, 1)] * x.rank)
+    is_forwards = all(highest(step) > 0 for step in strides)
+    if isinstance(starts, Tensor) and isinstance(ends, Tensor) and planning():
+        bounds_fit = starts.shape == ends.shape == (len(dims),)
+        if bounds_fit and (_is_data(starts) or (_is_data(ends) and not is_forwards)):
+            return _slice_from_data(x, starts, ends, list(map(x.dim, dims)), strides)
+    limits = [x.shape[x.dim(axis)] for axis in dims] if is_forwards else []
+    firsts, lasts = _places(starts, limits, "starts"), _places(ends, limits, "ends")
+    shape, lines = list(x.shape), list[tuple[Ix, Ix]]([(0, 1)] * x.rank)
     for axis, first, last, step in zip(dims, firsts, lasts, strides, strict=True):
-        extent, backwards = x.shape[x.dim(axis)], step < 0
+        extent, backwards = x.shape[x.dim(axis)], highest(step) < 0
         first, last = (_from_the_front(end, extent) for end in (first, last))
         if not backwards and isinstance(extent, int):
             is_less(extent, last)  # A table that is too short is seldom meant: keep that apart.
@@ -263,7 +310,8 @@ def strided_slice(
         last = smaller(larger(last, -backwards), extent - backwards)
         shape[axis], lines[axis] = _count(first, last, step), (first, step)
     is_plain = all(
-        step > 0 and bounds(first)[0] >= 0 <= bounds(whole - first - (count - 1) * step - 1)[0]
+        highest(step) > 0
+        and bounds(first)[0] >= 0 <= bounds(whole - first - (count - 1) * step - 1)[0]
         for (first, step), count, whole in zip(lines, shape, x.shape, strict=True)
     )
 
@@ -272,6 +320,50 @@ def strided_slice(
         return x[at] if is_plain else guarded_read(x, at)
 
     return compute(shape, element)
+
+
+def _with_one_sign(step: Ix) -> Ix:
+    if is_less(step, 0):
+        return -larger_of(-step, 1)
+    if not demand_at_most(1, step):
+        raise Error("a step cannot be 0")
+    return larger_of(step, 1)
+
+
+def _is_data(x: Tensor) -> bool:
+    return not is_known(x) and sizes_in(x) is None
+
+
+def _slice_from_data(
+    x: Tensor, starts: Tensor, ends: Tensor, dims: Sequence[int], strides: Sequence[Ix]
+) -> Tensor:
+    """Kernels load where it starts, so only its lengths are sizes."""
+    shape, firsts = list(x.shape), dict[int, Tensor]()
+
+    def clamp(given: Tensor, number: int, least: int) -> Expr:
+        value, extent = cast(given[number], "int64"), x.shape[dims[number]]
+        forwards = apply("where", value < 0, value + extent, value)
+        return apply("min", apply("max", forwards, least), extent - (highest(strides[number]) < 0))
+
+    def cut(number: int, dim: int, step: Ix) -> None:
+        sign = 1 if highest(step) > 0 else -1
+        first = compute([], lambda: clamp(starts, number, 0))
+        span = (clamp(ends, number, min(sign, 0)) - first[()]) * sign
+        count = apply("idiv", apply("max", span, 0) + (step * sign - 1), step * sign)
+        shape[dim] = size_from(compute([], lambda: count), x.shape[dim], "the length")
+        firsts[dim] = first if sizes_in(first) else materialize(first)
+
+    for number, (dim, step) in enumerate(zip(dims, strides, strict=True)):
+        cut(number, dim, step)
+    steps = dict(zip(dims, strides, strict=True))
+
+    def place(dim: int, k: Ix) -> Ix | Expr:
+        if dim not in firsts:
+            return k
+        found = sizes_in(firsts[dim])
+        return (position(found[0]) if found else firsts[dim][()]) + k * steps[dim]
+
+    return compute(shape, lambda *i: x[list(itertools.starmap(place, enumerate(i)))])
 
 
 def _places(given: Extents, limits: Sequence[Ix], what: str) -> list[Ix]:
