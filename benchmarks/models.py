@@ -8,7 +8,7 @@ import os
 import re
 import tempfile
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +16,8 @@ import numpy as np
 import torch
 
 import ansorlite as al
+from ansorlite.compiler.importing import import_whole, simulate_samples
+from ansorlite.compiler.network import open_network
 from ansorlite.ir.dtypes import PRECISIONS
 from ansorlite.measure.tolerances import TOLERANCES, relative_error
 from benchmarks import zoo
@@ -68,6 +70,23 @@ def compare(
     return {"weights": "published" if published else "seeded", "error": errors} | tuning
 
 
+def distances_from_exact(name: str) -> Iterator[dict[str, float]]:
+    """For each run in fp32: the errors against the network's formulas in double precision."""
+    import onnxruntime
+
+    with tempfile.TemporaryDirectory() as folder:
+        case = zoo.write_case(name, path := Path(folder) / "model.onnx", name in zoo.PUBLISHED)
+        sizes = {"shapes": case.shapes} if case.shapes else {"inputs": case.feeds[0]}
+        model = al.compile(path, precision="fp32", **sizes)
+        session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
+        for feed in case.feeds:
+            fused = import_whole(open_network(path, feed, case.shapes, "fp32"))
+            exact = simulate_samples(fused, torch.device("cpu"), torch.float64).outputs
+            theirs = dict(zip(exact, session.run(list(exact), feed), strict=True))
+            both = {"ansorlite": model.run(feed), "onnxruntime": theirs}
+            yield {who: float(f"{relative_error(y, exact):.2g}") for who, y in both.items()}
+
+
 def is_right(row: Mapping[str, Any]) -> bool:
     return all(error <= TOLERANCES[PRECISIONS[p]] for p, error in row["error"].items())
 
@@ -94,9 +113,14 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parser.add_argument("--again", action="store_true", help="also run models that have a result")
     parser.add_argument("--seeded", action="store_true", help="download no weights")
     parser.add_argument("--seconds", type=float, default=0, help="of tuning, for ranged models")
+    parser.add_argument("--exact", action="store_true", help="print errors against float64 instead")
     options = parser.parse_args(arguments)
     if unknown := set(options.names) - set(zoo.MODELS):
         parser.error(f"unknown models {sorted(unknown)}")
+    if options.exact:
+        for name in options.names:
+            print(name, *distances_from_exact(name), sep="\n")
+        return 0
     results = json.loads(options.results.read_text()) if options.results.exists() else {}
     where = torch.cuda.get_device_name() if torch.cuda.is_available() else "the interpreter"
     rows, names = (

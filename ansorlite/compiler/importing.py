@@ -53,6 +53,8 @@ class Fused:
     sizes: Sizes | None = None
     #: The mean and standard deviation of their floats.
     normal: tuple[float, float] = (0.0, 1.0)
+    #: The value of their vectors of integers that index nothing, such as lengths.
+    length: int = 1
 
     def with_options(self, **options: Any) -> Fused:
         """Fused again, with another precision or other nodes kept in fp32."""
@@ -73,6 +75,10 @@ class Fused:
             seen = {**sizes, **symbol_sizes(self.variants.shapes, network.seen)}
             sizes = program.size_rules.nearest(program.symbols, seen) or seen
         made_up = network_inputs(program.at(sizes), network.seed, normal=self.normal)
+        plain = (
+            k for k, x in made_up.items() if x.dtype.kind == "i" and x.ndim < 2 and (x == 1).all()
+        )
+        made_up |= {name: np.full_like(made_up[name], self.length) for name in plain}
         return program.size_rules.with_readings(made_up, sizes)
 
     def on_other_branches(self) -> list[Fused]:

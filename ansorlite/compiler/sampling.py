@@ -33,9 +33,14 @@ def with_working_samples(fused: Fused, where: torch.device) -> Fused:
     if fused.network.given is not None or not (rules.counts or rules.loops):
         return fused
     causes = []
-    for normal in _NORMALS:
+    # The longest of a batch's lengths may have to be one of its dimensions.
+    lengths = sorted({n for x in fused.samples.values() for n in x.shape if n > 1})
+    has_vectors = any(x.dtype.kind == "i" and x.ndim < 2 for x in fused.samples.values())
+    others = [replace(fused, normal=normal) for normal in _NORMALS]
+    others[1:1] = (replace(fused, length=n) for n in lengths if has_vectors)
+    for other in others:
         try:
-            _run_to_the_end(other := replace(fused, normal=normal), where)
+            _run_to_the_end(other, where)
             return other
         except Error as cause:
             causes.append(cause)

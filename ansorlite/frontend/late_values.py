@@ -83,7 +83,8 @@ def derived_range(value: Tensor) -> Range | None:
 def needs_bound(assumed: Assumptions, cause: str, name: str, *, is_size: bool) -> Undecided:
     """The error for a tensor that has no bound. `is_size` says that it cannot be negative."""
     assumed.findings.unbounded.setdefault(name, is_size)
-    return Undecided(f"{cause}; if that is a size, bound it in shapes: {{{name!r}: (0, 4096)}}")
+    doubt = "" if is_size else "if that is a size, "
+    return Undecided(f"{cause}; {doubt}bound it in shapes: {{{name!r}: (0, 4096)}}")
 
 
 def computed_size(value: Tensor, what: str) -> Ix:

@@ -11,7 +11,9 @@ IMAGE = {"x": [1, 4, "height", "width"]}
 RANGES = {"height": (8, 32), "width": (8, 32)}
 WEIGHTS = {"w": normal(4, 4, 3, 3), "axis": ints(2).reshape(())}
 HALVE = "h = Conv <strides = [2, 2]> (x, w)"
-TRANSFORM = "s = SplitToSequence <axis = 2> (h, axis); t = SequenceErase(s); y = SequenceAt(t, axis)"
+TRANSFORM = (
+    "s = SplitToSequence <axis = 2> (h, axis); t = SequenceErase(s); y = SequenceAt(t, axis)"
+)
 
 
 @pytest.mark.parametrize(

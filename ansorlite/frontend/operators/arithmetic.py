@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 
 from ansorlite.errors import Error, Unsupported
@@ -14,7 +15,7 @@ from ansorlite.frontend.registry import lowers
 from ansorlite.frontend.source import dtype_of
 from ansorlite.ir import dtypes, scalars
 from ansorlite.ir.define import equal, erf, exp, maximum, minimum, sigmoid, tanh, where
-from ansorlite.ir.expr import TRUE, Const, Expr, apply, cast, const
+from ansorlite.ir.expr import TRUE, Apply, Const, Expr, Load, apply, cast, const
 from ansorlite.ir.tensor import Tensor, compute, elementwise, few, fold_by_halves
 
 _LARGEST = dtypes.limits("float32")[1]
@@ -28,6 +29,21 @@ _ONE_OPERATION = {
 }  # fmt: skip
 for _operator, _op in _ONE_OPERATION.items():
     lowers(_operator, broadcasts=True)(partial(Tensor.operate, _op))
+
+
+@lowers("Atan", since=7)
+def arc_tangent(x: Tensor) -> Tensor:
+    """The phase of a spectrum's bin that cancels exactly is 0, as in PyTorch's `atan2`.
+
+    Exporters write a quotient. Whether that is 0 / 0 depends on the order of the transform's sum.
+    """
+    match x.body:
+        case Apply("div", (Load(spectrum) as imaginary, Load(same) as real)) if (
+            spectrum is same and spectrum.reductions and imaginary is not real
+        ):
+            is_empty = replace(x, dtype="bool", body=equal(imaginary, 0) & equal(real, 0))
+            return elementwise(lambda none, v: where(none, 0, apply("atan", v)), is_empty, x)
+    return elementwise(partial(apply, "atan"), x)
 
 
 def _softplus(x: Expr) -> Expr:

@@ -61,11 +61,9 @@ from ansorlite.ir.tensor import (
 
 #: Each step is at least one launch.
 MOST_STEPS = 4096
-#: Each step of a loop in the plan copies what has been collected so far.
-_MOST_COLLECTED = 1 << 14
 #: Each is a branch of the model.
 _MOST_COUNTS = 8
-_TOO_MANY = f"a loop in a plan can collect the results of {_MOST_COLLECTED:,} steps"
+_TOO_MANY = f"a loop in a plan can collect the results of {MOST_COLLECTED:,} steps"
 
 
 def check_steps(count: int) -> None:
@@ -130,7 +128,7 @@ def _loop_in_plan(
         tried = step(placeholder([], "int64"), *states)[1:]
     growth, kinds, assumed = Growth.between(states, tried[:kept]), tried[kept:], planning()
     room = most() if kinds or growth else 0
-    if highest(room) > _MOST_COLLECTED:
+    if highest(room) > MOST_COLLECTED:
         raise Undecided(_TOO_MANY)
     if growth and assumed:
         longest = max(highest(room), 2)
@@ -214,7 +212,7 @@ def _open_loop(
         given = None if allowed and trips is not None and not sizes_in(trips) else trips
         (count,) = [counted.count] if counted else extents(given, "the trip count") or [2**62]
         room = as_extent(smaller(larger(count, 0), min(allowed, default=2**62)))
-        if names and highest(room) > _MOST_COLLECTED:
+        if names and highest(room) > MOST_COLLECTED:
             raise Undecided(f"{_TOO_MANY}; bound them in shapes: {{{names[-1]!r}: (0, 1024)}}")
         return room
 

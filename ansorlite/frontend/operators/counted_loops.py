@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import reduce
@@ -23,6 +23,11 @@ from ansorlite.ir.tensor import Tensor, compute, constant, placeholder
 #: A loop of up to this many steps is written out, which keeps each step's number known.
 FEW_STEPS = 32
 _MOST_STEPS = 1 << 24
+#: Each step of a loop in the plan copies what has been collected so far.
+MOST_COLLECTED = 1 << 14
+
+#: From a number of steps to what the body then takes, by its places: only their shapes count.
+Grown = Callable[[Ix], dict[int, Tensor]]
 
 
 def is_few(count: Ix) -> bool:
@@ -65,10 +70,12 @@ def _steps_until_false(
     inputs: Sequence[tuple[int, Tensor]],
     body: Body,
     counters: Mapping[int, Tensor],
+    growth: Grown | None,
 ) -> tuple[list[Ix], bool]:
     """Each limit that the body's condition puts on the steps, and whether it tests nothing else."""
-    steps = Steps(assumed, _MOST_STEPS)
-    known = {0: steps.number} | _counters_at(counters, steps.symbol.index)
+    steps = Steps(assumed, _MOST_STEPS if growth is None else MOST_COLLECTED)
+    known = {} if growth is None else growth(steps.symbol.index)
+    known |= {0: steps.number} | _counters_at(counters, steps.symbol.index)
     with steps.lowering():
         (more,) = body(*(known.get(n, x) for n, x in inputs), only=[0])
         tests = [sizes_in(test) for test in ([more] if sizes_in(more) else _conjuncts(more))]
@@ -103,15 +110,18 @@ def count_steps(
     condition: Tensor | None,
     initial: Sequence[Tensor],
     body: Body,
+    growth: Grown | None = None,
 ) -> Counted:
-    """Raises `NotAtOnce` unless sizes bound the number of steps."""
+    """Raises `NotAtOnce` unless sizes bound the steps. Without `growth`, shapes must not change."""
     going = constant(np.array(True)) if condition is None else condition
     limit, starts = None if trips is None else sizes_in(trips), sizes_in(going)
     yes = constant(np.ones([1] * going.rank, bool))
     given = [constant(np.array(0, np.int64)), yes, *initial]
     carried = [n for n in range(2, len(given)) if not body.passes_on(n, n - 1)]
     counters = _find_counters(assumed, given, body, carried)
-    allowed, is_exact = _steps_until_false(assumed, _unknown(given, carried), body, counters)
+    allowed, is_exact = _steps_until_false(
+        assumed, _unknown(given, carried), body, counters, growth
+    )
     if condition is None and (allowed or not is_exact):
         raise NotAtOnce("the body ends a loop that was given no condition")
     if not (ends := [larger(n, 0) for n in (*(limit or ()), *allowed)]):

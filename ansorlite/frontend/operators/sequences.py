@@ -11,7 +11,7 @@ import numpy as np
 from ansorlite.errors import Error
 from ansorlite.frontend.demands import demand_at_most, demand_equal
 from ansorlite.frontend.folding import Undecided, extents, fold_constant, integers, is_known
-from ansorlite.frontend.late_values import UNBOUNDED, planning, size_from
+from ansorlite.frontend.late_values import UNBOUNDED, needs_bound, planning, size_from
 from ansorlite.frontend.limits import count_lowered
 from ansorlite.frontend.operators.indexing import gather
 from ansorlite.frontend.operators.shapes import (
@@ -230,10 +230,7 @@ def _check_bound(extent: Ix) -> None:
         and highest(extent) >= UNBOUNDED
         and assumed.node[0] not in assumed.ranges
     ):
-        raise Undecided(
-            "data decide the size of its result; bound it in shapes: "
-            f"{{{assumed.node[0]!r}: (0, 4096)}}"
-        )
+        raise needs_bound(assumed, "data decide its result's length", assumed.node[0], is_size=True)
 
 
 @lowers("SequenceMap", since=17)
