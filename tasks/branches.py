@@ -200,8 +200,8 @@ class _Merger:
         taken = tuple(product(map(indicator, variant.conditions)) for variant in variants)
         select = cache(partial(_select, taken))
         for name, results in self._results.items():
-            if len({(len(y.shape), y.dtype) for y in results}) > 1:
-                raise Unsupported(f"the rank or the type of {name!r} differs between branches")
+            if len({y.dtype for y in results}) > 1:
+                raise Unsupported(f"the type of {name!r} differs between branches")
             shape = tuple(map(select, zip(*(y.shape for y in results), strict=True)))
             self._buffers[self._outputs[name]] = Buffer(shape, results[0].dtype)
         return Program(

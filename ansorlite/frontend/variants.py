@@ -30,7 +30,8 @@ from ansorlite.ir.index import (
     symbols_in,
     with_symbols,
 )
-from ansorlite.ir.size_rules import SizeRules, satisfy
+from ansorlite.ir.size_rules import HIDDEN, SizeRules, satisfy
+from ansorlite.ir.tensor import compute
 from ansorlite.ir.variants import Variant, Variants
 
 #: Each has its own kernels.
@@ -78,7 +79,34 @@ def import_variants(importer: Importer, sample: Sizes | None = None) -> Variants
         name: tuple(with_symbols(extent, final) for extent in shape)
         for name, shape in importer.shapes.items()
     }
-    return Variants(variants, shapes, rules)
+    return _with_one_rank(Variants(variants, shapes, rules))
+
+
+def _with_one_rank(variants: Variants) -> Variants:
+    """An output whose rank differs, as that of a squeezed batch does, gets its rank as a count."""
+    each, rules = variants.each, variants.rules
+    for number, name in enumerate(each[0].graph.outputs):
+        ranks = {x.graph.outputs[name].rank for x in each} if not name.startswith(HIDDEN) else {0}
+        if len(ranks) == 1:
+            continue
+        count, hidden = Symbol(f"_rank{number}", min(ranks), max(ranks)), f"{HIDDEN}rank {name}"
+        each = tuple(_with_rank(variant, name, max(ranks), hidden) for variant in each)
+        counts, ranked = (*rules.counts, (count, hidden)), (*rules.ranks, (name, count.name))
+        rules = replace(rules, counts=counts, ranks=ranked)
+    return replace(variants, each=each, rules=rules)
+
+
+def _with_rank(variant: Variant, name: str, rank: int, hidden: str) -> Variant:
+    graph = variant.graph
+    y = graph.outputs[name]
+    padded = y if y.rank == rank else y.reshape([*[1] * (rank - y.rank), *y.shape])
+    own = compute([], lambda: y.rank)
+    origins = {
+        **graph.origins,
+        **{x: graph.origins[y] for x in (padded, own) if y in graph.origins},
+    }
+    outputs = {**graph.outputs, name: padded, hidden: own}
+    return replace(variant, graph=replace(graph, outputs=outputs, origins=origins))
 
 
 def _explore_with_bounds(importer: Importer, sample: Sizes | None) -> Found:

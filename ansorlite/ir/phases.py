@@ -194,4 +194,9 @@ def run_phases(
                     f"{symbol.low} to {symbol.high}; give it a wider one, or other (sample) inputs"
                 )
             values[_buffer_of(symbol)] = number(size)
-    return {name: values[buffer] for name, buffer in network.outputs.items()}
+    results = {name: values[buffer] for name, buffer in network.outputs.items()}
+    counts = {symbol.name: values[_buffer_of(symbol)] for symbol, _ in rules.counts}
+    for name, count in rules.ranks:
+        shape = results[name].shape
+        results[name] = results[name].reshape(shape[len(shape) - int(counts[count]) :])
+    return results

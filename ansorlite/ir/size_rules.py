@@ -41,6 +41,9 @@ class SizeRules:
     loops: tuple[Loop, ...] = ()
     #: The buffer that holds the seed of random operators.
     seed: str | None = None
+    #: Each output whose rank differs between branches, and the count that is its rank. Its buffer
+    #: has the highest rank, with ones in front.
+    ranks: tuple[tuple[str, str], ...] = ()
 
     @property
     def has_phases(self) -> bool:
@@ -94,7 +97,11 @@ class SizeRules:
             "table": serial.encode([], self.guards, read, self.branches),
             "inputs": inputs,
         }
-        phases = {"counts": serial.encode([], *counted), "buffers": [x for _, x in self.counts]}
+        phases: dict[str, Any] = {
+            "counts": serial.encode([], *counted),
+            "buffers": [x for _, x in self.counts],
+        }
+        phases |= {"ranks": self.ranks} if self.ranks else {}
         more = {"phases": phases | {"loops": self.loops, "seed": self.seed}}
         return data | more if self.has_phases else data
 
@@ -106,6 +113,7 @@ class SizeRules:
             return rules
         counted = zip(serial.decode(phases["counts"]), map(str, phases["buffers"]), strict=True)
         loops = (tuple((str(a), str(b)) for a, b in loop) for loop in phases["loops"])
+        rules = replace(rules, ranks=tuple((str(y), str(n)) for y, n in phases.get("ranks", ())))
         return replace(rules, counts=tuple(counted), loops=tuple(loops), seed=phases["seed"])
 
 

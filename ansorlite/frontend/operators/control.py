@@ -7,7 +7,7 @@ and any other is a loop in the plan.
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -24,12 +24,12 @@ from ansorlite.frontend.folding import (
     is_known,
     is_true,
 )
-from ansorlite.frontend.growing import Growth
+from ansorlite.frontend.growing import Growth, Step
 from ansorlite.frontend.late_values import inside_loop, planning, repeat, size_from
 from ansorlite.frontend.limits import limit_steps
 from ansorlite.frontend.operators.counted_loops import (
     FEW_STEPS,
-    Counted,
+    MOST_COLLECTED,
     count_steps,
     is_few,
     loop_at_once,
@@ -112,23 +112,28 @@ def with_rows(x: Tensor, first: Expr, rows: Tensor) -> Tensor:
     return compute(x.shape, element)
 
 
+def _try_step(step: Step, states: Sequence[Tensor]) -> tuple[Growth | None, list[Tensor]]:
+    """How the states grow, and tensors like those that a step gives to be collected."""
+    with inside_loop():
+        tried = step(placeholder([], "int64"), *states)[1:]
+    return Growth.between(states, tried[: len(states)]), tried[len(states) :]
+
+
 def _loop_in_plan(
-    step: Callable[..., list[Tensor]],
+    step: Step,
     going: Tensor,
     trips: Expr,
     states: Sequence[Tensor],
-    most: Callable[[], Ix],
+    growth: Growth | None,
+    kinds: Sequence[Tensor],
+    room: Ix,
 ) -> tuple[Tensor, list[Tensor], list[Tensor]]:
-    """The number of steps taken, the last states, and what the steps gave, with room for `most`.
+    """The number of steps taken, the last states, and what the steps gave, with `room` for some.
 
     `step(number, *states)` gives whether to go on, the next states, and what is collected.
     """
-    zero, kept = constant(np.array(0, np.int64)), len(states)
-    with inside_loop():
-        tried = step(placeholder([], "int64"), *states)[1:]
-    growth, kinds, assumed = Growth.between(states, tried[:kept]), tried[kept:], planning()
-    room = most() if kinds or growth else 0
-    if highest(room) > MOST_COLLECTED:
+    zero, kept, assumed = constant(np.array(0, np.int64)), len(states), planning()
+    if (kinds or growth) and highest(room) > MOST_COLLECTED:
         raise Undecided(_TOO_MANY)
     if growth and assumed:
         longest = max(highest(room), 2)
@@ -165,7 +170,7 @@ def loop(
         with suppress(_Open):
             return _written_out(trips, condition, going, initial, body, outputs)
     try:
-        return _open_loop(assumed, trips, condition, going, initial, body, counted)
+        return _open_loop(assumed, trips, condition, going, initial, body)
     except Undecided:
         if counted is None or not counted.is_exact or highest(counted.count) > FEW_STEPS:
             raise
@@ -184,7 +189,6 @@ def _open_loop(
     going: Tensor,
     initial: Sequence[Tensor],
     body: Body,
-    counted: Counted | None,
 ) -> list[Tensor]:
     """A Loop as a loop in the plan."""
     yes = constant(np.ones([1] * going.rank, bool))
@@ -203,25 +207,37 @@ def _open_loop(
         added = (Growing.added_item(results[n]) for n in lists)
         return [more, *(results[n] for n in carried), *added, *results[len(initial) :]]
 
+    states = [initial[n] for n in carried]
+    growth, kinds = _try_step(step, states)
+    grown = list(itertools.compress(carried, map(any, growth.amounts))) if growth else []
     # A range for an output bounds the steps, unless the output is one number and so a size itself.
-    single = [n for n, x in enumerate(initial) if x.size == 1 and n not in lists]
+    single = [n for n, x in enumerate(initial) if x.size == 1 and n not in lists and n not in grown]
     names = [name for n, name in enumerate(assumed.node) if name and n not in single]
     allowed = [assumed.ranges[name][1] for name in names if name in assumed.ranges]
 
+    def after(steps: Ix) -> dict[int, Tensor]:
+        pairs = zip(carried, growth.after(steps) if growth else (), strict=False)
+        return {n + 2: placeholder(shape, initial[n].dtype) for n, shape in pairs}
+
     def most() -> Ix:
-        given = None if allowed and trips is not None and not sizes_in(trips) else trips
-        (count,) = [counted.count] if counted else extents(given, "the trip count") or [2**62]
+        try:
+            grows = after if growth else None
+            count = count_steps(assumed, trips, condition, initial, body, grows).count
+        except NotAtOnce:
+            given = None if allowed and trips is not None and not sizes_in(trips) else trips
+            (count,) = extents(given, "the trip count") or [2**62]
         room = as_extent(smaller(larger(count, 0), min(allowed, default=2**62)))
         if names and highest(room) > MOST_COLLECTED:
             raise Undecided(f"{_TOO_MANY}; bound them in shapes: {{{names[-1]!r}: (0, 1024)}}")
         return room
 
+    room = most() if kinds or growth or allowed else 0
     limit = const(2**62, "int64") if trips is None else scalar(trips)
     if allowed:  # One step too many is taken, which makes the run fail.
         limit = minimum(limit, min(allowed) + 1)
-    taken, states, stacks = _loop_in_plan(step, going, limit, [initial[n] for n in carried], most)
+    taken, states, stacks = _loop_in_plan(step, going, limit, states, growth, kinds, room)
     if allowed or (stacks and condition is not None):
-        count = size_from(taken, most(), "the number of steps")
+        count = size_from(taken, room, "the number of steps")
         stacks = [strided_slice(y, [0], [count]) for y in stacks]
     last = fixed | dict(zip(carried, states, strict=True))
     last |= {n: grown_by(x, Rows(y)) for (n, x), y in zip(lists.items(), stacks, strict=False)}
@@ -311,8 +327,12 @@ def _scan(
                 return last, [x.tensor for x in rows]
     if isinstance(count, int) or not assumed:
         return _scan_written_out(body, states, sequences, backwards)
-    trips = position(count)
-    return _loop_in_plan(lambda *x: [yes, *step(*x)], yes, trips, states, lambda: count)[1:]
+
+    def endless(*given: Tensor) -> list[Tensor]:
+        return [yes, *step(*given)]
+
+    tried = _try_step(endless, states)
+    return _loop_in_plan(endless, yes, position(count), states, *tried, count)[1:]
 
 
 def _scan_written_out(

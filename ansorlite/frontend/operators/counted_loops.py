@@ -16,7 +16,7 @@ from ansorlite.frontend.registry import Body, TensorList
 from ansorlite.frontend.sizes import as_extent, larger, sizes_in, smaller, tensor_of_sizes
 from ansorlite.frontend.vectorizing import NotAtOnce, Steps, steps_at_once
 from ansorlite.ir import dtypes
-from ansorlite.ir.expr import Apply, Load
+from ansorlite.ir.expr import Apply, Const, Expr, Load
 from ansorlite.ir.index import Ix, highest
 from ansorlite.ir.tensor import Tensor, compute, constant, placeholder
 
@@ -86,10 +86,15 @@ def _steps_until_false(
 
 def _conjuncts(condition: Tensor) -> list[Tensor]:
     """A scripted loop with a `break` tests its counter and a flag."""
+
+    def tests_in(value: Expr) -> list[Tensor]:
+        return _conjuncts(value.tensor if isinstance(value, Load) else compute([], lambda: value))
+
     match condition.body:
-        case Apply("and", parts):
-            each = (x.tensor if isinstance(x, Load) else compute([], lambda x=x: x) for x in parts)
-            return [test for part in each for test in _conjuncts(part)]
+        case Apply("and", (a, b)) | Apply("where", (a, b, Const(False))):
+            return tests_in(a) + tests_in(b)
+        case Apply("where", (a, Const(False), b)):
+            return tests_in(~a) + tests_in(b)
     return [condition]
 
 
