@@ -74,7 +74,7 @@ def _build_edit(spec: KernelSpec, package: Package) -> Binary | None:
 
 def _check(definition: Definition, spec: KernelSpec, binary: Binary | None, device: Device) -> None:
     """An edit can do what no generated kernel does: write an input, or leave a counter set."""
-    for sizes in sizes_to_check(definition.symbols):
+    for sizes in sizes_to_check(definition):
         oracle = Oracle(definition, device.where, sizes)
         before, inputs = (list(map(pack_weight, oracle.inputs, spec.packings)) for _ in range(2))
         outputs, scratch, guard_bands = guarded_memory(spec, oracle.poisoned_outputs(), device)

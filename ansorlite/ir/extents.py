@@ -11,8 +11,8 @@ from typing import Any
 
 from ansorlite.ir.definition import Definition
 from ansorlite.ir.expr import Load, Reduce, reduction
-from ansorlite.ir.index import Axis, Ix, Shape, Symbol, evaluate, flatten, unflatten
-from ansorlite.ir.node import Visit, rewriter
+from ansorlite.ir.index import Axis, Div, Ix, Mod, Shape, Symbol, evaluate, flatten, unflatten
+from ansorlite.ir.node import Visit, rewriter, walk
 from ansorlite.ir.tensor import Tensor, fresh_axes
 
 #: Each symbol of a kernel, and its value in terms of the network's own symbols.
@@ -46,11 +46,21 @@ def modest_size(low: int, high: int) -> int:
     return min(max(math.isqrt(high) | 1, low, 3), high)
 
 
-def sizes_to_check(symbols: Sequence[Symbol]) -> list[dict[str, int]]:
-    """The highest sizes, odd ones in the middle, and the lowest."""
+def sizes_to_check(definition: Definition) -> list[dict[str, int]]:
+    """The highest sizes, odd ones in the middle, and the lowest.
+
+    Those that make an index divide by zero are left out, since the network's guards refuse them.
+    """
+    symbols, nodes = definition.symbols, walk(*(stage.body for stage in definition.stages))
+    divisors = [node.divisor for node in nodes if isinstance(node, Div | Mod)]
     middle = {s.name: min((s.low + s.high) // 2 | 1, s.high) for s in symbols}
     every = highest_sizes(symbols), middle, {symbol.name: symbol.low for symbol in symbols}
-    return [sizes for number, sizes in enumerate(every) if sizes not in every[:number]]
+    return [
+        sizes
+        for number, sizes in enumerate(every)
+        if sizes not in every[:number]
+        if number == 0 or all(evaluate(divisor, sizes) for divisor in divisors)
+    ]
 
 
 def probes(symbols: Sequence[Symbol]) -> list[dict[str, int]]:

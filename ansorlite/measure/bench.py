@@ -50,7 +50,7 @@ class Bench:
         self._copies: dict[tuple[int, Packing | None], list[torch.Tensor]] = {}
         self._rounding: dict[str, Oracle] = {}
         self._originals = [x.clone() for x in self._oracle.inputs]
-        others = [] if sizes else sizes_to_check(definition.symbols)[1:]
+        others = [] if sizes else sizes_to_check(definition)[1:]
         self._smaller = [Bench(definition, device, each) for each in others]
 
     def check(self, spec: KernelSpec, binary: Binary | None) -> str | None:
