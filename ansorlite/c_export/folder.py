@@ -10,8 +10,9 @@ from functools import partial
 from pathlib import Path
 
 from ansorlite.c_export import sources
-from ansorlite.c_export.answers import Episodes, write_answers
+from ansorlite.c_export.answers import write_answers
 from ansorlite.c_export.blobs import Blob, write_weights
+from ansorlite.c_export.episodes import Episodes
 from ansorlite.c_export.layout import Layout
 from ansorlite.c_export.tables import FIRST_LINE, Tables
 from ansorlite.compiler.assembly import build_package

@@ -226,6 +226,30 @@ def test_stored_calls_reach_both_sides_of_a_branch_that_data_decide(device, driv
     agrees_on(file, [{"x": normal(3, 8)}, {"x": -normal(3, 8)}], device, driver, tmp_path)
 
 
+def test_stored_calls_avoid_a_bad_index_and_keep_within_a_bound(device, driver, tmp_path):
+    weights = {"step": ints(100), "w": W}
+    file = model_of("j = Mul(i, step); y = Gather(w, j)", {"i": ints(0, 0)}, "y", weights)
+    agrees_on(file, [{"i": ints(0, 0)}], device, driver, tmp_path / "index")
+    file, feed = model_of("y = NonZero(x)", {"x": [6]}), {"x": np.float32([1, 0, 0, 0, 0, 2])}
+    agrees_on(file, [feed], device, driver, tmp_path / "bound", shapes={"y": (0, 2)}, inputs=feed)
+
+
+def test_stored_calls_of_grouped_query_attention_have_masks_that_fit(device, driver, tmp_path):
+    body = """count = ReduceSum<keepdims=0>(mask, one); less = Sub(count, one)
+        last = Cast<to=6>(less); length = Shape<start=1>(mask); total = Cast<to=6>(length)
+        y, present_k, present_v = com.microsoft.GroupQueryAttention<num_heads=2, kv_num_heads=1>(
+            q, "", "", past_k, past_v, last, total)"""
+    inputs = {"q": [1, "new", 64], "mask": ints(1)[None]}
+    inputs |= dict.fromkeys(["past_k", "past_v"], (1, 1, "past", 16))
+    file = model_of(body, inputs, "y, present_k, present_v", {"one": ints(1)})
+    file.graph.input[1].type.tensor_type.shape.dim[1].dim_param = "total_length"
+    model = compiled(file, device, shapes={"new": (1, 4), "past": (0, 12)}, state="auto")
+    with exported(model, tmp_path, driver) as (client, stand_in):
+        for new, total in (3, 3), (1, 4):
+            same_bits(client, model, {"q": normal(1, new, 64), "mask": np.ones((1, total), int)})
+        assert run_example(tmp_path, stand_in, driver) == 0
+
+
 def test_a_loop_ends_when_its_data_say(device, driver, tmp_path):
     body = """y = Loop(most, going, x) <body = g (int64 i, bool on, float[3] v) => (more, w) {
         w = Mul(v, half); top = ReduceMax<keepdims=0>(w); more = Greater(top, half) }>"""
