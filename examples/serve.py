@@ -21,12 +21,21 @@ MOST_BYTES = 256 << 20
 
 def read_arrays(body: bytes) -> dict[str, np.ndarray]:
     try:
-        with zipfile.ZipFile(io.BytesIO(body)) as archive:
-            if sum(member.file_size for member in archive.infolist()) > MOST_BYTES:
-                flask.abort(413)
-        return dict(np.load(io.BytesIO(body), allow_pickle=False))
-    except (zipfile.BadZipFile, ValueError, EOFError, MemoryError) as error:
+        with np.lib.npyio.NpzFile(io.BytesIO(body), allow_pickle=False) as archive:
+            if sum(member.file_size for member in archive.zip.infolist()) <= MOST_BYTES:
+                return dict(archive)
+    except Exception as error:  # A damaged archive or header fails in many ways.
         raise al.Error(f"the body must be an .npz file: {error}") from error
+    flask.abort(413)
+
+
+def write_arrays(arrays: dict[str, np.ndarray]) -> bytes:
+    """`np.savez` takes names as keywords, which not all can be."""
+    with zipfile.ZipFile(body := io.BytesIO(), "w") as archive:
+        for name, array in arrays.items():
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                np.save(member, array, allow_pickle=False)
+    return body.getvalue()
 
 
 def create_app(model: al.Model, sessions: int = 4) -> flask.Flask:
@@ -49,8 +58,7 @@ def create_app(model: al.Model, sessions: int = 4) -> flask.Flask:
                 outputs = session.run(inputs)
         finally:
             idle.put((session, stream))
-        np.savez(body := io.BytesIO(), **outputs)
-        return flask.Response(body.getvalue(), mimetype="application/octet-stream")
+        return flask.Response(write_arrays(outputs), mimetype="application/octet-stream")
 
     @app.errorhandler(al.Error)
     def refuse(error):

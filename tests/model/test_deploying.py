@@ -181,7 +181,9 @@ def test_the_example_serves_a_model_on_loopback(saved):
 
     try:
         assert json.loads(ask("/signature")[1])["inputs"]["x"]["shape"] == ["rows", 8]
-        assert ask("/run", b"no arrays")[0] == 400
+        np.savez_compressed(packed := io.BytesIO(), x=X)
+        for damaged in b"no arrays", packed.getvalue()[:60] + bytes(20) + packed.getvalue()[80:]:
+            assert ask("/run", damaged)[0] == 400
         assert b"outside its range" in run(normal(7, 8))[1]
         xs = [normal(rows, 8) for rows in range(1, 7)]
         with ThreadPoolExecutor(4) as threads:
