@@ -57,6 +57,8 @@ def test_the_readmes_examples_run_with_smaller_budgets(ray, tmp_path, monkeypatc
     assert "tl.dot" in scope["kernel"].source
     command = blocks(readme, "sh")[0].split("&& tune_network")[1].replace("30", "5").split()
     subprocess.run([sys.executable, "-m", "ansorlite", "tune", *command], check=True)
+    subprocess.run([sys.executable, "-m", *blocks(readme, "sh")[1].split()[:5]], check=True)
+    assert (tmp_path / "net" / "net_example.c").exists()
     assert al.load("tiny.ansor").outputs == ["output"]
 
 
