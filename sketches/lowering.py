@@ -181,7 +181,7 @@ class Lowering:
         if length == 1:
             return self
         whole = self._lane
-        assert whole is not None
+        assert whole is not None and whole.extent % length == 0
         lane = Lane(f"{whole.name}_runs", whole.extent // length, whole.rank)
 
         def summed(value: Expr) -> Expr:

@@ -32,7 +32,8 @@ def choose_transfers(nest: Nest, choose: Choices) -> Nest:
         nest = nest.but(windows=choose.among("descriptors", options))
     rows, columns = nest.tiles[1:]
     all_dots = all(isinstance(nest.sweeps[total], Contract) for total in nest.outermost)
-    is_wide = columns.block >= max(128, 2 * nest.run) and rows.rank < columns.rank
+    is_wide = columns.block >= 128 and rows.rank < columns.rank
+    is_wide &= all(piece.block >= 2 * nest.run for piece in columns.cuts)
     if nest.windows == "all" and all_dots and is_wide:
         nest = nest.but(halved=choose.whether("halve_epilogue"))
     return nest

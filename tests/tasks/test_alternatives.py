@@ -114,6 +114,7 @@ def test_a_constant_row_gives_the_bias_and_nan_stays_in_its_row(offset, device):
 WIDE = {"block_m": 64, "block_n": 128, "descriptors": "all", "early_loads": False}
 KNOBS = [
     WIDE | {"halve_epilogue": True, "residual": "descriptor"},
+    WIDE | {"stretch": "n+32", "halve_epilogue": True},
     WIDE | {"stretch": "n+64", "persistent": 1},
     {"block_m": 16, "block_n": 128, "block_k": 16, "split": 2, "swap": True},
 ]
