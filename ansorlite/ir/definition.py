@@ -149,13 +149,16 @@ class Definition:
     def flops(self) -> int:
         """Arithmetic operations, with symbols at their highest."""
 
-        def in_term(total: Reduce) -> int:
-            is_narrow = is_integer_product(total) or any(map(is_narrow_weight, factors(total.body)))
-            return 1 if is_narrow else count(total.body)
+        def in_sum(total: Reduce) -> int:
+            if is_integer_product(total) or any(map(is_narrow_weight, factors(total.body))):
+                return 2 * highest(total.extent)
+            inner = outermost_reductions(total.body)
+            once = sum(in_sum(x) for x in inner if x.free.isdisjoint(total.axes))
+            return once + highest(total.extent) * (1 + count(total.body) - once)
 
         def count(body: Expr | None) -> int:
             nodes = walk(body, stop=lambda node: isinstance(node, Reduce))
-            inner = (highest(n.extent) * (1 + in_term(n)) for n in nodes if type(n) is Reduce)
+            inner = (in_sum(node) for node in nodes if type(node) is Reduce)
             own = [n for n in nodes if isinstance(n, Apply) and n.dtype in dtypes.FLOATS]
             return sum(inner) + sum(node.op not in ("where", "cast") for node in own)
 

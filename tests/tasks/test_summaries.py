@@ -66,3 +66,9 @@ def test_random_schedules_are_right(name):
     bench, random = Bench(definition, open_device("cpu")), Random(0)
     for spec in (space.sample(random).spec for _ in range(2)):
         assert bench.check_sample(spec, tiles=2) is None, spec.source
+
+
+def test_a_mean_inside_a_variance_counts_once_among_the_operations():
+    definition = program_of(network("window")[0], precision="fp16").calls[1].definition
+    product = 2 * (2 * 16 * 16 * 128) * (32 * 3 * 3)
+    assert product < definition.flops < 1.05 * product
