@@ -40,7 +40,7 @@ def _is_movable(read: Read) -> bool:
         can_move(read.dtype)
         and read.fill.value == 0
         and len(lanes_of(read)) == 2
-        and highest(read.tensor.size) < 2**31
+        and 0 < bounds(read.tensor.size)[0] <= highest(read.tensor.size) < 2**31
         and not any(isinstance(node, Loaded) for node in walk(read.offset))
     )
 

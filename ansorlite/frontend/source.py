@@ -70,9 +70,15 @@ def input_names(model: onnx.ModelProto) -> list[str]:
     return [x.name for x in model.graph.input if x.name not in weights]
 
 
+def _blank_names(graph: onnx.GraphProto) -> set[str]:
+    """Some exporters give every free dimension one mark, which does not make them equal."""
+    shapes = [[dim.dim_param for dim in x.type.tensor_type.shape.dim] for x in graph.input]
+    return {"", *(x for x in ("?", "-1", "None") if any(own.count(x) > 1 for own in shapes))}
+
+
 def ports(model: onnx.ModelProto, *, skipping: bool = False) -> list[Port]:
     """With `skipping`, inputs that kernels cannot read are left out instead of refused."""
-    names, found = set(input_names(model)), []
+    names, found, blanks = set(input_names(model)), [], _blank_names(model.graph)
     for value in model.graph.input:
         if value.name not in names:
             continue
@@ -87,7 +93,9 @@ def ports(model: onnx.ModelProto, *, skipping: bool = False) -> list[Port]:
         dims = tuple(
             dim.dim_value
             if dim.HasField("dim_value") and dim.dim_value >= 0
-            else dim.dim_param or f"{value.name}[{number}]"
+            else f"{value.name}[{number}]"
+            if dim.dim_param in blanks
+            else dim.dim_param
             for number, dim in enumerate(value.type.tensor_type.shape.dim)
         )
         found.append(Port(value.name, dtype, dims))

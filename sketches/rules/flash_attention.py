@@ -29,6 +29,7 @@ from ansorlite.ir.expr import (
     as_index,
     cast,
     const,
+    less,
 )
 from ansorlite.ir.index import Atom, Axis, Ix, Symbol, bounds, ceil_div, terms
 from ansorlite.ir.node import Visit, replace_nodes, rewriter, substitute, walk
@@ -84,6 +85,12 @@ class Stream(Sweep):
         return span(self.queries.axes) <= SMALLEST
 
     def lower(self, total: Reduce, lowering: Lowering) -> Expr:
+        """Over no keys the sum is 0, though its weights would be 0 / 0."""
+        average = self._average(lowering)
+        result: Expr = where(less(0, total.extent), average, const(0, average.dtype))
+        return result
+
+    def _average(self, lowering: Lowering) -> Expr:
         inside, keys = lowering.enter(self.tile), lane_of(self.tile)
         views = [inside.enter(x, 0) for x in self.width.cuts] if self.width.pieces else [inside]
         values = {

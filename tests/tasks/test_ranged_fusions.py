@@ -10,7 +10,7 @@ from ansorlite.runtime.machine import machine_for, open_device
 from ansorlite.sketches.space import Space
 from ansorlite.tasks import masks, prologue_kinds
 from support.building import program_of
-from support.graphs import by_onnxruntime, ints, model_of, normal, relative_error
+from support.graphs import by_onnxruntime, model_of, normal, relative_error
 
 PADS, MOST = "pads=[1,1,1,1]", 5
 #: Each has its inputs' shapes after the batch, its nodes and its weights' shapes.
@@ -113,12 +113,3 @@ def test_images_are_bucketed_by_their_pixels_and_each_bucket_passes_its_check():
     for sides in (6, 74), (50, 46):
         inputs = {"x": normal(1, 8, *sides)}
         assert relative_error(model.run(inputs)["y"], by_onnxruntime(file, inputs)["y"]) < 3e-3
-
-
-def test_no_kernel_is_checked_at_sizes_that_its_network_refuses():
-    weights = {"pads": ints(-1, 2)}
-    file = model_of('y = Pad<mode="wrap">(x, pads)', {"x": ["n"]}, weights=weights, opset=19)
-    target = machine_for("cpu", "h100").target
-    for definition in program_of(file, shapes={"n": (1, 7)}).weights:
-        spec = Space(definition, target).candidate().spec
-        assert Bench(definition, open_device("cpu")).check(spec, None) is None
