@@ -475,3 +475,23 @@ def test_a_dynamically_quantized_lstm_has_exact_states(columns):
     got = al.compile(file, device="cpu", inputs=inputs).run(inputs)["y"]
     assert relative_error(got, expected["y"]) < 1e-5
     assert relative_error(got, by_onnxruntime(file, inputs)["y"]) < 0.05
+
+
+def test_producers_quantize_the_pieces_of_a_concatenation():
+    inputs = {"x": integers(-128, 128, 1, 16, 6, 6, dtype=np.int8)}
+    weights = {"s": np.float32(0.0213), "t": np.float32(0.171), "z": np.int8(-9)}
+    weights |= {"w": integers(-99, 99, 16, 16, 1, 1, dtype=np.int8), "r": np.float32(0.0031)}
+    weights["v"] = integers(-99, 99, 16, 16, 3, 3, dtype=np.int8)
+    body = """a = DequantizeLinear(x, s, z); b = DequantizeLinear(w, r); c = DequantizeLinear(v, r)
+        d = Conv(a, b); e = Conv<pads=[1, 1, 1, 1]>(a, c); f = Concat<axis=1>(d, e)
+        y = QuantizeLinear(f, t, z)"""
+    assert stored_types(agrees(body, inputs, weights=weights)) == ["int8", "int8"]
+
+
+def test_a_transposed_convolutions_zero_point_needs_no_table_of_places():
+    inputs = {"x": integers(-128, 128, 1, 16, 20, 20, dtype=np.int8)}
+    weights = {"w": integers(-128, 128, 16, 8, 2, 2, dtype=np.int8), "z": np.int8(-128)}
+    weights |= {"s": np.float32(0.0113), "t": np.float32(0.0971)}
+    body = """a = DequantizeLinear(x, s, z); b = DequantizeLinear(w, s)
+        y = ConvTranspose<strides=[2, 2]>(a, b)"""
+    assert weight_bytes(agrees(body, inputs, weights=weights)) < 2 * weights["w"].size

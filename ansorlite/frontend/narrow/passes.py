@@ -4,12 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from ansorlite.frontend.folding import is_known, is_quantized_weight, loaded_constant, value_of
 from ansorlite.frontend.narrow.attention import attention_stages
+from ansorlite.frontend.narrow.pieces import quantize_pieces
 from ansorlite.frontend.narrow.products import narrow_product, without_padding
 from ansorlite.frontend.narrow.requantizing import Requantizer, unchanged_steps
 from ansorlite.frontend.narrow.weights import NarrowWeights
@@ -32,6 +34,7 @@ def keep_narrow(graph: Graph) -> Graph:
     if not any(map(_is_narrow, graph.tensors)):
         return graph
     graph = _rewrite_stages(graph, _in_whole_bytes)
+    graph = _rewrite_stages(graph, partial(quantize_pieces, graph), skips_steps=True)
     graph = _rewrite_stages(graph, _keep_steps(graph), skips_steps=True)
     graph = _rewrite_stages(graph, _narrow_operands(graph), skips_steps=True)
     graph = _rewrite_stages(graph, _fold_weights(graph))

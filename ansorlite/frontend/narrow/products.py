@@ -15,7 +15,8 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from ansorlite.frontend.folding import is_known, loaded_constant, value_of
+from ansorlite.frontend.folding import is_known
+from ansorlite.frontend.narrow.tables import Table, stage_over, table_over
 from ansorlite.frontend.narrow.weights import NarrowWeights
 from ansorlite.ir import dtypes
 from ansorlite.ir.expr import (
@@ -39,7 +40,7 @@ from ansorlite.ir.index import Axis, Ix, highest, symbols_in, terms
 from ansorlite.ir.node import substitute
 from ansorlite.ir.quantization import as_quantized, without_float_casts
 from ansorlite.ir.structure import MOST_INTEGER_TERMS, loads_in, span
-from ansorlite.ir.tensor import Tensor, compute, elementwise
+from ansorlite.ir.tensor import Tensor, elementwise
 
 _MOST_KINDS_OF_PLACE = 1024
 _MOST_TAPS = 64  # Along one dimension.
@@ -100,7 +101,7 @@ def narrow_product(
         return sums
     scale = cast(a.scale, "float32") * b.scale
     if all(is_known(load.tensor) for load in loads_in(scale)) and not symbols_in(scale):
-        scale = _table(scale, _in_order(scale, stage))
+        scale = Table.of(scale).load()
     return (sums if sums.dtype == "float16" else cast(sums, "float32")) * scale
 
 
@@ -165,7 +166,7 @@ def _operand(factor: Expr, total: Reduce, weights: NarrowWeights) -> _Operand | 
     axes = [*sorted(found.padded.free - set(total.axes), key=str), *total.axes]
     if span(axes) > 2 * max(highest(load.tensor.size) for load in loads_in(found.steps)):
         return found
-    return found._replace(steps=_table(found.filled, axes), inside=TRUE)
+    return found._replace(steps=table_over(found.filled, axes), inside=TRUE)
 
 
 def _operand_of_copy(load: Load, total: Reduce, weights: NarrowWeights) -> _Operand | None:
@@ -203,21 +204,10 @@ def _in_order(value: Expr, stage: Tensor) -> list[Axis]:
     return sorted(value.free, key=lambda a: stage.axes.index(a) if a in stage.axes else -1)
 
 
-def stage_over(value: Expr, axes: Sequence[Axis]) -> Tensor:
-    """The value as a tensor, with a dimension for each of these axes."""
-    shape = [axis.extent for axis in axes]
-    return compute(shape, lambda *i: substitute(value, dict(zip(axes, i, strict=True))))
-
-
 def _stage_of(value: Expr, stage: Tensor) -> Expr:
     """The value, read from a stage of its own that has only the axes which it depends on."""
     axes = _in_order(value, stage)
     return stage_over(value, axes)[[axis.index for axis in axes]]
-
-
-def _table(value: Expr, axes: Sequence[Axis]) -> Expr:
-    """A known value, read from a table that is computed now."""
-    return loaded_constant(value_of(stage_over(value, axes)))[[axis.index for axis in axes]]
 
 
 class _Border(NamedTuple):
@@ -260,12 +250,11 @@ def _weight_correction(a: _Operand, b: _Operand, total: Reduce, stage: Tensor) -
     taps = [axis for axis in total.axes if axis in a.inside.free]
     channels = [axis for axis in total.axes if axis not in taps]
     by_tap = reduction("sum", channels, cast(b.steps, "int32") - b.zero)
-    by_tap = _table(by_tap, _in_order(by_tap, stage))
+    by_tap = Table.of(by_tap).load()
     inside = all_of([border.holds for border in borders])
     sums, factor = reduction("sum", taps, apply("where", inside, by_tap, 0)), a.zero
     if not factor.free and all(is_known(load.tensor) for load in loads_in(factor)):
         sums, factor = sums * factor, const(1, "int32")
-    columns = [axis for axis in _in_order(sums, stage) if axis not in kinds]
-    table = _table(sums, kinds + columns)
+    table = Table.of(sums).load()
     entry: Expr = substitute(table, {border.kind: border.number for border in borders})
     return factor * entry

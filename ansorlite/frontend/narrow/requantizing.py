@@ -11,12 +11,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ansorlite.frontend.folding import Array, is_known, loaded_constant, value_of
-from ansorlite.frontend.narrow.products import stage_over
+from ansorlite.frontend.folding import is_known, value_of
+from ansorlite.frontend.narrow.tables import Table, stage_over
 from ansorlite.ir import dtypes
-from ansorlite.ir.expr import Apply, Const, Expr, Load, Loaded, Reduce, cast, const
+from ansorlite.ir.expr import Apply, Const, Expr, Load, Reduce, cast, const
 from ansorlite.ir.graph import Graph
-from ansorlite.ir.index import Axis, Ix, flatten, highest, symbols_in
+from ansorlite.ir.index import highest, symbols_in
 from ansorlite.ir.node import Node, replace_nodes, substitute, walk
 from ansorlite.ir.quantization import as_quantized, as_saturated, saturate, without_float_casts
 from ansorlite.ir.structure import is_integer_product, loads_in, span
@@ -92,8 +92,8 @@ class Requantizer:
             return None
         if not all(map(_fits_table, (*linear.factors.values(), linear.offset + zero))):
             return None
-        numbers = [_Table.of(x).values for x in linear.factors.values()]
-        offsets = _Table.of(linear.offset).values
+        numbers = [Table.of(x).values for x in linear.factors.values()]
+        offsets = Table.of(linear.offset).values
         if not (all(np.isfinite(x).all() for x in numbers) and (abs(offsets) < _MOST_OFFSET).all()):
             return None
         # Scales that are powers of two leave many exact ties, which must go to even.
@@ -160,43 +160,14 @@ def _is_known(value: Expr) -> bool:
     return all(map(is_number, walk(value, stop=lambda node: isinstance(node, Load))))
 
 
-def _picks(value: Expr) -> dict[Axis | Loaded, Axis]:
-    """The indices on which a known value depends, each with an axis over its range."""
-    nodes = walk(value, stop=lambda node: isinstance(node, Loaded))
-    atoms = [x for x in nodes if isinstance(x, Loaded)] + [x for x in nodes if isinstance(x, Axis)]
-    return {x: Axis(f"pick{number}", x.extent) for number, x in enumerate(atoms)}
-
-
-def _over_picks(value: Expr) -> tuple[Expr, list[Axis], Ix]:
-    """The value over those axes, the axes, and its place in a table over them."""
-    picks = _picks(value)
-    place = flatten([x.index for x in picks], [x.extent for x in picks])
-    return replace_nodes(value, {x: a.index for x, a in picks.items()}), list(picks.values()), place
-
-
 def _fits_table(value: Expr) -> bool:
-    plain, axes, _ = _over_picks(value)
-    largest = max((highest(load.tensor.size) for load in loads_in(plain)), default=1)
-    return not symbols_in(plain, axes) and span(axes) <= largest
-
-
-class _Table(NamedTuple):
-    values: Array
-    place: Ix
-
-    @staticmethod
-    def of(value: Expr) -> _Table:
-        plain, axes, place = _over_picks(value)
-        return _Table(value_of(stage_over(plain, axes)), place)
-
-    def entry(self) -> Expr:
-        """The table is flat, since a matrix would be narrowed with the weights."""
-        table = loaded_constant(self.values.astype(np.float32).reshape(-1))
-        return table[self.place]
+    entry, axes, _ = Table.of(value)
+    largest = max((highest(load.tensor.size) for load in loads_in(entry)), default=1)
+    return not symbols_in(entry, axes) and span(axes) <= largest
 
 
 def _sum_of(linear: _Linear) -> Expr:
-    total = const(0, "float32") if linear.offset is _ZERO else _Table.of(linear.offset).entry()
+    total = const(0, "float32") if linear.offset is _ZERO else Table.of(linear.offset).load()
     for term, factor in linear.factors.items():
-        total += cast(term, "float32") * _Table.of(factor).entry()
+        total += cast(term, "float32") * Table.of(factor).load()
     return total
