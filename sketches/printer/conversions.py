@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from functools import cached_property, reduce
+from functools import reduce
 
 from ansorlite.ir import dtypes
 from ansorlite.ir.expr import Apply, Const, Expr, const
@@ -18,7 +18,6 @@ from ansorlite.sketches.blocks import Lane, Read, Regrouped, RunSums, Unpacked, 
 from ansorlite.sketches.printer import spelling
 from ansorlite.sketches.printer.addresses import AddressPrinter
 from ansorlite.sketches.printer.scopes import Value
-from ansorlite.sketches.tma import TmaCopy
 
 _ROUNDER_BITS = 0x4B400000  # Of `spelling.ROUNDER`.
 _ZERO = const(0, "float32")
@@ -56,11 +55,6 @@ class ConversionPrinter(AddressPrinter):
         """A value in the type that arithmetic uses."""
         return self._convert(self.value(node), dtypes.in_registers(node.dtype))
 
-    @cached_property
-    def _centred(self) -> set[Expr]:
-        """The steps, less their zero point, of all that is dequantized."""
-        return {x.operands[0] for x in self.nodes if isinstance(x, Apply) and x.op == "dequantize"}
-
     def _quantizing(self, node: Apply, lanes: tuple[Lane, ...]) -> Value | None:
         """Quantizing and back, without the slow instructions that round and convert."""
         if (given := before_saturation(node)) is not None:
@@ -73,26 +67,28 @@ class ConversionPrinter(AddressPrinter):
             return self._steps(node.dtype, *steps, lanes)
         elif (steps := as_saturated_and_centred(node)) is not None:
             return self._rounded(steps[0], lanes, steps[1])
-        elif node in self._centred and len(lanes) > 1:
-            return self._centred_bytes(node, lanes)
-        match node:
-            case Apply("cast", (Read() | TmaCopy() as x,), "float32") if x.dtype == "int8":
-                if lanes:
-                    return Value(f"from_int8({self.value(x).text})", lanes, "float32")
+        elif lanes:
+            return self._from_bytes(node, lanes)
         return None
 
-    def _centred_bytes(self, node: Apply, lanes: tuple[Lane, ...]) -> Value | None:
-        """Widened as integers first, so that Triton changes their layout while they are bytes."""
-        value, zero = node.operands if node.op == "sub" else (node, const(0, "float32"))
-        match value, zero:
-            case Apply("cast", (steps,)), Const() | Apply("cast") if steps.dtype == "int8":
-                if is_whole_number(zero):
-                    bits = (
-                        f"{self.value(steps).over(lanes).tight}.to(tl.int32) + {_ROUNDER_BITS:#x}"
-                    )
-                    origin = self._limit(zero + spelling.ROUNDER, lanes)
-                    text = f"({bits}).to(tl.float32, bitcast=True) - {origin}"
-                    return Value(text, lanes, "float32", loose=True)
+    def _from_bytes(self, node: Apply, lanes: tuple[Lane, ...]) -> Value | None:
+        """Widened as integers first, so that Triton changes their layout while they are bytes.
+
+        They are added into a float's low bits if a zero point is subtracted anyway, and on sm_80,
+        which has no quick conversion.
+        """
+        value, zero = node.operands if node.op == "sub" else (node, _ZERO)
+        match value:
+            case Apply("cast", (steps,), "float32") if steps.dtype == "int8":
+                if not lanes_of(steps) or not is_whole_number(zero):
+                    return None
+                loaded = self.value(steps).over(lanes)
+                if zero is _ZERO and self.nest.target.arch > 80:
+                    return Value(f"from_int8({loaded.text})", lanes, "float32")
+                bits = f"({loaded.tight}.to(tl.int32) + {_ROUNDER_BITS:#x})"
+                origin = self._limit(zero + spelling.ROUNDER, lanes)
+                text = f"{bits}.to(tl.float32, bitcast=True) - {origin}"
+                return Value(text, lanes, "float32", loose=True)
         return None
 
     def _limit(self, number: Expr, lanes: tuple[Lane, ...]) -> str:
@@ -208,10 +204,14 @@ def _is_computed(zero: Expr) -> bool:
 
 
 def _is_never_nan(value: Expr) -> bool:
-    """Whether it is a sum of integers times the file's own numbers."""
+    """Whether it is made of integers and the file's own numbers, by operations without a pole."""
     if isinstance(value, Const) or value.dtype in dtypes.INTEGERS:
         return True
     match value:
         case Apply("add" | "sub" | "mul" | "dequantize" | "max" | "min" | "cast", operands):
             return all(map(_is_never_nan, operands))
+        case Apply("erf" | "tanh", (x,)):
+            return _is_never_nan(x)
+        case Apply("div", (x, Const(divisor))):
+            return bool(divisor) and _is_never_nan(x)
     return isinstance(value, Read) and value.tensor.constant

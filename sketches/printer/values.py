@@ -62,6 +62,12 @@ class ValuePrinter(ConversionPrinter):
         return {x for x in terms if self.uses[x] == 1}
 
     @cached_property
+    def _before_offsets(self) -> set[Node]:
+        """Terms that get a line ahead of a whole block of offsets, or registers would hold both."""
+        sums = (x.operands for x in self._only_rounded if isinstance(x, Apply) and x.op == "add")
+        return {a for a, b in sums if isinstance(b, Read) and len(lanes_of(b)) > 1}
+
+    @cached_property
     def _stores_few_digits(self) -> bool:
         return all(dtypes.ITEMSIZE[write.place.dtype] <= 2 for write in self.lowered.writes)
 
@@ -74,6 +80,7 @@ class ValuePrinter(ConversionPrinter):
         def make() -> Value:
             value = self._compute(node)
             inline = isinstance(node, Apply | NotNegative | Position) and self.uses[node] == 1
+            inline = inline and node not in self._before_offsets
             if inline and not hoisted and len(value.text) <= _LONGEST_INLINE:
                 return value
             return self.scopes.assign(_role(node), value)

@@ -13,6 +13,7 @@ from support.c_client import StandIn, build_driver
     [
         lambda: quantized.requantized_product(20, 32, 64),
         lambda: quantized.requantized_product(20, 32, 64, quantized.FP8, (0, 0)),
+        lambda: quantized.quantized_attention(16, 32),
         lambda: quantized.packed_product(1, 32, 256),
     ],
 )

@@ -39,10 +39,10 @@ SWAPPED_NIBBLES = (
 @pytest.mark.parametrize(
     ("name", "pattern", "fault"),
     [
-        ("int8", r"tl\.load\(w3_ptr[^)]*\)", r"\g<0> * 1.002"),  # A scale.
-        ("int8", r"w3_ptr \+ n\)", "w3_ptr + n // 2)"),  # Another column's scale.
-        ("int8", r"tl\.load\(w2_ptr[^)]*\)", r"\g<0> + 1"),  # The result's zero point.
-        ("int8", r"w2\[None, :\] \+ ", ""),  # The operand's.
+        ("int8", r"tl\.load\(w2_ptr[^)]*\)", r"\g<0> * 1.002"),  # A scale.
+        ("int8", r"w2_ptr \+ n\)", "w2_ptr + n // 2)"),  # Another column's scale.
+        ("int8", r"tl\.load\(w3_ptr[^)]*\)", r"\g<0> + 1"),  # The result's zero point.
+        ("int8", r" \+ w3\[None, :\]", ""),  # The operand's.
         ("int8", r"tl\.maximum\(x, ", "tl.maximum(x - 0.5, "),  # Rounding down.
         ("fp8", r"tl\.load\(w2_ptr[^)]*\)", r"\g<0> * 1.02"),
         ("convolution", r"index_2 \* \d+", "0"),  # The zero point of one border's padding.

@@ -34,6 +34,7 @@ FILES = {
         model_of("y = MatMul(x, w)", {"x": [600, 100]}, weights={"w": normal(100, 48)}),
         None,
     ),
+    "residual": quantized.residual_product,
     "attention": quantized.quantized_attention,
     "one query": lambda: quantized.quantized_attention(1, 40),
     "ragged block": lambda: quantized.packed_product(1, 24, 200),
@@ -96,7 +97,7 @@ def test_one_row_loads_its_packed_weights_16_bytes_at_a_time():
 
 def test_a_residual_layers_epilogue_is_short():
     """Its scales are multiplied out, and no conversion of bytes takes the slow unit."""
-    definition = program_of(quantized.residual_network()).calls[-3].definition
+    definition = definition_of("residual")
     ptx = compile_with_triton(Space(definition, H100).candidate().spec, 90).asm["ptx"]
     assert "cvt.rn.f32.s32" in ptx
     assert not re.search(r"cvt\.rn\.f32\.s(8|16)|div\.rn", ptx)

@@ -164,3 +164,16 @@ def quantized_attention(queries=40, keys=72, dtype=np.int8, zeros=(3, -128)):
         pq = QuantizeLinear(p, t, o); pd = DequantizeLinear(pq, t, o); y = MatMul(pd, c)
     """
     return model_of(body, inputs, weights=weights, opset=21), inputs
+
+
+def residual_product(rows=70, width=64):
+    """A product that is quantized, added to its own input, and quantized again."""
+    inputs = {"x": integers(-128, 128, rows, width, dtype=np.int8)}
+    weights = {"w": integers(-127, 128, width, width, dtype=np.int8), "r": np.float32(0.0013)}
+    weights |= {"s": np.float32(0.021), "t": np.float32(0.037), "z": np.int8(-31)}
+    body = """
+        a = DequantizeLinear(x, s, z); b = DequantizeLinear(w, r); p = MatMul(a, b)
+        q = QuantizeLinear(p, t, z); d = DequantizeLinear(q, t, z); e = Add(d, a)
+        y = QuantizeLinear(e, t, z)
+    """
+    return model_of(body, inputs, weights=weights), inputs

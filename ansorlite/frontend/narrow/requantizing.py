@@ -167,7 +167,8 @@ def _fits_table(value: Expr) -> bool:
 
 
 def _sum_of(linear: _Linear) -> Expr:
-    total = const(0, "float32") if linear.offset is _ZERO else Table.of(linear.offset).load()
-    for term, factor in linear.factors.items():
-        total += cast(term, "float32") * Table.of(factor).load()
-    return total
+    """The offset comes second. Its block is then used up as it arrives, which saves registers."""
+    terms = [cast(term, "float32") * Table.of(x).load() for term, x in linear.factors.items()]
+    if linear.offset is not _ZERO:
+        terms.insert(1, Table.of(linear.offset).load())
+    return sum(terms, const(0, "float32"))
