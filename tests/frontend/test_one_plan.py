@@ -9,8 +9,10 @@ import ansorlite as al
 from ansorlite.compiler.importing import import_whole
 from ansorlite.compiler.network import open_network
 from ansorlite.compiler.sampling import with_working_samples
+from ansorlite.measure.bench import Bench
+from ansorlite.runtime.interpreter import Interpreter
 from support.building import program_of
-from support.graphs import by_onnxruntime, integers, ints, model_of, normal
+from support.graphs import by_onnxruntime, integers, ints, launches_of, model_of, normal
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
@@ -193,6 +195,16 @@ def test_a_loop_over_a_batch_may_select_in_each_step(saved):
         more = Identity(on) row = Gather(x, i) m = Greater(row, nil) kept = Compress(row, m)
         far = SequenceInsert(so, kept) }> y = ConcatFromSequence<axis=0>(parts)"""
     assert not rules_of(saved(file_of(body), ROW_FEEDS, ROW_RANGE)).branches
+
+
+def test_ragged_rows_are_defined_for_any_lengths():
+    """A kernel is checked alone, on lengths and places that no run would give."""
+    body = """s = SplitToSequence(x, three); y = SequenceAt(s, last)
+        t = SequenceMap(s) <body = g (float[] p) => (float[] q) { q = Neg(p) }>
+        z = ConcatFromSequence<axis=0>(t)"""
+    file = file_of(body, outputs="y, z", three=np.int64(3), last=np.int64(-1))
+    for launch in launches_of(al.compile(file, shapes={"n": (1, 20)}, device="cpu")):
+        assert Bench(launch.definition, Interpreter()).check(launch.spec, None) is None
 
 
 def test_a_loop_around_a_loop_is_written_out_for_each_count(saved):

@@ -241,7 +241,8 @@ def _pooled_regions(x: Tensor, images: Tensor, sides: Sequence[_Side], op: str) 
     def add_block(carried: Sequence[Tensor]) -> list[Tensor]:
         _, number, totals = carried
         firsts = [
-            apply(part, number[()], across[()]) * _SAMPLES_AT_ONCE for part in ("idiv", "rem")
+            apply(part, number[()], maximum(across[()], 1)) * _SAMPLES_AT_ONCE
+            for part in ("idiv", "rem")
         ]
         more = compute(shape, lambda *i: join(totals[i], block(i, firsts, [_SAMPLES_AT_ONCE] * 2)))
         return [number + 1 < down * across, number + 1, materialize(more.astype(totals.dtype))]

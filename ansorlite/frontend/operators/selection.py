@@ -42,7 +42,7 @@ def _find_places(flags: Tensor, keep: Sequence[Tensor]) -> Tensor:
     if planning() or isinstance(count, int):
         return count_up_to(totals, count)
     every = count_up_to(totals, flags.size)  # In a loop's step, what is stored has one size.
-    return compute([count], lambda n: every[n])
+    return compute([count], lambda n: every[position(n)])
 
 
 def _take(x: Tensor, places: Tensor, dim: int = 0) -> Tensor:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
@@ -15,6 +16,7 @@ from ansorlite.frontend.late_values import UNBOUNDED, needs_bound, planning, siz
 from ansorlite.frontend.limits import count_lowered
 from ansorlite.frontend.operators.indexing import gather
 from ansorlite.frontend.operators.shapes import (
+    at_or,
     concat,
     move_dim,
     split,
@@ -29,7 +31,7 @@ from ansorlite.frontend.registry import Body, TensorList, lowers
 from ansorlite.frontend.sizes import is_less, static_sizes, tensor_of_sizes
 from ansorlite.frontend.source import dtype_of
 from ansorlite.frontend.vectorizing import Rows, steps_at_once
-from ansorlite.ir.expr import Const, apply, as_index, position
+from ansorlite.ir.expr import Const, apply, as_index, const, position
 from ansorlite.ir.index import Ix, ceil_div, highest
 from ansorlite.ir.tensor import Tensor, compute, constant
 
@@ -200,7 +202,8 @@ def _even_parts(x: Tensor, dim: int, each: int) -> Rows:
     """The last may be shorter."""
     whole = x.shape[dim]
     shape = [ceil_div(whole, each), *x.shape[:dim], each, *x.shape[dim + 1 :]]
-    parts = compute(shape, lambda n, *i: x[with_index(i, dim, n * each + i[dim])])
+    read = x.__getitem__ if whole % each == 0 else partial(at_or, x, fill=const(0, x.dtype))
+    parts = compute(shape, lambda n, *i: read(with_index(i, dim, n * each + i[dim])))
     lengths = compute(shape[:1], lambda n: apply("min", position(whole - n * each), each))
     return Rows(parts) if whole % each == 0 else Rows(parts, dim, lengths)
 
