@@ -21,6 +21,8 @@ MOST_PAIRS = 1 << 24
 #: A longer row is summed in blocks of the first, and searched with the second as many probes.
 _BLOCK, _WAYS = 64, 32
 _STACKED_AT_ONCE = 16
+#: A selection of the best keeps at most one in this many at each pass.
+_SHRINKING = 4
 
 #: Joins an earlier element with a later one; it is also told the row and both of their places.
 Join = Callable[[Expr, Expr, Sequence[Ix], Expr, Expr], Expr]
@@ -86,6 +88,10 @@ def precedes(a: Expr, b: Expr, when_equal: Expr, descending: bool = False) -> Ex
     return result
 
 
+def _has_few_pairs(x: Tensor) -> bool:
+    return _length(x) <= SHORT or highest(x.size) * _length(x) <= MOST_PAIRS
+
+
 def sorting_order(x: Tensor, descending: bool = False) -> Tensor:
     """The places of each row's elements, in their order. Equal ones stay as they were."""
     x, length = materialize(x), x.shape[-1]
@@ -101,7 +107,7 @@ def sorting_order(x: Tensor, descending: bool = False) -> Tensor:
     def search_result(*i: Ix) -> Expr:
         return sum_over(length, lambda k: where(equal(ranks[(*i[:-1], k)], i[-1]), position(k), 0))
 
-    if _length(x) <= SHORT or highest(x.size) * _length(x) <= MOST_PAIRS:
+    if _has_few_pairs(x):
         ranks = materialize(compute(x.shape, rank))
         return materialize(compute(x.shape, search_result))
 
@@ -122,6 +128,52 @@ def sorting_order(x: Tensor, descending: bool = False) -> Tensor:
         for pattern in (2 << level) - 1, *(1 << bit for bit in reversed(range(level))):
             order = compare_exchange(order, parameter(pattern))
     return order
+
+
+def leading_order(x: Tensor, count: int, descending: bool = False) -> Tensor:
+    """At least the first `count` places of `sorting_order`.
+
+    In a long row, each block keeps its best until one block is left: a few passes, not hundreds.
+    """
+    x, block = materialize(x), max(SHORT, _SHRINKING * count)
+    if not 0 < count <= SHORT or _length(x) <= block or _has_few_pairs(x):
+        return sorting_order(x, descending)
+    places, values = compute(x.shape, lambda *i: position(i[-1])), x
+    while _length(places) > block:
+        places = _best_of_blocks(values, places, block, count, descending)
+        values = materialize(compute(places.shape, lambda *i, at=places: x[(*i[:-1], at[i])]))
+    return _best_of_blocks(values, places, _length(places), count, descending)
+
+
+def _best_of_blocks(
+    values: Tensor, places: Tensor, block: int, count: int, descending: bool
+) -> Tensor:
+    """The places of each block's first `count` values, in order. -1 stands for none."""
+    *rows, length = places.shape
+    blocks = ceil_div(length, block)
+
+    def entry(row: Sequence[Ix], n: Ix) -> tuple[Expr, Expr]:
+        exists, zero = less(n, length), const(0, values.dtype)
+        return where(exists, values[(*row, n)], zero), where(exists, places[(*row, n)], -1)
+
+    def rank(*i: Ix) -> Expr:
+        value, place = entry(i[:-2], i[-2] * block + i[-1])
+
+        def is_ahead(k: Ix) -> Expr:
+            other, at = entry(i[:-2], i[-2] * block + k)
+            return cast((at >= 0) & precedes(other, value, at < place, descending), "int32")
+
+        return sum_over(block, is_ahead)
+
+    def find(*i: Ix) -> Expr:
+        def term(k: Ix) -> Expr:
+            _, place = entry(i[:-2], i[-2] * block + k)
+            return apply("where", equal(ranks[(*i[:-1], k)], i[-1]), place + 1, 0)
+
+        return apply("sub", sum_over(block, term), 1)
+
+    ranks = materialize(compute([*rows, blocks, block], rank))
+    return materialize(compute([*rows, blocks, count], find)).reshape([*rows, blocks * count])
 
 
 def count_up_to(x: Tensor, limits: Ix) -> Tensor:

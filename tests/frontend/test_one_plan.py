@@ -207,6 +207,14 @@ def test_ragged_rows_are_defined_for_any_lengths():
         assert Bench(launch.definition, Interpreter()).check(launch.spec, None) is None
 
 
+@pytest.mark.parametrize("largest", [0, 1])
+def test_the_top_few_of_a_long_row_take_few_passes(saved, largest):
+    file = file_of(f"y, at = TopK<largest={largest}>(x, k)", {"x": [2, "n"]}, "y, at", k=ints(20))
+    feeds = [{"x": normal(2, n).round(1)} for n in (20, 259, 700)]
+    launches = launches_of(saved(file, feeds, {"n": (20, 5000)}))
+    assert len({launch.outputs for launch in launches}) < 12
+
+
 def test_a_loop_around_a_loop_is_written_out_for_each_count(saved):
     body = """s = Shape(x); n = Gather(s, zero); y = Loop(n, yes) <body = g (int64 i, bool on)
         => (more, z) { more = Identity(on) row = Gather(x, i) z = Loop(, yes, row) <body = h

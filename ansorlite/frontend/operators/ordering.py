@@ -15,13 +15,13 @@ from ansorlite.frontend.operators.shapes import (
     move_dim,
     strided_slice,
 )
-from ansorlite.frontend.passes import cumulative, scan_by_doubling, sorting_order
+from ansorlite.frontend.passes import cumulative, leading_order, scan_by_doubling
 from ansorlite.frontend.registry import lowers
 from ansorlite.frontend.sizes import as_extent, is_equal
 from ansorlite.ir import dtypes, scalars
 from ansorlite.ir.define import equal, exp, isnan, maximum
 from ansorlite.ir.expr import Expr, apply, cast, const, position
-from ansorlite.ir.index import Ix
+from ansorlite.ir.index import Ix, highest
 from ansorlite.ir.size_text import size_text
 from ansorlite.ir.tensor import Tensor, compute, materialize
 
@@ -115,7 +115,7 @@ def top_k(
     if count == 1 and largest:
         order = materialize(place_of("max", rows, -1, keepdims=True))
     else:
-        whole = sorting_order(rows, bool(largest))
+        whole = leading_order(rows, highest(count), bool(largest))
         order = compute([*rows.shape[:-1], as_extent(count)], lambda *i: guarded_read(whole, i))
     values = compute(order.shape, lambda *i: rows[(*i[:-1], order[i])])
     return move_dim(values, -1, dim), move_dim(order, -1, dim)
