@@ -301,10 +301,13 @@ def test_an_einsum_of_three_does_not_overflow_between_them(device):
     assert relative_error(got, by_onnxruntime(file, LARGE)["y"]) < 2e-3
 
 
+PARITY = "n = Shape<end=1>(k); two = Constant<value_ints=[2]>(); axis = Mod(n, two)"
+
+
 @pytest.mark.parametrize(
     ("last", "warning", "fallback"),
     [
-        ("y = Squeeze(k)", "each new size", None),
+        (f"{PARITY}; y = Unsqueeze(k, axis)", "each new size", None),
         ("d = Det(m); y = Mul(k, d)", "onnxruntime runs", "onnxruntime"),
     ],
     ids=["each-size", "part"],

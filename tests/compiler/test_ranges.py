@@ -117,8 +117,9 @@ def test_sample_inputs_fix_only_what_has_no_range():
 
 
 def test_what_differs_between_sizes_is_compiled_for_each_with_a_warning():
-    file = model_of("y = Squeeze(x)", {"x": ["n", 4]})
-    with pytest.warns(UserWarning, match="each new size will be compiled.*the rank"):
+    body = "n = Shape<end=1>(x); axis = Mod(n, two); y = Unsqueeze(x, axis)"
+    file = model_of(body, {"x": ["n", 4]}, weights={"two": np.int64([2])})
+    with pytest.warns(UserWarning, match="each new size will be (?s:compiled.*axes must be known)"):
         model = al.compile(file, shapes={"n": (1, 6)}, device="cpu")
     for n in 1, 2, 6:
         assert_right(model, file, {"x": normal(n, 4)})
