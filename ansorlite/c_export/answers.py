@@ -110,7 +110,8 @@ def _calls(
         for pair in package.state:
             if (present := outputs.pop(pair.output)).size:
                 state[pair.input] = present
-        yield inputs, outputs
+        ranks = {name: len(plan.buffers[y].shape) for name, y in plan.outputs.items()}
+        yield inputs, {name: np.array(y, ndmin=ranks[name]) for name, y in outputs.items()}
 
 
 def _program_of(plan: Plan) -> Program:

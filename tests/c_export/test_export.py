@@ -121,6 +121,15 @@ def test_a_decoder_keeps_its_state_through_errors_and_resets(device, driver, tmp
         assert run_example(tmp_path, stand_in, driver) == 0
 
 
+def test_an_output_whose_rank_varies_has_leading_ones_in_its_stored_calls(device, driver, tmp_path):
+    file = model_of("s = Squeeze(x); y = Neg(s)", {"x": ["n", 4]})
+    with exported(compiled(file, device, shapes={"n": (1, 9)}), tmp_path, driver) as (client, own):
+        for rows in 1, 3:
+            x = normal(rows, 4)
+            np.testing.assert_array_equal(client.run({"x": x})["y"], -x, strict=True)
+        assert run_example(tmp_path, own, driver) == 0
+
+
 def test_graph_branches_of_a_ranged_model_wait_for_the_buckets_that_run(device, driver, tmp_path):
     body = """a = MatMul(x, w); b = MatMul(a, v); y = MatMul(b, w)
     c = Erf(x); d = MatMul(c, v); z = Add(y, d)"""
