@@ -6,12 +6,15 @@ import argparse
 import gc
 import tempfile
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import filelock
+import onnx
 import torch
+from onnxruntime.tools.onnx_model_utils import make_dim_param_fixed
 
 import ansorlite as al
 from ansorlite.cli.display import show_report
@@ -85,7 +88,18 @@ def static(options: argparse.Namespace, workload: str, dtype: str) -> harness.Ro
     is_text = "input_ids" in example.inputs
     quantize = quantizers.quantize_linear_layers if is_text else quantizers.quantize_everything
     samples = {name: x.numpy() for name, x in example.inputs.items()}
-    file = _made(folder / f"{workload}-int8.onnx", partial(quantize, floats, inputs=samples))
+
+    def make(path: Path) -> None:
+        with tempfile.TemporaryDirectory(dir=folder) as drafts:
+            source, target = Path(drafts, "floats.onnx"), Path(drafts, "int8.onnx")
+            row = replace(example, inputs={name: x[:1] for name, x in example.inputs.items()})
+            source.write_bytes(row.to_onnx(dimensions=["batch"]))
+            quantize(source, target, samples)
+            model = onnx.load(target)
+        make_dim_param_fixed(model.graph, "batch", len(next(iter(samples.values()))))
+        onnx.save(model, path)
+
+    file = _made(folder / f"{workload}-int8.onnx", make)
     if dtype == "fp8":
         file = _made(folder / f"{workload}-fp8.onnx", partial(quantizers.int8_to_float8, file))
     return _against_floats(options, (file, floats), example.inputs, "fp16")

@@ -16,8 +16,11 @@ _OPSET = 21  # The first with 4-bit types.
 
 
 class _Samples(quantization.CalibrationDataReader):  # type: ignore[misc]
+    """One row of the batch at a time, since calibration holds every activation at once."""
+
     def __init__(self, inputs: Mapping[str, Any]) -> None:
-        self._left = [dict(inputs)]
+        rows = zip(*inputs.values(), strict=True)
+        self._left = [{name: x[None] for name, x in zip(inputs, row, strict=True)} for row in rows]
 
     def get_next(self) -> dict[str, Any] | None:
         return self._left.pop() if self._left else None
