@@ -14,8 +14,8 @@ from ansorlite.ir.definition import Definition, canonical
 from ansorlite.ir.graph import Alternative, Call
 from ansorlite.ir.index import Axis, Shape, highest, terms
 from ansorlite.ir.node import free
-from ansorlite.ir.structure import loads_in
-from ansorlite.ir.tensor import Tensor, compute, placeholder
+from ansorlite.ir.structure import loads_of
+from ansorlite.ir.tensor import Tensor, placeholder
 from ansorlite.tasks.composing import inline_producer
 
 #: With fewer elements only the launch takes time, and a shorter run fills no vector.
@@ -69,7 +69,7 @@ def _wished_last(reader: Definition, slot: int) -> frozenset[int]:
     if highest(x.size) < _LARGE or highest(x.shape[-1]) < _SHORTEST_RUN or reader.apart:
         return frozenset()
     innermost, wishes = [axis for axis in y.axes if _is_long(axis)][-1:], set()
-    for load in (load for load in loads_in(reader.formulas[0]) if load.tensor is x):
+    for load in loads_of(x, reader.formulas[0]):
         lanes = load.free.intersection(innermost) | load.free.difference(y.axes)
         runs = [
             (highest(axis.extent), dim)
@@ -91,7 +91,7 @@ def _transposes(writer: Definition, order: tuple[int, ...]) -> tuple[Definition,
     """Copies of its result into that order of dimensions, and back."""
     (y,) = writer.outputs
     plain = placeholder(y.shape, y.dtype)
-    turned = placeholder([y.shape[dim] for dim in order], y.dtype)
-    there = compute(turned.shape, lambda *i: plain[[i[order.index(d)] for d in range(y.rank)]])
-    back = compute(y.shape, lambda *i: turned[[i[dim] for dim in order]])
+    there = plain.transpose(*order)
+    turned = placeholder(there.shape, y.dtype)
+    back = turned.transpose(*map(order.index, range(y.rank)))
     return canonical([plain], [there], writer.precision), canonical([turned], [back])

@@ -8,18 +8,18 @@ from __future__ import annotations
 
 from ansorlite.ir import dtypes
 from ansorlite.ir.definition import Definition
-from ansorlite.ir.expr import TRUE, Apply, Load, Reduce, cast, inside
+from ansorlite.ir.expr import TRUE, Apply, Reduce, cast, inside
 from ansorlite.ir.index import Axis, flatten, highest, lone_atom, terms
 from ansorlite.ir.node import walk
 from ansorlite.ir.structure import (
     contraction,
     factors,
     loads_in,
+    loads_of,
     outermost_reductions,
     span,
     weights_of,
 )
-from ansorlite.ir.tensor import Tensor
 from ansorlite.tasks.norms import norm_rows
 from ansorlite.tasks.products import plain_operand, product_rows
 
@@ -46,7 +46,7 @@ def may_pay(producer: Definition, consumer: Definition, slot: int) -> bool:
 def _product_of(consumer: Definition, slot: int) -> Reduce | None:
     """The one matrix product that reads an input, if it is a factor whose rows do not overlap."""
     formula, x = consumer.formulas[0], consumer.inputs[slot]
-    loads = _loads_of(formula, x)
+    loads = loads_of(x, formula)
     if len(loads) != 1 or inside(loads[0].indices, x.shape) is not TRUE:
         return None
     if span(loads[0].free) > highest(x.size):
@@ -61,10 +61,6 @@ def _product_of(consumer: Definition, slot: int) -> Reduce | None:
         if is_leaf and not set(operands).isdisjoint(factors(total.body)) and contraction(total):
             return total
     return None
-
-
-def _loads_of(formula: object, x: Tensor) -> list[Load]:
-    return [load for load in loads_in(formula) if load.tensor is x]
 
 
 def _columns(total: Reduce) -> int | None:
@@ -121,7 +117,7 @@ def _is_sure_expansion(producer: Definition, consumer: Definition, slot: int) ->
         return False
     operations = {node.op for node in walk(*producer.formulas) if isinstance(node, Apply)}
     products = outermost_reductions(*producer.formulas)
-    match products, outermost_reductions(formula), _loads_of(formula, x):
+    match products, outermost_reductions(formula), loads_of(x, formula):
         case [product], [window], [load] if x.dtype in dtypes.HALVES:
             return (
                 span(product.axes) <= _FEW_CHANNELS

@@ -12,7 +12,14 @@ from ansorlite.ir.definition import Definition, canonical
 from ansorlite.ir.expr import TRUE, Expr, Load, Reduce, apply, cast, const, inside
 from ansorlite.ir.index import Axis, Ix, Shape, constant_part, flatten, highest, terms, unflatten
 from ansorlite.ir.node import Visit, free, rewriter
-from ansorlite.ir.structure import factors, loads_in, multiply, outermost_reductions, weights_of
+from ansorlite.ir.structure import (
+    factors,
+    loads_in,
+    loads_of,
+    multiply,
+    outermost_reductions,
+    weights_of,
+)
 from ansorlite.ir.summaries import MOST_RUNS
 from ansorlite.ir.tensor import Tensor, compute, placeholder, sum_over
 from ansorlite.tasks.norm_forms import NormForm, with_sums
@@ -80,13 +87,9 @@ def can_finish(reader: Definition, slot: int, dtype: str) -> bool:
         )
 
     totals = outermost_reductions(formula)
-    return all(inside(load.indices, x.shape) is TRUE for load in _loads_of(x, formula)) and all(
-        is_along_rows(total, load) for total in totals for load in _loads_of(x, total)
+    return all(inside(load.indices, x.shape) is TRUE for load in loads_of(x, formula)) and all(
+        is_along_rows(total, load) for total in totals for load in loads_of(x, total)
     )
-
-
-def _loads_of(x: Tensor, value: Expr) -> list[Load]:
-    return [load for load in loads_in(value) if load.tensor is x]
 
 
 @lru_cache(maxsize=256)
@@ -139,9 +142,9 @@ def with_norm(
         return value if form.bias is None else value + vector("bias", at, view)
 
     def rule(node: Any, _: Visit) -> Any:
-        if not isinstance(node, Load | Reduce) or not _loads_of(y, node):
+        if not isinstance(node, Load | Reduce) or not loads_of(y, node):
             return None
-        (load,) = _loads_of(y, node)
+        (load,) = loads_of(y, node)
         row = unflatten(flatten(load.indices[:-1], y.shape[:-1]), x.shape[:-1])
         stored = Load(scaled, (*row, load.indices[-1]))
         if isinstance(node, Load):

@@ -73,12 +73,8 @@ def define(
 
 def optional_tasks(program: Program) -> list[Task]:
     """The tasks that only its alternatives have."""
-    calls = [call for each in program.alternatives for call in each.calls.values()]
-    return [
-        task
-        for task in tasks_of(replace(program, calls=tuple(calls)))
-        if task.definition not in program.weights
-    ]
+    offered = tasks_of(replace(program, calls=program.offered_calls))
+    return [task for task in offered if task.definition not in program.weights]
 
 
 def tasks_of(program: Program) -> list[Task]:

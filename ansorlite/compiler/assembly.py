@@ -41,8 +41,7 @@ def plan_of(program: Program, target: Target, choice: Choice) -> Plan:
         _launch(call, choice.candidates[n].for_call(*variant), choice.flags[n])
         for (n, call), variant in zip(calls.items(), variants, strict=True)
     )
-    offered = (call for each in program.alternatives for call in each.calls.values())
-    unused = _buffers_of([*program.calls, *offered]) - _buffers_of(calls.values())
+    unused = _buffers_of(program.calls + program.offered_calls) - _buffers_of(calls.values())
     unused -= set(program.inputs.values())
     buffers = {name: x for name, x in program.buffers.items() if name not in unused}
     constants = {name: x for name, x in program.constants.items() if name not in unused}

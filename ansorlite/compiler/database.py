@@ -77,23 +77,25 @@ def switched_calls(
     Any other that has a call in common with them is given up.
     """
     taken = taken_alternatives(program, choice.candidates)
-    is_new, new, used = set(taken).isdisjoint(alike), dict[int, Call](), set[int]()
-    for each in alike:
-        if is_new and used.isdisjoint(each.numbers):
-            new |= each.calls
-            used |= each.numbers
+    new, used = _take_in_turn(alike if set(taken).isdisjoint(alike) else ())
     lost = (each for each in taken if each in alike or not used.isdisjoint(each.numbers))
     return {number: program.calls[number] for each in lost for number in each.calls} | new
 
 
 def _logged_calls(program: Program, replaced: Sequence[int]) -> dict[int, Call]:
     """The calls of the alternatives that replace just those, the largest taken first."""
+    fitting = [each for each in program.alternatives if each.calls.keys() <= set(replaced)]
+    return _take_in_turn(sorted(fitting, key=lambda each: -len(each.calls)))[0]
+
+
+def _take_in_turn(alternatives: Sequence[Alternative]) -> tuple[dict[int, Call], set[int]]:
+    """The calls of those that overlap no earlier one, and the numbers of all that they replace."""
     calls, used = dict[int, Call](), set[int]()
-    for each in sorted(program.alternatives, key=lambda each: -len(each.calls)):
-        if each.calls.keys() <= set(replaced) and used.isdisjoint(each.numbers):
+    for each in alternatives:
+        if used.isdisjoint(each.numbers):
             calls |= each.calls
             used |= each.numbers
-    return calls
+    return calls, used
 
 
 @dataclass(frozen=True)

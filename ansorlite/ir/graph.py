@@ -175,6 +175,11 @@ class Program:
             size_rules=NO_RULES,
         )
 
+    @cached_property
+    def offered_calls(self) -> tuple[Call, ...]:
+        """Those of all its alternatives."""
+        return tuple(call for each in self.alternatives for call in each.calls.values())
+
     def calls_with(self, taken: Iterable[Alternative]) -> dict[int, Call]:
         """The calls that run if those alternatives are taken, by their numbers."""
         calls = dict(enumerate(self.calls))
@@ -189,8 +194,7 @@ class Program:
     @property
     def task_keys(self) -> set[str]:
         """The keys of every definition that the program may call."""
-        calls = (*self.calls, *(call for each in self.alternatives for call in each.calls.values()))
-        return {call.definition.key for call in calls}
+        return {call.definition.key for call in self.calls + self.offered_calls}
 
     @cached_property
     def key(self) -> str:

@@ -34,6 +34,10 @@ def loads_in(*roots: Any) -> list[Load]:
     return [node for node in walk(*roots) if isinstance(node, Load)]
 
 
+def loads_of(tensor: Tensor, *roots: Any) -> list[Load]:
+    return [load for load in loads_in(*roots) if load.tensor is tensor]
+
+
 def is_statistic(stage: Tensor) -> bool:
     """Whether it reduces whole rows of one tensor, reading no element twice."""
     if len(stage.reductions) != 1:
