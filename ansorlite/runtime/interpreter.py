@@ -6,6 +6,7 @@ no libdevice and no launch hints, and its narrow floats are wrong.
 
 from __future__ import annotations
 
+import ctypes
 import dataclasses
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -141,17 +142,35 @@ class _Memory:
         self._spans = [(t.data_ptr(), t.data_ptr() + t.nbytes, t) for t in tensors]
         self._watcher = watcher
 
-    def check(self, pointers: Any, mask: Any, action: str) -> None:
-        addresses = pointers.data[np.broadcast_to(np.asarray(mask.data, bool), pointers.data.shape)]
-        if not addresses.size:
-            return
+    def _find(self, addresses: Any, action: str) -> tuple[torch.Tensor, Any]:
+        """The tensor that holds them all, and how many bytes into it each lies."""
         low, high = int(addresses.min()), int(addresses.max())
         for start, end, tensor in self._spans:
             if start <= low and high < end:
-                if action == "writes" and self._watcher is not None:
-                    self._watcher(tensor, (addresses - np.uint64(start)) // tensor.element_size())
-                return
+                return tensor, (addresses - np.uint64(start)).view(np.int64)
         raise WrongAnswer(f"the kernel {action} outside its tensors")
+
+    def load(self, pointers: Any, mask: Any, other: Any, *_: Any, **__: Any) -> Any:
+        """Triton's own copies one element at a time, which takes several times as long."""
+        kind, inside = pointers.get_element_ty(), _lanes(pointers, mask)
+        values = np.empty(inside.shape, interpreter._get_np_dtype(kind))
+        values[...] = 0 if other is None else other.data
+        if (addresses := pointers.data[inside]).size:
+            tensor, offsets = self._find(addresses, "reads")
+            memory: Any = (ctypes.c_char * tensor.nbytes).from_address(tensor.data_ptr())
+            elements = np.frombuffer(memory, values.dtype, tensor.nbytes // values.itemsize)
+            values[inside] = elements.take(offsets // values.itemsize)
+        return interpreter.TensorHandle(values, kind)
+
+    def check_store(self, pointers: Any, mask: Any) -> None:
+        if (addresses := pointers.data[_lanes(pointers, mask)]).size:
+            tensor, offsets = self._find(addresses, "writes")
+            if self._watcher is not None:
+                self._watcher(tensor, offsets // tensor.element_size())
+
+
+def _lanes(pointers: Any, mask: Any) -> Any:
+    return np.broadcast_to(np.asarray(mask.data, bool), pointers.data.shape)
 
 
 def _numbers(handle: Any) -> Any:
@@ -174,20 +193,15 @@ def _via_numpy(function: Callable[..., Any]) -> Callable[..., Any]:
 @contextmanager
 def _patch_interpreter(kernel: Any, memory: _Memory) -> Iterator[None]:
     builder, handle = interpreter.interpreter_builder, interpreter.TensorHandle
-    binary_op = builder.binary_op
-    load, store = builder.create_masked_load, builder.create_masked_store
+    binary_op, store = builder.binary_op, builder.create_masked_store
     cast, reduce, patch_tensor = (
         builder.cast_impl,
         interpreter.ReduceOps.apply_impl,
         interpreter._patch_lang_tensor,
     )
 
-    def checked_load(pointers: Any, mask: Any, *rest: Any, **options: Any) -> Any:
-        memory.check(pointers, mask, "reads")
-        return load(pointers, mask, *rest, **options)
-
     def checked_store(pointers: Any, value: Any, mask: Any, *rest: Any) -> Any:
-        memory.check(pointers, mask, "writes")
+        memory.check_store(pointers, mask)
         return store(pointers, value, mask, *rest)
 
     def exact_cast(source: Any, kind: Any, *_: Any) -> Any:
@@ -222,7 +236,7 @@ def _patch_interpreter(kernel: Any, memory: _Memory) -> Iterator[None]:
     replacements = [
         (JITFunction, "__call__", lambda jitted, *a, **k: _plain(jitted.fn)(*a, **k)),
         (builder, "options", dataclasses.replace(builder.options, sanitize_overflow=False)),
-        (builder, "create_masked_load", checked_load),
+        (builder, "create_masked_load", memory.load),
         (builder, "create_masked_store", checked_store),
         (builder, "cast_impl", exact_cast),
         (builder, "create_fp_to_fp", exact_cast),
