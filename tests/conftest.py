@@ -1,3 +1,4 @@
+import gc
 import os
 import signal
 import tempfile
@@ -7,6 +8,7 @@ os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 _scratch = tempfile.TemporaryDirectory(prefix="ansorlite-tests-")
 os.environ["ANSORLITE_CACHE"] = os.path.join(_scratch.name, "kernels")
 os.environ["TRITON_CACHE_DIR"] = os.path.join(_scratch.name, "triton")
+gc.set_threshold(20_000)  # Most of a kernel's objects are then gone before they are looked at.
 
 import hypothesis  # noqa: E402
 import pytest  # noqa: E402
@@ -28,12 +30,20 @@ def pytest_configure(config):
 def pytest_collection_modifyitems(items):
     """Long files first, so that no worker is left with one at the end."""
     long = "test_tutorials", "test_cluster", "test_faults", "test_networks", "test_driver"
+    long += "test_benchmarks", "test_decoding_benchmark", "test_docs", "test_packaging"
     items.sort(key=lambda item: item.path.stem not in long)
 
 
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA GPU")
+
+
+@pytest.fixture(scope="module", autouse=True)
+def frozen_heap():
+    """Otherwise each full collection takes seconds, walking what earlier files have imported."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

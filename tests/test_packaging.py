@@ -51,12 +51,18 @@ def git_url(checkout):
     return f"git+{checkout.as_uri()}"
 
 
-@pytest.mark.parametrize("source", [wheel, git_url])
-def test_an_installed_copy_tunes_beside_a_users_own_tasks_module(source, checkout, tmp_path):
+def install(source, site):
+    """Gives the content of each file of the package and of its commands."""
+    options = "--no-deps", "--no-index", "--no-build-isolation", "--no-compile", "--target", site
+    done = python("-m", "pip", "install", *options, source)
+    assert done.returncode == 0, done.stderr
+    paths = [*site.glob("ansorlite/**/*"), *site.glob("bin/*")]
+    return {path.relative_to(site): path.read_bytes() for path in paths if path.is_file()}
+
+
+def test_an_installed_copy_tunes_beside_a_users_own_tasks_module(checkout, tmp_path):
     site, elsewhere = tmp_path / "site", tmp_path / "elsewhere"
-    options = "--no-deps", "--no-index", "--no-build-isolation", "--target", site
-    installed = python("-m", "pip", "install", *options, source(checkout))
-    assert installed.returncode == 0, installed.stderr
+    assert install(git_url(checkout), tmp_path / "from git") == install(wheel(checkout), site)
     shutil.rmtree(checkout)
     elsewhere.mkdir()
     (elsewhere / "tasks.py").write_text("raise SystemExit('this is not ansorlite.tasks')")

@@ -124,5 +124,6 @@ def test_a_run_has_its_workers_judge_the_guess_for_a_task_without_trials(monkeyp
     stand_ins.pretend_everything(monkeypatch)
     monkeypatch.setattr(stand_ins.PretendBuilder, "build", built)
     monkeypatch.delattr("ansorlite.compiler.untuned.build_all")
+    monkeypatch.setattr("ansorlite.compiler.assembly.check_kernel", lambda *_, **__: None)
     kernel = al.auto_schedule(task, trials=0, device="cpu")
     assert kernel.source == (guess if fate == "fits" else space.candidate()).spec.source
