@@ -10,10 +10,9 @@ from ansorlite.ir.expr import TRUE, Load, Reduce
 from ansorlite.ir.index import Axis, highest
 from ansorlite.ir.node import Visit, rewriter, substitute
 from ansorlite.ir.structure import contraction, outermost_reductions, weights_of
+from ansorlite.ir.summaries import RUN_LENGTHS
 from ansorlite.ir.tensor import Tensor
 from ansorlite.sketches.nest import RunSum
-
-_RUNS = 32, 64, 128
 
 
 def run_store(definition: Definition, output: Tensor, axes: Sequence[Axis]) -> list[Any] | None:
@@ -24,7 +23,7 @@ def run_store(definition: Definition, output: Tensor, axes: Sequence[Axis]) -> l
     if not output.rank or output.shape[:-1] != main.shape[:-1] or output.rank != main.rank:
         return None
     run, rest = divmod(highest(main.shape[-1]), max(highest(output.shape[-1]), 1))
-    if rest or run not in _RUNS:
+    if rest or run not in RUN_LENGTHS:
         return None
     totals, column = outermost_reductions(definition.formulas[0]), axes[-1]
     products = [total for total in totals if column in total.free]

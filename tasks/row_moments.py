@@ -20,13 +20,12 @@ from ansorlite.ir.structure import (
     outermost_reductions,
     weights_of,
 )
-from ansorlite.ir.summaries import MOST_RUNS
+from ansorlite.ir.summaries import MOST_RUNS, RUN_LENGTHS
 from ansorlite.ir.tensor import Tensor, compute, placeholder, sum_over
 from ansorlite.tasks.norm_forms import NormForm, with_sums
 
-#: A tile spans whole runs. Each length is for results of at least that many elements, whose
-#: tiles still fill a GPU.
-_RUNS = {128: 3 << 19, 64: 3 << 17, 32: 0}
+#: A tile spans whole runs, so a result must have this many squares of that side to fill a GPU.
+_FEWEST_TILES = 96
 #: A row whose variance is below this share of its mean's square is constant in 16 bits.
 _CONSTANT_ROW = 2.0**-20
 
@@ -64,8 +63,8 @@ def run_length(producer: Definition) -> int | None:
     if any(x.free & weights_of(x)[0].free != {y.axes[-1]} for x in totals):
         return None
     length, size = highest(y.shape[-1]), highest(y.size)
-    fitting = [run for run in _RUNS if length % run == 0 and length <= run * MOST_RUNS]
-    suited = [run for run in fitting if size >= _RUNS[run]] or fitting[-1:]
+    fitting = [run for run in RUN_LENGTHS if length % run == 0 and length <= run * MOST_RUNS]
+    suited = [run for run in fitting if size >= _FEWEST_TILES * run * run] or fitting[-1:]
     return next(iter(suited), None)
 
 

@@ -13,8 +13,9 @@ from ansorlite.ir.structure import loads_in, operands, outermost_reductions, spa
 
 #: The pixels in a box, which is one side of a tile.
 BOXES = 128, 256
-#: The most runs into which a row is cut for its moments.
-MOST_RUNS = 64
+#: The lengths of the runs into which a row is cut for its moments, the longest first, and the
+#: most runs in a row.
+RUN_LENGTHS, MOST_RUNS = (128, 64, 32), 64
 _MOST_PRODUCTS = 2
 
 
