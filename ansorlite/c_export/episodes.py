@@ -8,7 +8,7 @@ from functools import cached_property
 
 from ansorlite.errors import Error
 from ansorlite.ir.extents import Sizes, modest_size
-from ansorlite.ir.index import Ix, Symbol, evaluate, lone_atom, with_symbols
+from ansorlite.ir.index import Ix, Symbol, evaluate, lone_atom, symbols_in, with_symbols
 from ansorlite.ir.size_rules import satisfy
 from ansorlite.plan.dispatch import room_guards
 from ansorlite.runtime.archive import Package
@@ -46,24 +46,20 @@ class Episodes:
                             f"so give {symbol.name!r} a range from 0"
                         )
                     self._growing[symbol.name] = plan.outputs[pair.output], axis
-        #: What each mask's length must be for a call to make sense, where the graph does not say.
+        #: What each mask's length must be for a call to make sense, where no guard says.
         self._totals: dict[Symbol, Ix] = {}
-        self._tie_totals()
+        # On some branches, the past or the new tokens may be a mere number.
+        for total, past, new in sorted(plan.size_rules.totals, key=lambda x: -len(symbols_in(x))):
+            self._tie_total(total, past, new)
 
-    def _tie_totals(self) -> None:
-        """GroupQueryAttention takes the `total` of past and new tokens from its mask, as data."""
-        rules, symbols = self._plan.size_rules, self._plan.symbols
-        taken = {*self._held, *self._growing, *(x.name for x, _ in rules.readings + rules.counts)}
-        totals = [x for x in symbols if x.name not in taken and "total" in x.name]
-        news = [x for x in symbols if x.name not in taken and x not in totals]
-        pasts = [x for x in symbols if x.name in self._growing]
-        if self._has_state and len(news) <= 1 and len(pasts) <= 1:
-            # With a fixed count of new tokens there is no symbol for it, and it is mostly 1.
-            length = sum((x.index for x in pasts), news[0].index if news else 1)
-            self._totals = dict.fromkeys(totals, length)
-            self._guards += tuple(x.index - length for x in totals)
-            if pasts:  # Otherwise the cache is of a fixed size, and any longer mask fits it.
-                self._guards += tuple(length - x.index for x in totals)
+    def _tie_total(self, total: Ix, past: Ix, new: Ix) -> None:
+        """A cache of a fixed size is a buffer, and any mask that covers the new tokens fits it."""
+        symbol, length = lone_atom(total), new if isinstance(past, int) else past + new
+        if not isinstance(symbol, Symbol) or symbol in (*self._totals, *symbols_in(past, new)):
+            return
+        self._totals[symbol] = length
+        grows = any(x.name in self._growing for x in symbols_in(past))
+        self._guards += (total - length, length - total) if grows else (total - new,)
 
     def _with_totals(self, sizes: Sizes) -> Sizes:
         return {**sizes, **{x.name: evaluate(n, sizes) for x, n in self._totals.items()}}

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 
 from ansorlite.ir.graph import Graph
-from ansorlite.ir.index import Symbol
+from ansorlite.ir.index import Ix, Symbol
 from ansorlite.ir.size_rules import HIDDEN, Loop, SizeRules
 from ansorlite.ir.tensor import Tensor, compute, placeholder
 
@@ -22,6 +22,7 @@ class Hidden:
     counts: list[tuple[Symbol, str]] = field(default_factory=list)
     loops: list[Loop] = field(default_factory=list)
     seed: str | None = None
+    totals: list[tuple[Ix, Ix, Ix]] = field(default_factory=list)
 
     def add(self, name: str, tensor: Tensor) -> str:
         self.outputs[HIDDEN + name] = compute(tensor.shape, lambda *i: tensor[i])
@@ -33,6 +34,7 @@ class Hidden:
         )
 
     def added_to(self, graph: Graph) -> Graph:
-        rules = SizeRules(counts=tuple(self.counts), loops=tuple(self.loops), seed=self.seed)
+        counts, loops, totals = tuple(self.counts), tuple(self.loops), tuple(self.totals)
+        rules = SizeRules(counts=counts, loops=loops, seed=self.seed, totals=totals)
         ends = {**graph.inputs, **self.inputs}, {**self.outputs, **graph.outputs}
         return Graph(*ends, graph.origins, rules)

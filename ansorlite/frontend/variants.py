@@ -9,6 +9,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 
 from ansorlite.errors import Error
 from ansorlite.frontend.assumptions import Reimport, Watcher
@@ -74,12 +75,19 @@ def import_variants(importer: Importer, sample: Sizes | None = None) -> Variants
         tuple(dict.fromkeys(count for each in inner for count in each.counts)),
         tuple(loop for each in inner for loop in each.loops),
         inner[0].seed,
+        totals=tuple(dict.fromkeys(total for variant in variants for total in _totals(variant))),
     )
     shapes = {
         name: tuple(with_symbols(extent, final) for extent in shape)
         for name, shape in importer.shapes.items()
     }
     return _with_one_rank(Variants(variants, shapes, rules))
+
+
+def _totals(variant: Variant) -> Iterator[tuple[Ix, Ix, Ix]]:
+    outer = partial(with_symbols, values=variant.origins)
+    for total, past, new in variant.graph.size_rules.totals:
+        yield outer(total), outer(past), outer(new)
 
 
 def _with_one_rank(variants: Variants) -> Variants:

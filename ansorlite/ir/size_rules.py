@@ -44,6 +44,9 @@ class SizeRules:
     #: Each output whose rank differs between branches, and the count that is its rank. Its buffer
     #: has the highest rank, with ones in front.
     ranks: tuple[tuple[str, str], ...] = ()
+    #: Each size that attention takes as the total length, with its past and its new tokens. Data
+    #: decide whether those fit, so no guard says it.
+    totals: tuple[tuple[Ix, Ix, Ix], ...] = ()
 
     @property
     def has_phases(self) -> bool:
@@ -97,6 +100,7 @@ class SizeRules:
             "table": serial.encode([], self.guards, read, self.branches),
             "inputs": inputs,
         }
+        data |= {"totals": serial.encode([], *self.totals)} if self.totals else {}
         phases: dict[str, Any] = {
             "counts": serial.encode([], *counted),
             "buffers": [x for _, x in self.counts],
@@ -109,6 +113,8 @@ class SizeRules:
     def from_json(data: dict[str, Any]) -> SizeRules:
         guards, read, branches = serial.decode(data["table"])
         rules = SizeRules(guards, tuple(zip(read, map(str, data["inputs"]), strict=True)), branches)
+        if "totals" in data:
+            rules = replace(rules, totals=tuple(serial.decode(data["totals"])))
         if (phases := data.get("phases")) is None:
             return rules
         counted = zip(serial.decode(phases["counts"]), map(str, phases["buffers"]), strict=True)

@@ -243,16 +243,22 @@ def test_stored_calls_avoid_a_bad_index_and_keep_within_a_bound(device, driver, 
     agrees_on(file, [feed], device, driver, tmp_path / "bound", shapes={"y": (0, 2)}, inputs=feed)
 
 
-def test_stored_calls_of_grouped_query_attention_have_masks_that_fit(device, driver, tmp_path):
+@pytest.mark.parametrize("held", [(0, 12), 12], ids=["growing", "buffer"])
+def test_stored_calls_of_grouped_query_attention_have_masks_that_fit(
+    held, device, driver, tmp_path
+):
+    """No name says what a dimension is."""
     body = """count = ReduceSum<keepdims=0>(mask, one); less = Sub(count, one)
         last = Cast<to=6>(less); length = Shape<start=1>(mask); total = Cast<to=6>(length)
         y, present_k, present_v = com.microsoft.GroupQueryAttention<num_heads=2, kv_num_heads=1>(
             q, "", "", past_k, past_v, last, total)"""
-    inputs = {"q": [1, "new", 64], "mask": ints(1)[None]}
-    inputs |= dict.fromkeys(["past_k", "past_v"], (1, 1, "past", 16))
+    inputs = {"q": [1, "total", 64], "mask": ints(1)[None]}
+    inputs |= dict.fromkeys(["past_k", "past_v"], (1, 1, "held", 16))
     file = model_of(body, inputs, "y, present_k, present_v", {"one": ints(1)})
-    file.graph.input[1].type.tensor_type.shape.dim[1].dim_param = "total_length"
-    model = compiled(file, device, shapes={"new": (1, 4), "past": (0, 12)}, state="auto")
+    file.graph.input[1].type.tensor_type.shape.dim[1].dim_param = "n"
+    shapes = {"total": (1, 4), "held": held, "n": (1, 12)}
+    compiled(file, device, shapes=shapes, state="auto").save(tmp_path / "net.ansor")
+    model = al.load(tmp_path / "net.ansor", device=device)
     with exported(model, tmp_path, driver) as (client, stand_in):
         for new, total in (3, 3), (1, 4):
             same_bits(client, model, {"q": normal(1, new, 64), "mask": np.ones((1, total), int)})

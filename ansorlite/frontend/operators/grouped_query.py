@@ -11,6 +11,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from ansorlite.errors import Error, Unsupported
+from ansorlite.frontend.assumptions import ASSUMED
 from ansorlite.frontend.operators.caches import start_if
 from ansorlite.frontend.operators.fused import rotate_heads
 from ansorlite.frontend.operators.indexing import without_wrapping
@@ -32,7 +33,7 @@ from ansorlite.ir.expr import (
     not_negative,
     position,
 )
-from ansorlite.ir.index import Ix, bounds, larger_of
+from ansorlite.ir.index import Ix, bounds, larger_of, symbols_in
 from ansorlite.ir.tensor import Tensor, compute
 from ansorlite.ir.updates import overwrite
 
@@ -90,6 +91,8 @@ def _lengths(last: Tensor, total: Tensor, q: Tensor, past: Ix, bias: Maybe) -> _
     is_gap = bounds(size - past)[0] > 0 and bounds(past + new - size)[0] > 0 and past != 0
     if known is not None and (is_gap or bounds(size - past - new)[0] > 0):
         raise Error(f"a past of {past} and {new} new tokens do not make a total length of {size}")
+    if known is not None and symbols_in(size - past - new) and (assumed := ASSUMED.get()):
+        assumed.hidden.totals.append((size, past, new))
     return _Lengths(last.reshape([batch]), value, new, past, larger_of(past, size), size)
 
 
