@@ -29,6 +29,8 @@ _NARROW, _WIDEST = 128, 256
 _MANY_ROWS = 1 << 13
 _FEW_OPERATIONS = 8
 _FEW_VALUES = 1 << 16
+#: Either gives a multiprocessor 16,384 values at most: as one of 128, or in a tile of 32 rows.
+_FEW_REPEATED, _SHORT_ROW = 1 << 21, 512
 #: For a product inside a window: its result's elements, its terms, and what follows it.
 _LARGE_IMAGE, _FEW_CHANNELS, _CHEAP = 1 << 24, 32, {"add", "mul", "max", "min", "cast"}
 _MOST_TAPS, _MOST_REPEATS = 9, 2.5
@@ -133,13 +135,21 @@ def _is_sure_expansion(producer: Definition, consumer: Definition, slot: int) ->
     return False
 
 
+def _repeats_little(consumer: Definition, slot: int) -> bool:
+    """Whether all tiles together read few values of that operand, and its rows are short."""
+    if (total := _product_of(consumer, slot)) is None or (columns := _columns(total)) is None:
+        return False
+    repeated = highest(consumer.inputs[slot].size) * -(-columns // _NARROW)
+    return repeated <= _FEW_REPEATED and span(total.axes) <= _SHORT_ROW
+
+
 def _is_sure_quantization(producer: Definition, consumer: Definition, slot: int) -> bool:
     """Whether it only quantizes so few values that doing it in every tile beats a launch."""
     (y,), (formula,) = producer.outputs, producer.formulas
     large = [x for x in loads_in(formula) if span(x.free) >= highest(y.size)]
     return (
         y.dtype == "int8"
-        and highest(y.size) <= _FEW_VALUES
+        and (highest(y.size) <= _FEW_VALUES or _repeats_little(consumer, slot))
         and not outermost_reductions(formula)
         and len(large) == 1
         and large[0].offset == flatten(y.indices, y.shape)
