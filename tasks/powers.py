@@ -15,6 +15,7 @@ from ansorlite.ir.expr import Apply, Const, Expr, Load, Reduce
 from ansorlite.ir.graph import Graph
 from ansorlite.ir.index import constant_part
 from ansorlite.ir.node import walk
+from ansorlite.ir.quantization import is_dynamic_range
 from ansorlite.ir.structure import loads_in
 from ansorlite.ir.tensor import Tensor
 
@@ -53,11 +54,16 @@ class Powers:
         #: The tensors that depend on no input.
         self.weights: set[Tensor] = set()
         self._powers: dict[Tensor, Power] = {}
+        scales: set[Tensor] = set()  # A dynamic scale undoes a division, and is no activation.
         for tensor in graph.tensors:
             power = _WEIGHT if tensor.body is None else self.of(tensor.body)
             is_input = tensor.body is None and not tensor.constant
-            if not is_input and self.weights.issuperset(tensor.sources):
+            given = set(tensor.sources) - self.weights
+            if not is_input and not given:
                 self.weights.add(tensor)
+                power = replace(power, base=None)
+            elif not is_input and (is_dynamic_range(tensor) or given <= scales):
+                scales.add(tensor)
                 power = replace(power, base=None)
             elif power.base is None:
                 power = replace(power, base=tensor)

@@ -11,6 +11,7 @@ from ansorlite.ir.expr import Apply, Const, Expr, Load, Reduce
 from ansorlite.ir.graph import Graph
 from ansorlite.ir.index import highest
 from ansorlite.ir.node import Node, walk
+from ansorlite.ir.quantization import is_dynamic_range
 from ansorlite.ir.structure import (
     contraction,
     factors,
@@ -168,7 +169,8 @@ class ResultTypes:
     ) -> None:
         self._powers, self._precisions = powers, precisions
         weighted = (stage for stage in graph.tensors if stage.reductions and len(stage.sources) > 1)
-        self._operands = {x for stage in weighted for x in topological(stage.sources, is_stored)}
+        readers = (*weighted, *filter(is_dynamic_range, graph.tensors))  # For a product of bytes.
+        self._operands = {x for stage in readers for x in topological(stage.sources, is_stored)}
         scores = (tensor for tensor in graph.tensors if _is_shifted_by_its_maximum(tensor, graph))
         self._scores = set(topological(scores, stop=lambda tensor: bool(tensor.reductions)))
 
@@ -269,4 +271,5 @@ def _is_shifted_by_its_maximum(tensor: Tensor, graph: Graph) -> bool:
     readers = graph.readers[tensor]
     peaks = [stage for stage in readers if [total.op for total in stage.reductions] == ["max"]]
     peaks = [stage for stage in peaks if stage.shape != tensor.shape]  # Those are max pools.
+    peaks = [stage for stage in peaks if not is_dynamic_range(stage)]
     return any(peak in reader.sources for peak in peaks for reader in readers)

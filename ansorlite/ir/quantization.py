@@ -5,9 +5,21 @@ from __future__ import annotations
 from typing import Any, NamedTuple
 
 from ansorlite.ir import dtypes
-from ansorlite.ir.expr import Apply, Const, Expr, Load, Position, apply, cast, const, position
+from ansorlite.ir.expr import (
+    Apply,
+    Const,
+    Expr,
+    Load,
+    Position,
+    Reduce,
+    apply,
+    cast,
+    const,
+    position,
+)
 from ansorlite.ir.index import Ix
 from ansorlite.ir.node import walk
+from ansorlite.ir.tensor import Tensor
 
 #: What is subtracted from a uint8 to make it an int8, the only integer that `tl.dot` takes.
 UNSIGNED_OFFSET = 128
@@ -130,6 +142,14 @@ def without_float_casts(value: Expr) -> Expr:
             break
         value = value.operands[0]
     return value
+
+
+def is_dynamic_range(x: Tensor) -> bool:
+    """Whether it holds both ends of the range from which DynamicQuantizeLinear takes its scale."""
+    match x.reductions if x.kept and x.shape == (2,) else ():
+        case [Reduce("max", _, Apply("where", (side, _, _)))]:
+            return side.free == set(x.axes)
+    return False
 
 
 class Field(NamedTuple):

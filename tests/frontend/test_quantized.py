@@ -61,6 +61,38 @@ def test_an_encoder_layer_multiplies_integers(make):
     assert any("out_dtype=tl.int32" in source for source in model.sources)
 
 
+def test_what_is_quantized_dynamically_is_stored_in_the_networks_precision():
+    model = al.compile(file := quantized.dynamic_encoder(), device="cpu", precision="fp16")
+    assert relative_error(model(TOKENS["x"]), by_onnxruntime(file, TOKENS)["y"]) < 0.02
+    *inner, _ = (launch.definition.outputs[0] for launch in launches_of(model))
+    assert {y.dtype for y in inner if y.size > 2} - {"int8"} == {"float16"}
+
+
+def dynamic_product(rows, depth, columns, gain=1.0):
+    body = """h = Softmax(x); g = Mul(h, gain); q, s, z = DynamicQuantizeLinear(g)
+        i = MatMulInteger(q, w, z); f = Cast<to=1>(i); y = Mul(f, s)"""
+    weights = {"w": integers(-60, 60, depth, columns, dtype=np.int8), "gain": np.float32(gain)}
+    inputs = {"x": normal(rows, depth)}
+    return model_of(body, inputs, weights=weights), inputs
+
+
+@pytest.mark.parametrize("gain", [1e7, 1e-7])
+def test_samples_keep_it_in_fp32_where_fp16_cannot_hold_it(gain):
+    file, inputs = dynamic_product(8, 32, 16, gain)
+    got = al.compile(file, inputs=inputs, device="cpu", precision="fp16").run(inputs)["y"]
+    assert relative_error(got / gain, by_onnxruntime(file, inputs)["y"] / gain) < 0.01
+
+
+@pytest.mark.parametrize(
+    ("depth", "columns", "launches"), [(256, 256, 3), (256, 2048, 4), (1024, 128, 4)]
+)
+def test_a_narrow_product_quantizes_its_own_short_rows(depth, columns, launches):
+    file, inputs = dynamic_product(640, depth, columns)
+    model = al.compile(file, device="cpu", precision="fp16")
+    assert len(launches_of(model)) == launches
+    assert relative_error(model.run(inputs)["y"], by_onnxruntime(file, inputs)["y"]) < 0.01
+
+
 def test_layers_that_differ_only_in_their_scales_share_a_task():
     layer = "q{0} = QuantizeLinear(h{0}, s{0}, z{0}); d{0} = DequantizeLinear(q{0}, s{0}, z{0});"
     layer += "v{0} = DequantizeLinear(w{0}, s{0}); h{1} = MatMul(d{0}, v{0});"

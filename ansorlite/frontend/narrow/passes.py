@@ -20,7 +20,7 @@ from ansorlite.ir.definition import inliner, redirect_loads
 from ansorlite.ir.expr import Apply, Const, Expr, Load, Reduce, apply, cast, const, reduction
 from ansorlite.ir.graph import Graph
 from ansorlite.ir.node import Visit, rewriter
-from ansorlite.ir.quantization import as_quantized, dequantize
+from ansorlite.ir.quantization import as_quantized, dequantize, is_dynamic_range
 from ansorlite.ir.recurrence import step_stages
 from ansorlite.ir.structure import is_statistic, loads_in
 from ansorlite.ir.tensor import Tensor, constant, topological
@@ -159,9 +159,6 @@ def _recompute_range_scalars() -> Rewrite:
     """Each reader works out a dynamic scale and zero point itself, from the ends of the range."""
     scalars: set[Tensor] = set()
 
-    def is_range(x: Tensor) -> bool:
-        return x.kept and x.shape == (2,) and [total.op for total in x.reductions] == ["max"]
-
     def rewrite(_: Tensor, stage: Tensor) -> Tensor:
         match stage.body:
             case Apply("mul", (Load() as x, Const() as c) | (Const() as c, Load() as x)):
@@ -172,7 +169,7 @@ def _recompute_range_scalars() -> Rewrite:
             stage = _with_body(stage, inliner(scalars.intersection(stage.sources))(stage.body))
         given = [x for x in stage.sources if not x.constant]
         is_scalar = stage.size == 1 and not stage.reductions and not stage.kept
-        if is_scalar and given and all(map(is_range, given)):
+        if is_scalar and given and all(map(is_dynamic_range, given)):
             scalars.add(stage)
         return stage
 
