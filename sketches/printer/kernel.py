@@ -53,15 +53,17 @@ def print_kernel(*members: Lowered) -> KernelSpec:
 
 
 def _branches(outer: BodyPrinter, printers: Sequence[BodyPrinter], parts: int) -> list[str]:
+    """An `if` for each, and no `else`: Triton gives the two sides of one separate shared memory."""
     lines: list[str] = []
     for printer in printers:
-        end = outer.index(printer.share.program + printer.lowered.programs)
-        test = f"tl.program_id(0) < {end.text}"
-        lines.append("else:" if printer is printers[-1] else f"{'elif' if lines else 'if'} {test}:")
-        body = printer.body() or ["pass"]
-        if printer.nest.parts < parts:
-            body = [f"if tl.program_id(1) >= {printer.nest.parts}:", f"{_INDENT}return", *body]
-        lines += (_INDENT + line for line in body)
+        start, end = printer.share.program, printer.share.program + printer.lowered.programs
+        tests = [
+            *[f"tl.program_id(0) >= {outer.index(start).text}"] * (printer is not printers[0]),
+            *[f"tl.program_id(0) < {outer.index(end).text}"] * (printer is not printers[-1]),
+            *[f"tl.program_id(1) < {printer.nest.parts}"] * (printer.nest.parts < parts),
+        ]
+        test = tests[0] if len(tests) == 1 else " & ".join(f"({each})" for each in tests)
+        lines += f"if {test}:", *(_INDENT + line for line in printer.body() or ["pass"])
     return lines
 
 

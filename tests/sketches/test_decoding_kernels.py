@@ -6,9 +6,11 @@ from random import Random
 import pytest
 import torch
 
+import ansorlite as al
 from ansorlite.ir.extents import highest_sizes
 from ansorlite.measure.bench import Bench
 from ansorlite.measure.samples import sample_inputs
+from ansorlite.plan.schedule import Schedule
 from ansorlite.plan.target import TARGETS
 from ansorlite.runtime.build import build
 from ansorlite.runtime.device import Scratch
@@ -16,7 +18,7 @@ from ansorlite.runtime.machine import open_device
 from ansorlite.sketches.space import Space
 from support import decoders
 from support.building import program_of
-from support.graphs import ints, model_of
+from support.graphs import ints, model_of, normal
 
 H100 = TARGETS["h100"]
 SHAPES = {"batch": (1, 3), "sequence": (1, 12), "past": (0, 300)}
@@ -116,3 +118,15 @@ def test_a_rotary_pair_is_one_dot_of_twice_the_width():
     apart = Space(default.nest.definition, H100).candidate(default.schedule.changed(pair_up=False))
     assert (default.source.count("tl.dot("), apart.source.count("tl.dot(")) == (3, 5)
     assert default.spec.packings == apart.spec.packings
+
+
+def test_sibling_products_take_turns_in_the_same_shared_memory():
+    x, weights = {"x": (512, 1024)}, {"wq": normal(1024, 1024), "wk": normal(1024, 256)}
+    texts = {"q": "q = MatMul(x, wq)", "q, k": "q = MatMul(x, wq); k = MatMul(x, wk)"}
+    knobs = {"block_m": 128, "block_n": 64, "block_k": 64, "stages": 4, "split": 1}
+    needs = []
+    for outputs, text in texts.items():
+        (task,) = al.extract_tasks(model_of(text, x, outputs, weights), precision="fp16")
+        space = Space(task.definition, H100, chained=True)
+        needs.append(build(space.candidate(Schedule.of("contract", knobs)).spec, 90).shared_memory)
+    assert needs[1] == needs[0] > 64 << 10
