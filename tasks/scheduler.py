@@ -24,8 +24,9 @@ _NOISE = 0.005  # A smaller gain does not put off early stopping.
 # work in each tile is tried only if that task is bound by its launch.
 _LAUNCH_BOUND_US = 4.0
 _TUNED = 24
-_PROBATION = 16  # Trials for each of its tasks, after which it must be within `_HOPEFUL`.
-_HOPEFUL = 1.25
+_PROBATION = 16  # Trials for each of its tasks, after which it must have come near.
+#: What more trials may still gain, and what a short kernel may gain from its neighbours.
+_TO_GAIN, _FROM_NEIGHBOURS, _MOST_FROM_NEIGHBOURS_US = 0.06, 0.2, 2.0
 
 
 def check_strategy(strategy: str) -> None:
@@ -108,7 +109,7 @@ class TaskScheduler:
 
     def has_come_near(self, offer: Offer) -> bool:
         new, old = (sum(self.progress[key].best for key in keys) for keys in offer[:2])
-        return new < _HOPEFUL * old
+        return new < old * (1 + _TO_GAIN) + min(old * _FROM_NEIGHBOURS, _MOST_FROM_NEIGHBOURS_US)
 
     def _is_on_probation(self, key: str) -> bool:
         def is_due(offer: Offer) -> bool:

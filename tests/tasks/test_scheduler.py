@@ -56,7 +56,7 @@ ROWS = al.tasks.softmax(64, 64)
 
 @pytest.mark.parametrize(
     ("producer", "producer_us", "fused_us", "expected"),
-    [(ROWS, 30, 5, "none"), (ROWS, 2, 20, 16), (ROWS, 2, 8, "many"), (LIGHT, 30, 50, 16)],
+    [(ROWS, 30, 5, "none"), (ROWS, 2, 20, 16), (ROWS, 2, 8, "many"), (LIGHT, 100, 120, 16)],
 )
 def test_a_fusion_gets_trials_where_launches_dominate_or_products_chain_while_it_has_hope(
     producer, producer_us, fused_us, expected
