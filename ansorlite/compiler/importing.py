@@ -29,6 +29,7 @@ from ansorlite.ir.variants import Variant, Variants
 from ansorlite.measure.reference import StepHook
 from ansorlite.measure.samples import network_inputs
 from ansorlite.measure.simulation import Shake, Simulation, simulate
+from ansorlite.runtime.shortage import release_cached_memory
 from ansorlite.runtime.sizes import sizes_for, symbol_sizes
 from ansorlite.runtime.tensors import Array, filled
 from ansorlite.tasks.branches import extract_branches
@@ -195,6 +196,7 @@ def simulate_samples(
     while QUESTION in (outputs := in_phases(imported.program_after(answers), known, run)):
         known |= outputs
         answers += (outputs[QUESTION],)
+    release_cached_memory(where)  # Kernels are checked in processes of their own.
     return Simulation(
         outputs,
         {node: cause for part in reversed(parts) for node, cause in part.unfit.items()},

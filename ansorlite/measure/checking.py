@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import torch
-
 from ansorlite.errors import Error
 from ansorlite.ir.definition import Definition
 from ansorlite.measure.bench import Bench
@@ -12,7 +10,7 @@ from ansorlite.measure.repeats import MOST_SECONDS, find_race
 from ansorlite.plan.kernel import Binary, KernelSpec
 from ansorlite.runtime.device import Device
 from ansorlite.runtime.processes import Process, ProcessFault
-from ansorlite.runtime.shortage import OutOfMemory, memory_for
+from ansorlite.runtime.shortage import OutOfMemory, memory_for, release_cached_memory
 
 #: A kernel that has not passed its check by then is taken to hang.
 HANG_SECONDS = 60.0
@@ -80,5 +78,4 @@ def _check(
                 return complaint
         return find_race(definition, spec, binary, device, seconds)
     finally:
-        if device.where.type == "cuda" and torch.cuda.memory_reserved() > 1 << 30:
-            torch.cuda.empty_cache()  # The caller is about to need it.
+        release_cached_memory(device.where)

@@ -11,6 +11,7 @@ from ansorlite.errors import Error
 
 #: torch raises a plain RuntimeError for the host's memory, and for the driver's own allocations.
 _WORDS = "can't allocate memory", "out of memory", "bad_alloc"
+_WORTH_RELEASING = 1 << 30
 
 
 class OutOfMemory(Error):
@@ -24,6 +25,12 @@ def raise_if_out_of_memory(error: BaseException, purpose: str) -> None:
         detail = str(error).partition("\n")[0][:200]
         text = f"there is not enough memory to {purpose}"
         raise OutOfMemory(f"{text}: {detail}" if detail else text) from error
+
+
+def release_cached_memory(where: torch.device) -> None:
+    """torch keeps what large temporaries took, and no other process can have it meanwhile."""
+    if where.type == "cuda" and torch.cuda.memory_reserved(where) > _WORTH_RELEASING:
+        torch.cuda.empty_cache()
 
 
 @contextmanager
