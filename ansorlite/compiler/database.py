@@ -11,6 +11,8 @@ from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import NamedTuple
 
+from ansorlite.compiler.untuned import untuned_tracks
+from ansorlite.cost_model.model import CostModel
 from ansorlite.errors import expect
 from ansorlite.ir import dtypes
 from ansorlite.ir.definition import Definition
@@ -222,7 +224,9 @@ class Database:
         if (chosen := self.network_choice(program, spaces)) is not None:
             return chosen
         best = {d: next(self.preferences(spaces[d], guess)) for d in program.weights}
-        return Choice.of(program, best)
+        choice = Choice.of(program, best)
+        tracks = untuned_tracks(CostModel.on(self.target), program, choice.candidates)
+        return choice._replace(tracks=tracks)
 
     def add_choice(self, program: Program, choice: Choice, times_us: Sequence[float]) -> None:
         taken = taken_alternatives(program, choice.candidates)

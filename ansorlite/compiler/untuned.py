@@ -4,16 +4,20 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from random import Random
 
+from ansorlite.compiler.substitutes import first_working
 from ansorlite.cost_model.climbing import hill_climb
+from ansorlite.cost_model.examples import describe
 from ansorlite.cost_model.model import CostModel
 from ansorlite.cost_model.trained import shipped_model
 from ansorlite.ir.definition import Definition, canonical
+from ansorlite.ir.graph import Program
 from ansorlite.ir.quantization import fields_in
 from ansorlite.ir.tensor import placeholder
+from ansorlite.plan.graph_branches import MOST_TRACKS, assign, critical_path
 from ansorlite.plan.kernel import Binary, KernelSpec
 from ansorlite.plan.schedule import Answer, Schedule
 from ansorlite.plan.target import Target
@@ -21,6 +25,9 @@ from ansorlite.runtime.build import build_all, compile_with_triton
 from ansorlite.sketches.space import Candidate, Space
 
 _HARMLESS_BYTES = 64  # Of spills for each thread: a few addresses, and not a loop's operands.
+#: Of a launch, this much can hide beside another; a longer one fills the GPU by itself. One that
+#: joins branches loses its overlap. What is hidden must be that share of the network.
+_MOST_HIDDEN_US, _JOIN_US, _LEAST_HIDDEN = 4.0, 2.0, 0.05
 #: By operand type. The model knows these knobs from 16-bit products, where they are harmless.
 #: With wider operands, weights in the other order are transposed at every step, and without tensor
 #: cores a deep block spills.
@@ -68,6 +75,19 @@ def untuned_schedule(
     return (unless_it_spills(guess, space) if builds else guess).schedule
 
 
+def untuned_tracks(model: CostModel, program: Program, candidates: Sequence[Candidate]) -> int:
+    """All the graph branches where they are predicted to pay, as for a detector's heads, or one."""
+    if not (model.is_trained and candidates) or program.highest_sizes:
+        return 1
+    distinct = list(dict.fromkeys(candidates))
+    predicted = model.predict_us([describe(candidate.nest) for candidate in distinct])
+    times = list(map(dict(zip(distinct, predicted.tolist(), strict=True)).__getitem__, candidates))
+    hideable = [min(time, _MOST_HIDDEN_US) for time in times]
+    slots = assign(((call.inputs, call.outputs) for call in program.calls), MOST_TRACKS)
+    hidden = sum(hideable) - critical_path(slots, hideable, _JOIN_US)
+    return MOST_TRACKS if hidden > _LEAST_HIDDEN * sum(times) else 1
+
+
 def load_compiler() -> None:
     """What a new process needs before its first `untuned_schedule`, and takes a second to load."""
     import triton  # noqa: F401
@@ -96,7 +116,8 @@ def unless_it_spills(
 ) -> Candidate:
     """The guess, or the default schedule if the guess spills registers or does not fit.
 
-    Spills slow a kernel manyfold, and only the compiler knows of them.
+    Spills slow a kernel manyfold, and only the compiler knows of them. If neither fits, this gives
+    a schedule that does.
 
     `build` gives binaries by digest. Without it, this process compiles.
     """
@@ -110,4 +131,8 @@ def unless_it_spills(
 
     if (amount := spilled_bytes(guess)) <= _HARMLESS_BYTES:
         return guess
-    return guess if amount < spilled_bytes(space.candidate()) else space.candidate()
+    if amount < (of_default := spilled_bytes(default := space.candidate())):
+        return guess
+    if math.isfinite(of_default):
+        return default
+    return first_working(space, (), lambda x: math.isfinite(spilled_bytes(x))) or default

@@ -72,6 +72,16 @@ def assign(launches: Iterable[tuple[Sequence[str], Sequence[str]]], tracks: int)
     return slots
 
 
+def critical_path(slots: Sequence[Slot], times: Sequence[float], wait: float) -> float:
+    """When the last launch ends, if one that waits for another track starts `wait` later."""
+    ends, tails = list[float](), defaultdict[int, float](float)
+    for slot, time in zip(slots, times, strict=True):
+        start = max([tails[slot.track], *(ends[other] for other in slot.after)])
+        ends.append(start + wait * bool(slot.after) + time)
+        tails[slot.track] = ends[-1]
+    return max(ends, default=0.0)
+
+
 def slots_among(slots: Sequence[Slot], running: Sequence[int]) -> list[Slot]:
     """The slots of the launches that run, numbered anew. They inherit the waits of the others."""
     places = {number: place for place, number in enumerate(running)}

@@ -9,7 +9,7 @@ import pytest
 import ansorlite as al
 from ansorlite.compiler.database import Database
 from ansorlite.compiler.pipeline import pipeline_for
-from ansorlite.compiler.untuned import first_choice
+from ansorlite.compiler.untuned import first_choice, unless_it_spills
 from ansorlite.cost_model.examples import describe
 from ansorlite.cost_model.model import CostModel
 from ansorlite.measure.pool import Failure
@@ -64,6 +64,29 @@ def test_a_guess_gives_way_to_the_default_only_if_it_spills(monkeypatch, block_n
     *_, chosen = pipeline_for("cpu", "h100", None).choose(program).candidates
     assert (build(guess.spec, 90).spilled_bytes > 100) == spills
     assert chosen.schedule == (space.candidate() if spills else guess).schedule
+
+
+def test_where_neither_the_guess_nor_the_default_fits_another_schedule_is_found():
+    space = Space(al.tasks.matmul(256, 256, 256).definition, H100, chained=True)
+    guess = first_choice(CostModel.on(H100), space)
+    unfit, small = {guess.spec.digest, space.candidate().spec.digest}, build(guess.spec, 90)
+    large = replace(small, shared_memory=H100.shared_memory + 1)
+    found = unless_it_spills(
+        guess, space, lambda specs: {x.digest: large if x.digest in unfit else small for x in specs}
+    )
+    assert found.spec.digest not in unfit
+
+
+@pytest.mark.parametrize(("second", "tracks"), [("x2", 4), ("a2", 1)])
+def test_short_launches_that_are_independent_get_graph_branches(second, tracks, device):
+    layers = ("x", "a0"), ("a0", "a1"), ("a1", "a2"), (second, "b0"), ("b0", "b1"), ("b1", "b2")
+    text = "\n".join(f"{y}_ = MatMul({x}, w{y}); {y} = Tanh({y}_)" for x, y in layers)
+    inputs, weights = {"x": normal(64, 256)}, {f"w{y}": normal(256, 256) / 16 for _, y in layers}
+    inputs |= {"x2": -inputs["x"]} if second == "x2" else {}
+    file = model_of(text, inputs, "a2, b2", weights)
+    model, wanted = al.compile(file, device=device, target="h100"), by_onnxruntime(file, inputs)
+    assert model.executable.packages[0].plan.tracks == tracks
+    assert all(relative_error(y, wanted[name]) < 1e-5 for name, y in model.run(inputs).items())
 
 
 @pytest.mark.parametrize("precision", ["tf32", "fp32"])
