@@ -16,7 +16,7 @@ from ansorlite.plan.log import Log
 from ansorlite.plan.records import Record
 from ansorlite.search.settings import ROUND
 from ansorlite.tasks.scheduler import STRATEGIES, TaskScheduler
-from benchmarks import networks, search
+from benchmarks import examples, networks, search
 from benchmarks.cost_model import MEASUREMENTS
 
 DOCS = Path(__file__).parent.parent / "docs"
@@ -130,8 +130,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
     else:
         name, panels, log = "schedulers", {}, Log(MEASUREMENTS)
         for workload in networks.BUILT_IN:
-            file, inputs = networks.export(workload)
-            tasks = al.extract_tasks(file, inputs=inputs, precision="fp16")
+            example = examples.example(workload)
+            tasks = al.extract_tasks(example.to_onnx(), inputs=example.inputs, precision="fp16")
             panels[f"{workload}, replayed"] = of_schedulers(tasks, log)
     chart(panels, DOCS / f"{name}.png")
     for title, curves in panels.items():

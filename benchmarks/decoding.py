@@ -5,7 +5,6 @@ from __future__ import annotations
 import argparse
 import gc
 import statistics
-import tempfile
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -21,7 +20,7 @@ from ansorlite.cli.display import show_report
 from ansorlite.inspection.report import Status
 from ansorlite.measure.timing import time_us
 from ansorlite.measure.tolerances import TOLERANCES
-from benchmarks import decoders, generators, harness, peers, together
+from benchmarks import decoders, examples, generators, harness, peers, together
 
 OURS = "ansorlite"
 PEERS = "hugging-face", "module", "module-masked"
@@ -273,8 +272,7 @@ def main() -> None:
     parser.add_argument("--seconds", type=float, default=120, help="of tuning; 0 applies the log")
     parser.add_argument("--sides", nargs="*", choices=[OURS, *PEERS], default=[OURS, *PEERS])
     parser.add_argument("--jobs", type=int, default=14, help="models that are prepared at once")
-    folder = Path(tempfile.gettempdir(), "ansorlite-decoders")
-    parser.add_argument("--folder", type=Path, default=folder, help="where ONNX files are kept")
+    examples.add_folder(parser)
     parser.add_argument("--file-type", choices=["float32", "float16"], help="of the file's floats")
     parser.add_argument("--all-logits", action="store_true", help="not only the last token's")
     parser.add_argument("--profile", type=Path, help="a folder for each row's launches, as CSV")

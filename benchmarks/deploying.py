@@ -34,7 +34,7 @@ print(json.dumps({"starting_cuda_s": started - began, "load_s": time.perf_counte
 
 
 def network_row(workload: str, log: Path, folder: Path) -> harness.Row:
-    file, inputs = networks.export(workload)
+    file, inputs = networks.export(folder, workload)
     model = al.compile(file, inputs=inputs, precision="fp16", log=log)
     model.save(path := folder / "model.ansor")
     loading = json.loads(subprocess.check_output([sys.executable, "-c", _LOADING, path]))

@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
+import argparse
+import tempfile
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
+import filelock
 import torch
 from torch import nn
 
@@ -87,3 +91,21 @@ def example(workload: str) -> Example:
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(0)
         return _OTHERS[name](int(batch))
+
+
+def add_folder(parser: argparse.ArgumentParser) -> None:
+    folder = Path(tempfile.gettempdir(), "ansorlite-benchmarks")
+    parser.add_argument("--folder", type=Path, default=folder, help="where ONNX files are kept")
+
+
+def made(path: Path, make: Callable[[Path], object]) -> Path:
+    """A file that is made unless it is there."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with filelock.FileLock(path.with_suffix(".lock")):
+        if not path.exists():
+            make(path)
+    return path
+
+
+def file_of(workload: str, folder: Path) -> Path:
+    return made(folder / f"{workload}.onnx", lambda x: x.write_bytes(example(workload).to_onnx()))

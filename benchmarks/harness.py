@@ -22,13 +22,14 @@ Row = dict[str, Any]
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # onnxruntime reads it when imported.
 
 
-def parser(description: str | None, names: Collection[str]) -> argparse.ArgumentParser:
+def parser(
+    description: str | None, names: Collection[str], *, with_log: bool = True
+) -> argparse.ArgumentParser:
     made = argparse.ArgumentParser(description=description)
     made.add_argument("rows", nargs="*", help=f"any of {', '.join(names)}; all by default")
     made.add_argument("--results", type=Path, required=True, help="JSON; rows in it are kept")
-    made.add_argument(
-        "--log", type=Path, required=True, help="the tuning log to resume from and add to"
-    )
+    if with_log:
+        made.add_argument("--log", type=Path, required=True, help="the tuning log to resume from")
     made.add_argument("--commit", help="to note with each row, where git cannot tell")
     return made
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import gc
 import itertools
+import json
 import multiprocessing
 import statistics
 import time
@@ -12,6 +13,7 @@ from collections.abc import Callable, Mapping
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import nullcontext
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -45,17 +47,18 @@ WORKLOADS = (
 #: The last is only for trying the benchmark itself.
 _EVERY = *WORKLOADS, "tiny-1"
 OTHER_PRECISIONS = ("fp32", "tf32", "bf16")
+_COMPILED = "max-autotune"
 _BUFFERS = 16  # More sets of inputs than a model keeps graphs for.
 
 Inputs = Mapping[str, torch.Tensor]
 
 
-def export(workload: str) -> tuple[bytes, dict[str, Any]]:
-    example = examples.example(workload)
-    return example.to_onnx(), {name: x.numpy() for name, x in example.inputs.items()}
+def export(folder: Path, workload: str) -> tuple[Path, dict[str, Any]]:
+    inputs = examples.example(workload).inputs
+    return examples.file_of(workload, folder), {name: x.numpy() for name, x in inputs.items()}
 
 
-def tune(options: argparse.Namespace, file: bytes, inputs: Mapping[str, Any]) -> harness.Row:
+def tune(options: argparse.Namespace, file: Path, inputs: Mapping[str, Any]) -> harness.Row:
     settings = {"seconds": options.seconds, "precision": "fp16", "log": options.log}
     report = al.tune_network(file, inputs=inputs, progress=True, **settings).report
     assert report is not None
@@ -119,25 +122,39 @@ def host_us(model: al.Model, inputs: Inputs, buffers: int) -> float:
     return round(statistics.median(times) * 1e6, 1)
 
 
+def earlier_peer(path: Path | None, workload: str) -> harness.Row:
+    """torch.compile's time from other results, with eager's time there, to compare the two runs."""
+    row = json.loads(path.read_text()).get(workload, {}) if path else {}
+    if _COMPILED not in row.get("times", {}):
+        return {}
+    setting = torch.cuda.get_device_name(), torch.__version__
+    if (row["card"], row["versions"]["torch"]) != setting:
+        raise SystemExit(f"{path} has {workload} for another card or another torch")
+    return {_COMPILED: {"beside_eager_us": row["times"]["eager"]["us"]} | row["times"][_COMPILED]}
+
+
 def prepare(
     options: argparse.Namespace, workload: str, turn: together.Turns
 ) -> Callable[[], harness.Row]:
     torch.set_num_threads(2)
     example = examples.example(workload)
-    file = example.to_onnx()  # Without gradients, torch picks fused layers that it cannot export.
+    # Without gradients, torch picks fused layers that it cannot export.
+    file = examples.file_of(workload, options.folder)
     torch.set_grad_enabled(False)
     with turn():
         torch.cuda.set_stream(torch.cuda.Stream())
         eager, eager_mib = with_peak_mib(partial(peers.eager, example))
     baselines: dict[str, Callable[[], torch.Tensor]] = {"eager": eager}
-    began = time.monotonic()
-    if options.compile:
-        baselines["max-autotune"] = peers.max_autotune(eager, turn)
-    row: harness.Row = {"peer_compile_s": round(time.monotonic() - began)}
+    began, earlier, row = time.monotonic(), earlier_peer(options.peers, workload), harness.Row()
+    if compiles := options.compile and not earlier:
+        baselines[_COMPILED] = peers.max_autotune(eager, turn)
+        row["peer_compile_s"] = round(time.monotonic() - began)
 
     fused = import_whole(open_network(file, example.inputs, precision="fp16"))
-    expected = by_onnxruntime(fused.network.model, list(fused.program.outputs), fused.samples)
-    versions = {"fp16": (fused, options.log), "untuned": (fused, None)}
+    expected = by_onnxruntime(str(file), list(fused.program.outputs), fused.samples)
+    versions = {"fp16": (fused, options.log)}
+    if options.untuned:
+        versions["untuned"] = fused, None
     versions |= {p: (fused.with_options(precision=p), None) for p in options.precisions}
     models, limits = {}, {}
     for name, (version, log) in versions.items():
@@ -146,7 +163,7 @@ def prepare(
         with Ahead(pipeline.machine, pipeline.database, lambda *_: None) as ahead:
             ahead.start_checkers(len(program.weights))  # No other row should wait for their start.
             limits[name], choice = tolerance_of(program.weights), pipeline.choose(program, ahead)
-            with turn() if options.compile else nullcontext():  # Only Inductor times meanwhile.
+            with turn() if compiles else nullcontext():  # Only Inductor times meanwhile.
                 models[name] = al.Model(pipeline.build(program, choice, ahead))
     row["roofline"] = roofline(fused.program, pipeline.machine.target)
 
@@ -163,10 +180,11 @@ def prepare(
         if wrong := {name: errors[name] for name in limits if not errors[name] <= limits[name]}:
             raise SystemExit(f"{workload} is beyond its tolerances: {wrong}")
         slow = {name: graphs.pop(name) for name in options.precisions}
-        times = harness.side_by_side(graphs | usable, 10) | harness.side_by_side(slow, 1)
+        times = harness.side_by_side(graphs | usable, 10) | harness.side_by_side(slow, 1) | earlier
+        fastest = min(times[name]["us"] for name in (*baselines, *earlier))
         return row | {
             "times": times,
-            "speedup": round(min(times[name]["us"] for name in baselines) / times["fp16"]["us"], 2),
+            "speedup": round(fastest / times["fp16"]["us"], 2),
             "not_timed": {name: why for name, why in providers.items() if name not in usable},
             "error": {name: float(f"{error:.2g}") for name, error in errors.items()},
             "tolerance": limits,
@@ -186,12 +204,15 @@ def main() -> None:
     parser.add_argument("--precisions", nargs="*", default=OTHER_PRECISIONS, help="beside fp16")
     switch: dict[str, Any] = {"action": argparse.BooleanOptionalAction, "default": True}
     parser.add_argument("--compile", **switch, help="time torch.compile, which takes minutes")
+    parser.add_argument("--peers", type=Path, help="results whose torch.compile times are reused")
+    parser.add_argument("--untuned", **switch, help="time the network with no log too")
+    examples.add_folder(parser)
     parser.add_argument("--time", **switch, help="time the rows, and do not only tune them")
     options = parser.parse_args()
     results = harness.Results(options, _EVERY, default=WORKLOADS)
     if options.seconds and (names := results.lacking("tuning_s")):
         with ProcessPoolExecutor(options.jobs, multiprocessing.get_context("spawn")) as pool:
-            files = list(pool.map(export, names))
+            files = list(pool.map(partial(export, options.folder), names))
         for name, (file, inputs) in zip(names, files, strict=True):
             results.add(name, tune(options, file, inputs))
     if options.time:

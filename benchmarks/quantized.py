@@ -11,7 +11,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import filelock
 import onnx
 import torch
 from onnxruntime.tools.onnx_model_utils import make_dim_param_fixed
@@ -25,15 +24,6 @@ from benchmarks import decoders, decoding, examples, generators, harness, quanti
 _MINILM = "Xenova/all-MiniLM-L6-v2"
 _MINILM_SIZES = {"num_hidden_layers": 6, "hidden_size": 384, "intermediate_size": 1536}
 _LAUNCHES = 20
-
-
-def _made(path: Path, make: Callable[[Path], object]) -> Path:
-    """A file in the folder, which is made unless it is there."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with filelock.FileLock(path.with_suffix(".lock")):
-        if not path.exists():
-            make(path)
-    return path
 
 
 def _model(options: argparse.Namespace, path: Path, seconds: float, **settings: Any) -> al.Model:
@@ -84,7 +74,7 @@ def _against_floats(
 def static(options: argparse.Namespace, workload: str, dtype: str) -> harness.Row:
     """All of a convolutional network is quantized, and of a transformer its linear layers."""
     example, folder = examples.example(workload), options.folder
-    floats = _made(folder / f"{workload}.onnx", lambda path: path.write_bytes(example.to_onnx()))
+    floats = examples.file_of(workload, folder)
     is_text = "input_ids" in example.inputs
     quantize = quantizers.quantize_linear_layers if is_text else quantizers.quantize_everything
     samples = {name: x.numpy() for name, x in example.inputs.items()}
@@ -99,9 +89,11 @@ def static(options: argparse.Namespace, workload: str, dtype: str) -> harness.Ro
         make_dim_param_fixed(model.graph, "batch", len(next(iter(samples.values()))))
         onnx.save(model, path)
 
-    file = _made(folder / f"{workload}-int8.onnx", make)
+    file = examples.made(folder / f"{workload}-int8.onnx", make)
     if dtype == "fp8":
-        file = _made(folder / f"{workload}-fp8.onnx", partial(quantizers.int8_to_float8, file))
+        file = examples.made(
+            folder / f"{workload}-fp8.onnx", partial(quantizers.int8_to_float8, file)
+        )
     return _against_floats(options, (file, floats), example.inputs, "fp16")
 
 
@@ -118,8 +110,10 @@ def minilm(options: argparse.Namespace) -> harness.Row:
         file, floats = (Path(hf_hub_download(_MINILM, name)) for name in names)
         inputs = inputs | {"token_type_ids": torch.zeros_like(inputs["input_ids"])}
     else:
-        floats = _made(options.folder / "minilm.onnx", lambda x: x.write_bytes(example.to_onnx()))
-        file = _made(
+        floats = examples.made(
+            options.folder / "minilm.onnx", lambda x: x.write_bytes(example.to_onnx())
+        )
+        file = examples.made(
             floats.with_stem("minilm-int8"), partial(quantizers.quantize_dynamically, floats)
         )
     return _against_floats(options, (file, floats), inputs, None) | {"published": options.published}
@@ -127,11 +121,13 @@ def minilm(options: argparse.Namespace) -> harness.Row:
 
 def decoder(options: argparse.Namespace, name: str) -> harness.Row:
     """Greedy generation, by the wall time of a real loop. `precision` narrows the scales."""
-    floats = _made(
+    floats = examples.made(
         options.folder / f"{name}-float32.onnx",
         lambda path: decoders.export(decoders.seeded_model(name, "cuda").float(), path),
     )
-    file = _made(floats.with_stem(f"{name}-4bit"), partial(quantizers.quantize_to_4_bits, floats))
+    file = examples.made(
+        floats.with_stem(f"{name}-4bit"), partial(quantizers.quantize_to_4_bits, floats)
+    )
     workload, seeded = decoding.Workload(name), torch.Generator().manual_seed(0)
     tokens = torch.randint(
         decoders.CONFIGS[name]["vocab_size"], (1, workload.context), generator=seeded
@@ -158,7 +154,7 @@ def decoder(options: argparse.Namespace, name: str) -> harness.Row:
 def plain_fp32(options: argparse.Namespace, workload: str) -> harness.Row:
     """No option on either side. PyTorch's defaults let convolutions round to tf32."""
     example = examples.example(workload)
-    file = _made(options.folder / f"{workload}.onnx", lambda x: x.write_bytes(example.to_onnx()))
+    file = examples.file_of(workload, options.folder)
     samples = {name: x.numpy() for name, x in example.inputs.items()}
     model = _model(options, file, options.seconds, inputs=samples)
     given = [x.cuda() for x in example.inputs.values()]
@@ -229,8 +225,7 @@ def main() -> None:
     parser = harness.parser(__doc__, ROWS)
     parser.add_argument("--seconds", type=float, default=120, help="of tuning; 0 applies the log")
     parser.add_argument("--baseline-seconds", type=float, help="for the floats; as many by default")
-    folder = Path(tempfile.gettempdir(), "ansorlite-decoders")
-    parser.add_argument("--folder", type=Path, default=folder, help="where ONNX files are kept")
+    examples.add_folder(parser)
     parser.add_argument("--published", action="store_true", help="download MiniLM from the Hub")
     parser.add_argument("--profile", action="store_true", help="print each row's launches")
     options = parser.parse_args()

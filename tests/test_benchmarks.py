@@ -16,7 +16,7 @@ import ansorlite as al
 from ansorlite.plan.target import TARGETS
 from ansorlite.tasks import networks
 from benchmarks import budgets, corpus, curves, harness, peers, search, together
-from benchmarks.networks import roofline
+from benchmarks.networks import earlier_peer, roofline
 from support import stand_ins
 from support.building import program_of
 from support.graphs import ints, model_of, normal
@@ -163,3 +163,14 @@ def test_the_search_study_averages_ratios_and_hides_no_failure():
     second = {"best": 10, "default": [10], "no trials": [10], "short": [10, 80]}
     found = search.losses({"first": first, "second": second})
     assert found == {"default": 2, "no trials": float("inf"), "short": 2}
+
+
+def test_an_earlier_peer_is_taken_only_from_the_same_card_and_torch(monkeypatch, tmp_path):
+    times = {"eager": {"us": 9}, "max-autotune": {"us": 7}}
+    row = {"card": "H100", "versions": {"torch": torch.__version__}, "times": times}
+    (path := tmp_path / "r.json").write_text(json.dumps({"a": row, "b": row | {"card": "H200"}}))
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda: "H100")
+    assert earlier_peer(path, "a") == {"max-autotune": {"us": 7, "beside_eager_us": 9}}
+    assert earlier_peer(path, "c") == earlier_peer(None, "a") == {}
+    with pytest.raises(SystemExit, match="another card"):
+        earlier_peer(path, "b")
