@@ -171,16 +171,19 @@ class AddressPrinter:
             case Div(operand, divisor) | Mod(operand, divisor):
                 a, b = self.index(operand), self.index(divisor)
                 sign, word = ("//", "div") if isinstance(atom, Div) else ("%", "mod")
-                value = Value(f"{a.tight} {sign} {b.tight}", a.lanes)
-                if not a.lanes and atom.free <= {self.lowered.program}:
+                lanes = lanes_of(*a.lanes, *b.lanes)  # Each step of a loop may have its own size.
+                value = Value(f"{a.over(lanes).tight} {sign} {b.over(lanes).tight}", lanes)
+                if not lanes and atom.free <= {self.lowered.program}:
                     return Value(f"({value.text})")
                 stem = a.text.split("_")[0] if a.text.isidentifier() else "index"
                 return assign(f"{stem}_{word}{divisor if isinstance(divisor, int) else ''}", value)
             case Loaded(loaded, extent):
-                given, last = self.value(loaded), self.index(extent - 1).text
+                given, end = self.value(loaded), self.index(extent - 1)
+                lanes = lanes_of(*given.lanes, *end.lanes)
+                given, last = given.over(lanes), end.over(lanes).text
                 last = last if bounds(extent)[0] else f"tl.maximum({last}, 0)"
                 text = f"tl.minimum(tl.maximum({given.text}, 0), {last}).to(tl.{self.index_type})"
-                return assign("index", Value(text, given.lanes))
+                return assign("index", Value(text, lanes))
         raise AssertionError(atom)
 
     def _address(self, read: Read, lanes: tuple[Lane, ...]) -> str:
