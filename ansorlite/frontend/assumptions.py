@@ -59,6 +59,8 @@ class Assumptions:
     is_in_loop: bool = False
     #: While the body of a loop is lowered for all steps at once: the sizes that data decide in it.
     step_sizes: dict[Symbol, Tensor] | None = None
+    #: Whether stages of those sizes are then stored, at their bounds.
+    pads_steps: bool = False
     #: For a minimum and one of its operands, what is 0 or more where they are equal.
     minima: dict[tuple[Ix, Ix], Ix] = field(default_factory=dict)
     #: The places of the true elements of each mask, by its formula.

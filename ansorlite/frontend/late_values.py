@@ -16,7 +16,7 @@ from ansorlite.frontend.value_ranges import range_of
 from ansorlite.ir import dtypes
 from ansorlite.ir.checks import bounds_check
 from ansorlite.ir.expr import apply
-from ansorlite.ir.index import Ix, Symbol, highest
+from ansorlite.ir.index import Ix, Symbol, highest, symbols_in
 from ansorlite.ir.tensor import Tensor, compute, topological
 
 #: From the values that a loop carries to their next ones. The first says whether to go on.
@@ -41,6 +41,13 @@ def can_count() -> bool:
     """Whether data may decide a size here."""
     assumed = ASSUMED.get()
     return assumed is not None and (not assumed.is_in_loop or assumed.step_sizes is not None)
+
+
+def is_ragged(size: Ix) -> bool:
+    """Whether data decide it anew in each step of a loop, so that no tensor of it is stored."""
+    if (assumed := ASSUMED.get()) is None or assumed.pads_steps:
+        return False
+    return any(symbol in (assumed.step_sizes or ()) for symbol in symbols_in(size))
 
 
 @contextmanager

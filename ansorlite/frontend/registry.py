@@ -22,6 +22,9 @@ class Body(Protocol):
     def passes_on(self, given: int, output: int) -> bool:
         """Whether the output at one place is just the input at another."""
 
+    def appends(self, given: int, output: int) -> int | None:
+        """The axis along which the output adds to the input, if nothing else reads either."""
+
 
 @dataclass(frozen=True, eq=False, repr=False)
 class TensorList(Tensor):

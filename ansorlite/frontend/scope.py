@@ -20,6 +20,7 @@ from ansorlite.frontend.late_values import (
     derived_ranges,
     integers_of,
     is_few_integers,
+    is_ragged,
     needs_bound,
     planning,
     unbounded_source,
@@ -171,6 +172,26 @@ class _Subgraph:
                 name = node.input[0]
         return bool(name == self.graph.input[given].name)
 
+    def appends(self, given: int, output: int) -> int | None:
+        results = [y.name for y in self.graph.output]
+        nodes, name = live_nodes(self.graph.node, results), self.graph.input[given].name
+        axis, casts = None, 0
+        while name not in results:
+            match [node for node in nodes if name in node.reads]:
+                case [node] if node.operator == "Identity":
+                    pass
+                case [node] if node.operator == "Cast" and not casts:
+                    casts += 1  # If the state keeps its type, that changes nothing.
+                case [node] if node.operator == "Concat" and axis is None:
+                    if name in node.inputs[1:]:
+                        return None
+                    axis = node.attributes.get("axis")
+                case _:
+                    return None
+            name = node.outputs[0]
+        is_read = results.count(name) > 1 or any(name in node.reads for node in nodes)
+        return axis if name == results[output] and not is_read else None
+
 
 @dataclass
 class Scope:
@@ -260,7 +281,7 @@ class Scope:
             raise Unsupported(f"its outputs {missing} cannot be computed")
         made = {name: tensor for name, tensor in named.items() if tensor is not None}
         for tensor in made.values():
-            limits.check_shape(tensor.shape)
+            limits.check_shape([1 if is_ragged(n) else n for n in tensor.shape])
         return {
             name: _as_sizes(name, fold_constant(with_simplest_shape(y))) for name, y in made.items()
         }

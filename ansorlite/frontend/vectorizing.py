@@ -15,7 +15,7 @@ from ansorlite.errors import Error
 from ansorlite.frontend.assumptions import Assumptions, Reimport
 from ansorlite.frontend.folding import Undecided
 from ansorlite.frontend.late_values import size_from
-from ansorlite.frontend.limits import TooLarge
+from ansorlite.frontend.limits import MOST_ELEMENTS, TooLarge
 from ansorlite.frontend.sizes import tensor_of_sizes
 from ansorlite.ir import scalars
 from ansorlite.ir.checks import BoundsCheck, bounds_check
@@ -39,7 +39,7 @@ from ansorlite.ir.recurrence import Earlier, recur
 from ansorlite.ir.tensor import Tensor, compute, materialize, placeholder, topological
 
 #: Elements of one stage over all steps. A loop may be there to save memory.
-_MOST_ELEMENTS = 1 << 28
+_MOST_STORED = 1 << 28
 #: A reduction with no higher bound runs over all of that, which saves a wait for its longest.
 _SHORT = 256
 _MOST_STAGES = 48  # In the one kernel of a recurrence.
@@ -79,6 +79,7 @@ class Steps:
         before, watch, was_in_loop = assumed.case, assumed.watch, assumed.is_in_loop
         inside = assumed.case = before.given(self.count - 1 - self.symbol.index)
         assumed.step_sizes, assumed.watch, assumed.is_in_loop = self.sizes, lambda *_: None, True
+        assumed.pads_steps = self._pads
         try:
             yield
             demands = [fact for fact in assumed.case.facts if fact not in inside.facts]
@@ -93,7 +94,7 @@ class Steps:
             raise NotAtOnce(str(error)) from error
         finally:
             assumed.case, assumed.watch = before, watch
-            assumed.step_sizes, assumed.is_in_loop = None, was_in_loop
+            assumed.step_sizes, assumed.is_in_loop, assumed.pads_steps = None, was_in_loop, False
 
     def varies(self, *nodes: Any) -> bool:
         return any(x is self.symbol or x in self.sizes for x in symbols_in(*nodes))
@@ -173,8 +174,11 @@ class Steps:
                 stage.body
             )
 
+        sizes = [*(x.size for x in stage.sources), *(total.extent for total in stage.reductions)]
+        if stage.reductions and max(map(highest, sizes)) > MOST_ELEMENTS:
+            raise NotAtOnce("a step reduces a tensor of too loose a bound")
         lifted = replace(compute(shape, element), dtype=stage.dtype, kept=stage.kept)
-        if stage.kept if self._is_inlined(stage) else highest(lifted.size) > _MOST_ELEMENTS:
+        if stage.kept if self._is_inlined(stage) else highest(lifted.size) > _MOST_STORED:
             raise NotAtOnce("a stage cannot be stored for all steps")
         return lifted
 

@@ -6,8 +6,11 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
+from torchvision.models.detection.roi_heads import paste_masks_in_image
 
 import ansorlite as al
+from ansorlite.measure.bench import Bench
+from ansorlite.runtime.interpreter import Interpreter
 from support.graphs import by_onnxruntime, integers, ints, model_of, normal
 from support.modules import Function
 
@@ -202,3 +205,80 @@ def test_the_tokens_of_a_greedy_decoder_grow_inside_one_plan(saved_plan):
     model = al.compile(file, shapes={"n": (2, 4), name: (0, 1)}, device="cpu")
     with pytest.raises(al.Error, match="outside its range of 0 to 1"):
         list(map(model.run, feeds))
+
+
+def appending(piece, first, axis=0):
+    """Each step makes a `piece` of its `row` of x and its `size`, and appends that to `first`."""
+    body = f"""count = Shape<end=1>(x); n = Squeeze(count)
+        y = Loop(n, yes, first) <body = g (int64 i, bool on, float[] so_far) => (go, more) {{
+            row = Gather(x, i); size = Gather(sizes, i); end = Slice(size, zero, one); {piece}
+            more = Concat<axis={axis}>(so_far, piece); go = Identity(on) }}>"""
+    weights = {"yes": np.array(True), "first": normal(*first), "zero": ints(0), "one": ints(1)}
+    weights |= {"flat": ints(-1), "many": ints(60), "corner": ints(0, 0), "twos": ints(2, 2)}
+    file = model_of(body, {"x": ["n", 16, 9], "sizes": integers(2, 9, 1, 2)}, "y", weights, 19)
+    file.graph.input[1].type.tensor_type.shape.dim[0].dim_param = "n"
+    return file
+
+
+def resized(options):
+    return f"""sides = Min(size, many); whole = Resize<{options}>(row, "", "", sides)
+        part = Slice(whole, corner, twos); piece = Unsqueeze(part, zero)"""
+
+
+CUT = "cut = Slice(row, zero, end, one)"
+APPENDED = {
+    "rows": ("piece = Relu(row)", (3, 9)),
+    "columns": ("piece = Relu(row)", (16, 0), -1),
+    "ragged": (f"{CUT}; piece = Relu(cut)", (16, 1), 1),
+    "flattened": (
+        f"{CUT}; v = Reshape(cut, flat); s = Slice(v, zero, many); piece = ReduceSum(s)",
+        (0,),
+    ),
+    "nearest": (resized('mode="nearest"'), (0, 2, 2)),
+    "cubic": (resized('mode="cubic", exclude_outside=1'), (0, 2, 2)),
+}
+
+
+@pytest.mark.parametrize("name", APPENDED)
+def test_a_state_that_steps_only_append_to_needs_no_loop(saved_plan, name):
+    feeds = [{"x": normal(n, 16, 9), "sizes": integers(2, 12, n, 2)} for n in (5, 0, 1)]
+    assert not saved_plan(appending(*APPENDED[name]), feeds, {"n": (0, 5)}).size_rules.loops
+
+
+@pytest.mark.parametrize(
+    ("piece", "first"),
+    [
+        ("piece = ReduceSum(so_far, zero)", (2, 9)),
+        ("whole = ConstantOfShape(size); c = Cos(whole); piece = ReduceSum(c)", (0, 1)),
+        (resized('mode="linear", antialias=1'), (0, 2, 2)),
+    ],
+    ids=["reads its state", "reduces without a bound", "antialiases"],
+)
+def test_other_loops_that_append_are_still_right(piece, first):
+    file, inputs = appending(piece, first), {"x": normal(3, 16, 9), "sizes": integers(2, 12, 3, 2)}
+    got = al.compile(file, shapes={"n": 3}, device="cpu").run(inputs)["y"]
+    np.testing.assert_allclose(got, by_onnxruntime(file, inputs)["y"], 1e-4, 1e-5, strict=True)
+
+
+def test_a_piece_that_does_not_fit_its_state_fails_the_run():
+    model = al.compile(
+        appending(f"{CUT}; piece = Relu(cut)", (1, 4)), shapes={"n": 2}, device="cpu"
+    )
+    assert model(normal(2, 16, 9), np.full((2, 2), 4)).shape == (33, 4)
+    with pytest.raises(al.Error, match="Loop"):
+        model(normal(2, 16, 9), np.int64([[4, 4], [5, 5]]))
+
+
+def test_mask_r_cnn_pastes_all_its_masks_at_once(saved_plan, device):
+    def detections(count, height, width):
+        corners = np.sort(np.random.default_rng(count).random((count, 2, 2)), 1) * [width, height]
+        boxes = np.float32(corners).reshape(count, 4)
+        return {"masks": normal(count, 1, 4, 4), "boxes": boxes, "image": normal(height, width)}
+
+    paste = Function(lambda m, b, x: paste_masks_in_image(m, b, torch._shape_as_tensor(x)))
+    feeds = [detections(*sizes) for sizes in ((3, 20, 30), (0, 8, 8), (1, 40, 9), (6, 13, 40))]
+    file = traced(paste, feeds[0], masks={0: "n"}, boxes={0: "n"}, image={0: "h", 1: "w"})
+    plan = saved_plan(file, feeds, {"n": (0, 6), "h": (8, 40), "w": (8, 40)}, device)
+    assert not plan.size_rules.has_phases
+    for launch in plan.launches:
+        assert Bench(launch.definition, Interpreter()).check(launch.spec, None) is None

@@ -11,12 +11,16 @@ import numpy as np
 
 from ansorlite.frontend.assumptions import Assumptions
 from ansorlite.frontend.cases import plainest
+from ansorlite.frontend.late_values import is_ragged
 from ansorlite.frontend.operators.sequences import Growing, grown_by
+from ansorlite.frontend.operators.shapes import concat, move_dim
+from ansorlite.frontend.ragged import end_to_end
 from ansorlite.frontend.registry import Body, TensorList
 from ansorlite.frontend.sizes import as_extent, larger, sizes_in, smaller, tensor_of_sizes
-from ansorlite.frontend.vectorizing import NotAtOnce, Steps, steps_at_once
+from ansorlite.frontend.vectorizing import NotAtOnce, Rows, Steps, steps_at_once
 from ansorlite.ir import dtypes
-from ansorlite.ir.expr import Apply, Const, Expr, Load
+from ansorlite.ir.checks import bounds_check
+from ansorlite.ir.expr import Apply, Const, Expr, Load, apply, const, inside
 from ansorlite.ir.index import Ix, highest
 from ansorlite.ir.tensor import Tensor, compute, constant, placeholder
 
@@ -136,29 +140,63 @@ def count_steps(
     return Counted(count, is_exact, given, carried, counters)
 
 
+def _emptied(x: Tensor, dim: int) -> Tensor:
+    return compute([*x.shape[:dim], 0, *x.shape[dim + 1 :]], lambda *_: const(0, x.dtype))
+
+
+def _piece_for(x: Tensor, dim: int, piece: Tensor) -> Tensor:
+    """What a step appends to `x`. Where data decide a size that must be x's, a run checks it."""
+    if (piece.dtype, piece.rank) != (x.dtype, x.rank):
+        raise NotAtOnce("a state changes its type or its rank")
+    shape = [*x.shape[:dim], piece.shape[dim], *x.shape[dim + 1 :]]
+    gaps = [a - b for a, b in zip(piece.shape, shape, strict=True) if a != b]
+    if not all(map(is_ragged, gaps)):
+        raise NotAtOnce("a state changes its shape")
+    fits = bounds_check(inside(gaps, [1] * len(gaps)))
+    return compute(shape, lambda *i: apply("where", fits, piece[i], const(0, x.dtype)))
+
+
+def _joined(pieces: Rows, dim: int) -> Tensor:
+    if pieces.lengths is not None:
+        return end_to_end(pieces.tensor, dim, pieces.lengths)
+    count, *shape = pieces.tensor.shape
+    shape[dim] *= count
+    return move_dim(pieces.tensor, 0, dim).reshape(shape)
+
+
 def loop_at_once(assumed: Assumptions, loop: Counted, body: Body) -> list[Tensor]:
-    """The outputs of a Loop, with no wait between its steps. Raises `NotAtOnce` if it needs one."""
+    """The outputs of a Loop, with no wait between its steps. Raises `NotAtOnce` if it needs one.
+
+    A state that the body only appends to is not carried: its pieces are collected and joined.
+    """
     count, given, carried, counters = loop.count, loop.given, loop.carried, loop.counters
     if not loop.is_exact:
         raise NotAtOnce("data decide the number of steps")
-    if count in (0, 1) or highest(count) > _MOST_STEPS:
-        raise NotAtOnce("the loop has too few or too many steps")
     lists = {n: x for n in carried if isinstance(x := given[n], TensorList)}
-    states = [n for n in carried if n not in counters and n not in lists]
+    axes = {n: body.appends(n, n - 1) for n in carried if n not in lists}
+    joins = {n: given[n].dim(axis) for n, axis in axes.items() if axis is not None}
+    if count == 0 or (count == 1 and not joins) or highest(count) > _MOST_STEPS:
+        raise NotAtOnce("the loop has too few or too many steps")
+    states = [n for n in carried if n not in (*counters, *lists, *joins)]
 
     def step(number: Tensor, *own: Tensor) -> list[Tensor]:
         known = {0: number, **dict(zip(states, own, strict=True))}
         known |= _counters_at(counters, (sizes_in(number) or [0])[0])
         known |= {n: Growing.like(x) for n, x in lists.items()}
+        known |= {n: _emptied(given[n], dim) for n, dim in joins.items()}
         results = [given[1], *body(*(known.get(n, x) for n, x in enumerate(given)))]
         added = (Growing.added_item(results[n]) for n in lists)
-        return [*(results[n] for n in states), *added, *results[len(given) :]]
+        pieces = (_piece_for(given[n], dim, results[n]) for n, dim in joins.items())
+        return [*(results[n] for n in states), *pieces, *added, *results[len(given) :]]
 
     first = [given[n] for n in states]
     last, rows = steps_at_once(assumed, count, first, step, if_ragged=is_few(count))
+    pieces, rows = rows[: len(joins)], rows[len(joins) :]
     if any(x.lengths is not None for x in rows[len(lists) :]):
         raise NotAtOnce("an output that is collected changes its shape from step to step")
     final = dict(zip(states, last, strict=True)) | _counters_at(counters, count)
     final |= {n: grown_by(x, own) for (n, x), own in zip(lists.items(), rows, strict=False)}
+    for (n, dim), own in zip(joins.items(), pieces, strict=True):
+        final[n] = concat(given[n], _joined(own, dim), axis=dim)
     kept = [final.get(n, x) for n, x in enumerate(given)]
     return [*kept[2:], *(x.tensor for x in rows[len(lists) :])]

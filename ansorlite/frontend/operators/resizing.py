@@ -20,8 +20,15 @@ import numpy as np
 
 from ansorlite.errors import Error, Unsupported
 from ansorlite.frontend.demands import demand_at_most
-from ansorlite.frontend.folding import Array, extents, is_known, value_of
-from ansorlite.frontend.late_values import computed_size, derived_range, planning, size_from
+from ansorlite.frontend.folding import Array, is_known, value_of
+from ansorlite.frontend.late_values import (
+    computed_size,
+    derived_range,
+    is_ragged,
+    planning,
+    shape_in,
+    size_from,
+)
 from ansorlite.frontend.limits import check_folded
 from ansorlite.frontend.operators.coordinates import coordinate
 from ansorlite.frontend.operators.shapes import at_or, with_index
@@ -195,7 +202,8 @@ def _changes(
         sizes = [int(_scaled_length(n, scale) + 0.5) for n in lengths]
         changes = list(map(_Change, dims, given, sizes, [scale] * len(dims)))
     # Each axis gets a table of its coordinates.
-    check_folded(max(highest(change.size) for change in changes), max(map(highest, given)))
+    tables = [highest(change.size) for change in changes if not is_ragged(change.size)]
+    check_folded(max(tables, default=0), max(map(highest, given)))
     return changes
 
 
@@ -314,13 +322,19 @@ class _Method:
         return _blend(x, change, constant(tables[0]), constant(tables[1]), 2 * reach), outside
 
     def by_formula(self, x: Tensor, change: _Change, crop: Numbers) -> tuple[Tensor, Tensor | None]:
-        """The same, with tables that small kernels compute at each run."""
+        """The same, with tables that small kernels compute at each run.
+
+        If each step of a loop has a size of its own, the tables stay formulas.
+        """
         given, size, scale = change.given, change.size, change.scale
+
+        def store(table: Tensor) -> Tensor:
+            return table if is_ragged(size) else materialize(table)
 
         def coordinates(dtype: str) -> Tensor:
             own = scale if change.varying_scale is None else change.varying_scale
             how = given, size, own, self.transform, crop, dtype
-            return materialize(compute([size], lambda p: coordinate(p, *how)))
+            return store(compute([size], lambda p: coordinate(p, *how)))
 
         is_whole = scale is not None and scale.is_integer() and not self.crops
         rounded = coordinates("float64" if is_whole else "float32")
@@ -330,18 +344,18 @@ class _Method:
             if self.nearest_mode == _BY_DIRECTION and (varying := change.varying_scale) is not None:
                 upwards = elementwise(partial(_rounded, "ceil"), rounded)
                 sources = elementwise(partial(where, varying < 1), upwards, sources)
-            return _pick(x, change, materialize(sources)), outside
+            return _pick(x, change, store(sources)), outside
         at, squeeze = coordinates("float64"), const(1, "float64")
         reach: Ix = self.radius
         if self.antialias and scale is not None:
             squeeze, reach = const(min(scale, 1), "float64"), math.ceil(reach / min(scale, 1))
-        elif self.antialias and change.varying_scale is not None:
+        elif self.antialias and (change.varying_scale is not None or is_ragged(size - given)):
             raise SizeDependent("antialiasing needs one scale, or else sizes that it stretches to")
         elif self.antialias:
             ratio = cast(position(larger_of(size, 1)), "float64") / larger_of(given, 1)
             squeeze = minimum(ratio, 1)
             reach = larger_of((given * reach - 1) // larger_of(size, 1) + 1, reach)
-        starts = materialize(elementwise(lambda v: _rounded("floor", v) + (1 - reach), at))
+        starts = store(elementwise(lambda v: _rounded("floor", v) + (1 - reach), at))
 
         def weight(p: Ix, k: Ix) -> Expr:
             tap = starts[p] + k
@@ -356,7 +370,7 @@ class _Method:
         shares = elementwise(
             lambda w, n: w / where(equal(n, 0), 1, n), weights, weights.sum(1, True)
         )
-        table = materialize(shares.astype(dtypes.in_registers(x.dtype))).reshape([weights.size])
+        table = store(shares.astype(dtypes.in_registers(x.dtype))).reshape([weights.size])
         return _blend(x, change, starts, table, 2 * reach), outside
 
 
@@ -400,7 +414,10 @@ def resize(
     dims = [x.dim(axis) for axis in axes or range(x.rank)]
     crops = coordinate_transformation_mode == "tf_crop_and_resize"
     window = _numbers(roi, "the region") if crops else []
-    factors, wanted = _numbers(scales, "the scales"), extents(sizes, "the sizes")
+    factors, wanted = (
+        _numbers(scales, "the scales"),
+        [] if sizes is None else shape_in(sizes, "the sizes"),
+    )
     if (
         not crops
         and keep_aspect_ratio_policy == "stretch"
