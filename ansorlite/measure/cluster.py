@@ -13,7 +13,6 @@ import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext, suppress
 from ctypes import PYFUNCTYPE, c_int, c_void_p, pythonapi
-from functools import partial
 from typing import Any
 
 from ansorlite.errors import Error, expect
@@ -170,9 +169,16 @@ def _group() -> Iterator[int]:
 
 @contextmanager
 def _spawning_in(group: int) -> Iterator[None]:
+    """The group does what Ray's `preexec_fn` would. With one, Python would `fork`, which hangs a
+    thread that is inside OpenBLAS.
+    """
     from ray._private import services
 
-    with _patch([(services, "ConsolePopen", partial(services.ConsolePopen, process_group=group))]):
+    def spawn(*arguments: Any, **options: Any) -> subprocess.Popen[Any]:
+        options.update(preexec_fn=None, process_group=group)
+        return subprocess.Popen(*arguments, **options)
+
+    with _patch([(services, "ConsolePopen", spawn)]):
         yield
 
 

@@ -23,8 +23,7 @@ def head_start(
 ) -> Iterator[AbstractContextManager[Value]]:
     """The same context, which a thread enters meanwhile unless the caller does so soon.
 
-    That thread then calls `meanwhile`. It lives to the end, since Ray's processes die with the
-    thread that started them.
+    That thread then calls `meanwhile`.
     """
     is_due, stack = threading.Event(), ExitStack()
 

@@ -53,3 +53,11 @@ def test_ray_that_a_thread_started_works_and_leaves_sigterm_to_us(monkeypatch):
             os.kill(os.getpid(), signal.SIGTERM)
             threading.Event().wait(60)
     assert not is_connected()
+
+
+def test_starting_ray_never_forks_this_process():
+    """A fork shuts OpenBLAS's threads down, under any other thread that is using them."""
+    forks = []
+    os.register_at_fork(before=lambda: forks.append(1))
+    with ray_session() as ray:
+        assert ray.is_initialized() and not forks
