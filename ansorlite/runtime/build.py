@@ -20,7 +20,12 @@ from ansorlite.errors import Error
 from ansorlite.plan.kernel import ENTRY, Argument, Binary, KernelSpec, toolchain
 from ansorlite.runtime import cache
 from ansorlite.runtime.cores import cores
-from ansorlite.runtime.hazards import may_race, overwrites_operands
+from ansorlite.runtime.hazards import (
+    adds_to_unset_register,
+    may_race,
+    overwrites_operands,
+    shares_an_address,
+)
 
 #: The interpreter patches Triton's language module, so nothing else may use it meanwhile.
 TRITON_LOCK = threading.RLock()
@@ -164,7 +169,10 @@ def build(spec: KernelSpec, arch: int) -> Binary:
     if binary := cached_binary(spec, arch):
         return binary
     compiled = compile_with_triton(spec, arch)
-    if may_race(compiled.asm["ptx"]) and races(compiled.asm["cubin"]):
+    ptx, cubin = compiled.asm["ptx"], compiled.asm["cubin"]
+    if shares_an_address(ptx) and adds_to_unset_register(_dump(cubin, "sass")):
+        raise BuildError("ptxas miscompiles it: a tl.dot's operand is read at an unset address")
+    if may_race(ptx) and races(cubin):
         raise BuildError(
             "it races: a loop overwrites the registers of a tl.dot's left operand while the tensor "
             "cores may still read them; use the product's result in the same step"

@@ -1,9 +1,12 @@
-"""Finding a race in machine code: registers that are overwritten while a `wgmma` reads them.
+"""Finding faults of the compiler in machine code, which a kernel's check may pass by luck.
 
 Triton 3.6 to 3.8 let a `wgmma` whose left operand is in registers run on into the next step of a
 pipelined loop, which has by then begun to load its own operand into them. Generated kernels wait
 for such a product. This is the net for all others: edits, users' rules and later compilers.
 It reads SASS, since ptxas reuses the registers even where the PTX keeps them apart.
+
+Where operands of two layouts take turns at one address of shared memory, ptxas can compute the
+second one's descriptors from a uniform register that it never set.
 """
 
 from __future__ import annotations
@@ -16,8 +19,12 @@ _PTX_EVENT = re.compile(
     r"(?P<product>wgmma\.mma_async\S*\s*\{[^}]*\},\s*\{)"
     r"|(?P<wait>wgmma\.wait_group\S*\s+0;)|(?P<branch>\bbra\b)"
 )
+#: The first `wgmma` descriptor of an operand: its address, and the bits of its layout.
+_PTX_DESCRIPTOR = re.compile(r"or\.b64\s+%rd\d+, (%rd\d+), (-?\d{16,});")
 _INSTRUCTION = re.compile(r"/\*([0-9a-f]{4,})\*/\s+(@!?U?P\w+ )?\s*([A-Z][\w.]*)\s*([^;]*);")
 _REGISTER = re.compile(r"R(\d+)(\.reuse)?")
+_UNIFORM = re.compile(r"UR(\d+)")
+_UNIFORM_WIDTHS = {"64": 2, "WIDE": 2, "CS2UR": 2, "128": 4}
 _PRODUCTS = "HGMMA", "IGMMA", "QGMMA"  # Of 16-bit floats and tf32, of int8, and of fp8.
 _WRITES_NOTHING = "ST", *_PRODUCTS, "RED", "WARPSYNC", "BAR"
 _INSTRUCTION_BYTES, _OPERAND_REGISTERS, _MOST_GROUPS = 16, 4, 9
@@ -42,12 +49,37 @@ def may_race(ptx: str) -> bool:
     return False
 
 
-def overwrites_operands(sass: str) -> bool:
-    """Whether some path through `cuobjdump`'s listing writes a register that a product reads."""
-    code = {
+def shares_an_address(ptx: str) -> bool:
+    """Whether descriptors of two layouts have one address. If not, ptxas loses none."""
+    descriptors = set(_PTX_DESCRIPTOR.findall(ptx))
+    return len({address for address, _ in descriptors}) < len(descriptors)
+
+
+def adds_to_unset_register(sass: str) -> bool:
+    """Whether a sum reads a uniform register that no instruction above it has written."""
+    written = set[int]()
+    for _, opcode, operands in _instructions(sass).values():
+        found = [(n, int(x[1])) for n, x in enumerate(map(_UNIFORM.fullmatch, operands)) if x]
+        if opcode.startswith("UIADD3") and any(n and x not in written for n, x in found):
+            return True
+        first = int(
+            bool(operands) and operands[0].lstrip("U").startswith("P")
+        )  # After a predicate.
+        width = max(_UNIFORM_WIDTHS.get(word, 1) for word in opcode.split("."))
+        written.update(x + more for n, x in found if n == first for more in range(width))
+    return False
+
+
+def _instructions(sass: str) -> dict[int, _Instruction]:
+    return {
         int(found[1], 16): _Instruction(bool(found[2]), found[3], re.findall(r"[^,\s]+", found[4]))
         for found in _INSTRUCTION.finditer(sass)
     }
+
+
+def overwrites_operands(sass: str) -> bool:
+    """Whether some path through `cuobjdump`'s listing writes a register that a product reads."""
+    code = _instructions(sass)
     waiting: list[tuple[int, _InFlight]] = [(0, (frozenset(),))]
     seen = set()
     while waiting:

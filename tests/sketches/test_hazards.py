@@ -6,14 +6,18 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
+import triton
 
 import ansorlite as al
+from ansorlite.measure.bench import Bench
 from ansorlite.measure.repeats import bind_to_samples, count_varying
 from ansorlite.plan.schedule import Schedule
 from ansorlite.plan.target import TARGETS
 from ansorlite.runtime import interpreter
-from ansorlite.runtime.build import BuildError, build, races
+from ansorlite.runtime.build import BuildError, build, compile_with_triton, races
 from ansorlite.runtime.gpu import gpu
+from ansorlite.runtime.hazards import adds_to_unset_register, shares_an_address
+from ansorlite.runtime.machine import open_device
 from ansorlite.sketches.space import Space
 from benchmarks.races import product_of, without_fence
 from support.graphs import by_onnxruntime, model_of, normal, relative_error
@@ -49,6 +53,35 @@ def test_a_kernel_that_does_not_wait_is_refused():
     spec = without_fence(kernel_of(product_of(16384, 2304, 256, "fp16"), descriptors="loads"))
     with pytest.raises(BuildError, match="it races"):
         build(spec, 90)
+
+
+@pytest.mark.parametrize(
+    ("first", "is_unset"),
+    [
+        ("UMOV UR4, URZ", True),
+        ("ULDC.64 UR4, c[0x0][0x210]", False),
+        ("R2UR P1, UR5, R0", False),
+        ("UIADD3 UR5, UP0, UR5, 0x1, URZ", True),
+    ],
+)
+def test_a_uniform_register_must_be_set_before_it_is_added_to(first, is_unset):
+    sass = f"/*0000*/ {first} ;\n/*0010*/ UIADD3 UR8, UP0, UR5, 0x20, URZ ;"
+    assert adds_to_unset_register(sass) == is_unset
+
+
+def test_attention_whose_operands_share_an_address_is_right_or_refused(device):
+    """ptxas 12.8, which Triton 3.6 has, loses the address of the values."""
+    body = "t = Transpose(k); s = MatMul(x, t); p = Softmax(s); y = MatMul(p, k)"
+    file = model_of(body, {"x": [64, 64], "k": ["n", 64]})
+    (task,) = al.extract_tasks(file, shapes={"n": (0, 300)}, precision="fp16")
+    knobs = {"block_n": 16, "block_k": 128, "stages": 4, "descriptors": "all", "split": 1}
+    spec = kernel_of(task.definition, "stream", **knobs)
+    assert shares_an_address(compile_with_triton(spec, 90).asm["ptx"])
+    if triton.__version__.startswith("3.6"):
+        with pytest.raises(BuildError, match="ptxas miscompiles it"):
+            build(spec, 90)
+    else:
+        assert Bench(task.definition, open_device(device)).check(spec, build(spec, 90)) is None
 
 
 def test_operands_that_stay_in_shared_memory_need_no_wait():
