@@ -87,7 +87,9 @@ class Oracle:
             exact = evaluate(definition, self.inputs, self.sizes, where)
             if inputs or not any(value.isnan().any() for value in exact):
                 break
-        single = evaluate(definition, self.inputs, self.sizes, where, torch.float32)
+        single = exact
+        if any(y.dtype in dtypes.FLOATS for y in definition.outputs):
+            single = evaluate(definition, self.inputs, self.sizes, where, torch.float32)
         inner = _inner_error(definition, rounded_to)
         self._expected = [
             _expect(value, rough, output.dtype, inner, definition.precision == "tf32")
@@ -99,8 +101,8 @@ class Oracle:
         steps = list(filter(is_step, walk(*(stage.body for stage in definition.stages))))
         if any(map(is_quantizing, steps)):
             self._allow_for_ties(definition, where, inner)
-        if not all(map(is_quantizing, steps)):
-            self._excuse_steps(definition, where, inner)
+        #: It takes six more evaluations, so it waits until some element needs an excuse.
+        self._shaking = None if all(map(is_quantizing, steps)) else (definition, where, inner)
         self._places = places_of(definition, self.inputs, self.sizes, where)
         self._expected = list(map(_embed_piece, self._expected, self._places))
 
@@ -147,7 +149,9 @@ class Oracle:
                     for x, noise in zip(self.inputs, noises, strict=True)
                 ]
                 for number, value in enumerate(evaluate(definition, shaken, self.sizes, where)):
-                    e = self._expected[number]
+                    e, places = self._expected[number], self._places[number]
+                    if not places.is_whole:
+                        value = places.put(e.value.to(value.dtype, copy=True), value)
                     jumped = (
                         value != e.value
                         if e.tolerance is None or e.dtype not in dtypes.FLOATS
@@ -175,6 +179,15 @@ class Oracle:
         self, outputs: Sequence[torch.Tensor], written: Sequence[torch.Tensor] | None = None
     ) -> str | None:
         """What is wrong with the outputs, if anything. `written` limits which elements count."""
+        if (found := self._first_miss(outputs, written)) and self._shaking:
+            self._excuse_steps(*self._shaking)
+            self._shaking = None
+            return self._first_miss(outputs, written)
+        return found
+
+    def _first_miss(
+        self, outputs: Sequence[torch.Tensor], written: Sequence[torch.Tensor] | None
+    ) -> str | None:
         for number, (output, expected) in enumerate(zip(outputs, self._expected, strict=True)):
             count, example, flat = 0, "", output.reshape(-1)
             spared, leeway = 0, self._leeways[number]

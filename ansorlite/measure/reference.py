@@ -19,7 +19,7 @@ from ansorlite.ir.checks import BoundsCheck
 from ansorlite.ir.definition import Definition
 from ansorlite.ir.expr import Apply, Const, Expr, Load, Loaded, NotNegative, Position, Reduce, const
 from ansorlite.ir.index import Axis, Div, Index, Mod, Product, Symbol, on_arrays
-from ansorlite.ir.node import Visit, rewriter, walk
+from ansorlite.ir.node import Node, Visit, walk
 from ansorlite.ir.structure import is_integer_product, is_step
 from ansorlite.ir.tensor import Tensor
 from ansorlite.measure.places import Places
@@ -27,6 +27,7 @@ from ansorlite.runtime.library import ieee_products
 from ansorlite.runtime.tensors import concrete, torch_type
 
 _CHUNK = 1 << 25  # Elements in the largest temporary.
+_CHUNKS_HELD = 6  # All of a stage's temporaries together have at most that many times as much.
 
 #: Computes a step, such as a rounding: it gets the node, a function for it, and the operands.
 StepHook = Callable[..., torch.Tensor]
@@ -164,6 +165,8 @@ class _Stage:
         summed = (axis for total in stage.reductions for axis in total.axes)
         self.axes = list(dict.fromkeys([*stage.axes, *summed]))
         self.ranges: dict[Axis, range] = {}
+        #: The values of a chunk's nodes. A `rewriter` would keep them until garbage is collected.
+        self._held: dict[Node, Any] = {}
 
     def empty(self) -> torch.Tensor:
         dtype = _working_type(self.stage.dtype, self.real)
@@ -177,16 +180,18 @@ class _Stage:
         temporaries, chunks = self._temporaries, [whole] if result.numel() else []
         while chunks:
             ranges = self.ranges = chunks.pop()
-            largest = max(temporaries, key=lambda axes: math.prod(len(ranges[a]) for a in axes))
+            sizes = [math.prod(len(ranges[axis]) for axis in axes) for axes in temporaries]
+            largest = temporaries[sizes.index(max(sizes))]
             own = [axis for axis in self.stage.axes if axis in largest and len(ranges[axis]) > 1]
-            if own and math.prod(len(ranges[axis]) for axis in largest) > _CHUNK:
+            if own and max(*sizes, sum(sizes) // _CHUNKS_HELD) > _CHUNK:
                 axis = max(own, key=lambda axis: len(ranges[axis]))
                 half = len(ranges[axis]) // 2
                 chunks += [
                     ranges | {axis: part} for part in (ranges[axis][:half], ranges[axis][half:])
                 ]
             else:
-                value = self._grid(rewriter(self._value)(self.stage.body))
+                value = self._grid(self._visit(self.stage.body))
+                self._held.clear()
                 place = tuple(slice(ranges[a].start, ranges[a].stop) for a in self.stage.axes)
                 result[place] = value.reshape(value.shape[: self.stage.rank])
         return result
@@ -208,6 +213,13 @@ class _Stage:
         taken = self.ranges[axis]
         shape = [len(taken) if other is axis else 1 for other in self.axes]
         return torch.arange(taken.start, taken.stop, device=self.where).reshape(shape)
+
+    def _visit(self, node: Any) -> Any:
+        if not isinstance(node, Node):
+            return node
+        if node not in self._held:
+            self._held[node] = self._value(node, self._visit)
+        return self._held[node]
 
     def _value(self, node: Any, visit: Visit) -> Any:
         match node:

@@ -1,5 +1,7 @@
 """The reference agrees with PyTorch, and the check catches small faults."""
 
+import gc
+import weakref
 from dataclasses import replace
 
 import pytest
@@ -30,6 +32,35 @@ def test_the_reference_agrees_with_pytorch_whole_and_in_chunks(name, chunk, monk
     got = reference.evaluate(task.definition, inputs, sizes, CPU)
     wanted = list(expected) if isinstance(expected, tuple) else [expected]
     torch.testing.assert_close(got, wanted, rtol=1e-6, atol=1e-6)
+
+
+def test_a_chunks_temporaries_are_freed_without_the_garbage_collector(monkeypatch):
+    monkeypatch.setattr(reference, "_CHUNK", 64)
+    x, held = al.define.placeholder([512], "float32"), []
+    definition = al.tasks.define([x], al.define.compute([512], lambda n: x[n] * 3 > 1)).definition
+
+    def note(_, compute, *operands):
+        assert not any(each() is not None for each in held)
+        held.extend(map(weakref.ref, operands))
+        return compute(*operands)
+
+    gc.disable()
+    try:
+        reference.evaluate(definition, [torch.ones(512)], {}, CPU, at_step=note)
+    finally:
+        gc.enable()
+    assert len(held) == 2 * 8
+
+
+def test_inputs_are_shaken_only_for_an_element_that_needs_an_excuse(monkeypatch):
+    x, calls = al.define.placeholder([3], "float32"), []
+    definition = al.tasks.define([x], al.define.compute([3], lambda n: x[n] * 3 > 1)).definition
+    evaluate = lambda *given: calls.append(1) or reference.evaluate(*given)  # noqa: E731
+    monkeypatch.setattr("ansorlite.measure.oracle.evaluate", evaluate)
+    oracle = Oracle(definition, CPU, inputs=[torch.tensor([0, 1 / 3, 1])])
+    assert oracle.complaint([torch.tensor([False, True, True])]) is None and len(calls) == 1
+    assert oracle.complaint([torch.tensor([False, False, True])]) is None
+    assert "element 2" in oracle.complaint([torch.tensor([False, False, False])])
 
 
 def test_one_wrong_or_unwritten_element_is_caught():
