@@ -18,7 +18,16 @@ from ansorlite.runtime.tensors import Array
 from ansorlite.tasks.memo import cache_by_identity
 
 #: Means and standard deviations, from the one that shows most to the one that asks least.
-_NORMALS = (0.0, 1.0), (0.0, 0.1), (-1.0, 1.0), (1.0, 1.0), (-2.0, 1.0), (0.5, 0.1), (0.0, 0.0)
+_NORMALS = (
+    (0.0, 1.0),
+    (0.0, 0.1),
+    (-1.0, 1.0),
+    (1.0, 1.0),
+    (-2.0, 1.0),
+    (0.5, 0.1),
+    (3.0, 0.3),
+    (0.0, 0.0),
+)
 #: A run is taken to be endless once it has passed both.
 _MOST_PHASES, _MOST_SECONDS = 256, 1.0
 

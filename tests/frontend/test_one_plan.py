@@ -149,6 +149,8 @@ def test_several_sizes_in_one_tensor_share_its_range(saved):
         al.extract_tasks(file)
     feeds = [{"x": normal(1, 1, 3, 4), "size": np.float32(s)} for s in ((2, 9), (7, 1))]
     saved(file, feeds, {"sides": (1, 9)})
+    fused = import_whole(open_network(file, shapes={"sides": (1, 9)}))
+    assert min(with_working_samples(fused, torch.device("cpu")).samples["size"]) >= 1
 
 
 def test_an_outputs_rank_may_differ_between_sizes(saved):
