@@ -47,7 +47,7 @@ WORKLOADS = (
 #: The last is only for trying the benchmark itself.
 _EVERY = *WORKLOADS, "tiny-1"
 OTHER_PRECISIONS = ("fp32", "tf32", "bf16")
-_COMPILED = "max-autotune"
+_COMPILED = "compiled"
 _BUFFERS = 16  # More sets of inputs than a model keeps graphs for.
 
 Inputs = Mapping[str, torch.Tensor]
@@ -64,6 +64,7 @@ def tune(options: argparse.Namespace, file: Path, inputs: Mapping[str, Any]) -> 
     assert report is not None
     show_report(report)
     return {
+        "budget_s": options.seconds,
         "tuning_s": round(report.seconds, 1),
         "trials": len(report.history),
         "kernels": sum(task.weight for task in report.tasks),
@@ -147,7 +148,7 @@ def prepare(
     baselines: dict[str, Callable[[], torch.Tensor]] = {"eager": eager}
     began, earlier, row = time.monotonic(), earlier_peer(options.peers, workload), harness.Row()
     if compiles := options.compile and not earlier:
-        baselines[_COMPILED] = peers.max_autotune(eager, turn)
+        baselines[_COMPILED] = peers.compiled(eager, options.mode, turn)
         row["peer_compile_s"] = round(time.monotonic() - began)
 
     fused = import_whole(open_network(file, example.inputs, precision="fp16"))
@@ -181,6 +182,8 @@ def prepare(
             raise SystemExit(f"{workload} is beyond its tolerances: {wrong}")
         slow = {name: graphs.pop(name) for name in options.precisions}
         times = harness.side_by_side(graphs | usable, 10) | harness.side_by_side(slow, 1) | earlier
+        if compiles:
+            times[_COMPILED]["mode"] = options.mode
         fastest = min(times[name]["us"] for name in (*baselines, *earlier))
         return row | {
             "times": times,
@@ -204,6 +207,7 @@ def main() -> None:
     parser.add_argument("--precisions", nargs="*", default=OTHER_PRECISIONS, help="beside fp16")
     switch: dict[str, Any] = {"action": argparse.BooleanOptionalAction, "default": True}
     parser.add_argument("--compile", **switch, help="time torch.compile, which takes minutes")
+    parser.add_argument("--mode", choices=peers.MODES, default="max-autotune", help="of the peer")
     parser.add_argument("--peers", type=Path, help="results whose torch.compile times are reused")
     parser.add_argument("--untuned", **switch, help="time the network with no log too")
     examples.add_folder(parser)

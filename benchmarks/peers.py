@@ -20,6 +20,8 @@ PROVIDERS: dict[str, dict[str, str]] = {
     "CUDAExecutionProvider": {"enable_cuda_graph": "1", "prefer_nhwc": "1"},
     "TensorrtExecutionProvider": {"trt_cuda_graph_enable": "1", "trt_fp16_enable": "1"},
 }
+#: torch.compile's, without CUDA graphs of its own: every contender is captured in the same way.
+MODES = {"max-autotune": "max-autotune-no-cudagraphs", "default": "default"}
 
 
 def eager(example: networks.Example) -> partial[torch.Tensor]:
@@ -51,15 +53,15 @@ def benchmark_in_turns(turn: Callable[[], AbstractContextManager[None]]) -> None
     benchmarker.benchmark_gpu = in_turn
 
 
-def max_autotune(
-    plain: partial[torch.Tensor], turn: Callable[[], AbstractContextManager[None]]
+def compiled(
+    plain: partial[torch.Tensor], mode: str, turn: Callable[[], AbstractContextManager[None]]
 ) -> partial[torch.Tensor]:
-    """Compile with freezing."""
+    """Compile with freezing, in one of the `MODES`."""
     from torch._inductor import config
 
     config.freezing = True
     benchmark_in_turns(turn)
-    module = torch.compile(copy.deepcopy(plain.func), mode="max-autotune-no-cudagraphs")
+    module = torch.compile(copy.deepcopy(plain.func), mode=MODES[mode])
     module(*plain.args)
     return partial(module, *plain.args)
 

@@ -15,7 +15,7 @@ PAGES = (
     ROOT / "README.md",
     *(
         ROOT / "docs" / f"{name}.md"
-        for name in ("performance", "shapes", "checking", "language-models")
+        for name in ("performance", "search", "shapes", "checking", "language-models")
     ),
 )
 _NAMES = {
@@ -24,8 +24,8 @@ _NAMES = {
     "bert": "BERT-base",
     "vit_b_16": "ViT-B/16",
     "gpt2": "GPT-2",
-    "vae_decoder": "Stable Diffusion's VAE decoder",
-    "unet": "Stable Diffusion's U-Net, two levels",
+    "vae_decoder": "VAE decoder",
+    "unet": "U-Net",
     "bert_large": "BERT-large",
     "convnext_tiny": "ConvNeXt-T",
     "whisper_encoder": "Whisper-small's encoder",
@@ -34,7 +34,8 @@ _NAMES = {
     "yolov8s": "YOLOv8s",
 }
 _DECODERS = {"llama-1b": "Llama-3.2-1B", "llama-8b": "Llama-3.1-8B", "smollm2": "SmolLM2-135M"}
-_PEERS = "max-autotune", "eager"
+_FIRST = "network, batch"
+_HELD_OUT = ROOT / "cost_model" / "held_out.json"
 
 Rows = Mapping[str, Mapping[str, Any]]
 
@@ -44,9 +45,9 @@ def read(name: str, having: str = "times") -> Rows:
     return {key: row for key, row in rows.items() if having in row}
 
 
-def _title(workload: str) -> str:
+def _title(workload: str, between: str = ", ") -> str:
     name, _, batch = workload.rpartition("-")
-    return f"{_NAMES[name]}, {batch}"
+    return _NAMES[name] + between + batch
 
 
 def _us(time: float) -> str:
@@ -160,70 +161,100 @@ def _decoding() -> str:
     return _table([f"on {' and '.join(sorted(cards))}", "tuning, s", *times, *rest], rows)
 
 
+def _recurrence() -> str:
+    rows = [
+        [steps, *(_us(time["us"]) for time in times.values())]
+        for steps, times in read("dynamic", having="tuning_s")["lstm-free"].items()
+        if steps.endswith("steps")
+    ]
+    return _table(["length", "ansorlite, µs", "cuDNN, µs"], rows)
+
+
 def _headline(networks: Rows, operators: Rows) -> str:
     def line(title: str, rivals: str, rows: Rows) -> list[str]:
-        speedups = [row["speedup"] for row in rows.values()]
-        mean, span = statistics.geometric_mean(speedups), (min(speedups), max(speedups))
+        speedups = {name: row["speedup"] for name, row in rows.items()}
+        ends = (end(speedups, key=speedups.__getitem__) for end in (min, max))
         return [
-            f"{len(rows)} {title} {rivals}",
-            f"**{mean:.2f}×**",
-            "{:.2f}× to {:.2f}×".format(*span),
+            f"{len(rows)} {title}, against {rivals}",
+            f"**{statistics.geometric_mean(speedups.values()):.2f}×**",
+            *(f"{speedups[name]:.2f}× ({name})" for name in ends),
         ]
 
+    titled = {_title(name, " at batch "): row for name, row in networks.items()}
     rows = [
-        line("networks,", "against the faster of `torch.compile` and eager PyTorch", networks),
-        line("operators,", "against cuBLAS, cuDNN and PyTorch's fused kernels", operators),
+        line("networks", "the faster of `torch.compile` and eager PyTorch", titled),
+        line("operators", "cuBLAS, cuDNN and PyTorch's fused kernels", operators),
     ]
-    return _table(["speedup of", "geometric mean", "range"], rows)
+    return _table(["speedup of", "geometric mean", "lowest", "highest"], rows)
+
+
+def _speed(networks: Rows) -> str:
+    def line(name: str, row: Mapping[str, Any]) -> list[str]:
+        ours, compiled, eager = _times(row, "fp16", "compiled", "eager")
+        mark = " \\*" * (row["times"]["compiled"]["mode"] == "default")
+        return [_title(name), ours, compiled + mark, eager]
+
+    times = (f"{who}, µs" for who in ("ansorlite", "`torch.compile`", "eager"))
+    return _with_mean([_FIRST, *times], [line(*each) for each in networks.items()], networks)
+
+
+def _details(networks: Rows) -> str:
+    rows = [
+        [
+            _title(name),
+            f"{row['tuning_s']:.0f} of {row['budget_s']:.0f}",
+            f"{row['trials']:,}",
+            row["kernels"],
+            f"{row['roofline']['us'] / row['times']['fp16']['us']:.0%}",
+            "{fp16:,.0f} / {eager:,.0f}".format(**row["peak_mib"]),
+            " / ".join(_error(row["error"][who]) for who in ("fp16", "eager")),
+        ]
+        for name, row in networks.items()
+    ]
+    both = "peak MiB, ours / eager", "error, ours / eager"
+    return _table([_FIRST, "tuning, s", "trials", "launches", "roofline", *both], rows)
+
+
+def _untuned(networks: Rows) -> str:
+    held_out = json.loads(_HELD_OUT.read_text())
+    rows = [
+        [
+            _title(name),
+            *_times(row, "untuned"),
+            f"{row['times']['fp16']['us'] / row['times']['untuned']['us']:.0%}",
+        ]
+        for name, row in networks.items()
+        if name in held_out
+    ]
+    return _table([_FIRST, "untuned, µs", "of the tuned speed"], rows)
+
+
+def _precisions() -> str:
+    runs = {"bf16": read("retimed"), "tf32": read("retimed-h200")}
+    rows = [
+        [_title(name)]
+        + [f"{_error(r[name]['error'][p])}, {_times(r[name], p)[0]} µs" for p, r in runs.items()]
+        for name in runs["bf16"]
+    ]
+    return _table([_FIRST, "bf16", "tf32, H200"], rows)
 
 
 def tables() -> dict[str, str]:
-    """A tuned network's time stands in `speed` alone. Other runs give ratios within themselves."""
-    networks, operators, first = read("networks"), read("operators"), "network, batch"
-    speed = [[_title(name), *_times(row, "fp16", *_PEERS)] for name, row in networks.items()]
-    on_h100, on_h200 = read("retimed"), read("retimed-h200")
-    details = [
-        [
-            _title(name),
-            f"{row['times']['untuned']['us'] / row['times']['fp16']['us']:.2f}×",
-            f"{row['roofline']['us'] / row['times']['fp16']['us']:.0%}",
-            "{fp16:.0f} / {eager:.0f}".format(**row["peak_mib"]),
-        ]
-        for name, row in on_h200.items()
-    ]
-    tuning = [
-        [
-            _title(name),
-            f"{row['tuning_s']:.0f}",
-            f"{row['trials']:,}",
-            row["kernels"],
-            f"{row['tuner']['before_us'] / row['tuner']['after_us']:.2f}×",
-        ]
-        for name, row in read("networks", having="tuner").items()
-    ]
-    effort = "tuning, s", "trials", "kernels", "defaults over tuned"
-    memory = "peak MiB, ours / eager"
-    others = {"bf16": on_h100, "fp32": on_h100, "tf32": on_h200}
-    precisions = [
-        [_title(name), *(_error(row["error"][who]) for who in ("eager", "fp16"))]
-        + [f"{_error(r[name]['error'][p])}, {_times(r[name], p)[0]} µs" for p, r in others.items()]
-        for name, row in on_h100.items()
-    ]
+    networks, operators = read("networks"), read("operators")
     single = [
         [name, *_times(row, "ansorlite"), _us(_vendor_us(row))] for name, row in operators.items()
     ]
+    cold = [[_title(name), x["compile_s"]] for name, x in read("compiling", "compile_s").items()]
     return {
         "headline": _headline(networks, operators),
-        "speed": _with_mean(
-            [first, *(f"{x}, µs" for x in ("ansorlite", *_PEERS))], speed, networks
-        ),
-        "details": _table([first, "untuned over tuned", "roofline", memory], details),
-        "tuning": _table([first, *effort], tuning),
-        "precisions": _table(
-            [first, "eager fp16", "fp16", "bf16", "fp32", "tf32, H200"], precisions
-        ),
+        "speed": _speed(networks),
+        "details": _details(networks),
+        "untuned": _untuned(networks),
+        "compiling": _table([_FIRST, "`compile`, s"], cold),
+        "precisions": _precisions(),
         "operators": _with_mean(["operator", "ansorlite, µs", "vendor, µs"], single, operators),
         "ranges": _ranges(),
+        "recurrence": _recurrence(),
         "deploying": _deploying(),
         "races": _races(),
         "decoding": _decoding(),
@@ -249,7 +280,7 @@ def chart(path: Path) -> None:
         "Networks, against the faster of torch.compile and eager": networks,
         "Operators, against cuBLAS, cuDNN and PyTorch's kernels": read("operators"),
     }
-    figure = Figure(figsize=(11, 4.4), layout="constrained")
+    figure = Figure(figsize=(12, 6), layout="constrained")
     for axes, (title, rows) in zip(figure.subplots(1, 2), panels.items(), strict=True):
         speedups = [row["speedup"] for row in rows.values()]
         colours = ["#2b6cb0" if speedup >= 1 else "#c05621" for speedup in speedups]

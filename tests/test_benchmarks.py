@@ -51,7 +51,7 @@ def test_inductor_compiles_a_candidate_before_it_takes_its_turn(monkeypatch):
     monkeypatch.setattr(config, "freezing", False)
     monkeypatch.setattr(benchmarker, "benchmark_gpu", lambda run, rep: events.append(rep))
     monkeypatch.setattr(torch, "compile", lambda module, mode: module)
-    peers.max_autotune(partial(torch.nn.ReLU(), torch.ones(1)), turn)
+    peers.compiled(partial(torch.nn.ReLU(), torch.ones(1)), "max-autotune", turn)
     benchmarker.benchmark_gpu(lambda: events.append("first call"), rep="timing")
     assert events == ["first call", "turn", "timing", "end"]
 
@@ -166,11 +166,11 @@ def test_the_search_study_averages_ratios_and_hides_no_failure():
 
 
 def test_an_earlier_peer_is_taken_only_from_the_same_card_and_torch(monkeypatch, tmp_path):
-    times = {"eager": {"us": 9}, "max-autotune": {"us": 7}}
+    times = {"eager": {"us": 9}, "compiled": {"us": 7}}
     row = {"card": "H100", "versions": {"torch": torch.__version__}, "times": times}
     (path := tmp_path / "r.json").write_text(json.dumps({"a": row, "b": row | {"card": "H200"}}))
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda: "H100")
-    assert earlier_peer(path, "a") == {"max-autotune": {"us": 7, "beside_eager_us": 9}}
+    assert earlier_peer(path, "a") == {"compiled": {"us": 7, "beside_eager_us": 9}}
     assert earlier_peer(path, "c") == earlier_peer(None, "a") == {}
     with pytest.raises(SystemExit, match="another card"):
         earlier_peer(path, "b")
