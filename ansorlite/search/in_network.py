@@ -66,6 +66,8 @@ class NetworkTuner:
         #: The digests of each set of kernels with which alternatives were switched.
         self._tried: set[frozenset[str]] = set()
         self._waiting: dict[str, int] = dict.fromkeys(tuner.searches, 0)
+        #: The run's age after which no contest begins, or waits for its kernels.
+        self._until = math.inf
 
     def improve(
         self, keys: Collection[str], trials: float, until: float, *, with_tracks: bool
@@ -74,23 +76,23 @@ class NetworkTuner:
 
         All sizes have one number of graph branches, so only one of them chooses it.
         """
-        tuner, neighbours = self._tuner, defaultdict[str, list[Candidate]](list)
+        self._until, neighbours = until, defaultdict[str, list[Candidate]](list)
         for number in itertools.count():
-            if number >= _QUICK_PASSES and not self._search_further(keys, until):
+            if number >= _QUICK_PASSES and not self._search_further(keys):
                 return
-            self._contest_alternatives(until)
-            if number < 2 and tuner.run.elapsed <= until:
+            self._contest_alternatives()
+            if number < 2 and not self._is_late:
                 self._contest_whole(with_tracks)
             tasks = self._largest_first(keys)
             for place, task in enumerate(tasks):
-                if not self._is_ready(task, until):
+                if not self._is_ready(task):
                     return
                 for later in tasks[place + 1 : place + 2]:
                     self._build_variants(later, self._challengers(later, neighbours[later.key]))
                 challengers = self._challengers(task, neighbours[task.key])
                 self._contest(self._with_kernels(task, self._served_calls(task), challengers))
                 self._contested.update(c.spec.digest for c in challengers)
-                if tuner.run.elapsed > until:
+                if self._is_late:
                     return
                 if number % 2:
                     self._contest_sites(task)
@@ -118,19 +120,22 @@ class NetworkTuner:
         launched = (task for task in self._tuner.tasks if task.key in keys and counts[task.key])
         return sorted(launched, key=lambda task: -counts[task.key] * progress[task.key].best)
 
-    def _search_further(self, keys: Collection[str], until: float) -> bool:
+    def _search_further(self, keys: Collection[str]) -> bool:
         """Give half of the time left to trials. False if that found nothing to try."""
         tuner, before = self._tuner, self._tuner.started
-        halfway = min((tuner.run.elapsed + until) / 2, tuner.last_call)
+        halfway = min((tuner.run.elapsed + self._until) / 2, tuner.last_call)
         if tuner.meanwhile:
             tuner.search(math.inf, lambda: halfway, keys)
         return tuner.started > before
 
-    def _is_ready(self, task: Task, until: float) -> bool:
+    def _is_ready(self, task: Task) -> bool:
         """Wait for the task's trials to end, unless time runs out first."""
-        run = self._tuner.run
-        self._tuner.wait(lambda: not self._waiting[task.key] or run.elapsed > until)
-        return run.elapsed <= until
+        self._tuner.wait(lambda: not self._waiting[task.key] or self._is_late)
+        return not self._is_late
+
+    @property
+    def _is_late(self) -> bool:
+        return self._tuner.run.elapsed > self._until
 
     def _plan(self, version: Choice) -> Plan:
         return plan_of(self._at_sizes, self._tuner.workers.target, version.of_calls(self._running))
@@ -144,7 +149,7 @@ class NetworkTuner:
     def against_defaults(self, *, is_late: bool) -> tuple[Sequence[float], Sequence[float]]:
         """Fresh timings of what is chosen, and of the default schedules if those can run.
 
-        If it `is_late`, they are left out unless each has had its trial.
+        If it `is_late`, they are left out unless each has had its trial, and so is built.
         """
         tuner, program = self._tuner, self._program
         defaults = {d: tuner.searches[d.key].space.candidate() for d in program.weights}
@@ -153,6 +158,9 @@ class NetworkTuner:
             tuner.database.verdicts(d).get(c.spec.digest) in harmless for d, c in defaults.items()
         )
         untuned = Choice.of(program, defaults)
+        if can_run and is_late:
+            built = tuner.workers.binaries
+            can_run = all(x.spec.digest in built for x in self._plan(untuned).launches)
         if can_run and (both := self.times([self.chosen, untuned], _LAST_ROUNDS)):
             return both[0], both[1]
         return (self.times([self.chosen], _LAST_ROUNDS) or [[]])[0], ()
@@ -185,8 +193,16 @@ class NetworkTuner:
         """The numbers of the calls that the task's kernels serve now."""
         return [n for n, x in self._launched_calls().items() if x.definition == task.definition]
 
+    def _build_in_time(self, versions: Sequence[Choice]) -> bool:
+        if not self._is_late:
+            specs = (x.spec for version in versions for x in self._plan(version).launches)
+            self._tuner.binaries_of(specs, until=self._until)
+        return not self._is_late
+
     def _contest(self, versions: Sequence[Choice]) -> None:
         """A quick heat for all, and then a long one for the best few against the incumbent."""
+        if not self._build_in_time(versions):
+            return
         if len(versions) > 3:
             heat = map(statistics.median, self.times(versions, rounds=3) or ())
             versions = [
@@ -200,13 +216,13 @@ class NetworkTuner:
             else:
                 self.times_us = final[0]
 
-    def _contest_alternatives(self, until: float) -> None:
+    def _contest_alternatives(self) -> None:
         """Take alike alternatives together, or give them up, with each rank of finalists."""
         tuner = self._tuner
         tasks = {task.definition: task for task in tuner.tasks}
         finalists = cache(lambda definition: tuner.finalists(tasks[definition], _FINALISTS))
         for offer, alike in self._offers.items():
-            if tuner.run.elapsed > until or not tuner.scheduler.has_come_near(offer):
+            if self._is_late or not tuner.scheduler.has_come_near(offer):
                 continue
             changes = switched_calls(self._program, self.chosen, alike)
             ranked = {number: finalists(call.definition) for number, call in changes.items()}

@@ -301,11 +301,13 @@ class Tuner:
     def _note_built(self, spec: KernelSpec, _: object) -> None:
         self._building.discard(spec.digest)
 
-    def binaries_of(self, specs: Iterable[KernelSpec], patience: float = 1.0) -> dict[str, Binary]:
-        """The binaries that can be built, by digest."""
+    def binaries_of(
+        self, specs: Iterable[KernelSpec], patience: float = 1.0, until: float = math.inf
+    ) -> dict[str, Binary]:
+        """The binaries that can be built before the run is `until` seconds old, by digest."""
         wanted, built = {spec.digest: spec for spec in specs}, self.workers.binaries
         self.build_ahead(wanted.values(), patience)
-        self.wait(lambda: self._building.isdisjoint(wanted))
+        self.wait(lambda: self._building.isdisjoint(wanted) or self.run.elapsed > until)
         return {digest: built[digest] for digest in wanted if digest in built}
 
     def abandon(self) -> None:

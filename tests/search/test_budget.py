@@ -7,6 +7,7 @@ import pytest
 
 import ansorlite as al
 from ansorlite.measure.bench import Measurement
+from ansorlite.search.in_network import NetworkTuner
 from ansorlite.search.run import Run
 from support import stand_ins
 from support.graphs import model_of, normal
@@ -67,6 +68,25 @@ def test_the_time_is_kept_and_spent_on_the_tasks_that_matter(seconds, clock):
     if seconds == 60:
         assert trials[max(trials)] >= 3 * trials[min(trials)] > 0
         assert len(report.history) > 1.3 * stages["choosing inside the network"]
+
+
+def test_no_contest_begins_once_the_time_is_up(clock, monkeypatch):
+    contest, timed, after = NetworkTuner._contest_sites, NetworkTuner.times, []
+
+    def delayed(self, task):
+        """As if the machine had been busy with something else."""
+        clock["seconds"] = max(clock["seconds"], 58)
+        after.append("delay")
+        contest(self, task)
+
+    def noted(self, versions, rounds):
+        after.extend([rounds] * bool(after))
+        return timed(self, versions, rounds)
+
+    monkeypatch.setattr(NetworkTuner, "_contest_sites", delayed)
+    monkeypatch.setattr(NetworkTuner, "times", noted)
+    assert al.tune_network(NETWORK, seconds=60, device="cpu").report.after_us
+    assert after == ["delay", 21]
 
 
 def test_too_short_a_time_is_said_at_the_start_and_buys_one_kernel_for_each_task(clock):
