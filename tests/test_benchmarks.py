@@ -48,10 +48,10 @@ def test_inductor_compiles_a_candidate_before_it_takes_its_turn(monkeypatch):
         yield
         events.append("end")
 
-    monkeypatch.setattr(config, "freezing", False)
     monkeypatch.setattr(benchmarker, "benchmark_gpu", lambda run, rep: events.append(rep))
     monkeypatch.setattr(torch, "compile", lambda module, mode: module)
-    peers.compiled(partial(torch.nn.ReLU(), torch.ones(1)), "max-autotune", turn)
+    with config.patch(freezing=False):
+        peers.compiled(partial(torch.nn.ReLU(), torch.ones(1)), "max-autotune", turn)
     benchmarker.benchmark_gpu(lambda: events.append("first call"), rep="timing")
     assert events == ["first call", "turn", "timing", "end"]
 

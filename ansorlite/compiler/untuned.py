@@ -76,7 +76,7 @@ def untuned_schedule(
 
 
 def untuned_tracks(model: CostModel, program: Program, candidates: Sequence[Candidate]) -> int:
-    """All the graph branches where they are predicted to pay, as for a detector's heads, or one."""
+    """As many graph branches as it can use, if they are predicted to pay, as for a detector."""
     if not (model.is_trained and candidates) or program.highest_sizes:
         return 1
     distinct = list(dict.fromkeys(candidates))
@@ -85,7 +85,7 @@ def untuned_tracks(model: CostModel, program: Program, candidates: Sequence[Cand
     hideable = [min(time, _MOST_HIDDEN_US) for time in times]
     slots = assign(((call.inputs, call.outputs) for call in program.calls), MOST_TRACKS)
     hidden = sum(hideable) - critical_path(slots, hideable, _JOIN_US)
-    return MOST_TRACKS if hidden > _LEAST_HIDDEN * sum(times) else 1
+    return 1 + max(slot.track for slot in slots) if hidden > _LEAST_HIDDEN * sum(times) else 1
 
 
 def load_compiler() -> None:

@@ -77,7 +77,7 @@ def test_where_neither_the_guess_nor_the_default_fits_another_schedule_is_found(
     assert found.spec.digest not in unfit
 
 
-@pytest.mark.parametrize(("second", "tracks"), [("x2", 4), ("a2", 1)])
+@pytest.mark.parametrize(("second", "tracks"), [("x2", 2), ("a2", 1)])
 def test_short_launches_that_are_independent_get_graph_branches(second, tracks, device):
     layers = ("x", "a0"), ("a0", "a1"), ("a1", "a2"), (second, "b0"), ("b0", "b1"), ("b1", "b2")
     text = "\n".join(f"{y}_ = MatMul({x}, w{y}); {y} = Tanh({y}_)" for x, y in layers)

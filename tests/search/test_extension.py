@@ -6,7 +6,6 @@ from random import Random
 import numpy as np
 import pytest
 import torch
-from triton.runtime.interpreter import interpreter_builder
 
 import ansorlite as al
 from ansorlite.compiler.rebuilding import print_for
@@ -16,6 +15,7 @@ from ansorlite.plan.log import Log
 from ansorlite.plan.records import Record
 from ansorlite.plan.schedule import Schedule
 from ansorlite.plan.target import TARGETS
+from ansorlite.runtime import interpreter
 from ansorlite.runtime.build import build
 from ansorlite.runtime.machine import open_device
 from ansorlite.sketches.space import Space
@@ -52,9 +52,9 @@ def test_the_rule_is_right_for_any_knobs_and_compiles():
 
 
 def test_the_rule_reads_about_half_of_what_the_built_in_sketch_does(monkeypatch):
-    task, loads, load = triangular_product(512, 16), [], interpreter_builder.create_masked_load
+    task, loads, load = triangular_product(512, 16), [], interpreter._Memory.load
     monkeypatch.setattr(
-        interpreter_builder, "create_masked_load", lambda *a, **k: loads.append(1) or load(*a, **k)
+        interpreter._Memory, "load", lambda *a, **k: loads.append(1) or load(*a, **k)
     )
     bench, counts = Bench(task.definition, open_device("cpu")), []
     for sketch in "contract", OWN:
