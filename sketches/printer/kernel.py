@@ -53,7 +53,7 @@ def print_kernel(*members: Lowered) -> KernelSpec:
 
 
 def _branches(outer: BodyPrinter, printers: Sequence[BodyPrinter], parts: int) -> list[str]:
-    """An `if` for each, and no `else`: Triton gives the two sides of one separate shared memory."""
+    """An `if` for each, and no `else`: Triton may give its two sides separate shared memory."""
     lines: list[str] = []
     for printer in printers:
         start, end = printer.share.program, printer.share.program + printer.lowered.programs
