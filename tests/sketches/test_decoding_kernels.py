@@ -121,9 +121,9 @@ def test_a_rotary_pair_is_one_dot_of_twice_the_width():
 
 
 def test_sibling_products_take_turns_in_the_same_shared_memory():
-    x, weights = {"x": (512, 1024)}, {"wq": normal(1024, 1024), "wk": normal(1024, 256)}
+    x, weights = {"x": (154, 768)}, {"wq": normal(768, 1024), "wk": normal(768, 256)}
     texts = {"q": "q = MatMul(x, wq)", "q, k": "q = MatMul(x, wq); k = MatMul(x, wk)"}
-    knobs = {"block_m": 128, "block_n": 64, "block_k": 64, "stages": 4, "split": 1}
+    knobs = {"block_m": 128, "block_n": 128, "block_k": 128, "stages": 3, "split": 1}
     needs = []
     for outputs, text in texts.items():
         (task,) = al.extract_tasks(model_of(text, x, outputs, weights), precision="fp16")
