@@ -89,9 +89,12 @@ def walk(*roots: Any, stop: Callable[[Node], bool] | None = None) -> list[Node]:
     return list(seen)
 
 
-def rewriter(rule: Callable[[Any, Visit], Any]) -> Visit:
-    """A memoised rewrite. `rule(node, visit)` gives a replacement, or None to look inside."""
-    done: dict[Node, Any] = {}
+def rewriter(rule: Callable[[Any, Visit], Any], memo: dict[Node, Any] | None = None) -> Visit:
+    """A memoised rewrite. `rule(node, visit)` gives a replacement, or None to look inside.
+
+    Its results stay until garbage is collected, unless the caller gives a `memo` and clears it.
+    """
+    done = {} if memo is None else memo
 
     def visit(node: Any) -> Any:
         if not isinstance(node, Node):

@@ -19,7 +19,7 @@ from ansorlite.ir.checks import BoundsCheck
 from ansorlite.ir.definition import Definition
 from ansorlite.ir.expr import Apply, Const, Expr, Load, Loaded, NotNegative, Position, Reduce, const
 from ansorlite.ir.index import Axis, Div, Index, Mod, Product, Symbol, on_arrays
-from ansorlite.ir.node import Node, Visit, walk
+from ansorlite.ir.node import Node, Visit, rewriter, walk
 from ansorlite.ir.structure import is_integer_product, is_step
 from ansorlite.ir.tensor import Tensor
 from ansorlite.measure.places import Places
@@ -165,8 +165,6 @@ class _Stage:
         summed = (axis for total in stage.reductions for axis in total.axes)
         self.axes = list(dict.fromkeys([*stage.axes, *summed]))
         self.ranges: dict[Axis, range] = {}
-        #: The values of a chunk's nodes. A `rewriter` would keep them until garbage is collected.
-        self._held: dict[Node, Any] = {}
 
     def empty(self) -> torch.Tensor:
         dtype = _working_type(self.stage.dtype, self.real)
@@ -190,8 +188,9 @@ class _Stage:
                     ranges | {axis: part} for part in (ranges[axis][:half], ranges[axis][half:])
                 ]
             else:
-                value = self._grid(self._visit(self.stage.body))
-                self._held.clear()
+                held: dict[Node, Any] = {}
+                value = self._grid(rewriter(self._value, held)(self.stage.body))
+                held.clear()
                 place = tuple(slice(ranges[a].start, ranges[a].stop) for a in self.stage.axes)
                 result[place] = value.reshape(value.shape[: self.stage.rank])
         return result
@@ -213,13 +212,6 @@ class _Stage:
         taken = self.ranges[axis]
         shape = [len(taken) if other is axis else 1 for other in self.axes]
         return torch.arange(taken.start, taken.stop, device=self.where).reshape(shape)
-
-    def _visit(self, node: Any) -> Any:
-        if not isinstance(node, Node):
-            return node
-        if node not in self._held:
-            self._held[node] = self._value(node, self._visit)
-        return self._held[node]
 
     def _value(self, node: Any, visit: Visit) -> Any:
         match node:
