@@ -140,10 +140,12 @@ class NetworkTuner:
     def _plan(self, version: Choice) -> Plan:
         return plan_of(self._at_sizes, self._tuner.workers.target, version.of_calls(self._running))
 
-    def times(self, versions: Sequence[Choice], rounds: int) -> list[list[float]] | None:
-        """Each version's times, or None if one of them cannot run."""
+    def times(
+        self, versions: Sequence[Choice], rounds: int, until: float = math.inf
+    ) -> list[list[float]] | None:
+        """Each version's times, or None if one of them cannot run, or is not built by `until`."""
         plans = list(map(self._plan, versions))
-        times = self._ask("time_networks", plans, plans, rounds)
+        times = self._ask("time_networks", plans, plans, rounds, until=until)
         return None if isinstance(times, Failure) else list(times)
 
     def against_defaults(self, *, is_late: bool) -> tuple[Sequence[float], Sequence[float]]:
@@ -172,11 +174,18 @@ class NetworkTuner:
             raise Error(f"the tuned network cannot run on the cluster: {outputs.message}")
         return dict(outputs)
 
-    def _ask(self, method: str, plans: Sequence[Plan], first: object, *rest: object) -> Any:
+    def _ask(
+        self,
+        method: str,
+        plans: Sequence[Plan],
+        first: object,
+        *rest: object,
+        until: float = math.inf,
+    ) -> Any:
         """Call a runner's method, with the binaries of the plans as its second argument."""
         workers, results = self._tuner.workers, list[Any]()
         specs = {launch.spec.digest: launch.spec for plan in plans for launch in plan.launches}
-        if len(binaries := self._tuner.binaries_of(specs.values())) < len(specs):
+        if len(binaries := self._tuner.binaries_of(specs.values(), until=until)) < len(specs):
             return Failure("compile_error", "one of its kernels cannot be built")
         arguments = first, binaries, *rest
         seconds = 6 * workers.limits.run_timeout
@@ -193,22 +202,16 @@ class NetworkTuner:
         """The numbers of the calls that the task's kernels serve now."""
         return [n for n, x in self._launched_calls().items() if x.definition == task.definition]
 
-    def _build_in_time(self, versions: Sequence[Choice]) -> bool:
-        if not self._is_late:
-            specs = (x.spec for version in versions for x in self._plan(version).launches)
-            self._tuner.binaries_of(specs, until=self._until)
-        return not self._is_late
-
     def _contest(self, versions: Sequence[Choice]) -> None:
         """A quick heat for all, and then a long one for the best few against the incumbent."""
-        if not self._build_in_time(versions):
+        if self._is_late:
             return
         if len(versions) > 3:
-            heat = map(statistics.median, self.times(versions, rounds=3) or ())
+            heat = map(statistics.median, self.times(versions, 3, self._until) or ())
             versions = [
                 v for _, v in sorted(zip(heat, versions, strict=False), key=lambda p: p[0])[:3]
             ]
-        if versions and (final := self.times([self.chosen, *versions], rounds=11)):
+        if versions and (final := self.times([self.chosen, *versions], 11, self._until)):
             held, *others = map(statistics.median, final)
             if min(others) < held * (1 - _LEAST_GAIN):
                 winner = others.index(min(others))

@@ -79,9 +79,9 @@ def test_no_contest_begins_once_the_time_is_up(clock, monkeypatch):
         after.append("delay")
         contest(self, task)
 
-    def noted(self, versions, rounds):
+    def noted(self, versions, rounds, *until):
         after.extend([rounds] * bool(after))
-        return timed(self, versions, rounds)
+        return timed(self, versions, rounds, *until)
 
     monkeypatch.setattr(NetworkTuner, "_contest_sites", delayed)
     monkeypatch.setattr(NetworkTuner, "times", noted)
