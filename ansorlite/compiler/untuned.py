@@ -81,7 +81,8 @@ def untuned_tracks(model: CostModel, program: Program, candidates: Sequence[Cand
         return 1
     distinct = list(dict.fromkeys(candidates))
     predicted = model.predict_us([describe(candidate.nest) for candidate in distinct])
-    times = list(map(dict(zip(distinct, predicted.tolist(), strict=True)).__getitem__, candidates))
+    time_of = dict(zip(distinct, predicted.tolist(), strict=True))
+    times = [time_of[candidate] for candidate in candidates]
     hideable = [min(time, _MOST_HIDDEN_US) for time in times]
     slots = assign(((call.inputs, call.outputs) for call in program.calls), MOST_TRACKS)
     hidden = sum(hideable) - critical_path(slots, hideable, _JOIN_US)

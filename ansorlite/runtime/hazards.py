@@ -62,11 +62,9 @@ def adds_to_unset_register(sass: str) -> bool:
         found = [(n, int(x[1])) for n, x in enumerate(map(_UNIFORM.fullmatch, operands)) if x]
         if opcode.startswith("UIADD3") and any(n and x not in written for n, x in found):
             return True
-        first = int(
-            bool(operands) and operands[0].lstrip("U").startswith("P")
-        )  # After a predicate.
+        result = 1 if operands and operands[0].startswith(("P", "UP")) else 0  # After a predicate.
         width = max(_UNIFORM_WIDTHS.get(word, 1) for word in opcode.split("."))
-        written.update(x + more for n, x in found if n == first for more in range(width))
+        written.update(x + more for n, x in found if n == result for more in range(width))
     return False
 
 
