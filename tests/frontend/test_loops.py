@@ -11,6 +11,7 @@ from torchvision.models.detection.roi_heads import paste_masks_in_image
 import ansorlite as al
 from ansorlite.measure.bench import Bench
 from ansorlite.runtime.interpreter import Interpreter
+from support.building import saved_and_right
 from support.graphs import by_onnxruntime, integers, ints, model_of, normal
 from support.modules import Function
 
@@ -22,12 +23,7 @@ def saved_plan(tmp_path):
     """The plan of a model that was saved, loaded and found right on each of the inputs."""
 
     def check(file, feeds, shapes=None, device="cpu"):
-        al.compile(file, shapes=shapes, device=device).save(tmp_path / "net.ansor")
-        model = al.load(tmp_path / "net.ansor", device=device)
-        for inputs in feeds:
-            got = model.run(inputs)
-            for name, wanted in by_onnxruntime(file, inputs).items():
-                np.testing.assert_allclose(got[name], wanted, 1e-4, 1e-5, strict=True)
+        model = saved_and_right(tmp_path / "net.ansor", file, feeds, shapes, device, atol=1e-5)
         return model.executable.package.plan
 
     return check

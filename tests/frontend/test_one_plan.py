@@ -11,7 +11,7 @@ from ansorlite.compiler.network import open_network
 from ansorlite.compiler.sampling import with_working_samples
 from ansorlite.measure.bench import Bench
 from ansorlite.runtime.interpreter import Interpreter
-from support.building import program_of
+from support.building import program_of, saved_and_right
 from support.graphs import by_onnxruntime, integers, ints, launches_of, model_of, normal
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
@@ -31,13 +31,7 @@ def saved(tmp_path, device):
     """The model, after it was saved, loaded and found right on each of the inputs."""
 
     def check(file, feeds, shapes=None):
-        al.compile(file, shapes=shapes, device=device).save(tmp_path / "net.ansor")
-        model = al.load(tmp_path / "net.ansor", device=device)
-        for inputs in feeds:
-            got = model.run(inputs)
-            for name, wanted in by_onnxruntime(file, inputs).items():
-                np.testing.assert_allclose(got[name], wanted, 1e-4, 2e-5, strict=True)
-        return model
+        return saved_and_right(tmp_path / "net.ansor", file, feeds, shapes, device, atol=2e-5)
 
     return check
 

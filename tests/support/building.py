@@ -1,5 +1,7 @@
 """Programs, plans and models from schedules that a test chooses itself."""
 
+import numpy as np
+
 import ansorlite as al
 from ansorlite.compiler import assembly
 from ansorlite.compiler.database import Choice
@@ -9,6 +11,7 @@ from ansorlite.plan.launching import PLAIN
 from ansorlite.runtime.archive import Package
 from ansorlite.runtime.executables import Planned
 from ansorlite.sketches.space import Space
+from support.graphs import by_onnxruntime
 
 
 def program_of(*arguments, **options):
@@ -39,3 +42,14 @@ def runnable(plan, machine):
     """A model, with machine code only if a GPU needs it."""
     package = assembly.build_package(plan, machine) if machine.has_gpu else Package(plan, {})
     return model_from(package, machine)
+
+
+def saved_and_right(path, file, feeds, shapes, device, atol):
+    """The model, after it was saved, loaded and found right on each of the inputs."""
+    al.compile(file, shapes=shapes, device=device).save(path)
+    model = al.load(path, device=device)
+    for inputs in feeds:
+        got = model.run(inputs)
+        for name, wanted in by_onnxruntime(file, inputs).items():
+            np.testing.assert_allclose(got[name], wanted, 1e-4, atol, strict=True)
+    return model
