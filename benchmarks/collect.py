@@ -26,6 +26,7 @@ def searches(
 ) -> Iterator[tuple[Tuner, int]]:
     """Tuners and their trials.
 
+    A quarter of the trials turn one knob of the default schedule, and an eighth are random.
     Batches alternate: lone kernels, then kernels as in a network with large weights.
     """
     for first in range(0, len(tasks), _BATCH):
@@ -38,7 +39,9 @@ def searches(
         tuner = Tuner(batch, workers, run, cold=chained)
         for key, search in tuner.searches.items():
             random = Random(key)
-            search.suggest(search.space.sample(random).schedule for _ in range(trials // 4))
+            near = search.space.candidate().neighbours()
+            search.suggest(random.sample(near, min(trials // 4, len(near))))
+            search.suggest(search.space.sample(random).schedule for _ in range(trials // 8))
         print(f"from task {first} of {len(tasks)}", flush=True)
         yield tuner, sum(trials - len(log.trials[task.key]) for task in batch)
 
@@ -47,7 +50,8 @@ def main(arguments: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--log", type=Path, required=True)
     parser.add_argument("--tasks", type=int, default=336)
-    parser.add_argument("--trials", type=int, default=32, help="for each task; a quarter random")
+    parser.add_argument("--trials", type=int, default=32, help="for each task")
+    parser.add_argument("--precisions", nargs="+", help="only the products of these, such as tf32")
     parser.add_argument("--seconds", type=float, default=3600)
     parser.add_argument("--device", default="cuda")
     given = parser.parse_args(arguments)
@@ -56,6 +60,8 @@ def main(arguments: list[str] | None = None) -> None:
         raise SystemExit("collecting needs a CUDA GPU")
     log.check_writable()
     deadline, tasks = time.monotonic() + given.seconds, corpus.training_tasks(given.tasks)
+    if given.precisions:
+        tasks = [task for task in tasks if corpus.is_product_in(given.precisions, task)]
     with worker_pool(machine.target, machine.gpus(given.device)) as workers:
         pooled.search_all(workers, searches(tasks, given.trials, workers, log), deadline)
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 from random import Random
 
@@ -162,6 +162,13 @@ def draw_tasks(
         if _LEAST_ELEMENTS <= largest <= _MOST_ELEMENTS and task.flops * slowdown <= _MOST_FLOPS:
             tasks.setdefault(task.key, task)
     return list(tasks.values())
+
+
+def is_product_in(precisions: Collection[str], task: al.Task) -> bool:
+    """Of a drawn task, by its name. A small one takes the time of a launch on any schedule."""
+    kind, _, precision, _ = task.name.split()
+    products = linear, batched, convolution, upsampling, attention
+    return precision in precisions and kind in [x.__name__ for x in products] and task.flops > 1e8
 
 
 def held_out_tasks() -> list[al.Task]:

@@ -99,11 +99,13 @@ def add_folder(parser: argparse.ArgumentParser) -> None:
 
 
 def made(path: Path, make: Callable[[Path], object]) -> Path:
-    """A file that is made unless it is there."""
+    """A file that is made unless it is there, and was written to its end."""
+    done = path.with_suffix(".done")
     path.parent.mkdir(parents=True, exist_ok=True)
     with filelock.FileLock(path.with_suffix(".lock")):
-        if not path.exists():
+        if not (path.exists() and done.exists()):
             make(path)
+            done.touch()
     return path
 
 
