@@ -188,26 +188,27 @@ class AddressPrinter:
 
     def _address(self, read: Read, lanes: tuple[Lane, ...]) -> str:
         """Pointers over all the lanes. What does not change in this loop is added up before it."""
-        steps, depth = terms(read.offset), self.scopes.depth
-        moving = {a: c for a, c in steps.items() if depth and self.scopes.home(a) == depth}
-        fixed = read.offset - affine(moving)
+        depth = self.scopes.depth
+        first = self._first_pointers(read, lambda atom: 0 < depth == self.scopes.home(atom))
+        return self._filling(self._offset_by(*first), lanes).text
 
-        def offset_by(base: Value, offset: Ix) -> Value:
-            if offset == 0:
-                return base
-            step, both = self.index(offset), lanes_of(offset, *base.lanes)
-            return Value(f"{base.over(both).text} + {step.over(both).tight}", both, loose=True)
+    def _first_pointers(self, read: Read, moves: Callable[[Atom], bool]) -> tuple[Value, Ix]:
+        """Pointers that a loop does not change, and the offset that is left to add to them."""
+        moving = affine({atom: c for atom, c in terms(read.offset).items() if moves(atom)})
+        fixed, start = read.offset - moving, Value(self._pointer(read.tensor))
+        if moving == 0 or not isinstance(fixed, Index):
+            return start, read.offset
+        role = f"{read.tensor.name}_ptrs"
+        first = self._once(
+            fixed, lambda: self.scopes.assign(role, self._offset_by(start, fixed)), role
+        )
+        return first, moving
 
-        pointers = Value(self._pointer(read.tensor))
-        if moving and isinstance(fixed, Index):
-            role, start = f"{read.tensor.name}_ptrs", pointers
-            pointers = self._once(
-                fixed, lambda: self.scopes.assign(role, offset_by(start, fixed)), role
-            )
-            pointers = offset_by(pointers, affine(moving))
-        else:
-            pointers = offset_by(pointers, read.offset)
-        return self._filling(pointers, lanes).text
+    def _offset_by(self, base: Value, offset: Ix) -> Value:
+        if offset == 0:
+            return base
+        step, both = self.index(offset), lanes_of(offset, *base.lanes)
+        return Value(f"{base.over(both).text} + {step.over(both).tight}", both, loose=True)
 
     def _copied_in(self, transfer: TmaCopy) -> Value:
         lanes = lanes_of(transfer)

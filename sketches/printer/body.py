@@ -8,7 +8,7 @@ from ansorlite.ir.index import (
     highest,
     terms,
 )
-from ansorlite.ir.node import Node, substitute, walk
+from ansorlite.ir.node import substitute, walk
 from ansorlite.ir.tensor import Tensor
 from ansorlite.sketches.blocks import (
     Across,
@@ -24,7 +24,7 @@ from ansorlite.sketches.lowering import Write, lane_of, step_of
 from ansorlite.sketches.printer import spelling
 from ansorlite.sketches.printer.parameters import WAIT
 from ansorlite.sketches.printer.scopes import Value
-from ansorlite.sketches.printer.values import ValuePrinter
+from ansorlite.sketches.printer.windows import WindowPrinter
 from ansorlite.sketches.rules.flash_attention import Stream
 from ansorlite.sketches.tma import TmaCopy
 
@@ -32,7 +32,7 @@ _CACHE_LINE = 128
 _MOST_PREFETCHED_LINES = 2048  # By one program.
 
 
-class BodyPrinter(ValuePrinter):
+class BodyPrinter(WindowPrinter):
     def body(self) -> list[str]:
         self._prologue()
         if self.nest.persistent:
@@ -68,6 +68,8 @@ class BodyPrinter(ValuePrinter):
             if isinstance(node, Read) and not node.free and _reads_only_constants(node):
                 self.value(node)
         if self.nest.overlap != "off":
+            if not self.nest.persistent:
+                self._locate_pixels()
             self.scopes.lines.append(WAIT)
         self._trigger("early")
         for read in early:
@@ -90,10 +92,6 @@ class BodyPrinter(ValuePrinter):
         with self.scopes.loop(f"for {name} in tl.range({span}):", program, *self.tile_numbers):
             self.scopes.known[program] = self._widened_index(name)
             self._store_results()
-
-    def _is_outside_loops(self, node: Node) -> bool:
-        fixed = self.lowered.program, self.lowered.part, *self.tile_numbers
-        return all(isinstance(axis, Lane) or axis in fixed for axis in node.free)
 
     def _trigger(self, moment: str) -> None:
         if self.nest.overlap == moment:
