@@ -156,7 +156,7 @@ class Lowering:
             digits[tile.axes[-1]] = digits[tile.axes[-1]] * tile.copies + copy
         places = {**self._places, place: at * tile.pitch + tile.start + lane_of(tile).index}
         guards = [within(place.index, product(tile.extents))]
-        for axis in tile.axes if tile.box else tile.axes[-1:] * tile.padded:
+        for axis in tile.axes if tile.box else tile.axes[-1:] * tile.is_ragged:
             guards.append(less(digits[axis], axis.extent))
         guard = self._indexer(places)(all_of(guards))
         return Lowering(self._shared, {**self._digits, **digits}, places, guard, lane_of(tile))

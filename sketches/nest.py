@@ -76,10 +76,15 @@ class Tile:
         if self.box:
             return (*map(ceil_div, extents, self.box), *self.box)
         if self.copies > 1:
-            extents[-1] //= self.copies
+            extents[-1] = ceil_div(extents[-1], self.copies)
         if self.padded:
             extents[-1] = ceil_div(extents[-1], self.block) * self.block
         return tuple(extents)
+
+    @property
+    def is_ragged(self) -> bool:
+        """Whether some lanes may lie past the end of the innermost axis."""
+        return self.padded or (self.copies > 1 and self.axes[-1].extent % self.copies != 0)
 
     @cached_property
     def trips(self) -> Ix:

@@ -20,6 +20,7 @@ _MOST_TERMS = 200  # Written out in one kernel.
 _MOST_RESULTS = 1 << 13
 _SMALL_WINDOW = 16  # Taps. With no more than these, writing all of them out is quicker.
 _LONGEST_LINE, _LONGEST_RUN = 31, 16
+_RAGGED_RUNS = 2, 4
 
 
 @dataclass(frozen=True)
@@ -59,7 +60,7 @@ def slide_window(nest: Nest, choose: Choices) -> Nest:
     width = span([channels])
     widths = powers_of_two(8, min(round_up(width), 256))
     block_n = choose.among("block_n", widths, min(max(width & -width, 16), 64))
-    runs = [n for n in range(1, _LONGEST_RUN + 1) if pixels[-1].extent % n == 0]
+    runs = _run_lengths(pixels[-1], _LONGEST_RUN)
     copies = choose.among("copies", runs, max(n for n in runs if n <= 8))
     heights = powers_of_two(1, min(round_up(span(pixels)), _MOST_RESULTS // copies // block_n))
     block_m = choose.among("block_m", heights, 512 // block_n)
@@ -81,10 +82,16 @@ def reuse_loads(nest: Nest, choose: Choices) -> Nest:
         _MOST_TERMS // sum(sweep.tile.steps for sweep in sweeps),
         _MOST_RESULTS // (rows.block * columns.block),
     )
-    options = [1, *(n for n in range(2, min(most, 8) + 1) if rows.axes[-1].extent % n == 0)]
+    options = _run_lengths(rows.axes[-1], min(most, 8))
     spare = nest.programs // (8 * nest.target.multiprocessors)
     copies = choose.among("copies", options, default=max(min(spare, 4), 1))
     return nest.but(tiles=(*outer, replace(rows, copies=copies), columns))
+
+
+def _run_lengths(axis: Axis, longest: int) -> list[int]:
+    """Those that divide the axis. If its extent is a symbol, a short last run may hang over."""
+    ragged = () if isinstance(axis.extent, int) else _RAGGED_RUNS
+    return [1, *(n for n in range(2, longest + 1) if axis.extent % n == 0 or n in ragged)]
 
 
 @lru_cache(maxsize=1024)
