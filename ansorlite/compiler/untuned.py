@@ -76,7 +76,16 @@ def untuned_schedule(
 
 
 def untuned_tracks(model: CostModel, program: Program, candidates: Sequence[Candidate]) -> int:
-    """As many graph branches as it can use, if they are predicted to pay, as for a detector."""
+    """As many graph branches as it can use, if they are predicted to pay, as for a detector.
+
+    A network with ranges is judged at a middling size. A decoder has no such size, and gets one.
+    """
+    if program.symbols and not program.caches:
+        sizes = sorted(program.probes, key=lambda x: math.prod(x.values()))[
+            len(program.probes) // 2
+        ]
+        pairs = zip(program.calls, candidates, strict=True)
+        candidates, program = [x for call, x in pairs if call.runs_at(sizes)], program.at(sizes)
     if not (model.is_trained and candidates) or program.highest_sizes:
         return 1
     distinct = list(dict.fromkeys(candidates))

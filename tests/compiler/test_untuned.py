@@ -89,6 +89,17 @@ def test_short_launches_that_are_independent_get_graph_branches(second, tracks, 
     assert all(relative_error(y, wanted[name]) < 1e-5 for name, y in model.run(inputs).items())
 
 
+@pytest.mark.parametrize(("second", "tracks"), [("x2", 2), ("a2", 1)])
+def test_ranges_get_graph_branches_too(second, tracks):
+    layers = ("x", "a0"), ("a0", "a1"), ("a1", "a2"), (second, "b0"), ("b0", "b1"), ("b1", "b2")
+    text = "\n".join(f"{y}_ = MatMul({x}, w{y}); {y} = Tanh({y}_)" for x, y in layers)
+    weights = {f"w{y}": normal(256, 256) for _, y in layers}
+    file = model_of(text, {"x": ["n", 256], "x2": ["n", 256]}, "a2, b2", weights)
+    program = program_of(file, shapes={"n": (20, 500)})
+    spaces = {each: Space(each, H100, chained=True) for each in program.weights}
+    assert Database(H100).choose(program, spaces, Space.candidate).tracks == tracks
+
+
 @pytest.mark.parametrize("precision", ["tf32", "fp32"])
 def test_a_guess_for_wide_operands_neither_transposes_its_weights_nor_spills(precision):
     x, w = {"x": (32, 128, 28, 28)}, {"w": normal(128, 128, 3, 3), "b": normal(128)}
