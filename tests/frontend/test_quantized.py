@@ -284,6 +284,21 @@ def test_weights_behind_dequantize_stay_narrow(kind, how, shape):
         assert weight_bytes(model) <= 64 * 24 * bits // 8 + 5 * weights["s"].size
 
 
+@pytest.mark.parametrize(
+    ("kind", "size", "shape"),
+    [("int4", 1e-8, (4, 24)), ("int8", 1e6, (4, 24)), ("uint16", 1, ()), ("int32", 1e-8, ())],
+)
+def test_steps_and_scales_beyond_fp16s_range_keep_their_digits(kind, size, shape):
+    low, high = map(int, dtypes.limits(kind))
+    steps = integers(low, high + 1, 64, 24)
+    steps[0, 0], scales = high, np.float32((1 + normal(*shape) ** 2) * size / high)
+    weights = {"w": steps.astype(dtypes.to_numpy(kind)), "s": np.asarray(scales)}
+    body = f"v = DequantizeLinear<axis=0, block_size={16 * bool(shape)}>(w, s); y = MatMul(x, v)"
+    file = model_of(body, TOKENS, "y", weights, 21)
+    got = al.compile(file, precision="fp16", device="cpu").run(TOKENS)
+    assert relative_error(got["y"] / size, by_onnxruntime(file, TOKENS)["y"] / size) < 1e-3
+
+
 def test_a_convolution_reads_its_weights_as_bytes():
     weights = {"w": integers(-128, 128, 8, 3, 3, 3, dtype=np.int8), "s": 0.01 + normal(8) ** 2 / 99}
     body = "v = DequantizeLinear<axis=0>(w, s); y = Conv<pads=[1, 1, 1, 1]>(x, v)"

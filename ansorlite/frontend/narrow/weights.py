@@ -2,20 +2,30 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from ansorlite.frontend.folding import Array, is_quantized_weight, loaded_constant
+from ansorlite.frontend.folding import Array, is_quantized_weight, loaded_constant, value_of
 from ansorlite.ir import dtypes
 from ansorlite.ir.expr import Apply, Expr, Load, Reduce, cast, const, reduction
 from ansorlite.ir.index import Axis, lone_atom
 from ansorlite.ir.node import Visit, free, rewriter
-from ansorlite.ir.quantization import Field, as_quantized, dequantize, signed, without_float_casts
+from ansorlite.ir.quantization import (
+    Field,
+    Quantized,
+    as_quantized,
+    dequantize,
+    signed,
+    without_float_casts,
+)
+from ansorlite.ir.structure import loads_in
 from ansorlite.ir.tensor import Tensor, elementwise
 
 _WORD_BITS = 32
+_ZERO, _HIGHEST_FP16 = const(0, "float32"), dtypes.limits("float16")[1]
 
 
 class NarrowWeights:
@@ -24,6 +34,7 @@ class NarrowWeights:
     def __init__(self) -> None:
         self._signed: dict[Tensor, Tensor] = {}
         self._words: dict[tuple[Tensor, int], Tensor] = {}
+        self._in_units: dict[tuple[Tensor, float], Tensor] = {}
 
     def as_stored(self, steps: Expr) -> Expr:
         """A uint8 that is made an int8 as it is read becomes a load of one that is stored so."""
@@ -69,9 +80,18 @@ class NarrowWeights:
         if weight is None or (isinstance(x, Load) and is_quantized_weight(x.tensor)):
             return None
         match without_float_casts(weight):
-            case Apply("dequantize", (centred, scale)) if scale.free.isdisjoint(axes):
-                exact = dequantize(centred, const(0, "float32"), const(1, w.dtype))
+            case Apply("dequantize", (centred, scale)) if (
+                scale.free.isdisjoint(axes) and _largest_step(weight) <= _HIGHEST_FP16
+            ):
+                exact = dequantize(centred, _ZERO, const(1, w.dtype))
                 return reduction("sum", axes, x * exact) * scale
+            case Apply("dequantize", (centred, Load(scales, at))) if (
+                w.dtype == "float32" and (unit := _unit_of(scales, _largest_step(weight))) != 1
+            ):
+                if (scales, unit) not in self._in_units:
+                    self._in_units[scales, unit] = loaded_constant(value_of(scales / unit))
+                weight = dequantize(centred, _ZERO, Load(self._in_units[scales, unit], at))
+                return reduction("sum", axes, x * weight) * unit
         return reduction("sum", axes, x * weight)
 
     def _read_narrow(self, value: Apply, summed: Sequence[Axis]) -> Expr:
@@ -93,6 +113,26 @@ class NarrowWeights:
         place, others = steps.indices[dim], steps.indices[:dim] + steps.indices[dim + 1 :]
         field = Field(self._words[x, dim][(*others, place // count)], place % count, bits)
         return dequantize(field.value, cast(parts.zero, "float32") - lowest, parts.scale)
+
+
+def _largest_step(weight: Expr) -> float:
+    """A bound on its steps less their zero point."""
+    match as_quantized(weight):
+        case Quantized(Load(steps)) if steps.dtype in dtypes.FLOAT8:
+            return dtypes.limits(steps.dtype)[1]
+        case Quantized(Load(steps), zero) if dtypes.ITEMSIZE[steps.dtype] > 1:
+            parts = steps, *(load.tensor for load in loads_in(zero))
+            return sum(float(abs(value_of(x).astype(np.float32)).max(initial=0)) for x in parts)
+    return 255
+
+
+def _unit_of(scales: Tensor, largest_step: float) -> float:
+    """A power of two in whose units the weights suit fp16, in which they may be multiplied."""
+    if scales.dtype != "float32":
+        return 1
+    largest = largest_step * float(abs(value_of(scales)).max(initial=0))
+    is_extreme = 2**-100 < largest < 2**-6 or _HIGHEST_FP16 < largest < 2**100
+    return 2.0 ** (math.frexp(largest)[1] - 4) if is_extreme else 1
 
 
 def _unsigned_load(steps: Expr) -> Load | None:
