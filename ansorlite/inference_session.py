@@ -19,7 +19,7 @@ import numpy as np
 
 from ansorlite.errors import Error, Unsupported, expect
 from ansorlite.ir import dtypes
-from ansorlite.model.loading import load
+from ansorlite.model.loading import load, path_or_bytes_of
 from ansorlite.model.model import Model
 from ansorlite.runtime import archive, calling
 from ansorlite.runtime.foreign import ONNX_NAMES, onnxruntime
@@ -60,12 +60,11 @@ class InferenceSession:
 
         It runs on the GPU if there is one. Of onnxruntime's own settings, only `device_id` counts.
         """
-        expect("the model", path_or_bytes, str | os.PathLike | bytes, "a path or bytes")
+        source = path_or_bytes_of("the model", path_or_bytes)
         for ignored in "disabled_optimizers", "enable_fallback", "read_config_from_model":
             options.pop(ignored, None)
         if device := _device_in(providers or (), provider_options or ()):
             options.setdefault("device", device)
-        source = path_or_bytes if isinstance(path_or_bytes, bytes) else Path(path_or_bytes)
         kind = _SavedFile if archive.is_saved_model(source) else _OnnxFile
         self._file, self._sess_options = kind(source, options), sess_options
 
@@ -163,7 +162,7 @@ class _SavedFile:
 class _OnnxFile:
     """An ONNX file, which is compiled again if a feed shows what its open inputs did not.
 
-    That is which nodes onnxruntime must run, or that one name stands for several sizes.
+    That is which nodes onnxruntime must run, a rank, or that one name stands for several sizes.
     """
 
     def __init__(self, source: Path | bytes, options: Mapping[str, Any]) -> None:
@@ -192,9 +191,13 @@ class _OnnxFile:
                 self.model = self._compile(fallback=None)
         if self.model is not None:
             self.inputs, self.outputs = self.model.signature.inputs, self.model.signature.outputs
+        #: By the ranks of the inputs for which the file gives none.
+        self._models: dict[tuple[int, ...], Model | None] = {(): self.model}
 
     def run(self, feed: Mapping[str, Any]) -> dict[str, Any]:
-        if (tried := self.model) is not None:
+        unranked = (name for name, x in self.inputs.items() if x.dtype and x.shape is None)
+        ranks = tuple(getattr(feed[name], "ndim", 0) for name in unranked if self._compile)
+        if (tried := self._models.get(ranks)) is not None:
             try:
                 return tried.run(feed)
             except Error as error:
@@ -202,8 +205,10 @@ class _OnnxFile:
                 if self._compile is None or not (is_refused or self._clashes_in(feed)):
                     raise
         with self._lock:
-            if self.model is tried:
-                return self._compile_for(feed)
+            if self._models.get(ranks) is tried:
+                results = self._compile_for(feed)
+                self._models[ranks] = self.model
+                return results
         return self.run(feed)
 
     def _clashes_in(self, feed: Mapping[str, Any]) -> set[object]:

@@ -22,12 +22,16 @@ def load(path: str | os.PathLike[str] | bytes, *, device: str | None = None) -> 
 
     Kernels that were never checked on this GPU are checked now.
     """
-    expect("path", path, str | os.PathLike | _BYTES, "a path, or the bytes of a saved model")
-    source = bytes(path) if isinstance(path, _BYTES) else Path(path)
+    source = path_or_bytes_of("path", path)
     with memory_for(f"load {(name := archive.name_of(source))}"):
         stored = archive.load(source)
         executable = _executable(stored, machine_for(device, None), name)
         return Model(executable, state=stored.state, header=stored.header)
+
+
+def path_or_bytes_of(argument: str, value: str | os.PathLike[str] | bytes) -> Path | bytes:
+    expect(argument, value, str | os.PathLike | _BYTES, "a path, or the bytes of a model")
+    return bytes(value) if isinstance(value, _BYTES) else Path(value)
 
 
 def _executable(stored: Package | Partitioning, machine: Machine, path: str) -> Executable:

@@ -114,7 +114,7 @@ def test_an_inference_session_refuses_what_onnxruntime_would(saved, names, feed,
             "(float[n, n] x) => (float[n, n] y) { y = Neg(x) }",
             [{"x": normal(2, 2)}, {"x": normal(2, 3)}, {"x": normal(3, 3)}],
         ),
-        ("(float[] x) => (float[] y) { y = Neg(x) }", [{"x": X}]),
+        ("(float[] x) => (float[] y) { y = Neg(x) }", [{"x": X}, {"x": X[0]}, {"x": X[:2]}]),
         (
             """(float[n, 2] x) => (seq(map(int64, float)) y) {
                 t = Neg(x) y = ai.onnx.ml.ZipMap<classlabels_int64s=[4, 7]>(t) }""",
@@ -135,7 +135,8 @@ def test_an_inference_session_refuses_what_onnxruntime_would(saved, names, feed,
 def test_an_inference_session_needs_no_more_than_onnxruntime(graph, feeds, tmp_path):
     header = '<ir_version: 10, opset_import: ["": 18, "ai.onnx.ml": 3]> g '
     file = onnx.parser.parse_model(header + graph).SerializeToString()
-    ours, theirs = al.InferenceSession(file, device="cpu"), onnxruntime.InferenceSession(file)
+    ours = al.InferenceSession(bytearray(file), device="cpu")
+    theirs = onnxruntime.InferenceSession(file)
 
     def described(session):
         return [(x.name, x.type, x.shape) for x in session.get_inputs() + session.get_outputs()]
