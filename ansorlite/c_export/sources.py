@@ -11,12 +11,12 @@ from ansorlite.errors import Error
 
 _TEMPLATE = resources.files(__package__) / "template"
 FILES = sorted(file.name for file in _TEMPLATE.iterdir())
-#: An exported header of such a name would hide the system's. `unistd.h` has `R_OK` and the like.
+#: An exported header of such a name would hide the system's, or clash with `R_OK` or `sem_wait`.
 _SYSTEM = re.compile(
     r"std\w+|cuda\w*|[frwx]|aio|alloca|assert|complex|ctype|dirent|dlfcn|elf|endian|err|errno|error"
     r"|fcntl|features|fenv|float|getopt|glob|inttypes|libintl|limits|link|locale|malloc|math|memory"
     r"|netdb|poll|pthread|regex|sched|search|semaphore|setjmp|signal|spawn|string|strings|syscall"
-    r"|syslog|termios|tgmath|threads|time|uchar|unistd|wchar|wctype",
+    r"|syslog|termios|tgmath|threads|time|uchar|unistd|wchar|wctype|atomic|cnd|sem|thrd",
     re.IGNORECASE,
 )
 

@@ -403,7 +403,7 @@ def test_what_cannot_be_exported_is_refused_by_name_and_nothing_is_lost(tmp_path
         with pytest.raises(al.Error, match=message):
             model.export(tmp_path / "out")
     model = compiled(plain, "cpu")
-    for name in "a b", "é", "signal", "x", "allocate", "read":
+    for name in "a b", "é", "signal", "sem", "x", "allocate", "read":
         with pytest.raises(al.Error, match="a C identifier"):
             model.export(tmp_path / "out", name=name)
     assert not list(tmp_path.iterdir())
