@@ -88,7 +88,7 @@ class Comparison:
             raise IndexFault(f"{simulation.bad_lookups[0]} was given an index outside its table")
         found = self._check_outputs(simulation.outputs, simulation.definitions)
         note = (
-            "the whole network is too large to run in the interpreter; its formulas, rounded as "
+            "the interpreter would take too long for the whole network; its formulas, rounded as "
             f"its kernels round, differ by {found.error:.1e}"
         )
         return Agreement(None, found.reference, note)
