@@ -24,7 +24,7 @@ from ansorlite.ir.structure import contraction, loads_in, span
 from ansorlite.ir.tensor import Tensor
 from ansorlite.measure import timeline
 from ansorlite.measure.samples import network_inputs
-from ansorlite.measure.timing import time_us
+from ansorlite.measure.timing import affordable_rounds, time_us
 from ansorlite.plan.plan import Launch
 from ansorlite.plan.records import spread_of
 from ansorlite.plan.target import Target
@@ -167,10 +167,19 @@ def profile(package: Package, machine: Machine, inputs: Mapping[str, Any] | None
     types = {name: plan.buffers[buffer].dtype for name, buffer in plan.inputs.items()}
     given = calling.tensors_for(types, network_inputs(plan) if inputs is None else inputs)
     sizes = sizes_for(plan, given)
+    if inputs is not None and plan.size_rules.counts and machine.has_gpu:
+        sizes |= _counted_sizes(Planned(package, machine), given)
     found = _profile(replace(package, plan=package.plan.at(sizes)), machine, given)
     numbers = (number for number, launch in enumerate(plan.launches) if launch.runs_at(sizes))
     rows = (replace(row, launch=n) for row, n in zip(found.kernels, numbers, strict=True))
     return replace(found, kernels=tuple(rows))
+
+
+def _counted_sizes(planned: Planned, given: Mapping[str, torch.Tensor]) -> dict[str, int]:
+    """The sizes that data decide. At their bounds, a run may take a thousand times as long."""
+    engine = Engines(planned.machine.device).in_phases(planned)
+    engine.run(given, {})
+    return engine.counted
 
 
 def _profile(package: Package, machine: Machine, given: Mapping[str, torch.Tensor]) -> Profile:
@@ -182,10 +191,10 @@ def _profile(package: Package, machine: Machine, given: Mapping[str, torch.Tenso
     tensors |= {f"{name} (output)": y for name, y in engine.run(tensors, {}).items()}  # Kept alive.
     run = engine.replay()
     with torch.cuda.device(machine.device.where):
-        repeats = max(min(round(_ROUND_US / time_us([run], 2)[0][-1]), 50), 5)
-        return timed_profile(
-            package, time_us([run], _ROUNDS, repeats)[0], timeline.record_trace(run)
-        )
+        once = time_us([run], 2)[0][-1]
+        repeats = affordable_rounds(max(min(round(_ROUND_US / once), 50), 5), once)
+        latencies = time_us([run], affordable_rounds(_ROUNDS, repeats * once), repeats)[0]
+        return timed_profile(package, latencies, timeline.record_trace(run, once))
 
 
 def static_profile(package: Package) -> Profile:

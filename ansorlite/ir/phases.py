@@ -164,16 +164,17 @@ def run_phases(
     run_phase: Callable[[int, Mapping[str, Any], Mapping[str, int]], Mapping[str, Any]],
     number: Callable[[int], Any],
     seed: int,
+    counted: dict[str, int] | None = None,
 ) -> dict[str, Any]:
     """The network's outputs. `number` makes an int64 array of no dimensions on the host.
 
     `run_phase` gets a phase's number, its inputs, and a value for each of some outputs to keep if
-    no step writes it, as none does on another branch.
+    no step writes it, as none does on another branch. The computed sizes are left in `counted`.
     """
     rules = network.size_rules
     values = {buffer: inputs[name] for name, buffer in network.inputs.items()}
     values |= {} if rules.seed is None else {rules.seed: number(seed)}
-    unless_written = rules.unless_written
+    unless_written, counted = rules.unless_written, {} if counted is None else counted
 
     def run(place: int, phase: Phase) -> None:
         given = {name: values[buffer] for name, buffer in phase.fields["inputs"].items()}
@@ -186,17 +187,17 @@ def run_phases(
         while phase.loop and values[phase.loop[0][0]].item():
             run(place, phase)
             values |= {before: values[after] for before, after in phase.loop}
-        values |= {after: values[before] for before, after in phase.loop}
+        for before, after in phase.loop:
+            values[after] = values[before]
         for symbol, name in phase.counts:
             if not symbol.low <= (size := int(values[name].item())) <= symbol.high:
                 raise Error(
                     f"on these inputs the size {symbol.name!r} is {size}, outside its range of "
                     f"{symbol.low} to {symbol.high}; give it a wider one, or other (sample) inputs"
                 )
-            values[_buffer_of(symbol)] = number(size)
+            values[_buffer_of(symbol)], counted[symbol.name] = number(size), size
     results = {name: values[buffer] for name, buffer in network.outputs.items()}
-    counts = {symbol.name: values[_buffer_of(symbol)] for symbol, _ in rules.counts}
     for name, count in rules.ranks:
         shape = results[name].shape
-        results[name] = results[name].reshape(shape[len(shape) - int(counts[count]) :])
+        results[name] = results[name].reshape(shape[len(shape) - counted[count] :])
     return results

@@ -14,7 +14,7 @@ from ansorlite.errors import Error
 from ansorlite.ir.definition import Definition
 from ansorlite.measure.bench import STRAY, Bench, Measurement
 from ansorlite.measure.isolation import load_libraries
-from ansorlite.measure.timing import paced_us, time_us
+from ansorlite.measure.timing import affordable_rounds, paced_us, time_us
 from ansorlite.plan.kernel import Binary, KernelSpec
 from ansorlite.plan.plan import Plan
 from ansorlite.plan.target import Target
@@ -150,7 +150,7 @@ class GpuWorker:
             self._memory.workspace.make_room(plan)
         graphs = [self._graph(plan, binaries) for plan in versions]
         warm_up = min(times[-1] for times in time_us(graphs, rounds=2))
-        repeats = max(round(_ROUND_US / warm_up), 1)
+        repeats, rounds = max(round(_ROUND_US / warm_up), 1), affordable_rounds(rounds, warm_up)
         if any(plan.calls_libraries for plan in versions):  # Each such call takes the host's time.
             return paced_us(graphs, rounds, max(repeats, _LEAST_PACED))
         return time_us(graphs, rounds, repeats)

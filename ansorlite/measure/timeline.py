@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ansorlite.measure.timing import time_us
+from ansorlite.measure.timing import affordable_rounds, time_us
 from ansorlite.plan.graph_branches import Slot
 from ansorlite.plan.kernel import ENTRY
 from ansorlite.runtime.device import Work
@@ -47,11 +47,12 @@ class Replay:
         return self.period - sum(self.shares.values())
 
 
-def record_trace(run: Work) -> list[dict[str, Any]]:
-    """The events of runs back to back, in Chrome's format."""
+def record_trace(run: Work, run_us: float) -> list[dict[str, Any]]:
+    """The events of runs back to back, in Chrome's format. Each takes about `run_us`."""
+    runs = affordable_rounds(_ROUNDS * _REPEATS, run_us)
     activities = [torch.profiler.ProfilerActivity.CUDA]
     with torch.profiler.profile(activities=activities, acc_events=True) as profiler:
-        time_us([run], _ROUNDS, _REPEATS)
+        time_us([run], max(runs // _REPEATS, 1), min(runs, _REPEATS))
     with tempfile.TemporaryDirectory() as folder:
         profiler.export_chrome_trace(str(path := Path(folder) / "trace.json"))
         return list(json.loads(path.read_text())["traceEvents"])

@@ -10,6 +10,12 @@ from ansorlite.runtime.device import Work
 
 _HEAD_START_CYCLES = 200_000  # About 100 us.
 _LONGEST_HEAD_START = 128 * _HEAD_START_CYCLES
+_MOST_US, _FEWEST_ROUNDS = 1e6, 3
+
+
+def affordable_rounds(wanted: int, round_us: float) -> int:
+    """Work so long that its rounds would take over a second gets fewer, but at least three."""
+    return min(wanted, max(int(_MOST_US / round_us), _FEWEST_ROUNDS))
 
 
 def time_us(

@@ -56,12 +56,16 @@ class Engine:
         weights: Weights,
         workspace: Workspace,
         pairs: Sequence[StatePair] = (),
+        shared: Mapping[str, torch.Tensor] = {},
     ) -> None:
-        """It keeps the state of `pairs`. The caller passes all other inputs and gets all else."""
+        """It keeps the state of `pairs`. The caller passes all other inputs and gets all else.
+
+        `shared` is the memory of buffers that other engines use too.
+        """
         plan = self._plan = package.plan
         self._binaries, self._workspace = package.binaries, workspace
         self._device, self._where = workspace.device, workspace.device.where
-        self._memory = Memory(weights, workspace)
+        self._memory = Memory(weights, workspace, shared)
         self.state = ResidentState(plan, pairs, self._memory)
         self._has_state, self._is_on_host = bool(pairs), self._where.type == "cpu"
         self._needs_tensors = self._is_on_host or plan.calls_libraries

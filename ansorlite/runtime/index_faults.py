@@ -5,17 +5,13 @@ They lie in the host's pinned memory. A clean run never writes them, and reading
 
 from __future__ import annotations
 
-import weakref
-from collections import deque
 from collections.abc import Iterable
 
 import torch
 
 from ansorlite.errors import Error
 from ansorlite.plan.plan import Launch
-
-#: A kernel in flight may still write to the flags of a model that is gone, so they linger.
-_retired: deque[torch.Tensor] = deque(maxlen=256)
+from ansorlite.runtime.tensors import host_zeros
 
 
 class IndexFault(Error):
@@ -25,11 +21,8 @@ class IndexFault(Error):
 class IndexFaults:
     def __init__(self, launches: Iterable[Launch], where: torch.device) -> None:
         self._starts, self._nodes = flag_layout(launches)
-        is_pinned = where.type == "cuda" and bool(self._nodes)
-        self._flags = torch.zeros(len(self._nodes), dtype=torch.int32, pin_memory=is_pinned)
+        self._flags = host_zeros(self, len(self._nodes), torch.int32, where)
         self._bytes, self._clean = self._flags.numpy().view("u1").data, bytes(self._flags.nbytes)
-        if is_pinned:
-            weakref.finalize(self, _retired.append, self._flags)
 
     def flags_of(self, launch: Launch) -> torch.Tensor | None:
         nodes = suspects(launch)

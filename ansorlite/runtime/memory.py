@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections import defaultdict
+from collections.abc import Mapping
 
 import torch
 
@@ -49,12 +50,20 @@ class Workspace:
                 now.wait_stream(last)
             self._last_stream, self.stream = now, now.cuda_stream
 
+    def wait(self) -> None:
+        """Return once its last run has ended."""
+        if self._last_stream is not None:
+            self._last_stream.synchronize()
+
 
 class Memory:
     """Binds launches to their operands. Versions of one network can share it."""
 
-    def __init__(self, weights: Weights, workspace: Workspace) -> None:
-        self._weights, self.workspace = weights, workspace
+    def __init__(
+        self, weights: Weights, workspace: Workspace, shared: Mapping[str, torch.Tensor] = {}
+    ) -> None:
+        """`shared` has flat memory for the buffers that pass between the phases of a plan."""
+        self._weights, self.workspace, self._shared = weights, workspace, shared
         #: By buffer: the holders of caches, and any input or output that never moves.
         self.fixed: dict[str, torch.Tensor] = {}
 
@@ -72,11 +81,14 @@ class Memory:
             return self.holder(plan, name)
         buffer = plan.buffers[name]
         size = product(buffer.shape)
-        if name not in plan.offsets:
+        if name in self._shared:
+            memory = self._shared[name]
+        elif name in plan.offsets:
+            start = plan.offsets[name]
+            end = start + highest(size) * dtypes.ITEMSIZE[buffer.dtype]
+            memory = self.workspace.arena[start:end].view(torch_type(buffer.dtype))
+        else:
             return Varying(frame, size, frame.buffers[name])
-        start = plan.offsets[name]
-        end = start + highest(size) * dtypes.ITEMSIZE[buffer.dtype]
-        memory = self.workspace.arena[start:end].view(torch_type(buffer.dtype))
         return memory if isinstance(size, int) else Varying(frame, size, memory)
 
     def bind(

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import warnings
+import weakref
+from collections import deque
 from collections.abc import Mapping, Sequence
 from functools import cache
 from typing import Any, TypeGuard
@@ -22,6 +24,8 @@ from ansorlite.plan.split_weights import LOW_SCALE, is_split
 Array = np.ndarray[Any, Any]
 
 _ALIGNMENT = 16  # Kernels are compiled for addresses that are multiples of this.
+#: A kernel in flight may still write to the host's memory of a model that is gone, so it lingers.
+_retired: deque[torch.Tensor] = deque(maxlen=256)
 
 
 @cache
@@ -100,6 +104,15 @@ def ready(tensor: torch.Tensor, where: torch.device) -> torch.Tensor:
     if is_ready(tensor, where):
         return tensor
     return torch.empty(tensor.shape, dtype=tensor.dtype, device=where).copy_(tensor)
+
+
+def host_zeros(owner: object, count: int, dtype: torch.dtype, where: torch.device) -> torch.Tensor:
+    """Memory of the host, to which kernels on that device can write while its owner lives."""
+    is_pinned = where.type == "cuda" and count > 0
+    zeros = torch.zeros(count, dtype=dtype, device="cpu", pin_memory=is_pinned)
+    if is_pinned:
+        weakref.finalize(owner, _retired.append, zeros)
+    return zeros
 
 
 def pack_weight(weight: torch.Tensor, packing: Packing | None) -> torch.Tensor:

@@ -8,7 +8,9 @@ import ansorlite as al
 from ansorlite.compiler.discrepancies import check_launches
 from ansorlite.compiler.importing import import_whole, simulate_samples
 from ansorlite.compiler.network import open_network
+from ansorlite.inspection import profile
 from ansorlite.measure.bench import Measurement
+from ansorlite.measure.timing import affordable_rounds
 from support.building import program_of
 from support.graphs import by_onnxruntime, ints, model_of, normal
 from support.stand_ins import pretend_everything
@@ -45,6 +47,31 @@ def test_a_selection_of_any_size_feeds_what_follows(assert_saved_and_right):
     assert model.profile(feeds[0]).kernels
     with pytest.raises(al.Error, match="must have the shape"):
         model.run(feeds[0], out={"y": np.zeros(13, np.float32)})
+
+
+def test_a_profile_is_at_the_sizes_that_its_inputs_give(monkeypatch):
+    model = al.compile(model_of(f"{KEEP}; y = Exp(k)", {"x": [4, 3]}, weights=ZERO), device="cpu")
+    package, machine = model.executable.package, model.executable.machine
+    monkeypatch.setattr(type(machine), "has_gpu", True)
+    monkeypatch.setattr(profile, "_profile", lambda own, *_: profile.static_profile(own))
+    five = {"x": np.float32(np.arange(12).reshape(4, 3) - 6)}
+    for inputs, shape in (five, "float32[5]"), (None, "float32[12]"):
+        assert profile.profile(package, machine, inputs).kernels[-1].outputs == (shape,)
+
+
+@pytest.mark.parametrize(("round_us", "rounds"), [(300, 21), (1e5, 10), (7e5, 3)])
+def test_a_run_that_is_slow_at_its_bounds_is_timed_few_times(round_us, rounds):
+    assert affordable_rounds(21, round_us) == rounds
+
+
+def test_results_outlive_later_runs(device):
+    file = model_of(f"{KEEP}; y = Neg(k)", {"x": [4, 3]}, "y, at", ZERO)
+    model, feeds = al.compile(file, device=device), [normal(4, 3) + n for n in (0, 9, -9, 1)]
+    sessions = [model, model.session()] * 2
+    results = [run(torch.from_numpy(x).to(device)) for run, x in zip(sessions, feeds, strict=True)]
+    for (y, at), x in zip(results, feeds, strict=True):
+        np.testing.assert_array_equal(y.cpu(), -x[x > 0])
+        np.testing.assert_array_equal(at.cpu(), np.nonzero(x > 0))
 
 
 def test_a_bound_from_the_user_is_checked_at_each_run(assert_saved_and_right):
