@@ -38,3 +38,10 @@ def test_a_chain_of_boxes_takes_as_many_rounds_as_it_needs(count):
     left = np.arange(count, dtype=np.float32)
     boxes = np.stack([left * 0, left, left * 0 + 1, left + 2], 1)
     assert_right([{"boxes": boxes[None], "scores": -left[None, None]}], None)
+
+
+def test_no_score_is_too_low_or_too_high_and_none_may_pass(device):
+    feeds = [crowd(1, 2, 70) for _ in range(2)]
+    feeds[0]["scores"][0, 0, :3] = np.inf, -np.inf, np.nan
+    feeds[1]["scores"][:] = -np.inf
+    assert_right(feeds, None, -np.inf, device=device)

@@ -1,11 +1,13 @@
 """Non-maximum suppression, for all images and classes at once.
 
 The greedy choice is the one fixed point of "no survivor of a higher score overlaps it". So boxes
-need no sorting: rounds compare all pairs until nothing changes, and survivors are then counted.
+need no sorting: rounds compare all pairs until nothing changes. A survivor's rank is the number of
+survivors ahead of it, and that of any other box is -1.
 """
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 
 from ansorlite.errors import Error
@@ -13,21 +15,25 @@ from ansorlite.frontend.demands import demand_shape
 from ansorlite.frontend.folding import is_known, value_of
 from ansorlite.frontend.late_values import repeat, size_from
 from ansorlite.frontend.operators.shapes import at_or, scalar
-from ansorlite.frontend.passes import count_up_to, cumulative, precedes
+from ansorlite.frontend.passes import count_up_to, cumulative
 from ansorlite.frontend.registry import lowers
-from ansorlite.ir.define import equal, maximum, minimum, where
+from ansorlite.ir.define import equal, isnan, maximum, minimum, where
 from ansorlite.ir.expr import Expr, apply, cast, const, less, position
 from ansorlite.ir.index import Ix, bounds, ceil_div, highest, larger_of
 from ansorlite.ir.tensor import Tensor, compute, materialize, reduce_over, sum_over
 
 _ROUNDS = 8  # Between two looks at whether it has converged.
 _BITS = 32
+_BLOCK = 64  # Scores over the threshold are counted within blocks, and then across them.
 #: Which pairs clash is found once and kept as bits, if there are sure to be this many candidates
 #: and the bits fit in this many words. Otherwise each round finds it again.
 _FEWEST_PACKED, _MOST_WORDS = 512, 1 << 24
+#: A candidate's fields are its two lowest and two highest coordinates, and then its score. That is
+#: NaN where a row has fewer candidates than the longest.
+_SCORE = 4
 
-#: Whether, in a row, one candidate suppresses another if it survives.
-Clash = Callable[[Ix, Ix, Ix], Expr]
+#: Whether, in a row, one candidate overlaps another by more than the limit.
+Overlaps = Callable[[Ix, Ix, Ix], Expr]
 
 
 def _overlap(a: Sequence[Expr], b: Sequence[Expr]) -> Expr:
@@ -50,61 +56,112 @@ def _word(flag: Callable[[Ix], Expr], number: Ix, length: Ix) -> Expr:
     return sum_over(_BITS, bit)
 
 
-def _is_beaten(valid: Tensor, clash: Clash) -> Callable[[Tensor], Tensor]:
-    """From the candidates that are alive to those that one of them suppresses."""
-    rows, length = valid.shape
+def _is_ahead(fields: Tensor, r: Ix, k: Ix, n: Ix) -> Expr:
+    first, second = fields[r, _SCORE, k], fields[r, _SCORE, n]
+    return apply("or", first > second, equal(first, second) & less(k, n))
+
+
+def _fixed_point(
+    start: Tensor,
+    one_round: Callable[[Tensor], Tensor],
+    is_alive: Callable[[Tensor], Tensor],
+    keep: Sequence[Tensor],
+) -> Tensor:
+    """The last round goes unjudged, since a value with a second reader is copied to be carried."""
+
+    def stored(x: Tensor) -> Tensor:
+        """As a loop stores what it carries, so that every round is the same task."""
+        return materialize(compute(x.shape, lambda *i: x[i]))
+
+    def rounds(carried: Sequence[Tensor]) -> list[Tensor]:
+        state = materialize(carried[-1])
+        for _ in range(_ROUNDS - 1):
+            before, state = state, stored(one_round(state))
+        return [(is_alive(before) ^ is_alive(state)).max(), one_round(state)]
+
+    is_constant = all(map(is_known, keep))
+    return materialize(repeat(rounds([start]), rounds, keep, is_constant=is_constant)[1])
+
+
+def _ranks_by_pairs(places: Tensor, fields: Tensor, overlaps: Overlaps) -> Tensor:
+    """One sum counts the survivors ahead, and is made negative by any of them that overlaps."""
+    length = places.shape[1]
+    dtype = "int32" if highest(length) <= 1 << 15 else "int64"
+    one, veto, zero = (const(x, dtype) for x in (1, -highest(length), 0))
+
+    def one_round(ranks: Tensor) -> Tensor:
+        def rank(r: Ix, n: Ix) -> Expr:
+            def term(k: Ix) -> Expr:
+                counts = (ranks[r, k] >= 0) & _is_ahead(fields, r, k, n)
+                return apply("where", counts, where(overlaps(r, k, n), veto, one), zero)
+
+            ahead = cast(maximum(sum_over(length, term), -1), "int32")
+            return apply("where", isnan(fields[r, _SCORE, n]), -1, ahead)
+
+        return compute(places.shape, rank)
+
+    return _fixed_point(places, one_round, lambda ranks: ranks >= 0, [places, fields])
+
+
+def _ranks_by_bits(places: Tensor, fields: Tensor, overlaps: Overlaps) -> Tensor:
+    rows, length = shape = places.shape
     words = ceil_div(length, _BITS)
 
-    def by_pairs(alive: Tensor) -> Tensor:
-        return compute(
-            valid.shape,
-            lambda r, n: reduce_over("max", length, lambda k: alive[r, k] & clash(r, k, n)),
-        )
+    def clashes(r: Ix, n: Ix, w: Ix) -> Expr:
+        return _word(lambda k: _is_ahead(fields, r, k, n) & overlaps(r, k, n), w, length)
 
-    if bounds(length)[0] < _FEWEST_PACKED or highest(rows * length * words) > _MOST_WORDS:
-        return by_pairs
-    masks = materialize(
-        compute([rows, length, words], lambda r, n, w: _word(lambda k: clash(r, k, n), w, length))
-    )
-
-    def by_words(alive: Tensor) -> Tensor:
+    def one_round(alive: Tensor) -> Tensor:
         bits = materialize(
             compute([rows, words], lambda r, w: _word(lambda k: alive[r, k], w, length))
         )
 
-        def hits(r: Ix, n: Ix, w: Ix) -> Expr:
-            return apply("not", equal(apply("bitwise_and", masks[r, n, w], bits[r, w]), 0))
+        def survives(r: Ix, n: Ix) -> Expr:
+            def hits(w: Ix) -> Expr:
+                return apply("not", equal(apply("bitwise_and", masks[r, n, w], bits[r, w]), 0))
 
-        return compute(valid.shape, lambda r, n: reduce_over("max", words, lambda w: hits(r, n, w)))
+            return apply("not", isnan(fields[r, _SCORE, n]) | reduce_over("max", words, hits))
 
-    return by_words
+        return compute(shape, survives)
 
+    def rank(r: Ix, n: Ix) -> Expr:
+        ahead = sum_over(length, lambda k: cast(alive[r, k] & _is_ahead(fields, r, k, n), "int32"))
+        return apply("where", alive[r, n], ahead, -1)
 
-def _survivors(valid: Tensor, clash: Clash, keep: Sequence[Tensor]) -> Tensor:
-    is_beaten = _is_beaten(valid, clash)
-
-    def rounds(carried: Sequence[Tensor]) -> list[Tensor]:
-        alive = carried[-1]
-        for _ in range(_ROUNDS):
-            before, alive = alive, materialize(valid & ~is_beaten(alive))
-        return [(before ^ alive).max(), alive]
-
-    is_constant = all(map(is_known, [valid, *keep]))
-    return repeat(rounds([valid]), rounds, [valid, *keep], is_constant=is_constant)[1]
+    masks = materialize(compute([rows, length, words], clashes))
+    alive = _fixed_point(places >= 0, one_round, lambda alive: alive, [places, fields])
+    return materialize(compute(shape, rank))
 
 
-def _candidates(scores: Tensor, threshold: Tensor | None) -> tuple[Tensor, Tensor]:
-    """For each row, the places of the scores over the threshold, and which places are real."""
+def _candidates(scores: Tensor, threshold: Tensor | None) -> Tensor:
+    """For each row, the places of the scores over the threshold, and then -1."""
     rows, length = scores.shape
     if threshold is None or threshold.size == 0:
-        places = compute(scores.shape, lambda _, n: position(n))
-        return places, compute(scores.shape, lambda *_: less(0, 1))
-    totals = cumulative("sum", (scores > threshold.reshape([])).astype("int32"))
-    counts = compute([rows], lambda r: at_or(totals, [r, length - 1], const(0, "int32")))
-    most = size_from(maximum(counts.max(), 0), length, "the selection", [totals], is_named=False)
+        return compute(scores.shape, lambda _, n: cast(position(n), "int32"))
+    floor, blocks = scalar(threshold), ceil_div(length, _BLOCK)
+
+    def up_to(r: Ix, block: Ix, last: Ix) -> Expr:
+        def counts(k: Ix) -> Expr:
+            is_over = at_or(scores, [r, block * _BLOCK + k], -math.inf) > floor
+            return cast(less(k, last + 1) & is_over, "int32")
+
+        return sum_over(_BLOCK, counts)
+
+    inner = materialize(compute([rows, blocks, _BLOCK], up_to))
+    ends = cumulative("sum", compute([rows, blocks], lambda r, b: inner[r, b, _BLOCK - 1]))
+    counts = compute([rows], lambda r: at_or(ends, [r, blocks - 1], const(0, "int32")))
+    keep = [inner, ends]
+    most = size_from(maximum(counts.max(), 0), length, "the selection", keep, is_named=False)
     if isinstance(most, int) and isinstance(length, int):
         most = min(length, 1 << max(most - 1, 0).bit_length())  # Few sizes need kernels.
-    return count_up_to(totals, most), compute([rows, most], lambda r, n: position(n) < counts[r])
+    owners = count_up_to(ends, most)
+
+    def place(r: Ix, n: Ix) -> Expr:
+        block = owners[r, n]
+        wanted = position(n) - where(block > 0, ends[r, block - 1], 0)
+        offset = sum_over(_BLOCK, lambda k: cast(inner[r, block, k] <= wanted, "int32"))
+        return apply("where", block < blocks, cast(block, "int32") * _BLOCK + offset, -1)
+
+    return materialize(compute([rows, most], place))
 
 
 @lowers("NonMaxSuppression", since=10)
@@ -124,52 +181,49 @@ def non_max_suppression(
         return compute([0, 3], lambda *_: 0)
     limit = 0.0 if iou_threshold is None or iou_threshold.size == 0 else scalar(iou_threshold)
     by_row = materialize(scores).reshape([rows := batch * classes, count])
-    places, valid = _candidates(by_row, score_threshold)
-    length, kinds = places.shape[1], larger_of(classes, 1)
+    places, kinds = _candidates(by_row, score_threshold), larger_of(classes, 1)
+    length = places.shape[1]
 
     def field(r: Ix, number: Ix, n: Ix) -> Expr:
-        """A candidate's lowest and highest coordinates."""
         first, second = (boxes[r // kinds, places[r, n], number % 2 + k] for k in (0, 2))
+        low, high = minimum(first, second), maximum(first, second)
         if center_point_box:
-            return apply("where", less(number, 2), first - second / 2, first + second / 2)
-        return apply("where", less(number, 2), minimum(first, second), maximum(first, second))
+            low, high = first - second / 2, first + second / 2
+        score = by_row[r, places[r, n]]
+        score = where(places[r, n] < 0, math.nan, where(isnan(score), math.inf, score))
+        return apply("where", less(number, _SCORE), where(less(number, 2), low, high), score)
 
-    corners = materialize(compute([rows, 4, length], field))
-    own = materialize(compute(places.shape, lambda r, n: by_row[r, places[r, n]]))
+    def overlaps(r: Ix, *pair: Ix) -> Expr:
+        corners = ([fields[r, side, n] for side in range(_SCORE)] for n in pair)
+        result: Expr = _overlap(*corners) > limit
+        return result
 
-    def is_ahead(r: Ix, k: Ix, n: Ix) -> Expr:
-        return precedes(own[r, k], own[r, n], less(k, n), descending=True)
-
-    def clash(r: Ix, *pair: Ix) -> Expr:
-        overlap = _overlap(*([corners[r, side, n] for side in range(4)] for n in pair))
-        return apply("and", is_ahead(r, *pair), overlap > limit)
-
-    alive = _survivors(valid, clash, [places, corners, own])
-
-    def rank(r: Ix, n: Ix) -> Expr:
-        ahead = sum_over(length, lambda k: cast(alive[r, k] & is_ahead(r, k, n), "int32"))
-        return apply("where", alive[r, n], ahead, -1)
-
+    fields = materialize(compute([rows, _SCORE + 1, length], field))
+    words = highest(rows * length * ceil_div(length, _BITS))
+    is_packed = bounds(length)[0] >= _FEWEST_PACKED and words <= _MOST_WORDS
+    ranks = (_ranks_by_bits if is_packed else _ranks_by_pairs)(places, fields, overlaps)
     each = min(max(int(value_of(most).item()), 0), highest(length)) if is_known(most) else length
-    taken = minimum(alive.astype("int64").sum(1), maximum(most.reshape([]), 0))
-    return _listed(materialize(compute(places.shape, rank)), places, taken, rows * each, kinds)
+    taken = minimum((ranks >= 0).astype("int64").sum(1), maximum(most.reshape([]), 0))
+    return _listed(ranks, places, taken, rows * each, kinds)
 
 
 def _listed(ranks: Tensor, places: Tensor, taken: Tensor, most: Ix, classes: Ix) -> Tensor:
     """The image, class and box of the first `taken` survivors of each row, in their order."""
-    (rows, length), ends = ranks.shape, cumulative("sum", materialize(taken))
+    rows, length = ranks.shape
+    ends = taken if rows == 1 else cumulative("sum", materialize(taken))
     last = compute([], lambda: at_or(ends, [rows - 1], 0))
     total = size_from(last, most, "the size of the result", [ranks, places, ends])
-    owners = count_up_to(ends, total)
+    owners = None if rows == 1 else count_up_to(ends, total)
 
     def box(j: Ix) -> Expr:
-        row = owners[j]
-        wanted = position(j) - where(row > 0, ends[row - 1], 0)
+        row: Ix | Expr = 0 if owners is None else owners[j]
+        wanted = position(j) - (0 if owners is None else where(row > 0, ends[row - 1], 0))
         return sum_over(length, lambda n: where(equal(ranks[row, n], wanted), places[row, n], 0))
 
     def element(j: Ix, column: Ix) -> Expr:
-        image, kind = (apply(op, owners[j], classes) for op in ("idiv", "rem"))
+        row = const(0, "int64") if owners is None else owners[j]
+        image, kind = (apply(op, row, classes) for op in ("idiv", "rem"))
         return apply("where", less(column, 2), where(less(column, 1), image, kind), found[j])
 
-    found = materialize(compute([total], box))
+    found = compute([total], box).astype("int64")
     return compute([total, 3], element)
