@@ -18,7 +18,6 @@ from ansorlite.cost_model.features import features
 from ansorlite.errors import Error, WrongAnswer
 from ansorlite.frontend.importer import wanted_outputs
 from ansorlite.frontend.state_pairs import find_pairs
-from ansorlite.ir import dtypes
 from ansorlite.ir.definition import Definition
 from ansorlite.ir.graph import Program
 from ansorlite.measure.onnx_oracles import by_onnxruntime
@@ -180,10 +179,7 @@ class Comparison:
                 return
             wanted = discrepancies.node_by_node(network, self.samples, self._where, checks=True)
             cause = "each node is right alone, but not once they are fused; please report it"
-        is_narrow = any(y.dtype.name in dtypes.HALVES for y in wanted.values())
-        wide = self._imported.with_options(precision=None if is_narrow else "fp32")
-        simulator = partial(simulate_samples, wide, self._where)
-        if not discrepancies.agrees_up_to_rounding(wanted, simulator):
+        if not discrepancies.means_the_same(self._imported, wanted, self._where):
             raise WrongAnswer(cause)
 
     def _advice(self) -> str:

@@ -44,12 +44,13 @@ from ansorlite.measure.reference import places_of
 from ansorlite.measure.simulation import Simulation, simulate
 from ansorlite.measure.stepping import run_one_by_one
 from ansorlite.measure.tolerances import errors, relative_error, tolerance_of
-from ansorlite.plan.plan import Plan
+from ansorlite.plan.plan import Launch
 from ansorlite.runtime.archive import Package
 from ansorlite.runtime.device import Device
 from ansorlite.runtime.executables import Executable, Planned, Segmented
 from ansorlite.runtime.sizes import sizes_for
 from ansorlite.runtime.tensors import Array, concrete, filled, to_numpy
+from ansorlite.tasks.memo import cache_by_identity
 
 Outputs = Mapping[str, Array]
 #: Evaluates something by its formulas, given the options of `simulate`.
@@ -137,9 +138,19 @@ def differs_by_ties(imported: Imported, wanted: Outputs, where: torch.device) ->
         firsts.setdefault((node.operator, *attributes, *map(weights.get, node.inputs)), number)
     checked = {nodes[number].key for number in firsts.values()}
     _run_nodes(network, nodes[: max(firsts.values()) + 1], [], imported.samples, where, checked)
+    return means_the_same(imported, wanted, where)
+
+
+def means_the_same(imported: Imported, wanted: Outputs, where: torch.device) -> bool:
+    """Whether its fused formulas give these outputs, with no precision of ours in the way."""
     is_narrow = any(y.dtype.name in dtypes.HALVES for y in wanted.values())
-    wide = imported.with_options(precision=None if is_narrow else "fp32")
+    wide = _in_precision(imported, None if is_narrow else "fp32")
     return agrees_up_to_rounding(wanted, partial(simulate_samples, wide, where))
+
+
+@cache_by_identity
+def _in_precision(imported: Imported, precision: str | None) -> Imported:
+    return imported.with_options(precision=precision)
 
 
 def has_ties(definition: Definition) -> bool:
@@ -248,7 +259,7 @@ def holds_precision(imported: Imported, where: torch.device, limit: float) -> bo
         is_last = all(highest(y.size) <= _FEW for y in definition.outputs)
         return _shake_sums(limit, seed, definition, x) if is_last else x
 
-    in_fp32 = partial(simulate_samples, imported.with_options(precision="fp32"), where)
+    in_fp32 = partial(simulate_samples, _in_precision(imported, "fp32"), where)
     wide = in_fp32(at_step=record).outputs
     narrow = simulate_samples(imported, where, at_step=replay).outputs
     off = {name: error for name, y in wide.items() if (error := errors(narrow[name], y)[0]) > limit}
@@ -315,32 +326,33 @@ def _step(
 ) -> Outputs:
     """The outputs after each launch in turn. Those of a branch that is not taken are `presets`."""
     plan = package.plan.at(sizes_for(package.plan, inputs))
-    buffers = run_one_by_one(replace(package, plan=plan), device, inputs)
-    if checks:
-        _check_kernels(plan, buffers, device)
+    # A quantized network nearly always gets here, so only each kernel's first launch is checked.
+    only_first, seen = any(has_ties(launch.definition) for launch in plan.launches), set[str]()
+
+    def watch(launch: Launch, buffers: Mapping[str, torch.Tensor]) -> None:
+        if checks and not (only_first and launch.spec.digest in seen):
+            seen.add(launch.spec.digest)
+            _check_launch(launch, buffers, device)
+
+    buffers = run_one_by_one(replace(package, plan=plan), device, inputs, watch)
     return {
         y: to_numpy(buffers[x]) if x in buffers else filled(plan.buffers[x], presets.get(x, 0))
         for y, x in plan.outputs.items()
     }
 
 
-def _check_kernels(plan: Plan, buffers: Mapping[str, torch.Tensor], device: Device) -> None:
-    """Of a quantized network, which nearly always gets here, each kernel's first launch."""
-    launches = plan.launches
-    if any(has_ties(launch.definition) for launch in launches):
-        launches = tuple({x.spec.digest: x for x in reversed(launches)}.values())[::-1]
-    for launch in launches:
-        definition = launch.static_definition
-        given = _by_name(definition.inputs, launch.inputs, buffers)
-        stored = _by_name(definition.stored, launch.outputs, buffers)
-        places = places_of(definition, list(given.values()), {}, torch.device("cpu"))
-        results = {y: to_numpy(at.take(stored[y])) for y, at in zip(stored, places, strict=True)}
-        alone = Program.of(definition.unplaced)
-        inputs = {name: to_numpy(x) for name, x in given.items()}
-        if not agrees_up_to_rounding(results, partial(simulate, alone, inputs, device.where)):
-            raise WrongAnswer(
-                f"the kernel for {launch.label} is wrong on the samples; please report it"
-            )
+def _check_launch(launch: Launch, buffers: Mapping[str, torch.Tensor], device: Device) -> None:
+    definition, where = launch.static_definition, device.where
+    given = _by_name(definition.inputs, launch.inputs, buffers)
+    stored = _by_name(definition.stored, launch.outputs, buffers)
+    places = places_of(definition, [x.to(where) for x in given.values()], {}, where)
+    results = {y: to_numpy(at.take(stored[y])) for y, at in zip(stored, places, strict=True)}
+    alone = Program.of(definition.unplaced)
+    inputs = {name: to_numpy(x) for name, x in given.items()}
+    if not agrees_up_to_rounding(results, partial(simulate, alone, inputs, where)):
+        raise WrongAnswer(
+            f"the kernel for {launch.label} is wrong on the samples; please report it"
+        )
 
 
 def _by_name(

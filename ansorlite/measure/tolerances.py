@@ -56,17 +56,19 @@ def errors(got: Array, wanted: Array) -> tuple[float, float]:
     if wanted.dtype.name not in dtypes.FLOATS:
         share = float(np.count_nonzero(got != wanted)) / max(wanted.size, 1)
         return share, share
-    a, b = got.astype(np.float64), wanted.astype(np.float64)
-    finite = np.isfinite(b)
-    if not np.array_equal(a[~finite], b[~finite], equal_nan=True):
-        return math.inf, math.inf
-    with np.errstate(all="ignore"):
-        off, size = np.abs(a[finite] - b[finite]), np.abs(b[finite])
-        plain = size < MASK_VALUES  # A mask's would drown all others in a norm.
-        norm = float(np.linalg.norm(size[plain]))
-        typical = norm / math.sqrt(np.count_nonzero(plain)) if norm else 1.0
-        each = off / (size + typical)
-        whole = np.max([np.linalg.norm(off[plain]) / (norm or 1.0), each[~plain].max(initial=0.0)])
+    a, b = (x.astype(np.float64).reshape(-1) for x in (got, wanted))
+    if not (finite := np.isfinite(b)).all():
+        if not np.array_equal(a[~finite], b[~finite], equal_nan=True):
+            return math.inf, math.inf
+        a, b = a[finite], b[finite]
+    with np.errstate(all="ignore"):  # In place, as a network's tensors are large.
+        off, size = np.abs(np.subtract(a, b, out=a), out=a), np.abs(b, out=b)
+        masks = size >= MASK_VALUES  # Their values would drown all others in a norm.
+        plain = ~masks if masks.any() else slice(None)
+        norm, apart = (float(np.linalg.norm(x[plain])) for x in (size, off))
+        size += norm / math.sqrt(size[plain].size) if norm else 1.0
+        each = np.divide(off, size, out=off)
+        whole = np.max([apart / (norm or 1.0), each[masks].max(initial=0.0)])
     if not np.isfinite(whole):
         return math.inf, math.inf
     return float(whole), float(each.max(initial=0.0))

@@ -8,7 +8,9 @@ from __future__ import annotations
 import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
+from ansorlite.compiler.discrepancies import has_ties
 from ansorlite.errors import quantity
 from ansorlite.ir import dtypes
 from ansorlite.ir.extents import specialize
@@ -31,6 +33,9 @@ _CLOSING, _FOR_A_TASK, _FOR_A_GB = 2.0, 0.04, 1.5
 #: What onnxruntime gets through on a core in a second, and a simulation on the CPU.
 _REFERENCE_FLOPS, _MOST_REFERENCE_CORES = 40e9, 8
 _SIMULATED_FLOPS, _SIMULATED_BYTES = 20e9, 50e6
+#: For a GB of a quantized network's weights and results: showing that it differs from its
+#: reference only by ties, and at the end running its launches one at a time.
+_EXPLAINING_A_GB, _STEPPING_A_GB = 12.0, 2.0
 
 
 @dataclass(frozen=True)
@@ -64,7 +69,14 @@ class Budget:
         if not self.checkers:
             return seconds
         gigabytes = sum(w.nbytes for each in self.programs for w in each.constants.values()) / 1e9
-        return seconds + _FOR_A_GB * gigabytes + _RACE_CHECK * self.tasks / self.checkers
+        seconds += _FOR_A_GB * gigabytes + _STEPPING_A_GB * self._quantized_gigabytes
+        return seconds + _RACE_CHECK * self.tasks / self.checkers
+
+    @cached_property
+    def _quantized_gigabytes(self) -> float:
+        """Of those with fixed sizes. The samples of any others are small."""
+        fixed = (each for each in self.programs if not each.highest_sizes)
+        return sum(_bytes_of(x) for x in fixed if any(map(has_ties, x.weights))) / 1e9
 
     def warn_if_short(self, sampled: Sequence[Program]) -> None:
         """`sampled` are the programs at the sizes of their samples."""
@@ -73,6 +85,7 @@ class Budget:
         kernels = _START + self.tasks * _FIRST_KERNEL / self.cores
         if self.checkers:
             work = max(kernels + self.tasks * _FULL_CHECK / self.checkers, reference)
+            work += _EXPLAINING_A_GB * self._quantized_gigabytes
         else:
             stored = sum(map(_bytes_of, sampled))
             work = kernels + reference + flops / _SIMULATED_FLOPS + stored / _SIMULATED_BYTES
