@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import heapq
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from random import Random
 from typing import NamedTuple
 
 from ansorlite.cost_model.examples import Array, describe
 from ansorlite.cost_model.model import CostModel
-from ansorlite.plan.schedule import Answer, Schedule
+from ansorlite.plan.schedule import Schedule
 from ansorlite.sketches.space import Candidate, Space
 
 _DRAWS = 96
@@ -27,18 +27,12 @@ def hill_climb(
     model: CostModel,
     random: Random,
     starts: Iterable[Candidate] = (),
-    fixed: Mapping[str, Answer] | None = None,
 ) -> list[Scored]:
-    """Hill-climb on predicted cost, and return every candidate seen, the best first.
-
-    The `fixed` knobs are not changed.
-    """
+    """Hill-climb on predicted cost, and return every candidate seen, the best first."""
     seen: dict[Schedule, Scored] = {}
     frontier: dict[Schedule, Scored] = {}
     found = [space.candidate(), *starts, *(space.sample(random) for _ in range(_DRAWS))]
     for step in range(_STEPS + 1):
-        if fixed:
-            found = [space.candidate(c.schedule.changed(**fixed)) for c in found]
         if new := {c.schedule: c for c in found if c.schedule not in seen}:
             rows = [describe(candidate.nest) for candidate in new.values()]
             scored = map(Scored, new.values(), rows, model.costs(rows).tolist())

@@ -13,7 +13,12 @@ from ansorlite.ir.index import highest
 from ansorlite.ir.structure import span
 from ansorlite.plan.target import Target
 from ansorlite.sketches.nest import Nest, Tile
-from ansorlite.sketches.rules.contract import on_tensor_cores, operand_bytes, passes_on_tensor_cores
+from ansorlite.sketches.rules.contract import (
+    Contract,
+    on_tensor_cores,
+    operand_bytes,
+    passes_on_tensor_cores,
+)
 from ansorlite.sketches.rules.flash_attention import Stream
 from ansorlite.sketches.rules.groups import BlockDiagonal
 from ansorlite.sketches.rules.launch import largest_block, staged_bytes
@@ -134,6 +139,8 @@ class Features:
     #: Whether TMA loads the epilogue's blocks, and whether a score is scaled and shifted at once.
     residual: float = 0
     fused_exponent: float = 0
+    #: Whether fp32 weights are stored as their two parts.
+    split_weights: float = 0
 
     def vector(self) -> list[float]:
         return [getattr(self, name) for name in NAMES]
@@ -242,6 +249,7 @@ def features(nest: Nest) -> Features:
         found.block_diagonal += isinstance(sweep, BlockDiagonal)
         found.lines += isinstance(sweep, Lines)
         found.fused_exponent += isinstance(sweep, Stream) and sweep.fused_exponent
+        found.split_weights += isinstance(sweep, Contract) and sweep.splits_weights
         found.reductions += 1
         found.padded += tile.padded
         found.block_depth = max(found.block_depth, tile.block)

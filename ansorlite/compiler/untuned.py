@@ -19,7 +19,7 @@ from ansorlite.ir.quantization import fields_in
 from ansorlite.ir.tensor import placeholder
 from ansorlite.plan.graph_branches import MOST_TRACKS, assign, critical_path
 from ansorlite.plan.kernel import Binary, KernelSpec
-from ansorlite.plan.schedule import Answer, Schedule
+from ansorlite.plan.schedule import Schedule
 from ansorlite.plan.target import Target
 from ansorlite.runtime.build import build_all, compile_with_triton
 from ansorlite.sketches.space import Candidate, Space
@@ -28,13 +28,6 @@ _HARMLESS_BYTES = 64  # Of spills for each thread: a few addresses, and not a lo
 #: Of a launch, this much can hide beside another; a longer one fills the GPU by itself. One that
 #: joins branches loses its overlap. What is hidden must be that share of the network.
 _MOST_HIDDEN_US, _JOIN_US, _LEAST_HIDDEN = 4.0, 2.0, 0.05
-#: By operand type. The model knows these knobs from 16-bit products, where they are harmless.
-#: With wider operands, weights in the other order are transposed at every step, and without tensor
-#: cores a deep block spills.
-_RULES_KNOW_BEST = {
-    "tf32": ("weights_along_k",),
-    "float32": ("weights_along_k", "block_k", "block_k2", "tf32x3", "split_weights"),
-}
 
 
 def first_choice(model: CostModel, space: Space, near: Iterable[Schedule] = ()) -> Candidate:
@@ -51,7 +44,7 @@ def _by_promise(model: CostModel, space: Space, near: Iterable[Schedule]) -> Ite
     if not model.is_trained or space.definition.earlier or _unpacks_weights(space.definition):
         yield space.candidate()
     random, starts = Random(space.definition.key), map(space.candidate, near)
-    yield from (x.candidate for x in hill_climb(space, model, random, starts, _fixed_knobs(space)))
+    yield from (x.candidate for x in hill_climb(space, model, random, starts))
 
 
 def _unpacks_weights(definition: Definition) -> bool:
@@ -110,13 +103,6 @@ def warm_up_compiler(target: Target) -> None:
     load_compiler()
     x = placeholder([16], "float32")
     compile_with_triton(Space(canonical([x], [x + 1]), target).candidate().spec, target.arch)
-
-
-def _fixed_knobs(space: Space) -> dict[str, Answer]:
-    default = space.candidate()
-    types = {space.definition.operand_type(total.dtype) for total in default.nest.sweeps}
-    knobs = {knob for dtype in types for knob in _RULES_KNOW_BEST.get(dtype, ())}
-    return {knob: answer for knob, answer in default.schedule.answers if knob in knobs}
 
 
 def unless_it_spills(
