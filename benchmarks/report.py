@@ -191,7 +191,8 @@ def _headline(networks: Rows, operators: Rows) -> str:
 def _speed(networks: Rows) -> str:
     def line(name: str, row: Mapping[str, Any]) -> list[str]:
         ours, compiled, eager = _times(row, "fp16", "compiled", "eager")
-        mark = " \\*" * (row["times"]["compiled"]["mode"] == "default")
+        peer = row["times"]["compiled"]
+        mark = " \\*" * (peer["mode"] == "default" and "other_mode" not in peer)
         return [_title(name), ours, compiled + mark, eager]
 
     times = (f"{who}, µs" for who in ("ansorlite", "`torch.compile`", "eager"))

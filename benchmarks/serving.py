@@ -116,10 +116,14 @@ def in_c(model: al.Model, calls: Calls, runs: int) -> harness.Row:
 
 
 def starting(imports: str, load: str, file: Path, inputs: Iterable[torch.Tensor]) -> harness.Row:
-    """A new Python process's time from loading the file to its first answer, and its host time."""
+    """A new Python process's time from loading the file to its first answer, and its host time.
+
+    The second of two such processes counts, so that whatever a loader caches on disk is there.
+    """
     torch.save(list(inputs), saved := file.with_suffix(".inputs"))
     program = _STARTING.format(imports=imports, load=load)
-    return dict(json.loads(subprocess.check_output([sys.executable, "-c", program, file, saved])))
+    rows = [subprocess.check_output([sys.executable, "-c", program, file, saved]) for _ in range(2)]
+    return dict(json.loads(rows[-1]))
 
 
 def in_python(model: al.Model, calls: Calls, runs: int) -> harness.Row:

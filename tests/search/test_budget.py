@@ -3,12 +3,19 @@
 import warnings
 from collections import Counter
 
+import numpy as np
 import pytest
 
 import ansorlite as al
+from ansorlite.compiler.database import Database
+from ansorlite.compiler.importing import import_whole
+from ansorlite.compiler.network import open_network
 from ansorlite.measure.bench import Measurement
+from ansorlite.plan.target import TARGETS
+from ansorlite.search.budget import Budget
 from ansorlite.search.in_network import NetworkTuner
 from ansorlite.search.run import Run
+from ansorlite.search.settings import Settings
 from support import stand_ins
 from support.graphs import model_of, normal
 
@@ -110,3 +117,14 @@ def test_without_a_gpu_it_is_kept_too(clock, monkeypatch):
     monkeypatch.setattr("ansorlite.measure.bench.Bench.check_sample", check_sample)
     report = al.tune_network(NETWORK, seconds=13, device="cpu").report
     assert clock["seconds"] <= 14.3 and all(task.trials for task in report.tasks)
+
+
+@pytest.mark.parametrize("is_quantized", [False, True])
+def test_the_checks_of_a_large_quantized_network_are_counted(is_quantized):
+    steps = "q = QuantizeLinear(x, s); a = DequantizeLinear(q, s)" if is_quantized else "a = Abs(x)"
+    file = model_of(f"{steps}; y = Relu(a)", {"x": [1 << 28]}, weights={"s": np.float32(0.1)})
+    program = import_whole(open_network(file)).program
+    run = Run(Settings(seconds=20), Database(TARGETS["h100"]))
+    with warnings.catch_warnings(record=True, action="always") as said:
+        Budget(run, [program], tasks=1, cores=16, checkers=1).warn_if_short([program])
+    assert ["20 s is too short" in str(x.message) for x in said] == [True] * is_quantized
