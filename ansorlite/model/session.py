@@ -10,6 +10,7 @@ from typing import Any
 from ansorlite.runtime import calling
 from ansorlite.runtime.engine import Engine
 from ansorlite.runtime.executables import Engines, Executable, Planned
+from ansorlite.runtime.phased import PhasedEngine
 from ansorlite.runtime.resident import ResidentState
 from ansorlite.runtime.shortage import raise_if_out_of_memory
 from ansorlite.runtime.state import State, StatePair
@@ -40,6 +41,14 @@ class Session:
             return None  # The host reads some of the state, which is therefore passed as an input.
         return self._engines.of(executable, self._pairs)
 
+    @cached_property
+    def _phased(self) -> PhasedEngine | None:
+        """The same for a plan with phases, unless it has state, which is then passed as inputs."""
+        executable = self._executable
+        if isinstance(executable, Planned) and executable.package.plan.size_rules.has_phases:
+            return None if self._has_state else self._engines.in_phases(executable)
+        return None
+
     @property
     def _state(self) -> State | ResidentState:
         return self._copied_state if self._direct is None else self._direct.state
@@ -49,7 +58,7 @@ class Session:
     ) -> dict[str, Any]:
         """The outputs by name. Those named in `out` are written into the arrays given there."""
         try:
-            engine = self._direct
+            engine = self._direct or self._phased
             if engine is not None and (results := engine.run_direct(inputs, out)) is not None:
                 return results
             with self._state.step() if self._has_state else nullcontext():

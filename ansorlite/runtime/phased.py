@@ -23,7 +23,7 @@ from ansorlite.runtime.archive import Package
 from ansorlite.runtime.calling import check_target
 from ansorlite.runtime.engine import Engine
 from ansorlite.runtime.memory import Workspace
-from ansorlite.runtime.tensors import concrete, host_zeros, ready, torch_type
+from ansorlite.runtime.tensors import concrete, host_zeros, is_plain, is_ready, ready, torch_type
 from ansorlite.runtime.weights import Weights
 
 #: A buffer whose bound takes more is allocated at each run, at its true size.
@@ -54,6 +54,7 @@ class PhasedEngine:
         phases, self._workspace = phases_of(plan, plan.launches), workspace
         self._draws = draws and plan.size_rules.seed is not None
         self._readings = {name for _, name in plan.size_rules.readings}
+        self._types = {name: torch_type(plan.buffers[x].dtype) for name, x in plan.inputs.items()}
         with torch.inference_mode(False):
             mailboxes = {x: _Mailbox(plan.buffers[x].dtype, workspace) for x in _only_awaited(plan)}
             shared = {name: box.memory for name, box in mailboxes.items()}
@@ -70,22 +71,42 @@ class PhasedEngine:
         #: The sizes that kernels computed in the last run, by their names.
         self.counted: dict[str, int] = {}
 
+    def run_direct(self, inputs: Any, out: Any) -> dict[str, torch.Tensor] | None:
+        """Like `run`; None unless it is given only tensors that kernels can use as they lie."""
+        if out is not None or type(inputs) is not dict or not 0 < len(inputs) == len(self._types):
+            return None
+        where = self._workspace.device.where
+        for name, dtype in self._types.items():
+            if not (is_plain(x := inputs.get(name), dtype) and is_ready(x, where)):
+                return None
+        self._refuse_capture()
+        for engine in self.engines:  # A loop's may not run this time.
+            engine.faults.check(earlier=True)
+        return self._run(inputs)
+
     def run(
         self, inputs: Mapping[str, torch.Tensor], out: Mapping[str, torch.Tensor]
     ) -> dict[str, torch.Tensor]:
-        device = self._workspace.device
-        if device.capture is not None:
-            raise Error("a model that waits for sizes or draws noise cannot be captured")
-        given = {x: v if x in self._readings else ready(v, device.where) for x, v in inputs.items()}
-        seed = int(torch.randint(SEEDS, (), device="cpu")) if self._draws else CHECKED_SEED
-        with self._workspace.lock:
-            results = run_phases(
-                self._plan, self._phases, given, self._run_phase, _number, seed, self.counted
-            )
+        self._refuse_capture()
+        where = self._workspace.device.where
+        results = self._run(
+            {x: v if x in self._readings else ready(v, where) for x, v in inputs.items()}
+        )
         for name, target in out.items():
             check_target(name, target, results[name].shape, results[name].dtype)
             results[name] = target.copy_(results[name])
         return results
+
+    def _refuse_capture(self) -> None:
+        if self._workspace.device.capture is not None:
+            raise Error("a model that waits for sizes or draws noise cannot be captured")
+
+    def _run(self, inputs: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+        seed = int(torch.randint(SEEDS, (), device="cpu")) if self._draws else CHECKED_SEED
+        with self._workspace.lock:
+            return run_phases(
+                self._plan, self._phases, inputs, self._run_phase, _number, seed, self.counted
+            )
 
     def _run_phase(
         self, number: int, inputs: Mapping[str, Any], presets: Mapping[str, int]

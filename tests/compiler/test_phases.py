@@ -64,7 +64,7 @@ def test_a_run_that_is_slow_at_its_bounds_is_timed_few_times(round_us, rounds):
     assert affordable_rounds(21, round_us) == rounds
 
 
-def test_results_outlive_later_runs(device):
+def test_tensors_are_checked_and_results_outlive_later_runs(device):
     file = model_of(f"{KEEP}; y = Neg(k)", {"x": [4, 3]}, "y, at", ZERO)
     model, feeds = al.compile(file, device=device), [normal(4, 3) + n for n in (0, 9, -9, 1)]
     sessions = [model, model.session()] * 2
@@ -72,6 +72,11 @@ def test_results_outlive_later_runs(device):
     for (y, at), x in zip(results, feeds, strict=True):
         np.testing.assert_array_equal(y.cpu(), -x[x > 0])
         np.testing.assert_array_equal(at.cpu(), np.nonzero(x > 0))
+    x = torch.from_numpy(feeds[0]).to(device)
+    assert torch.equal(model(x.T.contiguous().T)[0], results[0][0])
+    for wrong, cause in (x[:2], "must have the shape"), (x.double(), "must have the type"):
+        with pytest.raises(al.Error, match=cause):
+            model(wrong)
 
 
 def test_a_bound_from_the_user_is_checked_at_each_run(assert_saved_and_right):
