@@ -258,6 +258,7 @@ class _Extraction:
 
     def _may_embed(self, piece: Tensor, whole: Tensor) -> bool:
         is_taken = any(x in self.places or x in self.joined or x.kept for x in (piece, whole))
+        is_taken |= whole in self.outputs and not isinstance(whole.size, int)
         return not is_taken and self._kernels_reading[piece] == 1 and self._may_share(piece, whole)
 
     @cached_property

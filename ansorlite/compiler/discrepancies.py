@@ -344,9 +344,9 @@ def _step(
 def _check_launch(launch: Launch, buffers: Mapping[str, torch.Tensor], device: Device) -> None:
     definition, where = launch.static_definition, device.where
     given = _by_name(definition.inputs, launch.inputs, buffers)
-    stored = _by_name(definition.stored, launch.outputs, buffers)
     places = places_of(definition, [x.to(where) for x in given.values()], {}, where)
-    results = {y: to_numpy(at.take(stored[y])) for y, at in zip(stored, places, strict=True)}
+    homes = zip(definition.stored, launch.outputs, places, strict=True)
+    results = {y.name: to_numpy(at.take(buffers[name])) for y, name, at in homes}
     alone = Program.of(definition.unplaced)
     inputs = {name: to_numpy(x) for name, x in given.items()}
     if not agrees_up_to_rounding(results, partial(simulate, alone, inputs, where)):

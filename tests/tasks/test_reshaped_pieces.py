@@ -3,7 +3,7 @@
 import pytest
 
 import ansorlite as al
-from support.building import program_of
+from support.building import program_of, saved_and_right
 from support.graphs import agrees, by_onnxruntime, ints, model_of, normal, relative_error
 
 X = {"x": normal(2, 8, 6, 4)}
@@ -45,6 +45,23 @@ def test_reshaped_pieces_are_written_in_place(name):
     agrees(LEVELS + body, X, weights=WEIGHTS)
     calls = program_of(model_of(LEVELS + body, X, weights=WEIGHTS)).calls
     assert sum(len(call.outputs) for call in calls) == count
+
+
+@pytest.mark.parametrize(
+    ("shape", "ranges", "sizes"),
+    [
+        ([2, 8, "h", "w"], {"h": (2, 9), "w": (2, 6)}, [(2, 8, 9, 6), (2, 8, 2, 5), (2, 8, 4, 3)]),
+        (["n", 8, 6, 4], {"n": (1, 5)}, [(5, 8, 6, 4), (2, 8, 6, 4)]),
+    ],
+)
+def test_so_are_pieces_whose_sizes_have_ranges(shape, ranges, sizes, tmp_path, device):
+    weights = WEIGHTS | {"by_channel": ints(0, 12, -1), "k": normal(5, 12) / 8}
+    levels = "a = Conv(x, u); b = Conv<pads=[0, 1, 1, 0]>(x, v);"
+    body = f"{levels} {FLAT} j = Concat<axis=2>(c, d); y = MatMul(k, j)"
+    file = model_of(body, {"x": shape}, weights=weights)
+    assert not any("Concat" in call.label for call in program_of(file, shapes=ranges).calls)
+    feeds = [{"x": normal(*each)} for each in sizes]
+    saved_and_right(tmp_path / "net.ansor", file, feeds, ranges, device, 1e-4)
 
 
 @pytest.mark.parametrize("order", ["k, q", "q, k"])
