@@ -41,6 +41,7 @@ from ansorlite.ir.index import (
     bounds,
     flatten,
     highest,
+    larger_of,
     product,
     symbols_in,
     unflatten,
@@ -189,13 +190,14 @@ class Tensor(Arithmetic):
         return self.reduce("max", axes, keepdims)
 
     def mean(self, axes: int | Iterable[int] | None = None, keepdims: bool = False) -> Tensor:
-        """The mean of integers is rounded towards zero."""
-        if self.dtype in dtypes.INTEGERS:
-            wide = self.astype("int64")
-            return wide.reduce(
-                "sum", axes, keepdims, lambda t, n: cast(apply("idiv", t, n), self.dtype)
-            )
-        return self.reduce("sum", axes, keepdims, lambda total, count: total / count)
+        """The mean of integers is rounded towards zero. That of nothing is 0."""
+        is_whole = self.dtype in dtypes.INTEGERS
+
+        def divide(total: Expr, count: Ix) -> Expr:
+            count = larger_of(count, 1)
+            return cast(apply("idiv", total, count), self.dtype) if is_whole else total / count
+
+        return (self.astype("int64") if is_whole else self).reduce("sum", axes, keepdims, divide)
 
 
 def _matching_runs(first: Shape, second: Shape) -> list[tuple[slice, slice]]:

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from ansorlite.frontend.aten.rules import (
     DECOMPOSITIONS,
@@ -47,7 +48,17 @@ def _sum_or_mean(
 
 
 decomposes(aten.sum.default, aten.sum.dim_IntList)(partial(_sum_or_mean, aten.sum.dim_IntList))
-decomposes(aten.mean.default, aten.mean.dim)(partial(_sum_or_mean, aten.mean.dim))
+
+
+@decomposes(aten.mean.default, aten.mean.dim)
+def _mean(x: Tensor, dim: Any = None, keepdim: bool = False, *, dtype: Any = None) -> Any:
+    """The mean of nothing is NaN, where ReduceMean gives 0."""
+    count = math.prod(x.shape[n] for n in _dimensions(x, dim)) if x.dim() else 1
+    if statically_known_true(count > 0):
+        return _sum_or_mean(aten.mean.dim, x, dim, keepdim, dtype=dtype)
+    wanted = _accumulator(x, dtype)
+    total = x.sum(_dimensions(x, dim), keepdim, dtype=torch.promote_types(wanted, torch.float32))
+    return as_type(total / count, wanted)
 
 
 @decomposes(aten.prod.default, aten.prod.dim_int)
