@@ -23,7 +23,7 @@ from ansorlite.frontend.nodes import Node, live_nodes, subgraphs
 from ansorlite.frontend.noise import SEED
 from ansorlite.frontend.operators.quantized import element_type
 from ansorlite.frontend.registry import TensorList
-from ansorlite.frontend.scope import Refusals, Scope, lowering_of
+from ansorlite.frontend.scope import Refusals, Scope, as_sizes, lowering_of
 from ansorlite.frontend.segments import Pause, Segmenter
 from ansorlite.frontend.sizes import tensor_of_sizes
 from ansorlite.frontend.source import (
@@ -136,6 +136,8 @@ class Importer:
         shared = self._ranges, self.counts, self._serial, self._hidden, self.findings
         token = ASSUMED.set(assumed := Assumptions(case, flags, sample, watch, *shared))
         try:
+            for name in (name for name in self._given if name in self.findings.bounded):
+                self._scope.values[name] = as_sizes(name, self._scope.values[name])
             graph = self.graph()
             self._demand_output_ranges(graph)
         except Error:

@@ -4,19 +4,21 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from typing import Any
 
 from ansorlite.errors import Error
 from ansorlite.frontend.assumptions import ASSUMED, Assumptions
 from ansorlite.frontend.demands import with_shape
 from ansorlite.frontend.folding import Undecided, extents, is_known, is_true, value_of
 from ansorlite.frontend.registry import TensorList
-from ansorlite.frontend.sizes import as_extent, known_sign, larger, sizes_in, static_sizes
+from ansorlite.frontend.sizes import as_extent, is_always_equal, larger, sizes_in, static_sizes
 from ansorlite.frontend.source import Range
 from ansorlite.frontend.value_ranges import range_of
 from ansorlite.ir import dtypes
 from ansorlite.ir.checks import bounds_check
-from ansorlite.ir.expr import apply
+from ansorlite.ir.expr import Expr, Load, apply
 from ansorlite.ir.index import Ix, Symbol, highest, symbols_in
+from ansorlite.ir.node import Visit, rewriter
 from ansorlite.ir.tensor import Tensor, compute, topological
 
 #: From the values that a loop carries to their next ones. The first says whether to go on.
@@ -52,7 +54,7 @@ def is_ragged(size: Ix) -> bool:
 
 @contextmanager
 def inside_loop() -> Iterator[None]:
-    """The body of a loop in the plan is one phase, so it has no sizes or loops of its own."""
+    """The body of a loop in the plan is one phase, so the host reads none of its sizes."""
     assumed = planning()
     assert assumed is not None
     assumed.is_in_loop = True
@@ -74,11 +76,26 @@ def size_from(
     if is_known(value) or not can_count() or (assumed := ASSUMED.get()) is None:
         return int(value_of(value, what, keep).item())
     if assumed.step_sizes is not None:
-        symbol = Symbol(f"_size{next(assumed.serial)}", 0, highest(most))
-        assumed.step_sizes[symbol] = value.astype("int64")
+        formula = _formula_of(value := value.astype("int64"))
+        same = (s for s, x in assumed.step_sizes.items() if _formula_of(x) is formula)
+        symbol = next(same, None) or Symbol(f"_size{next(assumed.serial)}", 0, highest(most))
+        assumed.step_sizes.setdefault(symbol, value)
         return symbol.index
     names = assumed.node if is_named else [f"{assumed.node[0]} inner"]
     return counted(assumed, value, (0, highest(most)), names)
+
+
+def _formula_of(value: Tensor) -> Expr:
+    """One integer without the stages on its way, so that two slices of equal ends have one size."""
+
+    def rule(node: Any, visit: Visit) -> Any:
+        match node:
+            case Load(x, at) if x.size == 1 and is_few_integers(x) and x.body is not None:
+                return None if x.kept or x.reductions else visit(x.at([0] * len(at)))
+        return None
+
+    formula: Expr = rewriter(rule)(value[[0] * value.rank])
+    return formula
 
 
 def derived_range(value: Tensor) -> Range | None:
@@ -100,8 +117,8 @@ def computed_size(value: Tensor, what: str) -> Ix:
         return as_extent(larger(found[0], 0))
     assumed = planning()
     assert assumed is not None
-    ends = derived_range(Tensor.operate("max", value, 0)) or assumed.ranges.get(assumed.node[0])
-    if ends is None:
+    value = Tensor.operate("max", value, 0)
+    if (ends := derived_range(value) or assumed.ranges.get(assumed.node[0])) is None:
         raise needs_bound(assumed, f"data decide {what}", assumed.node[0], is_size=True)
     return size_from(value, ends[1], what)
 
@@ -116,7 +133,11 @@ def shape_in(given: Tensor, what: str) -> list[Ix]:
         value = compute([], lambda: given[place])
         if found := sizes_in(value):
             return found[0]
-        most = (derived_range(Tensor.operate("max", value, 0)) or (0, UNBOUNDED))[1]
+        name = assumed.node[0]
+        ends = derived_range(Tensor.operate("max", value, 0)) or assumed.ranges.get(name)
+        if ends is None and assumed.pads_steps:
+            raise needs_bound(assumed, f"data decide {what}", name, is_size=True)
+        most = UNBOUNDED if ends is None else ends[1]
         fits = bounds_check((value[()] >= 0) & (value[()] <= most))
         return size_from(compute([], lambda: apply("where", fits, value[()], 0)), most, what)
 
@@ -160,15 +181,15 @@ def derived_ranges(x: Tensor) -> Range | None:
 def unbounded_source(tensor: Tensor, names: dict[Tensor, str]) -> str | None:
     """The name of the first integers through which data reach a tensor of sizes.
 
-    A single one is preferred. The range of an input of several would be taken for its shape.
+    A single one is preferred, and then one that is computed.
     """
 
     def is_sizes(x: Tensor) -> bool:
         return x.dtype in dtypes.INTEGERS and highest(x.size) <= 64
 
     stages = topological([tensor], stop=lambda x: x is not tensor and not is_sizes(x))
-    few = (x for x in stages if is_few_integers(x) and x in names and (x.size == 1 or x.sources))
-    found = sorted((x for x in few if sizes_in(x) is None), key=lambda x: x.size != 1)
+    few = (x for x in stages if is_few_integers(x) and x in names and sizes_in(x) is None)
+    found = sorted(few, key=lambda x: 0 if x.size == 1 else 1 if x.sources else 2)
     return names[found[0]] if found else None
 
 
@@ -194,6 +215,4 @@ def repeat(
 
 
 def has_same_shape(x: Tensor, y: Tensor) -> bool:
-    return x.rank == y.rank and all(
-        known_sign(a - b) and known_sign(b - a) for a, b in zip(x.shape, y.shape, strict=True)
-    )
+    return x.rank == y.rank and all(map(is_always_equal, x.shape, y.shape))

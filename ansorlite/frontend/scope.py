@@ -119,7 +119,7 @@ def _takes_sequences(node: Node) -> bool:
     return "Sequence" in node.operator or node.operator in ("Identity", "Loop")
 
 
-def _as_sizes(name: str, tensor: Tensor) -> Tensor:
+def as_sizes(name: str, tensor: Tensor) -> Tensor:
     """Integers to which the user or the graph gives a range become symbols."""
     assumed = planning()
     if assumed is None or not (name in assumed.findings.bounded or name in assumed.ranges):
@@ -283,7 +283,7 @@ class Scope:
         for tensor in made.values():
             limits.check_shape([1 if is_ragged(n) else n for n in tensor.shape])
         return {
-            name: _as_sizes(name, fold_constant(with_simplest_shape(y))) for name, y in made.items()
+            name: as_sizes(name, fold_constant(with_simplest_shape(y))) for name, y in made.items()
         }
 
     def _expand_function(self, node: Node, inputs: Sequence[Tensor | None]) -> dict[str, Tensor]:

@@ -106,6 +106,10 @@ def is_equal(a: Ix, b: Ix) -> bool:
     raise Reimport(assumed.case.given(unequal), assumed.case.given(a - b, b - a))
 
 
+def is_always_equal(a: Ix, b: Ix) -> bool:
+    return bool(known_sign(a - b) and known_sign(b - a))
+
+
 def one_size(extent: Ix, most: int) -> int:
     """An extent of a few values at most, such as a rank. The graph is imported once for each."""
     return next((n for n in range(most + 1) if not is_less(n, extent)), most + 1)

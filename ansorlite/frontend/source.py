@@ -116,8 +116,9 @@ def apply_shapes(
             settings[name] = entries
             continue
         port = by_name[name]
-        if is_number(port) and port.dtype != "bool" and _is_range(entries):
-            settings[name] = entries  # Of its value.
+        is_list = len(port.dims) == 1 and isinstance(port.dims[0], int)
+        if (is_list or not port.dims) and port.dtype in dtypes.INTEGERS and _is_range(entries):
+            settings[name] = entries  # Of its values.
             continue
         entries = [entries] if isinstance(entries, Integral) else entries
         if not isinstance(entries, Sequence) or len(entries) != len(port.dims):

@@ -155,7 +155,9 @@ def _length_of_range(*ends: Tensor) -> Ix:
     if not all(map(is_known, ends)) and (found := sizes_in(elementwise(length, *ends))):
         return as_extent(larger(found[0], 0))
     unknown = [x for x in ends if not is_known(x) and sizes_in(x) is None]
-    if unknown and planning() and not any(map(_follows_from_integers, unknown)):
+    # A limit alone is bounded at its source, which other nodes may need as a size too.
+    has_source = unknown == [ends[1]] and _follows_from_integers(ends[1])
+    if planning() and not has_source and not all(map(is_known, ends)):
         return computed_size(elementwise(length, *ends), "its length")
     values = {x: value_of(x, "each bound").item() for x in (*unknown, *ends)}
     first, last, step = map(values.__getitem__, ends)
@@ -165,8 +167,8 @@ def _length_of_range(*ends: Tensor) -> Ix:
 @lowers("Range")
 def arange(start: Tensor, limit: Tensor, delta: Tensor, *, stash_type: int = 1) -> Tensor:
     match [sizes_in(x) for x in (start, limit, delta)]:
-        case [origin], [end], [int(stride)] if not (is_known(start) and is_known(limit)):
-            shape = [_count(origin, end, stride)]
+        case [origin], [end], [stride] if not all(map(is_known, (start, limit, delta))):
+            shape = [_count(origin, end, stride := _with_one_sign(stride))]
             return compute(shape, lambda i: cast(position(origin + i * stride), start.dtype))
         case None, None, [int(stride)] if (offset := _offset_between(start, limit)) is not None:
             shape, first = [_count(0, offset, stride)], cast(scalar(start), "int64")
