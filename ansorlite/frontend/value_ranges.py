@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from ansorlite.ir import dtypes, scalars
+from ansorlite.ir.checks import BoundsCheck
 from ansorlite.ir.expr import Apply, Const, Expr, Load, NotNegative, Position, Reduce
 from ansorlite.ir.index import bounds, highest, symbols_in
 from ansorlite.ir.node import Visit, rewriter, substitute
@@ -96,6 +97,8 @@ def _of_stage(stage: Tensor, known: Mapping[Tensor, Interval]) -> Interval:
                 low, high = np.trunc(visit(value))
                 least, most = dtypes.limits(dtype)
                 return (low, high) if least <= low and high <= most else _ANY
+            case Apply("where", (BoundsCheck(), found, _)):  # Otherwise the run fails.
+                return tuple(visit(found))
             case Apply(op, operands):
                 return _of_operation(op, list(map(visit, operands)))
         return _ANY

@@ -20,20 +20,20 @@ from ansorlite.frontend.sizes import tensor_of_sizes
 from ansorlite.ir import scalars
 from ansorlite.ir.checks import BoundsCheck, bounds_check
 from ansorlite.ir.expr import (
-    Apply,
     Expr,
     Load,
-    Position,
+    Loaded,
     Reduce,
     all_of,
     apply,
     as_index,
+    cast,
     const,
     less,
     position,
     reduction,
 )
-from ansorlite.ir.index import Axis, Ix, Symbol, highest, symbols_in
+from ansorlite.ir.index import Axis, Div, Ix, Mod, Symbol, highest, larger_of, symbols_in
 from ansorlite.ir.node import Visit, rewriter
 from ansorlite.ir.recurrence import Earlier, recur
 from ansorlite.ir.tensor import Tensor, compute, materialize, placeholder, topological
@@ -79,7 +79,8 @@ class Steps:
         before, watch, was_in_loop = assumed.case, assumed.watch, assumed.is_in_loop
         inside = assumed.case = before.given(self.count - 1 - self.symbol.index)
         assumed.step_sizes, assumed.watch, assumed.is_in_loop = self.sizes, lambda *_: None, True
-        assumed.pads_steps = self._pads
+        selections = assumed.selections
+        assumed.pads_steps, assumed.selections = self._pads, dict(selections)
         try:
             yield
             demands = [fact for fact in assumed.case.facts if fact not in inside.facts]
@@ -93,7 +94,7 @@ class Steps:
         except Error as error:
             raise NotAtOnce(str(error)) from error
         finally:
-            assumed.case, assumed.watch = before, watch
+            assumed.case, assumed.watch, assumed.selections = before, watch, selections
             assumed.step_sizes, assumed.is_in_loop, assumed.pads_steps = None, was_in_loop, False
 
     def varies(self, *nodes: Any) -> bool:
@@ -195,6 +196,13 @@ class Steps:
                     return step if node is self.symbol else node
                 case Axis():
                     return axes.get(node, node)
+                case Div(x, by) | Mod(x, by) if self.varies(by):  # A step may be empty.
+                    return type(node)(x, larger_of(by, 1)).rebuild(visit)
+                case Loaded(value, extent) if self.varies(extent):  # Checks need its bound.
+                    last = position(visit(extent) - 1)
+                    return as_index(
+                        apply("min", cast(visit(value), "int64"), last), highest(extent)
+                    )
                 case Load(x, indices) if x in inner:
                     return inner[x][(step + 1, *map(visit, indices))]
                 case Load(x, indices) if (lifted := self._lift(x)) is not None:
@@ -207,10 +215,6 @@ class Steps:
                         limit = highest(extent) if self.varies(extent) else extent
                         own += [(visit(end), limit) for end in ends]
                     return bounds_check(visit(condition), own)
-                case Apply("div", (Reduce("sum") as total, Apply("cast", (Position(count),)))) if (
-                    count == total.extent and self.varies(count)
-                ):  # ONNX leaves the mean of nothing open. In onnxruntime, and for a bag, it is 0.
-                    return visit(total) / apply("max", visit(node.operands[1]), 1)
                 case Reduce(op, over, body) if self.varies(node.extent):
                     padded = [Axis(f"{x.name}p", self._bound(x.extent)) for x in over]
                     axes.update((x, y.index) for x, y in zip(over, padded, strict=True))

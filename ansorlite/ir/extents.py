@@ -10,7 +10,7 @@ from functools import lru_cache
 from typing import Any
 
 from ansorlite.ir.definition import Definition
-from ansorlite.ir.expr import Load, Reduce, reduction
+from ansorlite.ir.expr import Load, Loaded, Reduce, reduction
 from ansorlite.ir.index import Axis, Div, Ix, Mod, Shape, Symbol, evaluate, flatten, unflatten
 from ansorlite.ir.node import Visit, rewriter, walk
 from ansorlite.ir.tensor import Tensor, fresh_axes
@@ -53,6 +53,7 @@ def sizes_to_check(definition: Definition) -> list[dict[str, int]]:
     """
     symbols, nodes = definition.symbols, walk(*(stage.body for stage in definition.stages))
     divisors = [node.divisor for node in nodes if isinstance(node, Div | Mod)]
+    divisors = [x for x in divisors if not any(isinstance(part, Loaded) for part in walk(x))]
     middle = {s.name: min((s.low + s.high) // 2 | 1, s.high) for s in symbols}
     every = highest_sizes(symbols), middle, {symbol.name: symbol.low for symbol in symbols}
     return [

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
-from torchvision.models.detection.roi_heads import paste_masks_in_image
+from torchvision.models.detection.roi_heads import heatmaps_to_keypoints, paste_masks_in_image
 
 import ansorlite as al
 from ansorlite.measure.bench import Bench
@@ -52,6 +52,13 @@ def test_the_bags_of_an_embedding_share_their_kernels(saved_plan, mode, most):
     plan = saved_plan(file, feeds, {"n": (1, most), "bags": (1, 5)})
     assert not plan.size_rules.loops
     assert len(plan.size_rules.counts) == (most > 256)
+
+
+def test_weighted_bags_share_their_kernels(saved_plan):
+    feed = {"i": integers(0, 10, 6), "starts": ints(0, 2, 2), "weights": normal(6)}
+    axes = {"i": {0: "n"}, "starts": {0: "bags"}, "weights": {0: "n"}}
+    file = traced(nn.EmbeddingBag(10, 4, mode="sum"), feed, **axes)
+    assert not saved_plan(file, [feed], {"n": (1, 16), "bags": (1, 50)}).size_rules.has_phases
 
 
 def test_an_index_outside_a_bags_table_fails_the_run():
@@ -263,6 +270,28 @@ def test_a_piece_that_does_not_fit_its_state_fails_the_run():
     assert model(normal(2, 16, 9), np.full((2, 2), 4)).shape == (33, 4)
     with pytest.raises(al.Error, match="Loop"):
         model(normal(2, 16, 9), np.int64([[4, 4], [5, 5]]))
+
+
+@pytest.mark.parametrize("last", [0, 1])
+def test_an_extreme_of_a_ragged_row_keeps_its_ties(saved_plan, last):
+    pick = f"at = ArgMin<axis=1, select_last_index={last}>(cut); piece = Cast<to=1>(at)"
+    feed = {"x": normal(5, 16, 9).round(), "sizes": integers(1, 12, 5, 2)}
+    plan = saved_plan(appending(f"{CUT}; {pick}", (0, 1)), [feed], {"n": (0, 5)})
+    assert not plan.size_rules.loops
+
+
+def test_keypoint_r_cnn_finds_all_its_keypoints_at_once(saved_plan, device):
+    def detections(count):
+        boxes = np.sort(abs(normal(count, 2, 2)), 1).reshape(count, 4) * 6
+        return {"maps": normal(count, 2, 3, 3), "boxes": boxes}
+
+    find = Function(lambda maps, boxes: heatmaps_to_keypoints(maps, boxes.clamp(0, 12)))
+    feeds = list(map(detections, (3, 0, 9)))
+    file = traced(find, feeds[0], maps={0: "n"}, boxes={0: "n"})
+    plan = saved_plan(file, feeds, {"n": (0, 9)}, device)
+    assert not plan.size_rules.has_phases
+    for launch in (x for x in plan.launches if "bitcast" in x.spec.source):
+        assert Bench(launch.definition, Interpreter()).check(launch.spec, None) is None
 
 
 def test_mask_r_cnn_pastes_all_its_masks_at_once(saved_plan, device):

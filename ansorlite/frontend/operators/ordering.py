@@ -8,7 +8,7 @@ from collections.abc import Callable
 from ansorlite.errors import Error
 from ansorlite.frontend.demands import demand_at_most, guarded_read
 from ansorlite.frontend.folding import integers
-from ansorlite.frontend.late_values import size_from
+from ansorlite.frontend.late_values import is_ragged, size_from
 from ansorlite.frontend.operators.shapes import (
     at_or,
     flatten,
@@ -19,8 +19,9 @@ from ansorlite.frontend.passes import cumulative, leading_order, scan_by_doublin
 from ansorlite.frontend.registry import lowers
 from ansorlite.frontend.sizes import as_extent, is_equal
 from ansorlite.ir import dtypes, scalars
+from ansorlite.ir.checks import bounds_check
 from ansorlite.ir.define import equal, exp, isnan, maximum
-from ansorlite.ir.expr import Expr, apply, cast, const, position
+from ansorlite.ir.expr import Expr, apply, cast, const, less, position
 from ansorlite.ir.index import Ix, highest
 from ansorlite.ir.size_text import size_text
 from ansorlite.ir.tensor import Tensor, compute, materialize
@@ -57,12 +58,29 @@ def log_cumulative_sum_exp(x: Tensor, *, axis: int = 0) -> Tensor:
     return move_dim(scan_by_doubling(rows, join), -1, axis).astype(x.dtype)
 
 
+def _place_in_one_pass(x: Tensor, dim: int, keepdims: bool, last: bool) -> Tensor:
+    """For what cannot be stored: each value's bits and its place are one integer, in order."""
+
+    def key(*i: Ix) -> Expr:
+        value = cast(x[i], "float32")
+        size = cast(apply("bits", abs(value)), "int64")
+        rank = apply("where", isnan(value), 2**31 - 1, apply("where", value < 0, -size, size))
+        packed: Expr = rank * 2**32 + position(i[dim] if last else 2**32 - 1 - i[dim])
+        return packed
+
+    def place(best: Expr, count: Ix) -> Expr:
+        low = apply("bitwise_and", best, 2**32 - 1)
+        return apply("where", bounds_check(less(0, count)), low if last else 2**32 - 1 - low, 0)
+
+    return compute(x.shape, key).reduce("max", dim, keepdims, place)
+
+
 def place_of(op: str, x: Tensor, axis: int, keepdims: bool, last: bool = False) -> Tensor:
     """Where the maximum or the minimum first, or last, occurs. As in NumPy, a NaN wins."""
-    x, dim = (
-        materialize(x),
-        x.dim(axis),
-    )  # Both passes must see the very same numbers, never narrowed.
+    dim = x.dim(axis)
+    if any(map(is_ragged, x.shape)) and dtypes.in_registers(x.dtype) == "float32":
+        return _place_in_one_pass(x if op == "max" else -x, dim, keepdims, last)
+    x = materialize(x)  # Both passes must see the very same numbers, never narrowed.
     if not demand_at_most(1, x.shape[dim]):
         raise Error("an empty axis has no extreme")
     extremes = materialize(x.reduce(op, dim, keepdims=True))
