@@ -37,6 +37,8 @@ class Findings:
     #: Whether an If on data computes both branches, and the first outputs of those that cannot.
     selects: bool = False
     unselectable: set[str] = field(default_factory=set)
+    #: The outputs of each Loop that must be padded. See `padding.py`.
+    padded: set[tuple[str, ...]] = field(default_factory=set)
 
 
 @dataclass

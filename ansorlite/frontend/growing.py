@@ -24,6 +24,8 @@ _CHANGES = "a value that a loop carries changes its shape, and not by the same a
 
 def resized(x: Tensor, shape: Sequence[Ix]) -> Tensor:
     """Its leading corner, with zeros wherever it has no element."""
+    if x.shape == tuple(shape):
+        return x
     zero = const(0, x.dtype)
     return compute(shape, lambda *i: apply("where", inside(i, x.shape), x[i], zero))
 
@@ -52,8 +54,7 @@ class Growth:
 
     def at(self, steps: Ix, states: Sequence[Tensor]) -> list[Tensor]:
         """The states, padded or cut to their shapes after that many steps."""
-        pairs = zip(states, self.after(steps), strict=True)
-        return [x if x.shape == shape else resized(x, shape) for x, shape in pairs]
+        return list(map(resized, states, self.after(steps)))
 
     def padded_step(self, assumed: Assumptions, step: Step, most: int) -> Step:
         """A step on states that are padded for `most` steps."""

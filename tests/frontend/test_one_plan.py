@@ -13,6 +13,7 @@ from ansorlite.measure.bench import Bench
 from ansorlite.runtime.interpreter import Interpreter
 from support.building import program_of, saved_and_right
 from support.graphs import by_onnxruntime, integers, ints, launches_of, model_of, normal
+from support.modules import Function
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
@@ -145,6 +146,37 @@ def test_several_sizes_in_one_tensor_share_its_range(saved):
     saved(file, feeds, {"sides": (1, 9)})
     fused = import_whole(open_network(file, shapes={"sides": (1, 9)}))
     assert min(with_working_samples(fused, torch.device("cpu")).samples["size"]) >= 1
+
+
+def test_an_input_may_be_a_list_of_sizes(saved):
+    file = file_of("y = Pad(x, pads)", ROWS | {"pads": ints(0, 0, 0, 0)})
+    with pytest.raises(al.Error, match=r"bound it in shapes: \{'pads'"):
+        al.extract_tasks(file, shapes=ROW_RANGE)
+    feeds = [x | {"pads": integers(0, 4, 4)} for x in ROW_FEEDS]
+    with pytest.raises(al.Error, match="is 4, outside its range of 0 to 3"):
+        saved(file, feeds, ROW_RANGE | {"pads": (0, 3)}).run(feeds[0] | {"pads": ints(0, 4, 0, 0)})
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.int64])
+def test_a_range_between_values_of_any_sign_needs_only_a_length(saved, dtype):
+    ends = (1, 7, 2), (5, 0, -1), (-3, 4, 3), (5, 0, 1)
+    feeds = [dict(zip("abc", map(np.array, map(dtype, x)), strict=True)) for x in ends]
+    saved(file_of("y = Range(a, b, c)", feeds[0]), feeds, {"y": (0, 9)})
+
+
+def test_sizes_may_pick_one_of_a_few_items_of_different_shapes(saved):
+    body = """s = SequenceConstruct(x, row); n = Size(x); big = Greater(n, some)
+        k = Cast<to=7>(big); at = Neg(k); y = SequenceAt(s, at)"""
+    saved(file_of(body, row=normal(2), some=np.int64(9)), ROW_FEEDS, ROW_RANGE)
+
+
+def test_the_mean_of_nothing_is_that_of_the_framework(saved):
+    body = "m = Greater(x, nil); k = Compress(x, m); y = ReduceMean(k)"
+    saved(file_of(body, {"x": [3]}), [{"x": np.float32([-1, n, -2])} for n in (-1, 4)])
+    module, x = Function(lambda x: x[x > 0].mean()), torch.tensor([1.0, -2, 4])
+    model = al.compile(module, inputs=x, device="cpu")
+    assert model(x) == 2.5
+    assert model(-x.abs()).isnan()
 
 
 def test_an_outputs_rank_may_differ_between_sizes(saved):

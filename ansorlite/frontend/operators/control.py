@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from ansorlite.errors import Error, Unsupported
-from ansorlite.frontend.assumptions import Assumptions
+from ansorlite.frontend.assumptions import Assumptions, Reimport
 from ansorlite.frontend.demands import demand_equal
 from ansorlite.frontend.folding import (
     Undecided,
@@ -34,8 +34,10 @@ from ansorlite.frontend.operators.counted_loops import (
     is_few,
     loop_at_once,
 )
+from ansorlite.frontend.operators.selection import compress
 from ansorlite.frontend.operators.sequences import Growing, grown_by
 from ansorlite.frontend.operators.shapes import move_dim, scalar, strided_slice
+from ansorlite.frontend.padding import Padding
 from ansorlite.frontend.passes import stack
 from ansorlite.frontend.registry import Body, TensorList, lowers
 from ansorlite.frontend.sizes import (
@@ -162,24 +164,34 @@ def loop(
     going = constant(np.array(True)) if condition is None else condition
     if (assumed := planning()) is None:
         return _written_out(trips, condition, going, initial, body, outputs)
-    counted = None
+    counted, case, node, findings = None, assumed.case, tuple(assumed.node), assumed.findings
     with suppress(NotAtOnce):
         counted = count_steps(assumed, trips, condition, initial, body)
         return loop_at_once(assumed, counted, body)
-    if is_known(going) and (trips is None or is_known(trips)):
-        with suppress(_Open):
-            return _written_out(trips, condition, going, initial, body, outputs)
+    is_padded = node in findings.padded
     try:
-        return _open_loop(assumed, trips, condition, going, initial, body)
-    except Undecided:
-        if counted is None or not counted.is_exact or highest(counted.count) > FEW_STEPS:
+        if not is_padded and is_known(going) and (trips is None or is_known(trips)):
+            with suppress(_Open):
+                return _written_out(trips, condition, going, initial, body, outputs)
+    except Reimport as again:
+        if len(again.cases) < 2 or not findings.selects:
             raise
-        least, most = bounds(counted.count)
-        if least == most or most - least >= _MOST_COUNTS:
+        findings.padded.add(node)  # A branch for each step would be too many.
+        raise Reimport(case) from None
+    try:
+        return _open_loop(assumed, trips, condition, going, initial, body, pads=is_padded)
+    except Undecided as error:
+        least, most = bounds(counted.count) if counted and counted.is_exact else (0, 0)
+        is_short = most <= FEW_STEPS and 0 < most - least < _MOST_COUNTS
+        if counted and is_short:
+            # Its body waits, as suppression for each image does: it is written out for each count.
+            one_size(counted.count, most)
+        if error.tensor is not None:
             raise
-    # Its body waits, as suppression for each image does: it is written out once for each count.
-    one_size(counted.count, most)
-    raise Undecided("the number of a loop's steps does not fix its sizes")
+        if is_padded:  # Of that very type, which leaves the loop to segments.
+            raise Undecided(str(error)) from error
+    findings.padded.add(node)
+    raise Reimport(case)
 
 
 def _open_loop(
@@ -189,13 +201,16 @@ def _open_loop(
     going: Tensor,
     initial: Sequence[Tensor],
     body: Body,
+    *,
+    pads: bool,
 ) -> list[Tensor]:
-    """A Loop as a loop in the plan."""
+    """A Loop as a loop in the plan. If it `pads`, data may decide the sizes in a step."""
     yes = constant(np.ones([1] * going.rank, bool))
     lists = {n: x for n, x in enumerate(initial) if isinstance(x, TensorList)}
     fixed = {n: x for n, x in enumerate(initial) if body.passes_on(n + 2, n + 1)}
     lists = {n: x for n, x in lists.items() if n not in fixed}
     carried = [n for n in range(len(initial)) if n not in lists and n not in fixed]
+    flags: dict[int, Tensor] = {}  # For a sequence that only some steps add to.
 
     def step(number: Tensor, *states: Tensor) -> list[Tensor]:
         """What it adds to a sequence is collected."""
@@ -204,12 +219,16 @@ def _open_loop(
         more, *results = body(number, yes, *(given[n] for n in range(len(initial))))
         if condition is None and not (is_known(more) and is_true(more)):
             raise Undecided("the body may end a loop that was given no condition")
-        added = (Growing.added_item(results[n]) for n in lists)
-        return [more, *(results[n] for n in carried), *added, *results[len(initial) :]]
+        added = {n: Growing.after_step(results[n]) for n in lists}
+        flags.update({n: x.when for n, x in added.items() if x.when is not None})
+        items = (x.items[0] for x in added.values())
+        collected = *flags.values(), *items, *results[len(initial) :]
+        return [more, *(results[n] for n in carried), *collected]
 
     states = [initial[n] for n in carried]
-    growth, kinds = _try_step(step, states)
+    growth, kinds = (None, []) if pads else _try_step(step, states)
     grown = list(itertools.compress(carried, map(any, growth.amounts))) if growth else []
+    grown += (n for n in carried if pads and initial[n].rank)
     # A range for an output bounds the steps, unless the output is one number and so a size itself.
     single = [n for n, x in enumerate(initial) if x.size == 1 and n not in lists and n not in grown]
     names = [name for n, name in enumerate(assumed.node) if name and n not in single]
@@ -220,10 +239,11 @@ def _open_loop(
         return {n + 2: placeholder(shape, initial[n].dtype) for n, shape in pairs}
 
     def most() -> Ix:
-        try:
-            grows = after if growth else None
-            count = count_steps(assumed, trips, condition, initial, body, grows).count
-        except NotAtOnce:
+        count, grows = None, after if growth else None
+        if not pads:
+            with suppress(NotAtOnce):
+                count = count_steps(assumed, trips, condition, initial, body, grows).count
+        if count is None:
             given = None if allowed and trips is not None and not sizes_in(trips) else trips
             (count,) = extents(given, "the trip count") or [2**62]
         room = as_extent(smaller(larger(count, 0), min(allowed, default=2**62)))
@@ -231,16 +251,22 @@ def _open_loop(
             raise Undecided(f"{_TOO_MANY}; bound them in shapes: {{{names[-1]!r}: (0, 1024)}}")
         return room
 
+    if padding := Padding.find(assumed, step, states, most) if pads else None:
+        states = padding.padded(states)
+        kinds = _try_step(padding.padded_step, states)[1]
     room = most() if kinds or growth or allowed else 0
     limit = const(2**62, "int64") if trips is None else scalar(trips)
     if allowed:  # One step too many is taken, which makes the run fail.
         limit = minimum(limit, min(allowed) + 1)
-    taken, states, stacks = _loop_in_plan(step, going, limit, states, growth, kinds, room)
+    own_step = padding.padded_step if padding else step
+    taken, states, stacks = _loop_in_plan(own_step, going, limit, states, growth, kinds, room)
     if allowed or (stacks and condition is not None):
         count = size_from(taken, room, "the number of steps")
         stacks = [strided_slice(y, [0], [count]) for y in stacks]
-    last = fixed | dict(zip(carried, states, strict=True))
-    last |= {n: grown_by(x, Rows(y)) for (n, x), y in zip(lists.items(), stacks, strict=False)}
+    last = fixed | dict(zip(carried, padding.unpadded(states) if padding else states, strict=True))
+    chosen, stacks = dict(zip(flags, stacks, strict=False)), stacks[len(flags) :]
+    for (n, x), y in zip(lists.items(), stacks, strict=False):
+        last[n] = grown_by(x, Rows(compress(y, chosen[n], axis=0) if n in chosen else y))
     return [*(last[n] for n in range(len(initial))), *stacks[len(lists) :]]
 
 

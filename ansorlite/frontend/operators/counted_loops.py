@@ -26,7 +26,8 @@ from ansorlite.ir.tensor import Tensor, compute, constant, placeholder
 
 #: A loop of up to this many steps is written out, which keeps each step's number known.
 FEW_STEPS = 32
-_MOST_STEPS = 1 << 24
+#: Too many to tabulate, which would take seconds for each question about a step.
+_MOST_STEPS = 1 << 25
 #: Each step of a loop in the plan copies what has been collected so far.
 MOST_COLLECTED = 1 << 14
 
@@ -185,7 +186,10 @@ def loop_at_once(assumed: Assumptions, loop: Counted, body: Body) -> list[Tensor
         known |= {n: Growing.like(x) for n, x in lists.items()}
         known |= {n: _emptied(given[n], dim) for n, dim in joins.items()}
         results = [given[1], *body(*(known.get(n, x) for n, x in enumerate(given)))]
-        added = (Growing.added_item(results[n]) for n in lists)
+        grown = [Growing.after_step(results[n]) for n in lists]
+        if any(x.when is not None for x in grown):
+            raise NotAtOnce("only some steps add to a sequence")
+        added = (x.items[0] for x in grown)
         pieces = (_piece_for(given[n], dim, results[n]) for n, dim in joins.items())
         return [*(results[n] for n in states), *pieces, *added, *results[len(given) :]]
 

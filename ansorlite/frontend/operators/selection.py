@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from ansorlite.errors import Unsupported
-from ansorlite.frontend.late_values import planning, size_from
+from ansorlite.frontend.assumptions import ASSUMED
+from ansorlite.frontend.late_values import can_count, planning, size_from
 from ansorlite.frontend.operators.shapes import (
     at_or,
     move_dim,
@@ -28,7 +29,7 @@ def places_where(flags: Tensor, keep: Sequence[Tensor] = ()) -> Tensor:
     if flags.size == 0:
         return compute([0], lambda _: 0)
     # Exporters select by one mask again and again, and each count would cost a wait.
-    known = assumed.selections if (assumed := planning()) else {}
+    known = assumed.selections if (assumed := ASSUMED.get()) and can_count() else {}
     key = flags[Axis("n", flags.size).index], flags.size
     if key not in known:
         known[key] = _find_places(flags, keep)

@@ -28,7 +28,7 @@ from ansorlite.frontend.operators.shapes import (
 from ansorlite.frontend.passes import stack
 from ansorlite.frontend.ragged import end_to_end
 from ansorlite.frontend.registry import Body, TensorList, lowers
-from ansorlite.frontend.sizes import is_less, static_sizes, tensor_of_sizes
+from ansorlite.frontend.sizes import is_less, one_size, sizes_in, static_sizes, tensor_of_sizes
 from ansorlite.frontend.source import dtype_of
 from ansorlite.frontend.vectorizing import Rows, steps_at_once
 from ansorlite.ir.expr import Const, apply, as_index, const, position
@@ -47,15 +47,21 @@ class Stacked(TensorList):
 class Growing(TensorList):
     """A sequence as a loop's step sees it. Its `items` are only those that the step has added."""
 
+    #: Whether the step adds them, if a branch decides that.
+    when: Tensor | None = None
+
+    def adds(self) -> Tensor:
+        return constant(np.array(bool(self.items))) if self.when is None else self.when
+
     @staticmethod
     def like(sequence: TensorList) -> Growing:
         return Growing("sequence", (0,), sequence.dtype)
 
     @staticmethod
-    def added_item(sequence: Tensor) -> Tensor:
+    def after_step(sequence: Tensor) -> Growing:
         if not isinstance(sequence, Growing) or len(sequence.items) != 1:
             raise Undecided("a loop in a plan can only add one item to a sequence in each step")
-        return sequence.items[0]
+        return sequence
 
 
 def grown_by(sequence: TensorList, rows: Rows) -> Stacked:
@@ -148,6 +154,9 @@ def item_at(sequence: TensorList, position: Tensor) -> Tensor:
     items = _items(sequence)
     if not is_known(position) and len({x.shape for x in items}) == 1:
         return _row(Rows(stack(items)), position)
+    if not is_known(position) and (found := sizes_in(position)):
+        shifted = one_size(found[0] + len(items) + 1, 2 * len(items))
+        position = constant(np.array(shifted - len(items) - 1))
     return items[_place(len(items), position)]
 
 

@@ -1,0 +1,69 @@
+"""Loops in one saved plan whose steps have sizes that data decide."""
+
+import numpy as np
+import pytest
+
+import ansorlite as al
+from ansorlite.measure.bench import Bench
+from ansorlite.runtime.interpreter import Interpreter
+from support.building import saved_and_right
+from support.graphs import ints, launches_of, model_of, normal
+
+WEIGHTS = {
+    "yes": np.array(True), "zero": np.int64(0), "half": np.float32(0.5), "none": normal(0),
+    "front": ints(0), "second": ints(1), "far": ints(2**62), "most": np.int64(50),
+}  # fmt: skip
+FEEDS, RANGE = [{"x": 2 * normal(n)} for n in (1, 6, 12)], {"n": (1, 12)}
+
+
+def file_of(body, outputs="y"):
+    return model_of(body, {"x": ["n"]}, outputs, {k: x for k, x in WEIGHTS.items() if k in body})
+
+
+@pytest.fixture
+def saved(tmp_path, device):
+    return lambda file: saved_and_right(tmp_path / "net.ansor", file, FEEDS, RANGE, device, 1e-5)
+
+
+def test_a_greedy_suppression_shrinks_one_state_and_grows_another(saved, device):
+    file = file_of(
+        """rest, y = Loop(most, yes, x, none) <body = g (int64 i, bool on, float[?] left,
+        float[?] kept) => (more, fewer, longer) { at = ArgMax(left) top = Gather(left, at)
+        limit = Sub(top, half) apart = Less(left, limit) fewer = Compress(left, apart)
+        longer = Concat<axis=0>(kept, top) n = Size(fewer) more = Greater(n, zero) }>"""
+    )
+    model = saved(file)
+    for launch in launches_of(model) if device == "cpu" else ():
+        assert Bench(launch.definition, Interpreter()).check(launch.spec, None) is None
+    with pytest.raises(al.Error, match="outside its range of 0 to 2"):
+        al.compile(file, shapes=RANGE | {"y": (0, 2)}, device="cpu").run(FEEDS[-1])
+
+
+def test_only_some_steps_add_to_a_sequence(saved):
+    body = """n = Size(x); first = SequenceConstruct(half)
+        list = Loop(n, yes, first) <body = g (int64 i, bool on, seq(float) s) => (more, s2) {
+            more = Identity(on) v = Gather(x, i) big = Greater(v, half)
+            s2 = If(big) <then_branch = a () => (t) { t = SequenceInsert(s, v) },
+                else_branch = b () => (e) { e = Identity(s) }> }>
+        y = ConcatFromSequence<axis=0, new_axis=1>(list)"""
+    saved(file_of(body))
+
+
+POP = "head = Gather(v, zero) tail = Slice(v, second, far) OUT = Add(tail, head)"
+DRAIN = """n = Size(x); k = Add(n, n); y = Loop(k, yes, x) <body = g (int64 i, bool on, float[?] v)
+    => (more, w) { more = Identity(on) STEP }>"""
+
+
+def test_what_a_step_demands_of_its_sizes_holds_only_where_it_is_taken(saved):
+    guarded = f"""m = Size(v) some = Greater(m, zero) w = If(some) <then_branch = a () => (t) {{
+        {POP.replace("OUT", "t")} }},
+        else_branch = b () => (e) {{ e = Slice(x, front, second) }}>"""
+    saved(file_of(DRAIN.replace("STEP", guarded)))
+    file = file_of(DRAIN.replace("STEP", POP.replace("OUT", "w")))
+    with pytest.raises(al.Error, match="outside its table"):
+        al.compile(file, shapes=RANGE, device="cpu").run(FEEDS[1])
+
+
+def test_a_state_that_doubles_is_refused():
+    with pytest.raises(al.Error, match="grows by more in each step"):
+        al.extract_tasks(file_of(DRAIN.replace("STEP", "w = Concat<axis=0>(v, v)")), shapes=RANGE)
