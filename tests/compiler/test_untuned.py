@@ -100,6 +100,22 @@ def test_ranges_get_graph_branches_too(second, tracks):
     assert Database(H100).choose(program, spaces, Space.candidate).tracks == tracks
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("waits", [False, True])
+def test_graph_branches_give_right_answers_with_ranges_and_between_phases(waits):
+    layers = ("x", "a0"), ("a0", "a1"), ("a1", "a2"), ("x2", "b0"), ("b0", "b1"), ("b1", "b2")
+    text = "\n".join(f"{y}_ = MatMul({x}, w{y}); {y} = Tanh({y}_)" for x, y in layers)
+    text += "; d = Sub(a2, b2); y = " + ("Compress<axis=0>(d, keep)" if waits else "Neg(d)")
+    weights = {f"w{y}": normal(256, 256) / 16 for _, y in layers}
+    shapes = {"x": ["n", 256], "x2": ["n", 256], "z": ["n"]}
+    file = model_of(f"s = Relu(z); keep = Cast<to=9>(s); {text}", shapes, "y, s", weights)
+    model = al.compile(file, shapes={"n": (20, 500)}, device="cuda")
+    assert model.executable.packages[0].plan.tracks > 1
+    for n in 20, 500, 77, 78, 20:
+        inputs = {"x": normal(n, 256), "x2": -normal(n, 256), "z": normal(n)}
+        assert relative_error(model.run(inputs)["y"], by_onnxruntime(file, inputs)["y"]) < 1e-5
+
+
 @pytest.mark.parametrize("precision", ["tf32", "fp32"])
 def test_a_guess_for_wide_operands_neither_transposes_its_weights_nor_spills(precision):
     x, w = {"x": (32, 128, 28, 28)}, {"w": normal(128, 128, 3, 3), "b": normal(128)}
