@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import operator
 from functools import reduce
 
@@ -119,7 +120,8 @@ class ConversionPrinter(AddressPrinter):
         x = rounding.operands[0]
         is_even = isinstance(zero, Const) and zero.value % 2 == 0
         may_shift = is_even or (_is_scaled(x) and _is_computed(zero))
-        if dtype == "int8" and lanes and may_shift and _limits(rounding, zero) == (-128, 127):
+        is_packed = dtype == "int8" and math.prod(lane.extent for lane in lanes) >= 4
+        if is_packed and may_shift and _limits(rounding, zero) == (-128, 127):
             shifted = self._filling(self._working_value(_multiplied_out(x, zero)), lanes).text
             lowest = shifted if _is_never_nan(x) else f"tl.maximum({shifted}, -128.0)"
             return Value(f"to_int8({lowest})", lanes, dtype)

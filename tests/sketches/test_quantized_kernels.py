@@ -88,6 +88,13 @@ def test_bytes_go_from_shared_memory_to_the_tensor_cores(dtype, kind):
     assert all(kind in name and left != "{" for name, left in products)
 
 
+def test_a_tile_of_fewer_than_four_bytes_compiles():
+    weights = {"s": np.float32(0.03), "z": np.int8(0)}
+    file = model_of("t = Exp(x); y = QuantizeLinear(t, s, z)", {"x": [2]}, weights=weights)
+    spec = Space(program_of(file).calls[-1].definition, H100).candidate().spec
+    assert ".entry" in compile_with_triton(spec, H100.arch).asm["ptx"]
+
+
 def test_one_row_loads_its_packed_weights_16_bytes_at_a_time():
     spec = Space(al.tasks.packed_matmul(1, 2048, 2048).definition, H100).candidate().spec
     ptx = compile_with_triton(spec, 90).asm["ptx"]
