@@ -15,7 +15,13 @@ from ansorlite.ir.definition import Definition
 from ansorlite.ir.expr import Apply, Const, Expr, Load, Reduce
 from ansorlite.ir.index import highest
 from ansorlite.ir.node import walk
-from ansorlite.ir.quantization import as_field, before_saturation, fields_in, without_float_casts
+from ansorlite.ir.quantization import (
+    as_field,
+    as_quantized,
+    before_saturation,
+    fields_in,
+    without_float_casts,
+)
 from ansorlite.ir.structure import factors, is_integer_product, is_quantizing, loads_in
 from ansorlite.ir.tensor import Tensor
 
@@ -46,18 +52,33 @@ def draw_quantized(
     if not is_quantized(definition):
         return
     words = {x.tensor for field in fields_in(*definition.formulas) for x in loads_in(field.word)}
-    corrections = _corrections(definition)
-    scales = _Scales(definition, corrections).sizes
+    corrections, zero_points = _corrections(definition), _packed_zero_points(definition)
+    scales = _Scales(definition, corrections | zero_points).sizes
     for x, values in zip(definition.inputs, samples, strict=True):
         if x in scales or (x.dtype in dtypes.FLOATS and highest(x.size) <= 2):
             values.uniform_(0.7, 1.4, generator=generator).mul_(scales.get(x, 1.0))
         elif x.dtype in dtypes.FLOAT8:
             values.normal_(generator=generator).mul_(_STEPS).clamp_(-240, 240)
+        elif x not in indices and x in zero_points:
+            low = -zero_points[x] * (x.dtype == "int8")
+            values.random_(low, low + 2 * zero_points[x], generator=generator)
         elif x not in indices and (x in words or x.dtype in dtypes.BYTES):
             low, high = map(int, dtypes.limits(x.dtype))
             values.random_(low, high + 1, generator=generator)
         elif x not in indices and x in corrections:
             values.random_(-corrections[x], corrections[x], generator=generator)
+
+
+def _packed_zero_points(definition: Definition) -> dict[Tensor, int]:
+    """Half the range of the fields that each is taken from. A whole byte would drown them."""
+    found = map(as_quantized, (x for x in walk(*definition.formulas) if isinstance(x, Apply)))
+    return {
+        load.tensor: 1 << (field.bits - 1)
+        for parts in found
+        if parts and (field := as_field(parts.steps)) and field.bits < 8
+        for load in loads_in(parts.zero)
+        if load.dtype in dtypes.BYTES
+    }
 
 
 def _corrections(definition: Definition) -> dict[Tensor, int]:
@@ -141,7 +162,7 @@ class _Scales:
             case Load(tensor) if tensor.dtype in dtypes.FLOAT8:
                 return _STEPS
             case Load(tensor) if tensor.dtype in dtypes.INTEGERS:
-                return _BYTE if tensor.dtype in dtypes.BYTES else self._corrections.get(tensor, 1)
+                return self._corrections.get(tensor, _BYTE if tensor.dtype in dtypes.BYTES else 1)
             case Load(tensor):
                 return self.sizes.get(tensor, 1.0)
             case Reduce(op, _, body):

@@ -65,6 +65,21 @@ def test_a_broken_kernel_is_caught(name, pattern, fault):
     assert "are wrong" in bench.check(broken, None)
 
 
+@pytest.mark.parametrize("fault", [SWAPPED_NIBBLES[1], "zero = zero + 1.0\n    \\g<0>"])
+@pytest.mark.parametrize("bits", [2, 4])
+def test_zero_points_do_not_drown_packed_weights(bits, fault):
+    packed, scales, _ = quantized.packed_weights(32, 256, bits)
+    weights = {"w": packed, "s": scales, "z": integers(0, 256, 32, bits, dtype=np.uint8)}
+    body = f"y = com.microsoft.MatMulNBits<K=256, N=32, bits={bits}, block_size=32>(x, w, s, z)"
+    program = program_of(model_of(body, {"x": [1, 256]}, weights=weights), precision="bf16")
+    definition = program.calls[-1].definition
+    spec = Space(definition, TARGETS["h100"]).candidate().spec
+    broken = replace(spec, source=re.sub(SWAPPED_NIBBLES[0], fault, spec.source))
+    bench = Bench(definition, Interpreter())
+    assert bench.check(spec, None) is None
+    assert "are wrong" in bench.check(broken, None)
+
+
 def test_only_values_on_a_tie_may_differ():
     x, scale = (al.define.placeholder(shape) for shape in ([4], []))
     definition = al.tasks.define([x, scale], al.define.quantize(x * scale)).definition
