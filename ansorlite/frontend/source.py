@@ -175,6 +175,7 @@ def sizes_from(
         ]
         if len(shape) != len(port.dims) or shape != wanted:
             expected = [sizes.get(d, d) if isinstance(d, str) else d for d in port.dims]
+            expected = expected if len(shape) == len(port.dims) else list(port.dims)
             raise Error(f"input {port.name!r} must have the shape {expected}, not {shape}")
     for name, size in sizes.items():
         low, high = ranges.get(name, (size, size))

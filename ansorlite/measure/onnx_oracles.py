@@ -72,8 +72,15 @@ def isolate_node(
     model.functions.extend(whole.functions)
     model.graph.name = "node"
     model.graph.node.append(node)
+    if (node.domain, node.op_type) == ("com.microsoft", "QuantizeLinear"):
+        # The standard one is the same, and only ONNX's evaluator gives results of 4 bits.
+        model.graph.node[0].domain = ""
+        del model.opset_import[:]
+        model.opset_import.append(helper.make_opsetid("", 21))
     if rounds_activations(node):
         values = _make_exact(model.graph.node[0], values)
+    if _has_plain_groups(node, values):  # Beside them, onnxruntime ignores the zero points.
+        model.graph.node[0].input[4] = ""
     model.graph.output.extend(onnx.ValueInfoProto(name=name) for name in node.output if name)
     inputs = {}
     for name, value in values.items():
@@ -91,6 +98,15 @@ def rounds_activations(node: onnx.NodeProto) -> bool:
     """Whether onnxruntime quantizes the node's float input, in a way that no document defines."""
     is_relaxed = any(x.name == "accuracy_level" and x.i > 1 for x in node.attribute)
     return node.op_type == "DynamicQuantizeLSTM" or (node.op_type == "MatMulNBits" and is_relaxed)
+
+
+def _has_plain_groups(node: onnx.NodeProto, values: Mapping[str, Array]) -> bool:
+    """Whether it is a MatMulNBits whose `g_idx` leaves the blocks in order."""
+    if node.op_type != "MatMulNBits" or not any(node.input[4:5]):
+        return False
+    sizes = {x.name: x.i for x in node.attribute}
+    in_order = np.arange(sizes["K"]) // sizes["block_size"]
+    return np.array_equal(values[node.input[4]][: sizes["K"]], in_order)
 
 
 def _make_exact(node: onnx.NodeProto, values: Mapping[str, Array]) -> Mapping[str, Array]:

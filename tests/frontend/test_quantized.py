@@ -11,6 +11,7 @@ from ansorlite.compiler.network import open_network
 from ansorlite.compiler.pipeline import pipeline_for
 from ansorlite.inspection.verify import examine
 from ansorlite.ir import dtypes
+from ansorlite.measure.onnx_oracles import isolate_node, opinions_on
 from benchmarks import decoders, quantizers
 from support import quantized
 from support.building import program_of
@@ -253,6 +254,36 @@ def test_a_packing_that_cannot_be_read_is_refused_by_name(attributes, groups, ca
     )
     with pytest.raises(al.Error, match=cause):
         run(body, TOKENS, weights=weights)
+
+
+def test_scales_of_another_shape_are_refused():
+    packed, scales, _ = packed_weights(24, 64)
+    body = "y = com.microsoft.MatMulNBits<K=64, N=24, block_size=32>(x, w, s)"
+    with pytest.raises(al.Error, match="not 24 rows of 2 scales"):
+        run(body, TOKENS, weights={"w": packed, "s": scales.T})
+    weights = {"w": np.ones((25, 64), ml_dtypes.int4), "s": scales}
+    body = "y = com.microsoft.GatherBlockQuantized<block_size=32>(w, ids, s)"
+    with pytest.raises(al.Error, match="does not fit"):
+        run(body, {"ids": integers(0, 25, 3)}, weights=weights, opset=21)
+
+
+def test_blocks_in_order_pass_the_comparison_with_their_zero_points():
+    (packed, scales, steps), origins = packed_weights(24, 64), integers(0, 16, 24, 2)
+    weights = {"w": packed, "s": scales, "z": pack(origins, 4)}
+    weights["g"] = np.arange(64, dtype=np.int32) // 32
+    body = "y = com.microsoft.MatMulNBits<K=64, N=24, block_size=32>(x, w, s, z, g)"
+    model = al.compile(model_of(body, TOKENS, weights=weights), inputs=TOKENS, device="cpu")
+    matrix = (steps - origins.repeat(32, 1)) * scales.repeat(32, 1)
+    assert relative_error(model(TOKENS["x"]), TOKENS["x"] @ matrix.T) < 1e-5
+
+
+def test_onnxruntimes_own_quantizing_to_4_bits_has_a_reference_alone():
+    body = "y = com.microsoft.QuantizeLinear(x, s, z)"
+    values = {"x": normal(40), "s": np.array(0.2, np.float32), "z": np.array(7, ml_dtypes.uint4)}
+    whole = model_of(body, values)
+    got = next(opinions_on(*isolate_node(whole, whole.graph.node[0], values))).outputs["y"]
+    wanted = (np.rint(values["x"] / values["s"]) + 7).clip(0, 15)
+    np.testing.assert_array_equal(got.astype(np.float32), wanted)
 
 
 @pytest.mark.parametrize("kind", ["int4", "uint4", "bytes"])

@@ -102,6 +102,8 @@ def packed_matmul(
     blocks = ceil_div(K, block_size)
     if packed.size != N * blocks * block_size * bits // 8:
         raise Error(f"{packed!r} does not hold {N} by {K} weights in blocks of {block_size}")
+    if scales.rank > 1 and scales.shape[0] not in (N, scales.size):
+        raise Error(f"{scales!r} is not {N} rows of {blocks} scales")
     rows = packed.reshape([N, blocks * block_size * bits // 8])
     scales = loaded_scale(reshaped(scales, [N, blocks]))
     zeros = _zero_points(zeros, scales, bits)
@@ -165,6 +167,8 @@ def packed_gather(
     else:
         shape = [*data.shape[:dim], scales.shape[dim], *data.shape[dim + 1 :]]
         if scales.size != 1 and scales.shape != tuple(shape):
+            if any(n not in (1, own) for n, own in zip(scales.shape, shape, strict=True)):
+                raise Error(f"{scales!r} does not fit {data!r} in blocks of {block_size}")
             scales = fold_constant(compute(shape, lambda *i, given=scales: given[i]))
         length = block_size or data.shape[dim]
         assert isinstance(length, int)
