@@ -167,6 +167,7 @@ def tile_product(
     longest, area = (256, 1 << 15) if on_tensor_cores(nest, total) else (128, 1 << 13)
     area //= 1 + nest.tf32x3  # Each step has sums of its own.
     area //= len(nest.outermost) if len(nest.outermost) < 3 else 4
+    area = min(area, 1 << 13) if nest.tf32x3 else area  # Then it fits beside another program.
     wanted_m, wanted_n = wanted or _default_block(nest, span(batch), span(rows), span(columns))
     if wanted is None and span(rows) <= SMALLEST and weights_of(total):  # It streams weights.
         wanted_n = 64 if span(columns) >= 48 * nest.target.multiprocessors else 32
@@ -305,7 +306,8 @@ def depth_tile(nest: Nest, choose: Choices, total: Reduce, rows: Tile, columns: 
     if not on_tensor_cores(nest, total):
         longest, wanted = 64, 16
     elif nest.tf32x3:  # Tensor cores truncate a step's sum, so a long step loses digits.
-        longest = min(longest, 64)
+        # Splitting hides only behind another program's products, which a long step leaves no room.
+        longest = min(longest, 64 if nest.programs <= nest.target.multiprocessors else 32)
     elif span(rows.axes) <= SMALLEST and weights_of(total):  # Keep many weights in flight.
         wanted *= 4 if nest.programs <= nest.target.multiprocessors else 2
     elif length <= 128 or nest.programs <= nest.target.multiprocessors:
