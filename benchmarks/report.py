@@ -170,6 +170,15 @@ def _recurrence() -> str:
     return _table(["length", "ansorlite, µs", "cuDNN, µs"], rows)
 
 
+def _suppression() -> str:
+    forms = {"nms-by-class": "a row of scores for each class", "nms-by-offset": "boxes moved apart"}
+    rows = [
+        [forms[name], *map(_us, row["wall_us"].values()), row["card"].split()[1]]
+        for name, row in read("dynamic", having="differing").items()
+    ]
+    return _table(["classes as", "ansorlite, µs", "`batched_nms`, µs", "card"], rows)
+
+
 def _headline(networks: Rows, operators: Rows) -> str:
     def line(title: str, rivals: str, rows: Rows) -> list[str]:
         speedups = {name: row["speedup"] for name, row in rows.items()}
@@ -256,6 +265,7 @@ def tables() -> dict[str, str]:
         "operators": _with_mean(["operator", "ansorlite, µs", "vendor, µs"], single, operators),
         "ranges": _ranges(),
         "recurrence": _recurrence(),
+        "suppression": _suppression(),
         "deploying": _deploying(),
         "races": _races(),
         "decoding": _decoding(),
