@@ -11,6 +11,7 @@ from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
+from weakref import WeakSet
 
 from ansorlite.errors import Error, expect
 from ansorlite.model.kernel import Kernel
@@ -42,7 +43,7 @@ class Model:
         self.header = header or Header()
         #: What tuning did and found; None for a model that was only compiled or loaded.
         self.report = report
-        self._default = self.session()
+        self._default, self._pool = Session(executable, self._pairs), WeakSet[Session]()
 
     @property
     def inputs(self) -> list[str]:
@@ -91,7 +92,10 @@ class Model:
 
     def session(self) -> Session:
         """A way to run the model beside its other sessions. It shares their weights."""
-        return Session(self.executable, self._pairs)
+        session = Session(self.executable, self._pairs, self._pool)
+        if not self._pairs:  # Those with state may only be there to keep it, and take turns.
+            self._pool.add(session)
+        return session
 
     @property
     def state(self) -> dict[str, Any]:

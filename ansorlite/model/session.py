@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Sized
 from contextlib import nullcontext
 from functools import cached_property
 from typing import Any
@@ -22,8 +22,12 @@ class Session:
     Calls of one session take turns. Those of different sessions can run side by side.
     """
 
-    def __init__(self, executable: Executable, state: Sequence[StatePair] = ()) -> None:
-        self._executable, self._engines = executable, Engines(executable.machine.device, draws=True)
+    def __init__(
+        self, executable: Executable, state: Sequence[StatePair] = (), pool: Sized = ()
+    ) -> None:
+        """`pool` has the sessions that are meant to run side by side, this one among them."""
+        self._executable, device = executable, executable.machine.device
+        self._engines = Engines(device, draws=True, is_alone=lambda: len(pool) < 2)
         self._pairs, self._has_state = state, bool(state)
         self._copied_state = State(state, executable.machine.device.where)
         fed, kept = {pair.input for pair in state}, {pair.output for pair in state}

@@ -39,9 +39,12 @@ _SIZES_KEPT = 64
 class Engines:
     """A session's state: one workspace, and an engine for each plan that it has run."""
 
-    def __init__(self, device: Device, *, draws: bool = False) -> None:
+    def __init__(
+        self, device: Device, *, draws: bool = False, is_alone: Callable[[], bool] = lambda: True
+    ) -> None:
         """Without `draws`, random operators give the same numbers at each run, as checks need."""
-        self._workspace, self._lock, self._draws = Workspace(device), threading.Lock(), draws
+        self._workspace = Workspace(device, is_alone)
+        self._lock, self._draws = threading.Lock(), draws
         self._phased: WeakKeyDictionary[Planned, PhasedEngine] = WeakKeyDictionary()
         self._engines: WeakKeyDictionary[Planned, Engine] = WeakKeyDictionary()
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 import torch
 
@@ -22,8 +22,9 @@ from ansorlite.runtime.weights import Weights
 class Workspace:
     """An arena and scratch memory, for plans that run one after another."""
 
-    def __init__(self, device: Device) -> None:
-        self.device, self.lock = device, threading.RLock()
+    def __init__(self, device: Device, is_alone: Callable[[], bool] = lambda: True) -> None:
+        """Unless it `is_alone`, other runs are expected beside its own."""
+        self.device, self.lock, self.is_alone = device, threading.RLock(), is_alone
         self.arena = torch.empty(0, dtype=torch.uint8, device=device.where)
         #: By graph branch.
         self.scratch: dict[int, Scratch] = defaultdict(lambda: Scratch(device.where))
@@ -109,5 +110,6 @@ class Memory:
         operands += [self._buffer(plan, name, frame) for name in launch.outputs]
         sizes = {symbol.name: frame.number(value) for symbol, value in own_values(launch)}
         scratch = self.workspace.scratch[track].reporting_to(fault_flags)
-        device = self.workspace.device
-        return device.bind(launch.spec, binary, operands, sizes, scratch, launch.flags)
+        # The shared memory that an occupancy cap wastes would keep other runs' programs out.
+        flags = launch.flags._replace(spaced=launch.flags.spaced and self.workspace.is_alone())
+        return self.workspace.device.bind(launch.spec, binary, operands, sizes, scratch, flags)

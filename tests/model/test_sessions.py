@@ -103,3 +103,22 @@ print(*sys.modules)
         "runtime",
     }
     assert {"onnx", "onnxruntime", "ray", "xgboost"}.isdisjoint(name[0] for name in names)
+
+
+def test_sessions_that_run_side_by_side_give_up_occupancy_caps(device, monkeypatch):
+    file, x = model_of(BODY, {"x": (24, 64)}, weights=W), normal(24, 64)
+    model, wanted = al.compile(file, device=device, target="h100"), by_onnxruntime(file, {"x": x})
+    kind, caps = type(model.executable.machine.device), set()
+    bind = kind.bind
+    monkeypatch.setattr(kind, "bind", lambda *given: caps.add(given[-1].spaced) or bind(*given))
+
+    def caps_of(session):
+        caps.clear()
+        np.testing.assert_allclose(session(x), wanted["y"], 1e-4, 1e-5)
+        return caps
+
+    assert caps_of(model.session()) == {True}
+    gc.collect()
+    pair = model.session(), model.session()
+    assert all(caps_of(session) == {False} for session in pair)
+    assert caps_of(model) == {True}
