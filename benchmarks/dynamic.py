@@ -8,6 +8,7 @@ import statistics
 import time
 import warnings
 from collections.abc import Callable, Mapping
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
@@ -141,11 +142,10 @@ def whole_detector(options: argparse.Namespace) -> harness.Row:
     model = _built(options, _exported(detector.EndToEnd(module, floor), x), precision="fp16")
     with torch.no_grad():
         eager = peers.eager(networks.Example(module, {"x": x}))
-        compiled = torch.compile(
-            lambda image: detector.candidates(eager.func(image).float()), mode=options.mode
-        )
+        plain = partial(lambda image: detector.candidates(eager.func(image).float()), *eager.args)
+        compiled = peers.compiled(plain, options.mode, nullcontext)
         held: list[torch.Tensor] = []
-        replay = harness.capture_graph(lambda: held.__setitem__(slice(None), compiled(*eager.args)))
+        replay = harness.capture_graph(lambda: held.__setitem__(slice(None), compiled()))
 
     def peer() -> tuple[torch.Tensor, ...]:
         replay()
@@ -191,7 +191,9 @@ def main() -> None:
     parser = harness.parser(__doc__, ROWS)
     parser.add_argument("--seconds", type=float, default=120, help="of tuning; 0 applies the log")
     parser.add_argument("--sides", type=int, nargs="+", default=_SIDES[1:-1], help="in pixels")
-    parser.add_argument("--mode", default="max-autotune-no-cudagraphs", help="torch.compile's")
+    parser.add_argument(
+        "--mode", choices=peers.MODES, default="max-autotune", help="torch.compile's"
+    )
     options = parser.parse_args()
     results = harness.Results(options, ROWS, default=ROWS)
     for name in results.lacking("tuning_s"):

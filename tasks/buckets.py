@@ -39,6 +39,8 @@ _FEW_KEYS = 256
 _MOST_BUCKETS = 12
 #: A bucket's largest tensor grows by at most this factor, if that takes few enough buckets.
 _SPREAD = 2
+#: A range that ends within this share above a power of two is not cut there.
+_SLIVER = 1 / 16
 #: Elements. Below the first a launch takes all the time, and above the second the GPU is full.
 _TINY, _HUGE = 1 << 14, 1 << 23
 
@@ -198,7 +200,7 @@ def _cut(definition: Definition, box: Box, names: frozenset[str]) -> list[Box]:
         return []
     symbol = max(free, key=lambda symbol: _largest(tensors, box, [symbol]))
     _, low, high = symbol.fields
-    if high <= _SPREAD * max(low - 1, 0.5) or low == high:
+    if high <= _SPREAD * max(low - 1, 0.5) * (1 + _SLIVER) or low == high:
         return []
     middle = 2 ** round(math.log2(max(low - 1, 0.5) * high) / 2 - 1e-9)
     cut = min(max(int(middle), low), high - 1)

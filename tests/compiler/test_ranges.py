@@ -169,6 +169,13 @@ def test_a_transformer_serves_batches_and_lengths(name, device):
         assert_right(model, file, inputs, 1e-4)
 
 
+@pytest.mark.parametrize(("highest", "top"), [(8400, (4097, 8400)), (9000, (8193, 9000))])
+def test_a_sliver_above_a_power_of_two_gets_no_bucket_of_its_own(highest, top):
+    file = model_of("y = MatMul(x, w)", {"x": ["n", 512]}, weights={"w": normal(512, 512)})
+    last = program_of(file, shapes={"n": (1025, highest)}).calls[-1]
+    assert [(x.low, x.high) for x in last.definition.symbols] == [top]
+
+
 def test_tuning_reaches_every_bucket_and_its_log_gives_the_same_model(monkeypatch, tmp_path):
     timed = []
 
