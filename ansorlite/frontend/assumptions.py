@@ -26,6 +26,10 @@ class Reimport(Exception):
         self.cases: Sequence[Case] = [own for case in cases if (own := case.simplified())]
 
 
+class StartOver(Exception):
+    """A finding outdates the cases so far, so the import must begin again from all sizes."""
+
+
 @dataclass
 class Findings:
     """What passes leave for those after them."""
@@ -37,6 +41,8 @@ class Findings:
     #: Whether an If on data computes both branches, and the first outputs of those that cannot.
     selects: bool = False
     unselectable: set[str] = field(default_factory=set)
+    #: The range of each count that one way through the graph needs wider than another.
+    widened: dict[str, Range] = field(default_factory=dict)
     #: The outputs of each Loop that must be padded. See `padding.py`.
     padded: set[tuple[str, ...]] = field(default_factory=set)
 
@@ -80,8 +86,12 @@ class Assumptions:
         if key not in self.counts:
             taken = [symbol.name for symbol in (*self.case.values, *self.counts.values())]
             word = symbol_names([*taken, f"{key} size"])[f"{key} size"]
-            self.counts[key] = Symbol(word, *ends)
-        if (symbol := self.counts[key]) not in self.case.values:
+            self.counts[key] = Symbol(word, *self.findings.widened.get(key, ends))
+        symbol = self.counts[key]
+        if (both := (min(symbol.low, ends[0]), max(symbol.high, ends[1]))) != symbol.bounds:
+            self.findings.widened[key] = both
+            raise StartOver
+        if symbol not in self.case.values:
             self.case = self.case.with_count(symbol)
         return symbol
 

@@ -188,7 +188,7 @@ def _ask_graph(
 
     try:
         with suppress(Error):
-            list(explore(prepare(inputs, ends), watch=watch))
+            explore(prepare(inputs, ends), watch=watch)
     except _Found as found:
         return found
     return None

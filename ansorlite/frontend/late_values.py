@@ -153,7 +153,7 @@ def counted(assumed: Assumptions, value: Tensor, ends: Range, names: Sequence[st
     for low, high in (assumed.ranges[name] for name in names if name in assumed.ranges):
         ends = max(ends[0], min(low, ends[1])), min(ends[1], high)
     symbol = assumed.counted[value] = assumed.count_symbol(next(filter(None, names)), ends)
-    if symbol.high < ends[1] or len(assumed.counts) > MOST_COUNTS:
+    if len(assumed.counts) > MOST_COUNTS:
         raise Undecided(f"a plan can have at most {MOST_COUNTS} sizes that depend on data")
     hidden = assumed.hidden
     hidden.counts.append((symbol, hidden.add(f"size {symbol.name}", value.astype("int64"))))

@@ -12,7 +12,7 @@ from dataclasses import replace
 from functools import partial
 
 from ansorlite.errors import Error
-from ansorlite.frontend.assumptions import Reimport, Watcher
+from ansorlite.frontend.assumptions import Reimport, StartOver, Watcher
 from ansorlite.frontend.cases import Case, decide, plainest
 from ansorlite.frontend.folding import Undecided
 from ansorlite.frontend.importer import Importer, copy_of
@@ -151,18 +151,28 @@ def _explore_or_select(
     """If data lead through the graph in too many ways, each If on data computes both branches."""
     importer.start_over(bounds, selects=False)
     try:
-        return list(explore(importer, sample))
+        return explore(importer, sample)
     except _TooManyWays:
         if not importer.counts:
             raise
     importer.start_over(bounds, selects=True)
-    return list(explore(importer, sample))
+    return explore(importer, sample)
 
 
 def explore(
     importer: Importer, sample: Sizes | None = None, watch: Watcher = lambda *_: None
-) -> Iterator[tuple[Case, Graph]]:
+) -> Found:
     """Each case in which the file is valid, with its graph."""
+    while True:
+        try:
+            return list(_cases(importer, sample, watch))
+        except StartOver:
+            importer.counts.clear()
+
+
+def _cases(
+    importer: Importer, sample: Sizes | None, watch: Watcher
+) -> Iterator[tuple[Case, Graph]]:
     pending, count = [Case.of(importer.symbols)], 0
     failures: list[Error] = []
     is_split = False

@@ -183,6 +183,14 @@ def test_an_outputs_rank_may_differ_between_sizes(saved):
     saved(file_of("s = Squeeze(x); y = Neg(s)"), ROW_FEEDS, ROW_RANGE)
 
 
+@pytest.mark.parametrize("test", ["Greater", "Less"])
+def test_a_selection_may_follow_branches_of_different_sizes(saved, test):
+    body = f"""m = ReduceSum<keepdims=0>(x); c = {test}(m, nil)
+        z = If(c) <then_branch = a () => (t) {{ t = Concat<axis=0>(x, x) }},
+        else_branch = b () => (e) {{ e = Neg(x) }}>; q = Greater(z, nil); y = NonZero(q)"""
+    saved(file_of(body, {"x": [4]}), [{"x": normal(4) + shift} for shift in (-9, 9)])
+
+
 def test_many_ifs_on_data_compute_both_branches_unless_one_could_fail(saved):
     step = """m# = ReduceMean<keepdims=0>(IN); c# = Greater(m#, nil)
         OUT = If(c#) <then_branch = a () => (t#) { t# = Sub(IN, half) },

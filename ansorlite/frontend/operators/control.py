@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from ansorlite.errors import Error, Unsupported
-from ansorlite.frontend.assumptions import Assumptions, Reimport
+from ansorlite.frontend.assumptions import Assumptions, Reimport, StartOver
 from ansorlite.frontend.demands import demand_equal
 from ansorlite.frontend.folding import (
     Undecided,
@@ -164,7 +164,7 @@ def loop(
     going = constant(np.array(True)) if condition is None else condition
     if (assumed := planning()) is None:
         return _written_out(trips, condition, going, initial, body, outputs)
-    counted, case, node, findings = None, assumed.case, tuple(assumed.node), assumed.findings
+    counted, node, findings = None, tuple(assumed.node), assumed.findings
     with suppress(NotAtOnce):
         counted = count_steps(assumed, trips, condition, initial, body)
         return loop_at_once(assumed, counted, body)
@@ -177,7 +177,7 @@ def loop(
         if len(again.cases) < 2 or not findings.selects:
             raise
         findings.padded.add(node)  # A branch for each step would be too many.
-        raise Reimport(case) from None
+        raise StartOver from None
     try:
         return _open_loop(assumed, trips, condition, going, initial, body, pads=is_padded)
     except Undecided as error:
@@ -191,7 +191,7 @@ def loop(
         if is_padded:  # Of that very type, which leaves the loop to segments.
             raise Undecided(str(error)) from error
     findings.padded.add(node)
-    raise Reimport(case)
+    raise StartOver
 
 
 def _open_loop(
