@@ -9,7 +9,7 @@ from contextlib import contextmanager
 
 _NEVER = 1 << 30
 _FEW = 10_000  # Python 3.12 freezes a few hundred objects of its own.
-_lock = threading.Lock()
+_lock, _freezing = threading.Lock(), threading.Lock()
 
 
 @contextmanager
@@ -30,11 +30,16 @@ def without_full_collections() -> Iterator[None]:
 @contextmanager
 def sparing_older_objects() -> Iterator[None]:
     """For long work: full collections go on, but pass over every object that is there now."""
-    if gc.get_freeze_count() > _FEW:  # Someone has seen to it, and thawing would undo that.
+    if not _freezing.acquire(blocking=False):
         yield
-        return
-    try:
-        gc.freeze()
+    elif gc.get_freeze_count() > _FEW:
+        # The program freezes objects itself, and thawing would undo that. Counting walks them all,
+        # so the lock is kept, and they are never counted again.
         yield
-    finally:
-        gc.unfreeze()
+    else:
+        try:
+            gc.freeze()
+            yield
+        finally:
+            gc.unfreeze()
+            _freezing.release()
