@@ -30,16 +30,14 @@ def without_full_collections() -> Iterator[None]:
 @contextmanager
 def sparing_older_objects() -> Iterator[None]:
     """For long work: full collections go on, but pass over every object that is there now."""
-    if not _freezing.acquire(blocking=False):
+    # If the program freezes objects itself, thawing would undo that. Counting walks them all, so
+    # the lock is then kept, and they are never counted again.
+    if not _freezing.acquire(blocking=False) or gc.get_freeze_count() > _FEW:
         yield
-    elif gc.get_freeze_count() > _FEW:
-        # The program freezes objects itself, and thawing would undo that. Counting walks them all,
-        # so the lock is kept, and they are never counted again.
+        return
+    try:
+        gc.freeze()
         yield
-    else:
-        try:
-            gc.freeze()
-            yield
-        finally:
-            gc.unfreeze()
-            _freezing.release()
+    finally:
+        gc.unfreeze()
+        _freezing.release()

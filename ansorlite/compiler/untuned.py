@@ -74,9 +74,8 @@ def untuned_tracks(model: CostModel, program: Program, candidates: Sequence[Cand
     A network with ranges is judged at a middling size. A decoder has no such size, and gets one.
     """
     if program.symbols and not program.caches:
-        sizes = sorted(program.probes, key=lambda x: math.prod(x.values()))[
-            len(program.probes) // 2
-        ]
+        probes = sorted(program.probes, key=lambda x: math.prod(x.values()))
+        sizes = probes[len(probes) // 2]
         pairs = zip(program.calls, candidates, strict=True)
         candidates, program = [x for call, x in pairs if call.runs_at(sizes)], program.at(sizes)
     if not (model.is_trained and candidates) or program.highest_sizes:
