@@ -26,6 +26,9 @@ from ansorlite.runtime.tensors import pack_weight, wait_until_written
 _ROUNDS = 5
 _ROUND_US = 200  # A round has about this much work, within the limits below.
 _MOST_LAUNCHES = 20
+#: A trial's rounds take at most this long. A hopeless kernel can be a thousand times slower than
+#: the best, and the end of a run waits for the trials that the GPU holds.
+_TRIAL_US = 30_000
 _MOST_COPIED_BYTES = 256 << 20
 STRAY = "the kernel writes outside its outputs"
 
@@ -126,21 +129,23 @@ class Bench:
         )
         if complaint:
             return Measurement("wrong", message=complaint)
-        effort = 10 if thorough else 1
         alone = time_us([once], rounds=1)[0][0]
-        count = max(min(int(_ROUND_US / alone), _MOST_LAUNCHES), 2) * effort
-        runs = [once] * count
+        if alone > _TRIAL_US / _ROUNDS:  # Another process may have had the GPU.
+            alone = min(alone, time_us([once], rounds=1)[0][0])
+        count = max(min(int(_ROUND_US / alone), _MOST_LAUNCHES), 2) * (10 if thorough else 1)
+        rounds = 3 * _ROUNDS if thorough else min(_ROUNDS, int(_TRIAL_US / (alone * count)))
+        runs, times = [once] * count, [alone]
         cold = [n for n, x in enumerate(self._definition.inputs) if x.constant or not only_weights]
         if flush is not None and (size := sum(self._oracle.inputs[n].nbytes for n in cold)):
             count = max(min(count, _MOST_COPIED_BYTES // size, _MOST_LAUNCHES), 1)
             copies = (dict.fromkeys(cold, copy) for copy in range(count))
             runs = [self._bind(spec, binary, outputs, scratch, each) for each in copies]
-        times = time_us(
-            [self._device.record(runs)], 1 + _ROUNDS * (3 if thorough else 1), before=flush
-        )
+        if rounds:
+            totals = time_us([self._device.record(runs)], 1 + rounds, before=flush)[0][1:]
+            times = [total / count for total in totals]
         if complaint := self._complaint(spec, outputs, guard_bands):
             return Measurement("wrong", message=f"when launched again and again, {complaint}")
-        return Measurement("ok", tuple(round(time / count, 3) for time in times[0][1:]))
+        return Measurement("ok", tuple(round(time, 3) for time in times))
 
     def _complaint(
         self, spec: KernelSpec, outputs: Sequence[torch.Tensor], guard_bands: GuardBands
