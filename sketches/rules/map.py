@@ -5,7 +5,7 @@ from __future__ import annotations
 from functools import lru_cache
 
 from ansorlite.ir.expr import Load, NotNegative, Reduce
-from ansorlite.ir.index import Axis, Index, terms
+from ansorlite.ir.index import Axis, Index, highest, terms
 from ansorlite.ir.node import walk
 from ansorlite.ir.structure import loads_in, span, stride, weights_of
 from ansorlite.sketches.choices import Choices, powers_of_two, round_up
@@ -13,6 +13,8 @@ from ansorlite.sketches.nest import Nest, Store, Tile, memory_order, reductions_
 
 #: Ranks of the result's lanes. The lanes of reductions lie between them.
 ROWS, COLUMNS = 0.0, 1.0
+#: Rows of a tile that transposes. With fewer, most of each sector that it reads is wasted.
+_LEAST_RUN = 8
 
 
 def block_limit(nest: Nest) -> int:
@@ -54,11 +56,15 @@ def map_elements(nest: Nest, choose: Choices) -> Nest:
     widest = min(width, limit if shared else limit // 4)
     narrowest = min(widest, 256 if shared and along else 1 if length > 1 else 8)
     wanted = min(width, 4096) if shared else min(share, max(_divisor(span(columns)), 64))
+    lowest = 1
     if nest.target.interpreted:
         wanted = share
+    elif rows and not nest.outermost and _transposes(nest, rows[-1], columns[-1]):
+        lowest = min(round_up(span(rows[-1:])), _LEAST_RUN)
+        widest, wanted = min(widest, limit // 4 // lowest), min(wanted, max(share // height, 64))
     block_n = choose.among("block_n", powers_of_two(narrowest, widest), wanted)
     tallest = min(height, limit // block_n // (1 if shared or nest.target.interpreted else 4))
-    block_m = choose.among("block_m", powers_of_two(1, tallest), max(share // block_n, 1))
+    block_m = choose.among("block_m", powers_of_two(lowest, tallest), max(share // block_n, 1))
     tiles = (
         Tile("m", rows, block_m, ROWS),
         Tile("n", columns, block_n, COLUMNS, serial=bool(shared)),
@@ -69,6 +75,15 @@ def map_elements(nest: Nest, choose: Choices) -> Nest:
 def _divisor(number: int) -> int:
     """The largest power of two that divides it."""
     return number & -number
+
+
+def _transposes(nest: Nest, row: Axis, column: Axis) -> bool:
+    """Whether it reads about as much along the rows as it writes along the columns."""
+    return any(
+        stride(x, row) == 1 < stride(x, column) and 2 * highest(x.tensor.size) >= span(nest.axes)
+        for x in loads_in(*nest.values)
+        if not x.tensor.constant
+    )
 
 
 @lru_cache(maxsize=1024)

@@ -264,3 +264,13 @@ def test_offsets_past_32_bits_are_computed_in_64():
     large, small = al.tasks.define([x], x + 1), al.tasks.softmax(8, 8)
     assert "tl.cast(tl.program_id(0), tl.int64)" in body(kernel(large))
     assert "int64" not in body(kernel(small))
+
+
+@pytest.mark.parametrize(("rows", "columns"), [(84, 8192), (3, 65536), (4096, 4096)])
+def test_a_tile_that_transposes_reads_whole_sectors(rows, columns):
+    x = zoo.half(columns, rows)
+    space = Space(al.tasks.define([x], x.transpose(1, 0) + 1).definition, H100)
+    for candidate in space.candidate(), *(space.sample(Random(n)) for n in range(20)):
+        assert candidate.nest.tiles[0].block >= min(rows, 8)
+    plain = Space(al.tasks.define([x], x + 1).definition, H100)
+    assert plain.candidate().nest.tiles[0].block == 1
