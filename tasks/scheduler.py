@@ -28,6 +28,8 @@ _PROBATION = 16  # Trials for each of its tasks, after which it must have come n
 #: What more trials may still gain, and what a short kernel may gain from its neighbours.
 _TO_GAIN, _FROM_NEIGHBOURS, _MOST_FROM_NEIGHBOURS_US = 0.06, 0.2, 2.0
 
+_Kind = tuple[bool, ...]
+
 
 def check_strategy(strategy: str) -> None:
     if strategy not in STRATEGIES:
@@ -156,7 +158,16 @@ class TaskScheduler:
         is_known = all(state.curve or math.isfinite(state.predicted) for state in live)
         if self._strategy == "round-robin" or least.granted < self.warm_up or not is_known:
             return least.task
-        return max(live, key=lambda s: (self._gain(s, weights[s.task.key]), -s.granted)).task
+        speeds = defaultdict[_Kind, float](float)
+        for key, state in self.progress.items():
+            kind = self._kinds[key]
+            speeds[kind] = max(speeds[kind], state.task.flops / state.best)
+
+        def promise(state: Progress) -> tuple[float, int]:
+            key = state.task.key
+            return _gain(state, weights[key], speeds[self._kinds[key]]), -state.granted
+
+        return max(live, key=promise).task
 
     def _weights(self) -> dict[str, float]:
         """How much each task's time counts in the objective."""
@@ -169,24 +180,22 @@ class TaskScheduler:
         scale = 1 / self.latency if self._mixes and self.latency else 1.0
         return {key: mixed.get(key, state.task.weight * scale) for key, state in states.items()}
 
-    def _gain(self, state: Progress, weight: float) -> float:
-        """The expected drop in the network's latency for one more trial."""
-        best, trials = state.expected, max(state.granted, 1)
-        if not math.isfinite(best):
-            return math.inf if state.granted < 4 * WARM_UP else 0.0  # Every trial has failed.
-        earlier = [value for value in state.curve[-_WINDOW - 1 :] if math.isfinite(value)]
-        earlier = earlier or [best]
-        waiting = state.granted - len(state.curve)
-        recent = (earlier[0] - best) / (_WINDOW + waiting)
-        fastest = max(
-            other.task.flops / other.best
-            for key, other in self.progress.items()
-            if self._kinds[key] == self._kinds[state.task.key]
-        )
-        # Both hopes fade as trials pass; small tasks never reach a large similar one's speed.
-        lag = best - _BETA * state.task.flops / fastest if fastest else 0.0
-        hope = (best + max(lag, 0.0) / 2) / trials
-        return weight * (_ALPHA * recent + (1 - _ALPHA) * hope)
+
+def _gain(state: Progress, weight: float, fastest: float) -> float:
+    """The expected drop in the network's latency for one more trial.
+
+    `fastest` is the most operations in a microsecond that any similar task reaches.
+    """
+    best, trials = state.expected, max(state.granted, 1)
+    if not math.isfinite(best):
+        return math.inf if state.granted < 4 * WARM_UP else 0.0  # Every trial has failed.
+    earlier = [value for value in state.curve[-_WINDOW - 1 :] if math.isfinite(value)] or [best]
+    waiting = state.granted - len(state.curve)
+    recent = (earlier[0] - best) / (_WINDOW + waiting)
+    # Both hopes fade as trials pass; small tasks never reach a large similar one's speed.
+    lag = best - _BETA * state.task.flops / fastest if fastest else 0.0
+    hope = (best + max(lag, 0.0) / 2) / trials
+    return weight * (_ALPHA * recent + (1 - _ALPHA) * hope)
 
 
 def _network_us(state: Progress) -> float:
@@ -197,7 +206,7 @@ def _share(state: Progress, weights: Mapping[str, float]) -> float:
     return weights[state.task.key] * state.expected if math.isfinite(state.expected) else 0.0
 
 
-def _kind(task: Task) -> tuple[bool, ...]:
+def _kind(task: Task) -> _Kind:
     """Tasks are similar if the same ones among their reductions are matrix products."""
     stages = task.definition.stages
     return tuple(contraction(total) is not None for stage in stages for total in stage.reductions)

@@ -161,8 +161,10 @@ class Tuner:
         search.suggest(near[:1])
         search.adopt(near)
         count = min(self.run.settings.trials_per_round, trials - self.started)
-        if not self.scheduler.progress[task.key].granted and self.scheduler.warm_up < WARM_UP:
-            count = min(count, self.scheduler.warm_up)
+        if self.scheduler.warm_up < WARM_UP:  # With so many tasks, each one's rounds start small.
+            count = min(
+                count, max(self.scheduler.progress[task.key].granted, self.scheduler.warm_up)
+            )
         candidates = search.propose(int(count))
         self.scheduler.grant(task.key, len(candidates))
         for candidate in candidates:

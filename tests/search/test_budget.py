@@ -1,7 +1,7 @@
 """`seconds` on a pretended clock, which only compiling, measuring and checking advance."""
 
 import warnings
-from collections import Counter
+from collections import Counter, defaultdict
 
 import numpy as np
 import pytest
@@ -13,6 +13,7 @@ from ansorlite.compiler.network import open_network
 from ansorlite.measure.bench import Measurement
 from ansorlite.plan.target import TARGETS
 from ansorlite.search.budget import Budget
+from ansorlite.search.evolution import Evolution
 from ansorlite.search.in_network import NetworkTuner
 from ansorlite.search.run import Run
 from ansorlite.search.settings import Settings
@@ -77,20 +78,32 @@ def test_the_time_is_kept_and_spent_on_the_tasks_that_matter(seconds, clock):
         assert len(report.history) > 1.3 * stages["choosing inside the network"]
 
 
-def test_no_contest_begins_once_the_time_is_up(clock, monkeypatch):
-    contest, timed, after = NetworkTuner._contest_sites, NetworkTuner.times, []
+def test_with_few_trials_for_each_task_its_rounds_double(clock, monkeypatch):
+    rounds, propose = defaultdict(list), Evolution.propose
 
-    def delayed(self, task):
+    def noted(self, count):
+        rounds[self].append(count)
+        return propose(self, count)
+
+    monkeypatch.setattr(Evolution, "propose", noted)
+    al.tune_network(NETWORK, trials=56, device="cpu")
+    assert max(rounds.values(), key=len)[:4] == [2, 2, 4, 8]
+
+
+def test_no_contest_begins_once_the_time_is_up(clock, monkeypatch):
+    contest, timed, after = NetworkTuner._contest_whole, NetworkTuner.times, []
+
+    def delayed(self, with_tracks):
         """As if the machine had been busy with something else."""
         clock["seconds"] = max(clock["seconds"], 58)
         after.append("delay")
-        contest(self, task)
+        contest(self, with_tracks)
 
     def noted(self, versions, rounds, *until):
         after.extend([rounds] * bool(after))
         return timed(self, versions, rounds, *until)
 
-    monkeypatch.setattr(NetworkTuner, "_contest_sites", delayed)
+    monkeypatch.setattr(NetworkTuner, "_contest_whole", delayed)
     monkeypatch.setattr(NetworkTuner, "times", noted)
     assert al.tune_network(NETWORK, seconds=60, device="cpu").report.after_us
     assert after == ["delay", 21]
