@@ -121,6 +121,24 @@ def test_a_decoder_keeps_its_state_through_errors_and_resets(device, driver, tmp
         assert run_example(tmp_path, stand_in, driver) == 0
 
 
+def test_sessions_that_run_side_by_side_give_up_occupancy_caps(driver, tmp_path):
+    model, feed = compiled(TOWERS, "cpu"), {"x": normal(64, 64)}
+    package = model.contents()
+    needed = [package.binaries[x.spec.digest].shared_memory for x in package.plan.launches]
+    with exported(model, tmp_path, driver) as (client, stand_in):
+
+        def shared_bytes_in_a_new_session():
+            client.call("create_session", client.model, ctypes.byref(client.session))
+            same_bits(client, model, feed)
+            return stand_in.shared_bytes[-len(needed) :]
+
+        first = ctypes.c_void_p(client.session.value)
+        assert shared_bytes_in_a_new_session() == needed
+        for session in first, client.session:
+            client.function("free_session")(session)
+        assert max(needed) < 100_000 < min(shared_bytes_in_a_new_session())
+
+
 def test_an_output_whose_rank_varies_has_leading_ones_in_its_stored_calls(device, driver, tmp_path):
     file = model_of("s = Squeeze(x); y = Neg(s)", {"x": ["n", 4]})
     with exported(compiled(file, device, shapes={"n": (1, 9)}), tmp_path, driver) as (client, own):

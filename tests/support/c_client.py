@@ -58,6 +58,7 @@ class StandIn:
         self.library, self.launches, self.errors = ctypes.CDLL(str(path)), [], []
         #: For each launch that was bound: whether it overlaps, and the nodes that it follows.
         self.edges = []
+        self.shared_bytes = []
         #: The kernels that do nothing.
         self.skipped = set()
         specs = {x.spec.digest: x.spec for x in package.plan.launches}
@@ -84,6 +85,7 @@ class StandIn:
             values.append(list((ctypes.c_int64 * words).from_address(parameters[at])))
             at += 1 + 2 * len(argument.window.block) if argument.window else 1
         self.launches.append((spec, values, grid[0]))
+        self.shared_bytes.append(grid[6])  # It follows the grid and the block.
         self.edges.append((bool(overlaps), after[:count] if count else []))
         return len(self.launches) - 1
 

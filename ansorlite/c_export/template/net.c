@@ -4,6 +4,7 @@
 #include <errno.h>
 #include <inttypes.h>
 #include <stdarg.h>
+#include <stdatomic.h>
 #include <stdio.h>
 #include <stdlib.h>
 
@@ -16,6 +17,7 @@ struct net_model {
     int device, multiprocessors, shared_bytes;
     handle context;
     device_address weights;
+    atomic_int sessions;
     struct {
         handle module, function;
         int occupancy;

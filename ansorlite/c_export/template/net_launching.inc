@@ -44,7 +44,9 @@ static net_status bind_launch(const net_session *session, const launch_record *l
         }
     }
     int64_t share = ((int64_t)tiles * kernel->parts - 1) / model->multiprocessors + 1;
-    if (launch->is_capped && model->kernels[launch->kernel].occupancy > share)
+    /* A cap would keep other runs' programs out. Sessions with state may only take turns. */
+    int is_alone = STATE_COUNT > 0 || session->model->sessions < 2;
+    if (launch->is_capped && is_alone && model->kernels[launch->kernel].occupancy > share)
         shared = crowding_out(model, share, shared);
     bound->node = (kernel_node){.function = model->kernels[launch->kernel].function,
                                 .grid = {tiles, kernel->parts, 1},

@@ -23,6 +23,7 @@ net_status net_create_session(net_model *model, net_session **result) {
     net_session *session = calloc(1, sizeof *session);
     if (!session) return out_of_memory();
     session->model = model;
+    model->sessions++;
     session->seed = 1;
     net_status status = CUDA(cuCtxPushCurrent, model->context);
     if (status == NET_OK) status = leave(model, allocate_session(session));
@@ -40,6 +41,7 @@ static void free_graph(const net_model *model, graph *old) {
 void net_free_session(net_session *session) {
     if (!session) return;
     const net_model *model = session->model;
+    session->model->sessions--;
     int is_current = model->cuda.cuCtxPushCurrent(model->context) == 0;
     /* This waits for the GPU. cuCtxSynchronize would too, but spoil another thread's capture. */
     if (session->memory) model->cuda.cuMemFree(session->memory);
