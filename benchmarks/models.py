@@ -92,13 +92,14 @@ def is_right(row: Mapping[str, Any]) -> bool:
 
 
 def fill_page(page: str, results: Mapping[str, Any]) -> str:
-    lines = ["| model | run on | weights | fp32 | fp16 |", "|---|---|---|--:|--:|"]
+    lines = ["| model | run on | weights | schedules | fp32 | fp16 |", "|---|---|---|---|--:|--:|"]
     for where, rows in results.items():
         for name, row in rows.items():
             errors = (
                 f"{row['error'].get(p, 0):.1e}" * (p in row["error"]) for p in ("fp32", "fp16")
             )
-            cells = name, where, row["weights"], *(e.replace("e-0", "e-") for e in errors)
+            how = row["weights"], "tuned" if "tuning_s" in row else "untuned"
+            cells = name, where, *how, *(e.replace("e-0", "e-") for e in errors)
             lines.append(f"| {' | '.join(cells)} |")
     table = "\n".join(lines)
     return re.sub(r"(?s)(<!-- models -->\n).*?(<!-- end -->)", rf"\g<1>{table}\n\g<2>", page)

@@ -80,16 +80,20 @@ def _vendor_us(row: Mapping[str, Any]) -> float:
 
 
 def _ranges() -> str:
-    rows = [
-        [
-            _NAMES[name.removesuffix("-ranged")],
-            size.replace("x", " × "),
-            *(_us(times[run]["us"]) for run in ("ranged", size)),
-            f"{times['ranged']['us'] / times[size]['us'] - 1:.0%}",
-        ]
+    pairs = [
+        (_NAMES[name.removesuffix("-ranged")], size, times["ranged"]["us"], times[size]["us"])
         for name, row in read("budgets").items()
         if name.endswith("-ranged")
         for size, times in row["times"].items()
+    ]
+    pairs += [
+        (_NAMES["yolov8s"], size, times["ranged"]["us"], times["fixed"]["us"])
+        for size, times in sorted(read("dynamic", having="tuning_s")["detector-ranged"].items())
+        if size.endswith("pixels")
+    ]
+    rows = [
+        [name, re.sub(r"(?<=\d)x", " × ", size), _us(ranged), _us(own), f"{ranged / own - 1:.0%}"]
+        for name, size, ranged, own in pairs
     ]
     return _table(["network", "sizes", "for the range, µs", "for those sizes, µs", "slower"], rows)
 
@@ -171,12 +175,17 @@ def _recurrence() -> str:
 
 
 def _suppression() -> str:
-    forms = {"nms-by-class": "a row of scores for each class", "nms-by-offset": "boxes moved apart"}
+    titles = {
+        "nms-by-class": "NMS, with a row of scores for each class",
+        "nms-by-offset": "NMS, with each class's boxes moved apart",
+        "detector-nms": "YOLOv8s at 640 pixels, with NMS",
+    }
     rows = [
-        [forms[name], *map(_us, row["wall_us"].values()), row["card"].split()[1]]
-        for name, row in read("dynamic", having="differing").items()
+        [titles[name], _us(ours), _us(peer), f"{peer / ours:.2f}×"]
+        for name, row in read("dynamic", having="wall_us").items()
+        for ours, peer in [row["wall_us"].values()]
     ]
-    return _table(["classes as", "ansorlite, µs", "`batched_nms`, µs", "card"], rows)
+    return _table(["wall time of", "ansorlite, µs", "PyTorch, µs", "speedup"], rows)
 
 
 def _headline(networks: Rows, operators: Rows) -> str:
@@ -198,22 +207,21 @@ def _headline(networks: Rows, operators: Rows) -> str:
 
 
 def _speed(networks: Rows) -> str:
-    def line(name: str, row: Mapping[str, Any]) -> list[str]:
-        ours, compiled, eager = _times(row, "fp16", "compiled", "eager")
-        peer = row["times"]["compiled"]
-        mark = " \\*" * (peer["mode"] == "default" and "other_mode" not in peer)
-        return [_title(name), ours, compiled + mark, eager]
-
+    lines = [
+        [_title(name), *_times(x, "fp16", "compiled", "eager")] for name, x in networks.items()
+    ]
     times = (f"{who}, µs" for who in ("ansorlite", "`torch.compile`", "eager"))
-    return _with_mean([_FIRST, *times], [line(*each) for each in networks.items()], networks)
+    return _with_mean([_FIRST, *times], lines, networks)
 
 
 def _details(networks: Rows) -> str:
+    cold = read("compiling", having="compile_s")
     rows = [
         [
             _title(name),
             f"{row['tuning_s']:.0f} of {row['budget_s']:.0f}",
             f"{row['trials']:,}",
+            f"{cold[name]['compile_s']:.0f}",
             row["kernels"],
             f"{row['roofline']['us'] / row['times']['fp16']['us']:.0%}",
             "{fp16:,.0f} / {eager:,.0f}".format(**row["peak_mib"]),
@@ -222,7 +230,9 @@ def _details(networks: Rows) -> str:
         for name, row in networks.items()
     ]
     both = "peak MiB, ours / eager", "error, ours / eager"
-    return _table([_FIRST, "tuning, s", "trials", "launches", "roofline", *both], rows)
+    return _table(
+        [_FIRST, "tuning, s", "trials", "`compile`, s", "launches", "roofline", *both], rows
+    )
 
 
 def _untuned(networks: Rows) -> str:
@@ -254,13 +264,11 @@ def tables() -> dict[str, str]:
     single = [
         [name, *_times(row, "ansorlite"), _us(_vendor_us(row))] for name, row in operators.items()
     ]
-    cold = [[_title(name), x["compile_s"]] for name, x in read("compiling", "compile_s").items()]
     return {
         "headline": _headline(networks, operators),
         "speed": _speed(networks),
         "details": _details(networks),
         "untuned": _untuned(networks),
-        "compiling": _table([_FIRST, "`compile`, s"], cold),
         "precisions": _precisions(),
         "operators": _with_mean(["operator", "ansorlite, µs", "vendor, µs"], single, operators),
         "ranges": _ranges(),
