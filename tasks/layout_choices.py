@@ -5,13 +5,12 @@ One of the two must then transpose, and which does so more cheaply is for a meas
 
 from __future__ import annotations
 
-from collections import Counter, defaultdict
 from collections.abc import Callable, Container, Sequence
 from dataclasses import replace
 from functools import lru_cache
 
 from ansorlite.ir.definition import Definition, canonical
-from ansorlite.ir.graph import Alternative, Call
+from ansorlite.ir.graph import Alternative, Call, readers_and_writers
 from ansorlite.ir.index import Axis, Shape, highest, terms
 from ansorlite.ir.node import free
 from ansorlite.ir.structure import loads_of
@@ -26,15 +25,12 @@ def optional_layouts(
     calls: Sequence[Call], ends: Container[str], add_buffer: Callable[[Shape, str], Tensor]
 ) -> list[Alternative]:
     """`ends` has the buffers of outputs and of state, whose layouts are given."""
-    writers = Counter(name for call in calls for name in call.outputs)
-    readers: dict[str, list[int]] = defaultdict(list)
-    for number, call in enumerate(calls):
-        for name in call.inputs:
-            readers[name].append(number)
+    readers, writers = readers_and_writers(calls)
     offers = []
     for number, call in enumerate(calls):
         own, (name, *others) = call.definition, call.outputs
-        if others or name in ends or writers[name] > 1 or own.part or own.scatters or own.earlier:
+        is_shared = len(writers[name]) > 1
+        if others or name in ends or is_shared or own.part or own.scatters or own.earlier:
             continue
         slots = {n: calls[n].inputs.index(name) for n in readers[name]}
         if len(slots) < len(readers[name]) or any(calls[n].definition.earlier for n in slots):

@@ -12,7 +12,6 @@ So does one that reads the norm as its residual. No weight is copied, and the on
 from __future__ import annotations
 
 import math
-from collections import defaultdict
 from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
@@ -21,7 +20,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from ansorlite.ir.graph import Alternative, Call
+from ansorlite.ir.graph import Alternative, Call, readers_and_writers
 from ansorlite.ir.index import Shape, highest
 from ansorlite.ir.tensor import Tensor
 from ansorlite.tasks.magnitudes import in_float32
@@ -47,12 +46,7 @@ def optional_norm_folds(
     calls: Sequence[Call], ends: Container[str], storage: Storage
 ) -> list[Alternative]:
     """One for each such norm, or for all of those that have products in common."""
-    writers, readers = defaultdict[str, list[int]](list), defaultdict[str, list[int]](list)
-    for number, call in enumerate(calls):
-        for name in call.outputs:
-            writers[name].append(number)
-        for name in call.inputs:
-            readers[name].append(number)
+    readers, writers = readers_and_writers(calls)
     changed, groups = dict(enumerate(calls)), list[set[int]]()
     for number, norm in enumerate(calls):
         if (form := norm_form(norm.definition)) is None or norm.outputs[0] in ends:

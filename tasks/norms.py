@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
 from collections.abc import Container, Sequence
 from dataclasses import replace
 from functools import lru_cache
 
 from ansorlite.ir.definition import Definition
-from ansorlite.ir.graph import Call
+from ansorlite.ir.graph import Call, readers_and_writers
 from ansorlite.ir.index import Ix, bounds, highest, product
 from ansorlite.ir.structure import loads_in
 from ansorlite.tasks.buckets import ALL_ROWS, FEW_ROWS, can_cut_rows
@@ -24,10 +23,7 @@ _ROUNDINGS = {range(1, 2): "none", range(2, FEW_ROWS + 1): "result"}
 
 def fold_norms(calls: Sequence[Call], outputs: Container[str]) -> list[tuple[Call, range]]:
     """Each call with the numbers of rows for which it is used."""
-    readers: dict[str, list[int]] = defaultdict(list)
-    for number, call in enumerate(calls):
-        for name in call.inputs:
-            readers[name].append(number)
+    readers, _ = readers_and_writers(calls)
     variants = [[(call, ALL_ROWS)] for call in calls]
     for number, norm in enumerate(calls):
         name, rows = norm.outputs[0], norm_rows(norm.definition)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import json
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
@@ -108,6 +108,17 @@ class Call:
         first = replace(producer, inputs=self.inputs[:count], outputs=(operand,))
         inputs = (*others[:slot], operand, *others[slot:])
         return [*first.unfused(), *replace(consumer, inputs=inputs, outputs=self.outputs).unfused()]
+
+
+def readers_and_writers(calls: Iterable[Call]) -> tuple[dict[str, list[int]], dict[str, list[int]]]:
+    """The calls' numbers for any buffer. One that reads it twice is listed twice."""
+    readers, writers = defaultdict[str, list[int]](list), defaultdict[str, list[int]](list)
+    for number, call in enumerate(calls):
+        for name in call.inputs:
+            readers[name].append(number)
+        for name in call.outputs:
+            writers[name].append(number)
+    return readers, writers
 
 
 @dataclass(frozen=True, eq=False)
