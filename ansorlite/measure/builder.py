@@ -28,7 +28,7 @@ class Builder:
         self._wanted, self._scratch_folder = wanted, scratch_folder
         os.environ |= {"TRITON_DISABLE_LINE_INFO": "1", **settings}
         self._busy_seconds = 0.0
-        os.nice(15)  # The search and the measuring actor come first.
+        os.nice(5)  # The search and the measuring actor come first. More starves it on a busy host.
 
     def start(self) -> None:
         import triton  # noqa: F401
