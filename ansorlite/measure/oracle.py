@@ -31,6 +31,9 @@ _TRUNCATED, _TRUNCATED_BY_TERM = 2**-14, 2**-28
 #: Hopper keeps 14 bits of a sum of up to 128 products of 8-bit floats.
 _IMPRECISE_FP8_SUMS = 2**-12
 _SCATTERED_TRIES = 4
+#: These magnify the error of a large operand, which a GPU's divisions leave at a few last bits.
+_MAGNIFIERS = frozenset(["sin", "cos", "tan", "exp", "exp2", "expm1", "sinh", "cosh"])
+_OPERAND_ERROR = {"float32": 2**-20, "float64": 2**-49}
 #: Where quantized terms are summed, one result in this many may meet ties that were not tried.
 _RARELY = 4096
 _MOST_STEPS = 2.0**16  # Whatever is larger saturates.
@@ -98,11 +101,16 @@ class Oracle:
 
         #: For each output: how much further off such a result may be.
         self._leeways = [0.0] * len(exact)
-        steps = list(filter(is_step, walk(*(stage.body for stage in definition.stages))))
+        nodes = walk(*(stage.body for stage in definition.stages))
+        steps = list(filter(is_step, nodes))
         if any(map(is_quantizing, steps)):
             self._allow_for_ties(definition, where, inner)
-        #: It takes six more evaluations, so it waits until some element needs an excuse.
-        self._shaking = None if all(map(is_quantizing, steps)) else (definition, where, inner)
+        #: Each takes several more evaluations, so they wait until some element needs an excuse.
+        self._excuses: list[Callable[[], None]] = []
+        if not all(map(is_quantizing, steps)):
+            self._excuses.append(partial(self._excuse_steps, definition, where, inner))
+        if any(map(_magnifies, nodes)):
+            self._excuses.append(partial(self._allow_for_magnifiers, definition, where))
         self._places = places_of(definition, self.inputs, self.sizes, where)
         self._expected = list(map(_embed_piece, self._expected, self._places))
 
@@ -160,6 +168,24 @@ class Oracle:
                     undecided = jumped if e.undecided is None else jumped | e.undecided
                     self._expected[number] = replace(e, undecided=undecided)
 
+    def _allow_for_magnifiers(self, definition: Definition, where: torch.device) -> None:
+        """How far fp32 strays on one element says little of how far other roundings would."""
+        compute = partial(evaluate, definition, self.inputs, self.sizes, where, steps=_magnifies)
+        nudge = partial(_compute_with_error, torch.Generator(where).manual_seed(1))
+        exact = compute()
+        slacks = [torch.zeros_like(value) for value in exact]
+        for _ in range(_SCATTERED_TRIES):
+            for slack, value, wanted in zip(slacks, compute(at_step=nudge), exact, strict=True):
+                if wanted.is_floating_point():
+                    torch.maximum(slack, (value - wanted).abs().nan_to_num(0, 0), out=slack)
+        is_summed = any(stage.reductions for stage in definition.stages)  # Errors may cancel.
+        for number, (e, places) in enumerate(zip(self._expected, self._places, strict=True)):
+            if e.tolerance is not None:
+                slack = slacks[number].to(e.tolerance.dtype) * (4 if is_summed else 1)
+                if not places.is_whole:
+                    slack = places.put(torch.zeros_like(e.tolerance), slack)
+                self._expected[number] = replace(e, tolerance=e.tolerance + slack)
+
     def poisoned_outputs(self) -> list[torch.Tensor]:
         """Fresh outputs in which every element is wrong, so that none can go unwritten."""
         outputs = [e.value.to(torch_type(e.dtype), copy=True) for e in self._expected]
@@ -179,10 +205,8 @@ class Oracle:
         self, outputs: Sequence[torch.Tensor], written: Sequence[torch.Tensor] | None = None
     ) -> str | None:
         """What is wrong with the outputs, if anything. `written` limits which elements count."""
-        if (found := self._first_miss(outputs, written)) and self._shaking:
-            self._excuse_steps(*self._shaking)
-            self._shaking = None
-            return self._first_miss(outputs, written)
+        while (found := self._first_miss(outputs, written)) and self._excuses:
+            self._excuses.pop(0)()
         return found
 
     def _first_miss(
@@ -208,6 +232,22 @@ class Oracle:
         return None
 
 
+def _magnifies(node: Node) -> bool:
+    return isinstance(node, Apply) and node.op in _MAGNIFIERS and node.dtype in dtypes.FLOATS
+
+
+def _random_signs(like: torch.Tensor, generator: torch.Generator) -> torch.Tensor:
+    return torch.empty_like(like).normal_(generator=generator).sign()
+
+
+def _compute_with_error(
+    generator: torch.Generator, node: Apply, compute: Callable[..., torch.Tensor], x: torch.Tensor
+) -> torch.Tensor:
+    """A sine is moved as far as its slope allows, for a moved angle could come round again."""
+    error = x * _OPERAND_ERROR[dtypes.in_registers(node.dtype)] * _random_signs(x, generator)
+    return compute(x) + error.clamp(-2, 2) if node.op in ("sin", "cos") else compute(x + error)
+
+
 def _ways_to_break_ties(count: int) -> list[list[int]]:
     """Signs for up to 8 steps, among which any three steps get each of their combinations."""
     ways = range(2 << min(count - 1, 7).bit_length())
@@ -228,7 +268,7 @@ def _compute_near_tie(
     if step not in signs:
         return compute(x, *others)
     size = x.nan_to_num(0.0, 0.0, 0.0).abs().clamp(max=_MOST_STEPS)
-    sign = signs[step] or torch.empty_like(x).normal_(generator=generator).sign()
+    sign = signs[step] or _random_signs(x, generator)
     # A kernel may add the zero point before it rounds, which costs small values their last bits.
     moved = x + sign * (error * (size + size.mean()) + 2.0**-15 * (step.op == "round_clip"))
     if step.op == "cast":  # What has been clipped to the type's range stays inside it.

@@ -60,15 +60,19 @@ def evaluate(
     real: torch.dtype = torch.float64,
     at_step: StepHook | None = None,
     failed: set[int] | None = None,
+    steps: Callable[[Node], bool] = is_step,
 ) -> list[torch.Tensor]:
     """The outputs, with floats in the type `real` and integers in 64 bits.
 
-    The numbers of the bounds checks that fail are added to `failed`.
+    `at_step` computes the nodes that `steps` picks. The numbers of the bounds checks that fail are
+    added to `failed`.
     """
     values = {
         x: _indexable(given.to(where)) for x, given in zip(definition.inputs, inputs, strict=True)
     }
-    stages = [_Stage(x, values, sizes, where, real, at_step, failed) for x in definition.stages]
+    hooked = (node for node in walk(*(x.body for x in definition.stages)) if steps(node))
+    hooks = dict.fromkeys(hooked, at_step) if at_step else {}
+    stages = [_Stage(x, values, sizes, where, real, hooks, failed) for x in definition.stages]
     if definition.earlier:
         _take_steps(definition, stages, values)
     else:
@@ -157,11 +161,11 @@ class _Stage:
         sizes: Mapping[str, int],
         where: torch.device,
         real: torch.dtype,
-        at_step: StepHook | None,
+        hooks: Mapping[Node, StepHook],
         failed: set[int] | None,
     ) -> None:
         self.stage, self.values, self.sizes = stage, values, sizes
-        self.where, self.real, self.at_step, self.failed = where, real, at_step, failed
+        self.where, self.real, self.hooks, self.failed = where, real, hooks, failed
         summed = (axis for total in stage.reductions for axis in total.axes)
         self.axes = list(dict.fromkeys([*stage.axes, *summed]))
         self.ranges: dict[Axis, range] = {}
@@ -240,8 +244,8 @@ class _Stage:
             case Load(tensor, indices):
                 read = self._load(self.values[tensor], [self._grid(visit(i)) for i in indices])
                 return read.to(_working_type(tensor.dtype, self.real))
-            case Apply(_, operands) if self.at_step is not None and is_step(node):
-                return self.at_step(node, partial(self._apply, node), *map(visit, operands))
+            case Apply(_, operands) if node in self.hooks:
+                return self.hooks[node](node, partial(self._apply, node), *map(visit, operands))
             case Apply(_, operands):
                 return self._apply(node, *map(visit, operands))
             case Reduce():

@@ -63,6 +63,24 @@ def test_inputs_are_shaken_only_for_an_element_that_needs_an_excuse(monkeypatch)
     assert "element 2" in oracle.complaint([torch.tensor([False, False, False])])
 
 
+@pytest.mark.parametrize("function", ["sin", "cos"])
+@pytest.mark.parametrize(("scale", "terms"), [(100, 1), (10_000, 1), (100, 16)])
+def test_the_last_bits_of_a_quotient_may_be_magnified_but_nothing_else(function, scale, terms):
+    x, w = (al.define.placeholder([4096, terms], "float32") for _ in range(2))
+    waves = getattr(al.define, function)(x / w * scale)
+    v = al.define.placeholder([terms, 1], "float32")
+    ends = ([x, w], waves) if terms == 1 else ([x, w, v], matmul(waves, v))
+    oracle = Oracle(al.tasks.define(*ends).definition, CPU)
+    torch.manual_seed(0)
+    quotient = (oracle.inputs[0] / oracle.inputs[1]).view(torch.int32)
+    angles = (quotient + torch.randint_like(quotient, -2, 3)).view(torch.float32) * scale
+    got = getattr(torch, function)(angles)
+    got = got @ oracle.inputs[2] if terms > 1 else got
+    assert oracle.complaint([got]) is None
+    got[angles.abs().amax(1).argmin()] += 1e-4 if terms == 1 else 1e-2
+    assert oracle.complaint([got]).startswith("1 of 4096 elements")
+
+
 def test_one_wrong_or_unwritten_element_is_caught():
     oracle = Oracle(al.tasks.matmul(64, 64, 512).definition, CPU)
     a, b = oracle.inputs
