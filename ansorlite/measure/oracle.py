@@ -106,11 +106,12 @@ class Oracle:
         if any(map(is_quantizing, steps)):
             self._allow_for_ties(definition, where, inner)
         #: Each takes several more evaluations, so they wait until some element needs an excuse.
-        self._excuses: list[Callable[[], None]] = []
+        #: Bound methods would keep the tensors from being freed with the last reference.
+        self._excuses: list[tuple[Callable[..., None], tuple[object, ...]]] = []
         if not all(map(is_quantizing, steps)):
-            self._excuses.append(partial(self._excuse_steps, definition, where, inner))
+            self._excuses.append((Oracle._excuse_steps, (definition, where, inner)))
         if any(map(_magnifies, nodes)):
-            self._excuses.append(partial(self._allow_for_magnifiers, definition, where))
+            self._excuses.append((Oracle._allow_for_magnifiers, (definition, where)))
         self._places = places_of(definition, self.inputs, self.sizes, where)
         self._expected = list(map(_embed_piece, self._expected, self._places))
 
@@ -206,7 +207,8 @@ class Oracle:
     ) -> str | None:
         """What is wrong with the outputs, if anything. `written` limits which elements count."""
         while (found := self._first_miss(outputs, written)) and self._excuses:
-            self._excuses.pop(0)()
+            excuse, arguments = self._excuses.pop(0)
+            excuse(self, *arguments)
         return found
 
     def _first_miss(

@@ -162,9 +162,8 @@ class Tuner:
         search.adopt(near)
         count = min(self.run.settings.trials_per_round, trials - self.started)
         if self.scheduler.warm_up < WARM_UP:  # With so many tasks, each one's rounds start small.
-            count = min(
-                count, max(self.scheduler.progress[task.key].granted, self.scheduler.warm_up)
-            )
+            granted = self.scheduler.progress[task.key].granted
+            count = min(count, max(granted, self.scheduler.warm_up))
         candidates = search.propose(int(count))
         self.scheduler.grant(task.key, len(candidates))
         for candidate in candidates:

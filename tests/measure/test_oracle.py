@@ -81,6 +81,24 @@ def test_the_last_bits_of_a_quotient_may_be_magnified_but_nothing_else(function,
     assert oracle.complaint([got]).startswith("1 of 4096 elements")
 
 
+def test_an_exponential_magnifies_them_too():
+    x, w = (al.define.placeholder([4096], "float32") for _ in range(2))
+    given = [torch.linspace(1, 3, 4096) * 87, torch.linspace(1, 3, 4096) * 1.003]
+    oracle = Oracle(al.tasks.define([x, w], al.define.exp(x / w)).definition, CPU, inputs=given)
+    got = ((given[0] / given[1]).view(torch.int32) + 2).view(torch.float32).exp()
+    assert oracle.complaint([got]) is None
+    assert oracle.complaint([got * 1.0002]).startswith("4096 of")
+
+
+def test_the_right_answers_are_freed_without_the_garbage_collector():
+    gc.disable()
+    try:
+        held = weakref.ref(Oracle(al.tasks.softmax(4, 8).definition, CPU))
+        assert held() is None
+    finally:
+        gc.enable()
+
+
 def test_one_wrong_or_unwritten_element_is_caught():
     oracle = Oracle(al.tasks.matmul(64, 64, 512).definition, CPU)
     a, b = oracle.inputs
