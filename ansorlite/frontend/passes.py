@@ -23,6 +23,8 @@ _BLOCK, _WAYS = 64, 32
 _STACKED_AT_ONCE = 16
 #: A selection of the best keeps at most one in this many at each pass.
 _SHRINKING = 4
+#: To select more, its pairs within blocks would cost as much as the passes of a full sort.
+_MOST_SELECTED = 1024
 
 #: Joins an earlier element with a later one; it is also told the row and both of their places.
 Join = Callable[[Expr, Expr, Sequence[Ix], Expr, Expr], Expr]
@@ -136,7 +138,7 @@ def leading_order(x: Tensor, count: int, descending: bool = False) -> Tensor:
     In a long row, each block keeps its best until one block is left: a few passes, not hundreds.
     """
     x, block = materialize(x), max(SHORT, _SHRINKING * count)
-    if not 0 < count <= SHORT or _length(x) <= block or _has_few_pairs(x):
+    if not 0 < count <= _MOST_SELECTED or _length(x) <= block or _has_few_pairs(x):
         return sorting_order(x, descending)
     places, values = compute(x.shape, lambda *i: position(i[-1])), x
     while _length(places) > block:

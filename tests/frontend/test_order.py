@@ -27,7 +27,7 @@ def test_partial_sums_are_not_narrowed_and_an_infinity_does_not_reach_back():
     np.testing.assert_array_equal(got["y"], x.cumsum())
 
 
-@pytest.mark.parametrize(("length", "k"), [(9, 1), (9, 9), (300, 300), (1100, 17)])
+@pytest.mark.parametrize(("length", "k"), [(9, 1), (9, 9), (300, 300), (1100, 17), (1300, 300)])
 @pytest.mark.parametrize("largest", [0, 1])
 def test_top_k_takes_the_earlier_of_equals(length, k, largest):
     x = integers(0, length // 2, 2, length, 2, dtype=np.float32)
@@ -45,10 +45,16 @@ def test_nan_sorts_as_the_largest_value(length):
 
 
 def test_the_passes_of_a_long_sort_share_one_kernel():
-    file = model_of("y, i = TopK(x, k)", {"x": [1, 150_000]}, "y, i", {"k": ints(300)})
+    file = model_of("y, i = TopK(x, k)", {"x": [1, 150_000]}, "y, i", {"k": ints(3000)})
     tasks = al.extract_tasks(file)
     assert len(tasks) <= 5
     assert max(task.weight for task in tasks) == 18 * 19 // 2
+
+
+@pytest.mark.parametrize(("length", "k"), [(8400, 300), (24_000, 300), (200_000, 1000)])
+def test_a_detectors_best_boxes_need_no_full_sort(length, k):
+    file = model_of("y, i = TopK(x, k)", {"x": [1, length]}, "y, i", {"k": ints(k)})
+    assert sum(task.weight for task in al.extract_tasks(file)) <= 15
 
 
 @pytest.mark.parametrize("precision", [None, "fp16"])
