@@ -136,7 +136,8 @@ class Bench:
         rounds = 3 * _ROUNDS if thorough else min(_ROUNDS, int(_TRIAL_US / (alone * count)))
         runs, times = [once] * count, [alone]
         cold = [n for n, x in enumerate(self._definition.inputs) if x.constant or not only_weights]
-        if flush is not None and (size := sum(self._oracle.inputs[n].nbytes for n in cold)):
+        size = sum(self._oracle.inputs[n].nbytes for n in cold)
+        if rounds and size and flush is not None:
             count = max(min(count, _MOST_COPIED_BYTES // size, _MOST_LAUNCHES), 1)
             copies = (dict.fromkeys(cold, copy) for copy in range(count))
             runs = [self._bind(spec, binary, outputs, scratch, each) for each in copies]

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import Any
 
 import torch
 
@@ -103,39 +104,38 @@ class Oracle:
         self._leeways = [0.0] * len(exact)
         nodes = walk(*(stage.body for stage in definition.stages))
         steps = list(filter(is_step, nodes))
+        self._definition, self._where, self._inner = definition, where, inner
         if any(map(is_quantizing, steps)):
-            self._allow_for_ties(definition, where, inner)
+            self._allow_for_ties()
         #: Each takes several more evaluations, so they wait until some element needs an excuse.
         #: Bound methods would keep the tensors from being freed with the last reference.
-        self._excuses: list[tuple[Callable[..., None], tuple[object, ...]]] = []
+        self._excuses: list[Callable[[Oracle], None]] = []
         if not all(map(is_quantizing, steps)):
-            self._excuses.append((Oracle._excuse_steps, (definition, where, inner)))
+            self._excuses.append(Oracle._excuse_steps)
         if any(map(_magnifies, nodes)):
-            self._excuses.append((Oracle._allow_for_magnifiers, (definition, where)))
+            self._excuses.append(Oracle._allow_for_magnifiers)
         self._places = places_of(definition, self.inputs, self.sizes, where)
         self._expected = list(map(_embed_piece, self._expected, self._places))
 
-    def _allow_for_ties(self, definition: Definition, where: torch.device, inner: float) -> None:
+    def _evaluate(self, **how: Any) -> list[torch.Tensor]:
+        return evaluate(self._definition, self.inputs, self.sizes, self._where, **how)
+
+    def _allow_for_ties(self) -> None:
         """A value that is within its rounding error of a tie may be quantized either way.
 
         Each result may then differ by what that does to it, and by no more. All others must be
         exact, so an error of a single quantum is still caught.
         """
-        nodes = walk(*(stage.body for stage in definition.stages))
+        nodes = walk(*(stage.body for stage in self._definition.stages))
         steps = [node for node in nodes if is_quantizing(node)]
-        ways: list[Sequence[int]] = [*_ways_to_break_ties(len(steps))]
-        totals = (node for node in walk(*definition.formulas) if isinstance(node, Reduce))
+        totals = (node for node in walk(*self._definition.formulas) if isinstance(node, Reduce))
         is_summed = any(is_quantizing(x) and x.free for x in walk(*totals))
-        slacks = [torch.zeros_like(e.value) for e in self._expected]
-        generator = torch.Generator(where).manual_seed(1)
-        for way in ways + [(0,)] * (_SCATTERED_TRIES * is_summed):
-            signs = dict(zip(steps, itertools.cycle(way)))
-            nudge = partial(_compute_near_tie, signs, inner, generator)
-            values = evaluate(definition, self.inputs, self.sizes, where, at_step=nudge)
-            for slack, value, e in zip(slacks, values, self._expected, strict=True):
-                if slack.dtype != torch.bool:
-                    moved = (value.to(slack.dtype) - e.value).abs().nan_to_num(0, 0)
-                    torch.maximum(slack, moved, out=slack)
+        ways = _ways_to_break_ties(len(steps)) + [[0]] * (_SCATTERED_TRIES * is_summed)
+        signs = (dict(zip(steps, itertools.cycle(way))) for way in ways)
+        generator = torch.Generator(self._where).manual_seed(1)
+        nudges = (partial(_compute_near_tie, each, self._inner, generator) for each in signs)
+        tries = (self._evaluate(at_step=nudge) for nudge in nudges)
+        slacks = _largest_changes([e.value for e in self._expected], tries)
         for number, (slack, e) in enumerate(zip(slacks, self._expected, strict=True)):
             if slack.dtype != torch.bool:
                 self._leeways[number] = float(slack.max()) if is_summed and slack.numel() else 0.0
@@ -143,10 +143,11 @@ class Oracle:
                 tolerance = slack if e.tolerance is None else slack + e.tolerance
                 self._expected[number] = replace(e, tolerance=tolerance)
 
-    def _excuse_steps(self, definition: Definition, where: torch.device, inner: float) -> None:
+    def _excuse_steps(self) -> None:
         """Shake the inputs by more than rounding could, and see which results jump."""
+        definition, where = self._definition, self._where
         generator, masks = torch.Generator(where).manual_seed(1), float_masks(definition)
-        widths = [0.0 if x in masks else inner for x in definition.inputs]
+        widths = [0.0 if x in masks else self._inner for x in definition.inputs]
         for _ in range(3):
             noises = [
                 width * torch.randn(x.shape, generator=generator, device=where)
@@ -169,19 +170,15 @@ class Oracle:
                     undecided = jumped if e.undecided is None else jumped | e.undecided
                     self._expected[number] = replace(e, undecided=undecided)
 
-    def _allow_for_magnifiers(self, definition: Definition, where: torch.device) -> None:
+    def _allow_for_magnifiers(self) -> None:
         """How far fp32 strays on one element says little of how far other roundings would."""
-        compute = partial(evaluate, definition, self.inputs, self.sizes, where, steps=_magnifies)
-        nudge = partial(_compute_with_error, torch.Generator(where).manual_seed(1))
-        exact = compute()
-        slacks = [torch.zeros_like(value) for value in exact]
-        for _ in range(_SCATTERED_TRIES):
-            for slack, value, wanted in zip(slacks, compute(at_step=nudge), exact, strict=True):
-                if wanted.is_floating_point():
-                    torch.maximum(slack, (value - wanted).abs().nan_to_num(0, 0), out=slack)
-        is_summed = any(stage.reductions for stage in definition.stages)  # Errors may cancel.
+        compute = partial(self._evaluate, steps=_magnifies)
+        nudge = partial(_compute_with_error, torch.Generator(self._where).manual_seed(1))
+        tries = (compute(at_step=nudge) for _ in range(_SCATTERED_TRIES))
+        slacks = _largest_changes(compute(), tries)
+        is_summed = any(stage.reductions for stage in self._definition.stages)  # Errors may cancel.
         for number, (e, places) in enumerate(zip(self._expected, self._places, strict=True)):
-            if e.tolerance is not None:
+            if e.tolerance is not None and e.value.is_floating_point():
                 slack = slacks[number].to(e.tolerance.dtype) * (4 if is_summed else 1)
                 if not places.is_whole:
                     slack = places.put(torch.zeros_like(e.tolerance), slack)
@@ -207,8 +204,7 @@ class Oracle:
     ) -> str | None:
         """What is wrong with the outputs, if anything. `written` limits which elements count."""
         while (found := self._first_miss(outputs, written)) and self._excuses:
-            excuse, arguments = self._excuses.pop(0)
-            excuse(self, *arguments)
+            self._excuses.pop(0)(self)
         return found
 
     def _first_miss(
@@ -232,6 +228,19 @@ class Oracle:
             if count:
                 return f"{count} of {len(flat)} elements of output {number} are wrong; {example}"
         return None
+
+
+def _largest_changes(
+    exact: Sequence[torch.Tensor], tries: Iterable[Sequence[torch.Tensor]]
+) -> list[torch.Tensor]:
+    """For each output: how far any of the tries has moved each element."""
+    changes = [torch.zeros_like(value) for value in exact]
+    for values in tries:
+        for change, value, wanted in zip(changes, values, exact, strict=True):
+            if change.dtype != torch.bool:
+                moved = (value.to(change.dtype) - wanted).abs().nan_to_num(0, 0)
+                torch.maximum(change, moved, out=change)
+    return changes
 
 
 def _magnifies(node: Node) -> bool:
