@@ -26,14 +26,14 @@ from benchmarks.served import Calls
 WORKLOADS = "resnet50-1", *served.KINDS
 SOURCE = Path(__file__).with_suffix(".c")
 _TIMED = 512
-#: For a new process, with the imports and the loading put in. CUDA's own start is left out.
+#: For a new process, with the source of `load` put in. CUDA's own start is left out.
 _STARTING = """
 import json, statistics, sys, time, torch
-{imports}
+{loader}
 inputs = torch.load(sys.argv[2], map_location="cuda")
 torch.cuda.synchronize()
 began = time.perf_counter()
-model = {load}(sys.argv[1])
+model = load(sys.argv[1])
 model(*inputs)
 torch.cuda.synchronize()
 first, times = time.perf_counter() - began, []
@@ -44,6 +44,12 @@ for _ in range(512):
     times.append(time.perf_counter() - began)
 host = round(statistics.median(times) * 1e6, 1)
 print(json.dumps({{"first_answer_s": round(first, 3), "host_us": host}}))
+"""
+#: The loader that C++ programs use. `aoti_load_package` also probes the CPU, which takes seconds.
+_AOT_LOADER = """
+def load(path):
+    run = torch._C._aoti.AOTIModelPackageLoader(path, "model", True, 1, -1).run
+    return lambda *inputs: run(list(inputs))
 """
 
 
@@ -115,13 +121,13 @@ def in_c(model: al.Model, calls: Calls, runs: int) -> harness.Row:
         return row | {"same_bits": results.read_bytes() == wanted}
 
 
-def starting(imports: str, load: str, file: Path, inputs: Iterable[torch.Tensor]) -> harness.Row:
+def starting(loader: str, file: Path, inputs: Iterable[torch.Tensor]) -> harness.Row:
     """A new Python process's time from loading the file to its first answer, and its host time.
 
     The second of two such processes counts, so that whatever a loader caches on disk is there.
     """
     torch.save(list(inputs), saved := file.with_suffix(".inputs"))
-    program = _STARTING.format(imports=imports, load=load)
+    program = _STARTING.format(loader=loader)
     rows = [subprocess.check_output([sys.executable, "-c", program, file, saved]) for _ in range(2)]
     return dict(json.loads(rows[-1]))
 
@@ -131,15 +137,13 @@ def in_python(model: al.Model, calls: Calls, runs: int) -> harness.Row:
         model.save(path := Path(folder, "model.ansor"))
         first = (calls[0][name] for name in model.inputs)
         row = (
-            starting("from ansorlite import load", "load", path, first)
-            if not model.signature.state
-            else {}
+            starting("from ansorlite import load", path, first) if not model.signature.state else {}
         )
     given = on_gpu(calls)
     return row | {
         "host_us_moving": python_host_us(model, given),
         "run_us": python_us(model, given, 1, runs),
-        "run_us_in_4_sessions": python_us(model, given, 4, runs),
+        **{f"run_us_in_{n}_sessions": python_us(model, given, n, runs) for n in (4, 8)},
     }
 
 
@@ -152,8 +156,7 @@ def by_aot_inductor(workload: str) -> harness.Row:
         torch._inductor.aoti_compile_and_package(
             program, package_path=str(path), inductor_configs=options
         )
-        imports = "import torch._inductor.codecache, torch.export.pt2_archive._package"
-        return starting(imports, "torch._inductor.aoti_load_package", path, plain.args)
+        return starting(_AOT_LOADER, path, plain.args)
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
