@@ -25,6 +25,9 @@ from ansorlite.runtime.files import replacing
 from ansorlite.runtime.foreign import OURS
 from ansorlite.runtime.state import StatePair
 
+#: Users add their own targets to it, and it is the same for every model of a name.
+_BUILD_FILE = "CMakeLists.txt"
+
 
 def export(
     executable: Executable, state: Sequence[StatePair], folder: Path, name: str | None
@@ -68,6 +71,8 @@ def _write(executable: Executable, package: Package, folder: Path, name: str) ->
     is_ours = plan.is_file() and plan.read_bytes().startswith(FIRST_LINE.encode())
     if not is_ours and (taken := [path for path in paths.values() if path.exists()]):
         raise Error(f"{taken[0]} is not from an earlier export of {name!r}; use another folder")
+    if paths[_BUILD_FILE].exists():
+        del paths[_BUILD_FILE]
     episodes = Episodes(package).choose()
     folder.mkdir(parents=True, exist_ok=True)
     with ExitStack() as stack:  # No file is replaced until all are written.
@@ -81,7 +86,7 @@ def _write(executable: Executable, package: Package, folder: Path, name: str) ->
         if left_out := len(needed - cubins.keys()):
             warnings.warn(
                 f"the export lacks {quantity(left_out, 'kernel')} that no GPU has checked and no "
-                "stored call reaches, and refuses sizes that need one; export it on its GPU",
+                "stored call reaches, and refuses calls that need one; export it on its GPU",
                 stacklevel=4,
             )
         tables = Tables(package, layout, write_weights(package.plan, weights), cubins)
@@ -95,5 +100,5 @@ def _write(executable: Executable, package: Package, folder: Path, name: str) ->
             "CALLS": calls,
             "TOLERANCE": tolerance_of(launch.definition for launch in package.plan.launches),
         }
-        for file in sources.FILES:
+        for file in files.keys() & sources.FILES:
             files[file].write(sources.source_of(file, name, values).encode())

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import warnings
 from collections.abc import Mapping
 from importlib import resources
 from pathlib import Path
@@ -25,7 +26,11 @@ def name_for(folder: Path, name: str | None) -> str:
     """The name that was given, or else the folder's if C can use it."""
     if name is None:
         name = re.sub(r"\W", "_", folder.resolve().name, flags=re.ASCII)
-        return name if _is_usable(name) else "model"
+        if _is_usable(name):
+            return name
+        advice = "its files and functions begin with 'model'; give a name to choose another"
+        warnings.warn(f"C cannot use the name {name!r}, so {advice}", stacklevel=4)
+        return "model"
     if not isinstance(name, str) or not _is_usable(name):
         raise Error(
             "the name must be a C identifier that neither a system header nor the engine has, "

@@ -209,8 +209,12 @@ def in_phases(
     program: Program,
     inputs: Mapping[str, Array],
     run: Callable[[Program, Mapping[str, Array]], dict[str, Array]],
+    counted: dict[str, int] | None = None,
 ) -> dict[str, Array]:
-    """A program's outputs, by a function that runs only those without phases."""
+    """A program's outputs, by a function that runs only those without phases.
+
+    The sizes that data decide are left in `counted`.
+    """
     if not program.size_rules.has_phases:
         return run(program, inputs)
     phases = phases_of(program, program.calls)
@@ -229,4 +233,4 @@ def in_phases(
             replace(own, outputs={y: y for y in own.outputs if y in written}), given
         )
 
-    return run_phases(program, phases, inputs, run_phase, np.array, CHECKED_SEED)
+    return run_phases(program, phases, inputs, run_phase, np.array, CHECKED_SEED, counted)

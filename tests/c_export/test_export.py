@@ -253,6 +253,31 @@ def test_stored_calls_reach_both_sides_of_a_branch_that_data_decide(device, driv
     agrees_on(file, [{"x": normal(3, 8)}, {"x": -normal(3, 8)}], device, driver, tmp_path)
 
 
+@pytest.mark.parametrize(
+    "selection",
+    [
+        "s = Transpose<perm=[0, 2, 1]>(p); y = NonMaxSuppression(x, s, most, half, half)",
+        "c = Greater(p, half); f = Reshape(c, flat); k = Compress<axis=1>(x, f); y = Softmax(k)",
+    ],
+    ids=["suppression", "compress"],
+)
+def test_a_stored_call_that_selects_nothing_vouches_for_no_kernel(selection, driver, tmp_path):
+    def model_with(bias):
+        weights = {"w": normal(4, 1) / 2, "bias": np.float32([bias]), "half": np.float32([0.5])}
+        body = f"l = MatMul(x, w); a = Add(l, bias); p = Sigmoid(a); {selection}"
+        weights |= {"most": ints(4), "flat": ints(-1)}
+        return compiled(model_of(body, {"x": [1, 8, 4]}, "y", weights), "cpu")
+
+    with pytest.raises(al.Error, match="select nothing"):
+        model_with(-1e4).export(tmp_path / "never")
+    model = model_with(-4.6)
+    with exported(model, tmp_path, driver) as (client, stand_in):
+        assert run_example(tmp_path, stand_in, driver) == 0
+        assert not same_bits(client, model, {"x": np.zeros((1, 8, 4), np.float32)})["y"].size
+        stand_in.skipped = {model.contents().plan.launches[0].spec}
+        assert run_example(tmp_path, stand_in, driver) != 0
+
+
 def test_stored_calls_avoid_a_bad_index_and_keep_within_a_bound(device, driver, tmp_path):
     weights = {"step": ints(100), "w": W}
     file = model_of("j = Mul(i, step); y = Gather(w, j)", {"i": ints(0, 0)}, "y", weights)
@@ -429,6 +454,9 @@ def test_what_cannot_be_exported_is_refused_by_name_and_nothing_is_lost(tmp_path
     with pytest.raises(al.Error, match=r"CMakeLists\.txt is not from an earlier export"):
         model.export(tmp_path)
     assert [path.read_text() for path in tmp_path.iterdir()] == ["mine"]
-    for _ in range(2):
-        model.export(tmp_path / "2 fast")
-    assert (tmp_path / "2 fast" / "model.h").exists()
+    with pytest.warns(UserWarning, match="'2_fast', so its files and functions begin with 'model'"):
+        model.export(folder := tmp_path / "2 fast")
+    for file in "CMakeLists.txt", "model.h":
+        (folder / file).write_text("mine")
+    model.export(folder, name="model")
+    assert (folder / "CMakeLists.txt").read_text() == "mine" != (folder / "model.h").read_text()

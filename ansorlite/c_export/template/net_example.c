@@ -3,6 +3,7 @@
  *     net_example [FOLDER [GPU]]
  *
  * It takes GPU memory straight from the driver. Your program can use cudaMalloc instead.
+ * The next export replaces this file, so work on a copy.
  */
 #include <stdio.h>
 #include <stdlib.h>

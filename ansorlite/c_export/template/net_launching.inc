@@ -23,7 +23,7 @@ static net_status bind_launch(const net_session *session, const launch_record *l
     const kernel_record *kernel = &kernels[launch->kernel];
     unsigned tiles = (unsigned)value_of(session, launch->tiles), shared = kernel->shared_bytes;
     if (!kernel->is_shipped)
-        return fail(NET_BAD_SIZE, "these sizes need a kernel that was left out, since it could not "
+        return fail(NET_BAD_SIZE, "this call needs a kernel that was left out, since it could not "
                                   "be checked; export the model on its GPU");
     for (int n = 0, described = 0; n < launch->parameters.count; n++) {
         const parameter_record *parameter = &parameters[launch->parameters.first + n];
