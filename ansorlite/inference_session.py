@@ -24,7 +24,7 @@ from ansorlite.model.model import Model
 from ansorlite.runtime import archive, calling
 from ansorlite.runtime.foreign import ONNX_NAMES, onnxruntime
 from ansorlite.runtime.index_faults import IndexFault
-from ansorlite.runtime.signature import TensorType
+from ansorlite.runtime.signature import TensorType, merge_types
 
 PROVIDER = "AnsorliteExecutionProvider"
 _ON_GPU = "CUDAExecutionProvider", "TensorrtExecutionProvider"
@@ -84,7 +84,7 @@ class InferenceSession:
             wanted = self._outputs_among(output_names)
             results = self._file.run(self._arrays_of(input_feed))
         except Error as error:
-            if type(error) not in (Error, IndexFault):
+            if type(error) not in (Error, IndexFault) and not getattr(error, "is_invalid", False):
                 raise
             theirs = sys.modules.get("onnxruntime.capi.onnxruntime_pybind11_state")
             raise _invalid_argument(getattr(theirs, "InvalidArgument", None))(*error.args) from None
@@ -112,16 +112,19 @@ class InferenceSession:
         return self._node_args(self._file.inputs)
 
     def get_outputs(self) -> list[NodeArg]:
-        return self._node_args(self._file.outputs)
+        declared = self._file.header.outputs
+        types = {name: merge_types(declared.get(name), y) for name, y in self._file.outputs.items()}
+        return self._node_args(types)
 
     def _node_args(self, types: Mapping[str, TensorType]) -> list[NodeArg]:
         """A dimension that the file gives no name has none here either."""
-        others = self._file.header.other_types
+        others, inputs = self._file.header.other_types, self._file.inputs
+        unnamed = {f"{name}[{n}]" for name, x in inputs.items() for n in range(len(x.shape or ()))}
         return [
             NodeArg(
                 name,
                 others.get(name, f"tensor({ONNX_NAMES.get(kind, kind)})"),
-                [None if dim == f"{name}[{n}]" else dim for n, dim in enumerate(x.shape or ())],
+                [None if dim in unnamed else dim for dim in x.shape or ()],
             )
             for name, x in types.items()
             for kind in [x.dtype or "undefined"]

@@ -20,7 +20,13 @@ from ansorlite.runtime import archive
 from ansorlite.runtime.executables import Executable, Planned
 from ansorlite.runtime.foreign import Part
 from ansorlite.runtime.shortage import memory_for
-from ansorlite.runtime.signature import Header, Signature, TensorType, merge_types
+from ansorlite.runtime.signature import (
+    Header,
+    Signature,
+    TensorType,
+    merge_types,
+    with_declared_names,
+)
 from ansorlite.runtime.state import StatePair
 
 if TYPE_CHECKING:
@@ -56,7 +62,7 @@ class Model:
     @property
     def signature(self) -> Signature:
         """The type, shape and ranges of each input, output and state."""
-        built, declared = self.executable.header, self.header
+        built = with_declared_names(self.executable.header, declared := self.header)
         inputs, outputs = built.inputs, built.outputs
         if not isinstance(self.executable, Planned):
             inputs = {

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -90,6 +91,32 @@ def merge_types(*types: TensorType | None) -> TensorType:
     dtype = next((x.dtype for x in known if x.dtype), None)
     ranges = {name: ends for x in known for name, ends in x.ranges.items() if name in dims}
     return TensorType(dtype, dims if shapes else None, ranges)
+
+
+def with_declared_names(built: Header, declared: Header) -> Header:
+    """A plan's symbols are plain words. This gives them the names that they have in the file."""
+    names = {
+        word: name
+        for key in built.inputs.keys() & declared.inputs.keys()
+        for word, name in zip(
+            built.inputs[key].shape or (), declared.inputs[key].shape or (), strict=False
+        )
+        if word in built.ranges and isinstance(name, str)
+        if str(word).strip("_") == re.sub(r"\W", "_", name, flags=re.ASCII).strip("_")
+    }
+
+    def rename(formula: str) -> str:
+        return re.sub(r"\w+", lambda word: names.get(word[0], word[0]), formula)
+
+    def rename_type(x: TensorType) -> TensorType:
+        dims = x.shape and tuple(rename(dim) if isinstance(dim, str) else dim for dim in x.shape)
+        return TensorType(x.dtype, dims, {rename(dim): ends for dim, ends in x.ranges.items()})
+
+    return Header(
+        {name: rename_type(x) for name, x in built.inputs.items()},
+        {name: rename_type(y) for name, y in built.outputs.items()},
+        {rename(word): ends for word, ends in built.ranges.items()},
+    )
 
 
 def header_of_plan(plan: Plan) -> Header:

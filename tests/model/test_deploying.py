@@ -87,6 +87,33 @@ def test_an_inference_session_answers_as_onnxruntime_does(source, saved, tmp_pat
 
 
 @pytest.mark.parametrize(
+    "dims", [("batch size", "2 x"), ("批次", "长度"), ("a.b", "a-b"), ("", "")]
+)
+def test_a_saved_model_names_its_dimensions_as_the_file_does(dims, tmp_path):
+    file = model_of("y = Softmax(x); i = NonZero(x)", {"x": ["n", "k"]}, "y, i")
+    file = onnx.shape_inference.infer_shapes(file)
+    for value in file.graph.input[0], file.graph.output[0]:
+        for dim, name in zip(value.type.tensor_type.shape.dim, dims, strict=True):
+            dim.CopyFrom(type(dim)(dim_param=name or None))
+    ranges = dict(zip(dims, [(1, 4), (1, 9)], strict=True))
+    model = al.compile(file, shapes=ranges if all(dims) else {"x": [(1, 4), (1, 9)]}, device="cpu")
+    model.save(path := tmp_path / "net.ansor")
+    ours, theirs = al.InferenceSession(path), onnxruntime.InferenceSession(file.SerializeToString())
+    assert [x.shape for x in ours.get_inputs()] == [x.shape for x in theirs.get_inputs()]
+    assert ours.get_outputs()[0].shape == theirs.get_outputs()[0].shape
+    if all(dims):
+        assert ours.get_outputs()[1].shape == theirs.get_outputs()[1].shape
+        assert ours.model.signature.inputs["x"].ranges == ranges
+
+
+def test_a_fed_shape_that_does_not_fit_is_an_invalid_argument():
+    file = model_of("y = Reshape(x, s)", {"x": [6], "s": np.int64([2, 3])})
+    session = al.InferenceSession(file.SerializeToString(), device="cpu")
+    with pytest.raises(InvalidArgument, match="Reshape"):
+        session.run(None, {"x": normal(6), "s": np.int64([5, 1])})
+
+
+@pytest.mark.parametrize(
     ("names", "feed", "message"),
     [
         (["y"], {"x": X}, r"the outputs are \['both', 'top'\]"),
