@@ -41,6 +41,7 @@ class Run:
         self.binaries: Mapping[str, Binary] = {}
         #: Called at each report of progress. One that raises ends the run.
         self.checks: list[Callable[[], None]] = []
+        self._told: Status | None = None
 
     @property
     def elapsed(self) -> float:
@@ -88,10 +89,16 @@ class Run:
         latency_us: float | None = None,
         measured: bool = False,
     ) -> None:
-        """Report progress. A pending Ctrl-C or SIGTERM is raised here."""
+        """Report progress. A pending Ctrl-C or SIGTERM is raised here.
+
+        A stage keeps its last latency until it gives another.
+        """
         signals.check()
         for check in self.checks:
             check()
         if self._listener is not None:
+            if latency_us is None and self._told and self._told.stage == stage:
+                latency_us, measured = self._told.latency_us, self._told.measured
             so_far = len(self.history), self.elapsed, latency_us, measured
-            self._listener(Status(stage, *so_far, done, total))
+            self._told = Status(stage, *so_far, done, total)
+            self._listener(self._told)

@@ -58,16 +58,17 @@ def test_auto_schedule_logs_every_trial_and_a_second_run_repeats_none(measuring,
 
 
 def test_a_tuned_network_is_right_and_its_log_gives_the_same_kernels_again(measuring, tmp_path):
-    log, stages = tmp_path / "log.jsonl", set()
+    log, told = tmp_path / "log.jsonl", []
     options = {"precision": "fp16", "log": log, "device": measuring}
-    model = al.tune_network(NETWORK, trials=40, progress=lambda s: stages.add(s.stage), **options)
+    model = al.tune_network(NETWORK, trials=40, progress=told.append, **options)
     report = model.report
     assert relative_error(model.run(X)["y"], by_onnxruntime(NETWORK, X)["y"]) < 5e-3
     assert report.measured
     assert 0 < report.error < 5e-3
     assert [task.weight for task in report.tasks] == [1, 1, 1]
     assert 29 <= len(report.history) == len(lines(log)) <= 40
-    assert {"searching", "choosing inside the network"} <= stages
+    assert {"searching", "choosing inside the network"} <= {status.stage for status in told}
+    assert told[-1].measured and told[-1].latency_us == pytest.approx(report.after_us, rel=0.1)
     assert {row["timed"] for row in lines(log, "network")} == {"in network"}
     assert al.compile(NETWORK, **options).sources == model.sources
     assert al.tune_network(NETWORK, trials=0, **options).report.history == ()
