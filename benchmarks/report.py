@@ -15,7 +15,7 @@ PAGES = (
     ROOT / "README.md",
     *(
         ROOT / "docs" / f"{name}.md"
-        for name in ("performance", "search", "shapes", "checking", "language-models")
+        for name in ("performance", "search", "shapes", "checking", "language-models", "deploying")
     ),
 )
 _NAMES = {
@@ -108,6 +108,30 @@ def _deploying() -> str:
         for name, row in read("deploying", having="ratio").items()
     ]
     return _table(["network or operator", "apart", "load, s"], rows)
+
+
+def _serving() -> str:
+    titles = {
+        "resnet50-1": "ResNet-50 at batch 1",
+        "bert-ranged": "BERT-base, of another size in each call",
+        "smollm2": "SmolLM2-135M, a prompt and 127 tokens",
+        "yolov8s-nms": "YOLOv8s with NMS",
+    }
+    rows = [
+        [
+            titles[name],
+            *(_us(row[side]["run_us"]) for side in ("python", "c")),
+            *(f"{row[side]['host_us_moving']:.1f}" for side in ("python", "c")),
+            f"{row['c']['first_answer_s']:.2f}",
+            *(
+                f"{row['python']['run_us'] / row['python'][f'run_us_in_{n}_sessions']:.1f}×"
+                for n in (4, 8)
+            ),
+        ]
+        for name, row in read("serving", having="c").items()
+    ]
+    times = (f"{what} in {side}, µs" for what in ("run", "host") for side in ("Python", "C"))
+    return _table(["model", *times, "start in C, s", "4 sessions", "8 sessions"], rows)
 
 
 def _races() -> str:
@@ -275,6 +299,7 @@ def tables() -> dict[str, str]:
         "recurrence": _recurrence(),
         "suppression": _suppression(),
         "deploying": _deploying(),
+        "serving": _serving(),
         "races": _races(),
         "decoding": _decoding(),
     }
