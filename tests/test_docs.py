@@ -30,7 +30,7 @@ def test_the_operator_table_is_that_of_the_stored_run_and_lists_all_that_is_lowe
 
 def test_the_tables_of_speeds_are_those_of_the_stored_results():
     for page in (page.read_text() for page in report.PAGES):
-        assert re.search(r"<!-- (headline|speed|untuned|ranges|races|decoding) -->\n", page)
+        assert re.search(r"<!-- (headline|speed|untuned|ranges|races|decoding|serving) -->\n", page)
         assert report.fill_page(page) == page
 
 
