@@ -124,11 +124,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return 0
     results = json.loads(options.results.read_text()) if options.results.exists() else {}
     where = torch.cuda.get_device_name() if torch.cuda.is_available() else "the interpreter"
-    rows, names = (
-        results.setdefault(where, {}),
-        options.names or [x for x in zoo.MODELS if x not in BY_NAME],
-    )
-    names = [name for name in names if not (options.seeded and name in zoo.DOWNLOADED)]
+    rows, left_out = results.setdefault(where, {}), zoo.DOWNLOADED if options.seeded else BY_NAME
+    names = options.names or [name for name in zoo.MODELS if name not in left_out]
     for name in names:
         if options.again or name not in rows:
             began, published = time.monotonic(), name in zoo.PUBLISHED and not options.seeded

@@ -20,6 +20,7 @@ from safetensors.torch import load_file
 from torch import nn
 
 _CANDIDATES = 120  # Boxes that pass SSDlite's score threshold.
+_SMALL_WEIGHT = 4096  # Elements. Biases, gains and Fourier bases have no more.
 
 _IMAGE_AXES = {"x": {2: "height", 3: "width"}}
 
@@ -372,10 +373,20 @@ def recogniser(path: Path, _: bool) -> Case:
     return _ranged(path, parts, [(32, 100), (32, 9), (32, 150)], {"width": (8, 1024)}, read)
 
 
-def piper(path: Path, _: bool) -> Case:
+def _downloaded(repository: str, name: str, published: bool) -> onnx.ModelProto:
+    """A published file, or its graph with seeded weights of the same spread for the large ones."""
+    file = onnx.load(hf_hub_download(repository, name))
+    for tensor in () if published else file.graph.initializer:
+        if (weight := onnx.numpy_helper.to_array(tensor)).size > _SMALL_WEIGHT:
+            drawn = torch.randn(weight.shape).numpy() * float(f"{weight.std():.2g}")
+            tensor.CopyFrom(onnx.numpy_helper.from_array(drawn, tensor.name))
+    return file
+
+
+def piper(path: Path, published: bool) -> Case:
     """A published voice, whose length follows from predicted durations. Its noise is set to 0."""
     voice = "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"
-    shutil.copyfile(hf_hub_download("rhasspy/piper-voices", voice), path)
+    onnx.save(_downloaded("rhasspy/piper-voices", voice, published), path)
     scales = torch.tensor([0.0, 1.0, 0.0])
     runs = [
         {
@@ -402,7 +413,7 @@ def vits(path: Path, _: bool) -> Case:
     return Case(runs, {"phonemes": (2, 256), frames: (1, 2048)})
 
 
-def kokoro(path: Path, _: bool) -> Case:
+def kokoro(path: Path, published: bool) -> Case:
     """A published voice, less the two steps that magnify rounding.
 
     Its harmonics are sines of angles in the thousands, and the vocoder reads the phase of their
@@ -410,7 +421,7 @@ def kokoro(path: Path, _: bool) -> Case:
     when its own optimizations are turned off. So the angles are 300 times smaller, and the
     imaginary part stands in for the phase.
     """
-    file = onnx.load(hf_hub_download("onnx-community/Kokoro-82M-v1.0-ONNX", "onnx/model.onnx"))
+    file = _downloaded("onnx-community/Kokoro-82M-v1.0-ONNX", "onnx/model.onnx", published)
     nodes = {x.name.removeprefix("/decoder/decoder/generator/"): x for x in file.graph.node}
     file.graph.initializer.append(onnx.numpy_helper.from_array(np.ones((), np.float32), "once"))
     nodes["m_source/l_sin_gen/Mul_4"].input[1] = "once"
@@ -450,7 +461,7 @@ MODELS: dict[str, Callable[[Path, bool], Case]] = PUBLISHED | {
     "Text recogniser, ranged": recogniser,
     "VITS, ranged": vits,
 }
-#: These exist only as published files.
+#: These exist only as published files, which are downloaded for their graphs even when seeded.
 DOWNLOADED = "Piper, ranged", "Kokoro, ranged"
 #: A detection near a threshold, or a frame of speech, may come or go with rounding.
 FP32_ONLY = (
