@@ -58,8 +58,8 @@ _CHANGES = (
 class _Reference:
     """Runs a plan's formulas, and notes the kernels that would have run."""
 
-    def __init__(self, plan: Plan, where: torch.device) -> None:
-        self._program, self._where = _program_of(plan), where
+    def __init__(self, program: Program, where: torch.device) -> None:
+        self._program, self._where = program, where
         self.running: set[str] = set()
         #: Those whose faults would show. After an empty selection, any upstream of it could hide.
         self.tested: set[str] = set()
@@ -94,8 +94,7 @@ def _choose_calls(
 ) -> tuple[list[tuple[int, Stored]], set[str]]:
     """Each call with its place in its episode, and the kernels that they test."""
     is_checked = package.checked_on is not None
-    reference = _Reference(package.plan, executable.machine.device.where)
-    run = executable.run_once if is_checked and executable.machine.has_gpu else reference
+    program, machine = _program_of(package.plan), executable.machine
     has_counts = bool(package.plan.size_rules.counts)
     calls, reached = list[tuple[int, Stored]](), set[str]()
     #: Episodes that may be stored only if others test some of their kernels.
@@ -105,7 +104,9 @@ def _choose_calls(
         for episode in episodes:
             if attempt and calls and (is_checked or reached >= package.binaries.keys()):
                 break
-            running, tested = reference.running, reference.tested = set[str](), set[str]()
+            reference = _Reference(program, machine.device.where)
+            run = executable.run_once if is_checked and machine.has_gpu else reference
+            running, tested = reference.running, reference.tested
             try:
                 made = list(_calls(package, episode, run, attempt, change))
             except Error as error:

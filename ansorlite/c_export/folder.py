@@ -19,7 +19,7 @@ from ansorlite.compiler.assembly import build_package
 from ansorlite.compiler.rebuilding import renew_kernels
 from ansorlite.errors import Error, quantity
 from ansorlite.measure.tolerances import tolerance_of
-from ansorlite.runtime.archive import KERNEL_REVISION, Package
+from ansorlite.runtime.archive import KERNEL_REVISION, Package, is_saved_model
 from ansorlite.runtime.executables import Executable, Planned
 from ansorlite.runtime.files import replacing
 from ansorlite.runtime.foreign import OURS
@@ -69,7 +69,7 @@ def _write(executable: Executable, package: Package, folder: Path, name: str) ->
     paths = {file: folder / renamed(file) for file in made}
     plan = paths["net_plan.h"]
     is_ours = plan.is_file() and plan.read_bytes().startswith(FIRST_LINE.encode())
-    if not is_ours and (taken := [path for path in paths.values() if path.exists()]):
+    if taken := [x for x in paths.values() if x.exists() and (not is_ours or is_saved_model(x))]:
         raise Error(f"{taken[0]} is not from an earlier export of {name!r}; use another folder")
     if paths[_BUILD_FILE].exists():
         del paths[_BUILD_FILE]

@@ -460,3 +460,7 @@ def test_what_cannot_be_exported_is_refused_by_name_and_nothing_is_lost(tmp_path
         (folder / file).write_text("mine")
     model.export(folder, name="model")
     assert (folder / "CMakeLists.txt").read_text() == "mine" != (folder / "model.h").read_text()
+    model.save(saved := folder / "model.weights")
+    with pytest.raises(al.Error, match=r"model\.weights is not from an earlier export"):
+        al.load(saved, device="cpu").export(folder, name="model")
+    assert al.load(saved, device="cpu").signature == model.signature
