@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Integral
@@ -13,7 +12,7 @@ import onnx
 from ansorlite.errors import Error, Unsupported
 from ansorlite.frontend.limits import check_shape
 from ansorlite.ir import dtypes
-from ansorlite.ir.index import Ix, Shape, Symbol
+from ansorlite.ir.index import Ix, Shape, Symbol, plain_word
 
 Range = tuple[int, int]
 #: A dimension is a size, or the name of one that is not settled yet.
@@ -218,10 +217,10 @@ def symbolic_shapes(inputs: Sequence[Port], ranges: Mapping[str, Range]) -> dict
 
 
 def symbol_names(names: Iterable[str]) -> dict[str, str]:
-    """A distinct plain word for each name: kernels and saved models take no others."""
+    """A distinct plain word for each name."""
     words: dict[str, str] = {}
     for name in names:
-        word = re.sub(r"\W|^(?=\d)", "_", name, flags=re.ASCII)
+        word = plain_word(name)
         while word in words.values():
             word += "_"
         words[name] = word

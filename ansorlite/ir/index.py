@@ -9,6 +9,7 @@ from __future__ import annotations
 import itertools
 import math
 import operator
+import re
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -57,6 +58,11 @@ class Symbol(Atom):
 
     def __str__(self) -> str:
         return self.name
+
+
+def plain_word(name: str) -> str:
+    """A dimension's name as a symbol spells it: kernels and saved models take no other words."""
+    return re.sub(r"\W|^(?=\d)", "_", name, flags=re.ASCII)
 
 
 @dataclass(frozen=True, eq=False)

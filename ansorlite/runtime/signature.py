@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from ansorlite.ir.index import bounds
+from ansorlite.ir.index import bounds, plain_word
 from ansorlite.plan.plan import Plan
 
 
@@ -102,7 +102,7 @@ def with_declared_names(built: Header, declared: Header) -> Header:
             built.inputs[key].shape or (), declared.inputs[key].shape or (), strict=False
         )
         if word in built.ranges and isinstance(name, str)
-        if str(word).strip("_") == re.sub(r"\W", "_", name, flags=re.ASCII).strip("_")
+        if str(word).strip("_") == plain_word(name).strip("_")
     }
 
     def rename(formula: str) -> str:

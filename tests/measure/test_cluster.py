@@ -77,7 +77,8 @@ def test_a_run_outlives_its_gpu_node_and_takes_up_one_that_joins(nodes, tmp_path
     assert 0 < report.error < 5e-3
 
 
-def test_the_cluster_says_which_gpu_is_tuned_for_and_must_keep_one(nodes, monkeypatch):
+def test_the_cluster_says_which_gpu_is_tuned_for_and_must_keep_one(nodes, monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)  # A run that fails leaves its measurements there.
     task, options = al.tasks.matmul(32, 32, 32), {"device": "cpu", "address": nodes.cluster.address}
     with pytest.raises(al.Error, match="has no GPU; its GPUs are: none"):
         al.auto_schedule(task, **options)
