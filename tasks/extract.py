@@ -16,9 +16,10 @@ from ansorlite.ir.checks import BoundsCheck
 from ansorlite.ir.definition import Definition, Placement, Scatter, canonical, inliner
 from ansorlite.ir.expr import Expr, Load, position
 from ansorlite.ir.graph import Alternative, Buffer, Cache, Call, Graph, Program
-from ansorlite.ir.index import Ix, bounds, flatten, highest
+from ansorlite.ir.index import Ix, Symbol, bounds, flatten, highest
 from ansorlite.ir.node import Visit, rewriter, walk
 from ansorlite.ir.recurrence import step_stages
+from ansorlite.ir.size_rules import HIDDEN
 from ansorlite.ir.structure import contraction, outermost_reductions
 from ansorlite.ir.tensor import Tensor, compute, placeholder, topological
 from ansorlite.tasks import storage
@@ -198,7 +199,10 @@ class _Extraction:
 
     def _combine_calls(self, ends: set[str], caches: Collection[str]) -> list[Call]:
         """The fusions between whole calls, and then each call's buckets."""
-        folded = fold_norms(merge_siblings(self.calls), ends)
+        awaited: set[Symbol | str] = {symbol for symbol, _ in self.graph.size_rules.counts}
+        hidden = (x for name, x in self.graph.inputs.items() if name.startswith(HIDDEN))
+        awaited.update(self.homes[x].buffer.name for x in hidden)
+        folded = fold_norms(merge_siblings(self.calls, awaited), ends)
         calls = [call for call, _ in folded]
         cut = [(x, rows) for x, rows in folded if rows != ALL_ROWS and x.definition.symbols]
         if not (caches and any(call.definition.symbols for call in calls)):  # A step is short.

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Hashable, Mapping, Sequence, Set
 from functools import lru_cache
 
 from ansorlite.ir import dtypes
 from ansorlite.ir.definition import Definition
 from ansorlite.ir.graph import Call
-from ansorlite.ir.index import bounds, highest
+from ansorlite.ir.index import Symbol, bounds, highest
 from ansorlite.tasks.composing import side_by_side
 from ansorlite.tasks.products import plain_operand
 
@@ -18,20 +19,25 @@ _SMALL = 1 << 12  # Elements, for which the launch takes all the time.
 _MOST_LOOKUPS, SMALL_LOOKUP = 32, 1 << 18
 
 
-def merge_siblings(calls: Sequence[Call]) -> list[Call]:
+def merge_siblings(calls: Sequence[Call], awaited: Set[Symbol | str]) -> list[Call]:
     """Products of one operand merge. So do small kernels that read the same tensors, or tables.
 
-    A call joins an earlier one, if all that it reads has been written by then.
+    A call joins an earlier one, if all that it reads has been written by then. Both must follow
+    from the same of the `awaited` sizes and buffers, which come only after the host has waited.
     """
     groups: list[list[Call]] = []
     written_by: dict[str, int] = {}
     open_groups: dict[Hashable, int] = {}
+    waits = defaultdict[str, frozenset[Symbol | str]](frozenset)
     for call in calls:
+        own = awaited & {*call.inputs, *call.definition.symbols}
+        earlier = frozenset(own).union(*(waits[name] for name in call.inputs + call.outputs))
+        waits.update(dict.fromkeys(call.outputs, earlier))
         family = _family(call, written_by)
-        number = open_groups.get(family, -1)
+        number = open_groups.get((family, earlier), -1)
         is_ready = all(written_by.get(name, -1) < number for name in call.inputs)
         if family is None or number < 0 or not is_ready or not _may_join(groups[number], call):
-            number = open_groups[family] = len(groups)
+            number = open_groups[family, earlier] = len(groups)
             groups.append([])
         groups[number].append(call)
         written_by |= {name: max(number, written_by.get(name, 0)) for name in call.outputs}

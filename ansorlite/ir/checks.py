@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from ansorlite.ir.expr import TRUE, Expr
-from ansorlite.ir.index import Ix
-from ansorlite.ir.node import Visit
+from ansorlite.ir.index import Ix, bounds
+from ansorlite.ir.node import Visit, rewriter
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,6 +37,20 @@ def bounds_check(condition: Expr, domain: Iterable[tuple[Ix, Ix]] = ()) -> Expr:
     """A check for every position of the condition's axes that also lies in `domain`."""
     own = ((axis.index, axis.extent) for axis in condition.free)
     return _bounds_check(condition, [*own, *domain], 0)
+
+
+def only_if_not_empty(body: Expr, shape: Iterable[Ix]) -> Expr:
+    """An axis of at most one position is written as 0, so the checks must be told of its extent."""
+    if not (own := [(0, extent) for extent in shape if bounds(extent) == (0, 1)]):
+        return body
+
+    def rule(node: Any, visit: Visit) -> Any:
+        if isinstance(node, BoundsCheck):
+            return _bounds_check(visit(node.condition), [*node.domain, *own], node.number)
+        return None
+
+    checked: Expr = rewriter(rule)(body)
+    return checked
 
 
 def _bounds_check(condition: Expr, domain: Iterable[tuple[Ix, Ix]], number: int) -> Expr:

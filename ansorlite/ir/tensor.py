@@ -12,6 +12,7 @@ import numpy as np
 
 from ansorlite.errors import Error, expect
 from ansorlite.ir import dtypes
+from ansorlite.ir.checks import only_if_not_empty
 from ansorlite.ir.expr import (
     Apply,
     Arithmetic,
@@ -307,17 +308,22 @@ def few(tensors: Sequence[Tensor], merge: Callable[..., Tensor]) -> Sequence[Ten
     return tensors
 
 
+def _formula(element: Callable[..., Operand], axes: Sequence[Axis]) -> Expr:
+    body = as_expr(element(*(axis.index for axis in axes)))
+    return only_if_not_empty(body, (axis.extent for axis in axes))
+
+
 def compute(shape: Sequence[Ix], element: Callable[..., Operand]) -> Tensor:
     """The tensor whose element at `i, j, ...` is `element(i, j, ...)`."""
     axes = fresh_axes(shape)
-    body = as_expr(element(*(axis.index for axis in axes)))
+    body = _formula(element, axes)
     return Tensor("t", tuple(axis.extent for axis in axes), body.dtype, axes, body)
 
 
 def reduce_over(op: str, extents: Ix | Sequence[Ix], term: Callable[..., Operand]) -> Expr:
     """The sum, product, maximum or minimum of `term(k, ...)` over all indices below `extents`."""
     axes = fresh_axes([extents] if isinstance(extents, int | Index) else extents)
-    return reduction(op, axes, as_expr(term(*(axis.index for axis in axes))))
+    return reduction(op, axes, _formula(term, axes))
 
 
 def sum_over(extents: Ix | Sequence[Ix], term: Callable[..., Operand]) -> Expr:

@@ -307,3 +307,29 @@ def test_mask_r_cnn_pastes_all_its_masks_at_once(saved_plan, device):
     assert not plan.size_rules.has_phases
     for launch in plan.launches:
         assert Bench(launch.definition, Interpreter()).check(launch.spec, None) is None
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: x[: (x > 0).sum() + 1].mean(),
+        lambda x: (x[: (x > 0).sum()].sum(), (x > 0).sum()),
+        lambda x: (lambda y: y[: (y > 1).sum()].sum())(x[: (x > 0).sum()]),
+    ],
+    ids=["mean", "beside its count", "cut twice"],
+)
+def test_a_size_shares_no_launch_with_what_needs_it(saved_plan, function):
+    feeds = [{"x": x} for x in (normal(5) + 1, -abs(normal(1)), abs(normal(9)) + 2)]
+    saved_plan(traced(Function(function), feeds[0], x={0: "n"}), feeds, {"n": (1, 9)})
+
+
+@pytest.mark.parametrize(
+    "after", [lambda y: nn.functional.pad(y, (0, 0, 1, 2)), lambda y: y.sum(0)], ids=["pad", "sum"]
+)
+def test_an_empty_lookup_of_at_most_one_row_has_no_bad_index(saved_plan, after):
+    def function(x):
+        first = x[x[:, 0] > 0][:1]
+        return after(first[first[:, 3].argsort()])
+
+    feeds = [{"x": abs(normal(5, 4))}, {"x": -abs(normal(3, 4))}]
+    saved_plan(traced(Function(function), feeds[0], x={0: "n"}), feeds, {"n": (1, 9)})
