@@ -70,12 +70,12 @@ def compare(
     return {"weights": "published" if published else "seeded", "error": errors} | tuning
 
 
-def distances_from_exact(name: str) -> Iterator[dict[str, float]]:
+def distances_from_exact(name: str, published: bool) -> Iterator[dict[str, float]]:
     """For each run in fp32: the errors against the network's formulas in double precision."""
     import onnxruntime
 
     with tempfile.TemporaryDirectory() as folder:
-        case = zoo.write_case(name, path := Path(folder) / "model.onnx", name in zoo.PUBLISHED)
+        case = zoo.write_case(name, path := Path(folder) / "model.onnx", published)
         sizes = {"shapes": case.shapes} if case.shapes else {"inputs": case.feeds[0]}
         model = al.compile(path, precision="fp32", **sizes)
         session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
@@ -120,7 +120,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
         parser.error(f"unknown models {sorted(unknown)}")
     if options.exact:
         for name in options.names:
-            print(name, *distances_from_exact(name), sep="\n")
+            published = name in zoo.PUBLISHED and not options.seeded
+            print(name, *distances_from_exact(name, published), sep="\n")
         return 0
     results = json.loads(options.results.read_text()) if options.results.exists() else {}
     where = torch.cuda.get_device_name() if torch.cuda.is_available() else "the interpreter"

@@ -426,6 +426,9 @@ def kokoro(path: Path, published: bool) -> Case:
     file.graph.initializer.append(onnx.numpy_helper.from_array(np.ones((), np.float32), "once"))
     nodes["m_source/l_sin_gen/Mul_4"].input[1] = "once"
     nodes["Concat_3"].input[1] = nodes["Gather_5"].output[0]
+    if not published:  # Seeded weights give no pitch, and a norm of silence magnifies rounding.
+        file.graph.initializer.append(onnx.numpy_helper.from_array(np.float32([150]), "pitch"))
+        nodes["/encoder/F0_proj/Conv"].input[2] = "pitch"
     onnx.save(file, path)
     voice = {"style": 0.1 * torch.randn(1, 256), "speed": torch.tensor([4.0])}
     runs = [{"input_ids": torch.randint(1, 150, (1, n)), **voice} for n in (3, 4, 6)]
