@@ -6,7 +6,14 @@ import itertools
 from collections.abc import Sequence
 
 from ansorlite.frontend.assumptions import ASSUMED, Reimport
-from ansorlite.frontend.sizes import is_equal, is_nonzero, known_sign, simplest
+from ansorlite.frontend.sizes import (
+    SizeDependent,
+    is_equal,
+    is_nonzero,
+    known_sign,
+    simplest,
+)
+from ansorlite.frontend.step_sizes import demand_of_step, is_padded, stretched_in_step
 from ansorlite.ir.expr import Expr, apply, const, inside
 from ansorlite.ir.index import Div, Ix, Shape, symbols_in, with_symbols
 from ansorlite.ir.node import walk
@@ -29,6 +36,9 @@ def demand_equal(a: Ix, b: Ix) -> bool:
     differs = known_sign(is_nonzero(a - b) - 1)
     if differs is not None or (assumed := ASSUMED.get()) is None:
         return differs is False
+    if is_padded(a - b):
+        demand_of_step(a - b, b - a)
+        return True
     assumed.watch(assumed.case, a - b, True)
     if (fact := assumed.minima.get((a, b), assumed.minima.get((b, a)))) is not None:
         raise Reimport(assumed.case.given(fact))  # Then the minimum is not needed at all.
@@ -76,6 +86,8 @@ def broadcast_extent(a: Ix, b: Ix) -> Ix | None:
     """
     if (assumed := ASSUMED.get()) is None:
         return a if demand_equal(a, b) else None
+    if is_padded(a - b) and known_sign(is_nonzero(a - b) - 1) is None:
+        raise SizeDependent("it may broadcast a size that data decide in a loop's step")
     assumed.watch(assumed.case, a - b, True)
     asks = isinstance(a, int) or isinstance(b, int) or assumed.differs_in_sample(a, b)
     ones = [extent for extent in (a, b) if known_sign(is_nonzero(extent - 1) - 1) is None]
@@ -103,6 +115,6 @@ def broadcastable(*shapes: Sequence[Ix]) -> list[Shape]:
 
 
 def broadcast_together(inputs: Sequence[Tensor | None]) -> list[Tensor | None]:
-    shapes = broadcastable(*(() if x is None else x.shape for x in inputs))
-    pairs = zip(inputs, shapes, strict=True)
-    return [None if x is None else with_shape(x, shape) for x, shape in pairs]
+    given = stretched_in_step([x for x in inputs if x is not None])
+    found = map(with_shape, given, broadcastable(*(x.shape for x in given)))
+    return [None if x is None else next(found) for x in inputs]

@@ -15,7 +15,7 @@ from ansorlite.frontend.folding import Undecided
 from ansorlite.frontend.growing import Step, resized
 from ansorlite.frontend.late_values import size_from
 from ansorlite.frontend.sizes import is_always_equal, tensor_of_sizes
-from ansorlite.frontend.vectorizing import Steps
+from ansorlite.frontend.vectorizing import Rows, Steps
 from ansorlite.ir.checks import bounds_check
 from ansorlite.ir.expr import all_of, not_negative
 from ansorlite.ir.index import Ix, highest
@@ -33,6 +33,8 @@ class Padding:
     step: Step
     #: The places that share each length, with its bound.
     bounds: dict[tuple[Place, ...], int] = field(default_factory=dict)
+    #: The dimension that varies in each such result that is collected, counted from the first.
+    ragged: dict[int, int] = field(default_factory=dict)
 
     @staticmethod
     def find(
@@ -42,7 +44,7 @@ class Padding:
         padding, gains = Padding(assumed, step), dict[Place, int]()
         for _ in range(_MOST_TRIES):
             unknown = (placeholder(x.shape, x.dtype) for x in padding.padded(states))
-            _, before, (_, *after) = padding._lower(placeholder([], "int64"), list(unknown))
+            steps, before, (_, *after) = padding._lower(placeholder([], "int64"), list(unknown))
             known = {place: n for places, n in padding.bounds.items() for place in places}
             changes = defaultdict[tuple[Ix, Ix], list[Place]](list)
             for n, (x, y) in enumerate(zip(before, after, strict=False)):
@@ -59,7 +61,7 @@ class Padding:
                     bound += gain * highest(most_steps())
                 bounds[tuple(places)] = bound
             if bounds == padding.bounds:
-                return padding
+                return replace(padding, ragged=_ragged(steps, after[len(before) :]))
             padding = replace(padding, bounds=bounds)
         raise Undecided("a value that a loop carries grows by more in each step")
 
@@ -75,11 +77,19 @@ class Padding:
         return self._with_lengths(carried[:count], lengths)
 
     def padded_step(self, number: Tensor, *carried: Tensor) -> list[Tensor]:
+        """The lengths of what is ragged come last."""
         steps, before, (more, *results) = self._lower(number, carried)
         states, collected = self.padded(results[: len(before)]), results[len(before) :]
-        if steps.varies(*(y.shape for y in collected)):
-            raise Undecided("what a loop collects changes its shape from step to step")
-        return list(map(steps.only_step, (more, *states, *collected)))
+        lengths = (tensor_of_sizes([collected[n].shape[dim]], []) for n, dim in self.ragged.items())
+        return list(map(steps.only_step, (more, *states, *collected, *lengths)))
+
+    def rows_of(self, stacks: Sequence[Tensor]) -> list[Rows]:
+        """What the padded steps gave, each with its lengths if it is ragged."""
+        count = len(stacks) - len(self.ragged)
+        rows = list(map(Rows, stacks[:count]))
+        for (n, dim), lengths in zip(self.ragged.items(), stacks[count:], strict=True):
+            rows[n] = Rows(compute(stacks[n].shape, lambda *i, y=stacks[n]: y[i]), dim, lengths)
+        return rows
 
     def _lower(
         self, number: Tensor, carried: Sequence[Tensor]
@@ -91,8 +101,6 @@ class Padding:
             demands = list(filter(steps.varies, assumed.case.facts))
             others = tuple(fact for fact in assumed.case.facts if fact not in demands)
             assumed.case = replace(assumed.case, facts=others)
-        if any(-fact in demands for fact in demands):  # In a broadcast, one may be 1 instead.
-            raise Undecided("a step needs two sizes that data decide to be equal")
         demands += map(operator.sub, self.bounds.values(), self._lengths(results))
         fits = compute([], lambda: bounds_check(all_of(list(map(not_negative, demands)))))
         return steps, before, [more & fits, *results]
@@ -106,3 +114,11 @@ class Padding:
             for n, dim in places:
                 shapes[n][dim] = length
         return list(map(resized, states, shapes))
+
+
+def _ragged(steps: Steps, collected: Sequence[Tensor]) -> dict[int, int]:
+    shapes = enumerate(y.shape for y in collected)
+    places = [(n, dim) for n, own in shapes for dim, size in enumerate(own) if steps.varies(size)]
+    if len(found := dict(places)) < len(places):
+        raise Undecided("what a loop collects changes in several dimensions from step to step")
+    return found

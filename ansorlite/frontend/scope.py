@@ -10,7 +10,7 @@ from types import MappingProxyType
 import onnx
 
 from ansorlite.errors import Error, Unsupported, quantity
-from ansorlite.frontend import functions, limits, registry
+from ansorlite.frontend import functions, limits, noise, registry
 from ansorlite.frontend.assumptions import ASSUMED, Reimport
 from ansorlite.frontend.demands import broadcast_together, with_simplest_shape
 from ansorlite.frontend.folding import Undecided, fold_constant
@@ -86,6 +86,8 @@ def lowering_of(node: Node, library: functions.Library) -> registry.Lowering | N
         known: Container[str] = lowering.keywords
     elif node.operator in functions.EXPANDED and schema is not None:
         known = schema.attributes
+    elif node.operator in noise.OPERATORS:
+        raise Unsupported("it is not supported inside a Scan or a function, or before opset 11")
     else:
         raise Unsupported("the operator is not supported")
     if not node.domain and opset != (nearest := min(max(opset, OLDEST_OPSET), NEWEST_OPSET)):

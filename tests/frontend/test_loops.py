@@ -333,3 +333,9 @@ def test_an_empty_lookup_of_at_most_one_row_has_no_bad_index(saved_plan, after):
 
     feeds = [{"x": abs(normal(5, 4))}, {"x": -abs(normal(3, 4))}]
     saved_plan(traced(Function(function), feeds[0], x={0: "n"}), feeds, {"n": (1, 9)})
+
+
+def test_noise_in_a_scan_is_refused_with_that_cause():
+    body = "y = Scan<num_scan_inputs=1, body=g (float[4] v) => (o) { o = RandomNormalLike(v) }>(x)"
+    with pytest.raises(al.Error, match="not supported inside a Scan"):
+        al.extract_tasks(model_of(body, {"x": normal(3, 4)}))

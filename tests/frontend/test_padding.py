@@ -1,7 +1,10 @@
 """Loops in one saved plan whose steps have sizes that data decide."""
 
+import io
+
 import numpy as np
 import pytest
+import torch
 
 import ansorlite as al
 from ansorlite.measure.bench import Bench
@@ -67,3 +70,79 @@ def test_what_a_step_demands_of_its_sizes_holds_only_where_it_is_taken(saved):
 def test_a_state_that_doubles_is_refused():
     with pytest.raises(al.Error, match="grows by more in each step"):
         al.extract_tasks(file_of(DRAIN.replace("STEP", "w = Concat<axis=0>(v, v)")), shapes=RANGE)
+
+
+def chunk_mask(x):
+    n = x.size(0)
+    y = torch.zeros(n, n)
+    for i in range(n):
+        y[i, max(i // 2 * 2 - 2, 0) : min(i // 2 * 2 + 2, n)] = 1.0
+    return y @ x
+
+
+def add_to_selected(x):
+    y = torch.zeros_like(x)
+    for i in range(x.size(0)):
+        y[x[:, 0] >= x[i, 0]] += x[i]
+    return y
+
+
+def overlap_add(x):
+    y = torch.zeros(2 * x.size(0) + 2)
+    for i in range(x.size(0)):
+        y[2 * i : 2 * i + 4] += x[i]
+    return y
+
+
+def sliding_cache(x):
+    keys, total = torch.zeros(0, 4), torch.zeros(4)
+    for i in range(x.size(0)):
+        keys = torch.cat([keys, x[i : i + 1]])[-3:]
+        total = total + keys.mean(0)
+    return total
+
+
+def chunked_scan(x):
+    state, chunks = torch.zeros(4), []
+    for i in range(0, x.size(0), 3):
+        chunk = x[i : i + 3].cumsum(0) + state
+        state = chunk[-1]
+        chunks.append(chunk)
+    return torch.cat(chunks)
+
+
+def either_side_is_one(x):
+    total = torch.zeros(4)
+    for i in range(x.size(0)):
+        a, b = x[: 1 + i % 2 * i], x[: 1 + (i + 1) % 2 * i]
+        total = (total + torch.where(a > 0, b, x[i : i + 1]).cumsum(0).sum(0)).softmax(0)
+    return total
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(
+    ("function", "most"),
+    [
+        (chunk_mask, 40), (add_to_selected, 40), (overlap_add, 5000), (sliding_cache, 5000),
+        (chunked_scan, 40), (either_side_is_one, 40),
+    ],
+    ids=lambda x: getattr(x, "__name__", ""),
+)  # fmt: skip
+def test_a_scripted_loop_whose_slices_differ_between_steps(tmp_path, device, function, most):
+    file, options = io.BytesIO(), {"input_names": ["x"], "dynamic_axes": {"x": {0: "n"}}}
+    script = torch.jit.script(function)
+    torch.onnx.export(script, (torch.ones(3, 4),), file, dynamo=False, **options)
+    feeds, path = [{"x": normal(n, 4)} for n in (1, 3, 8)], tmp_path / "net.ansor"
+    model = saved_and_right(path, file.getvalue(), feeds, {"n": (1, most)}, device, 1e-5)
+    assert model.executable.package.plan.size_rules.loops
+    for launch in launches_of(model):
+        assert len(launch.spec.source) < 100_000
+        if device == "cpu" and most < 100:
+            assert Bench(launch.definition, Interpreter()).check(launch.spec, None) is None
+
+
+def test_sizes_that_do_not_broadcast_in_a_step_fail_the_run():
+    step = "at = Unsqueeze(i, front) rest = Slice(x, at, far) w = Add(v, rest)"
+    model = al.compile(file_of(DRAIN.replace("STEP", step)), shapes=RANGE, device="cpu")
+    with pytest.raises(al.Error, match="Loop"):
+        model.run(FEEDS[1])

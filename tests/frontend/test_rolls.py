@@ -28,3 +28,9 @@ def test_a_roll_has_no_kernel(shift):
 def test_other_slices_are_joined_as_they_are(ends):
     body, weights = exchange(*ends)
     agrees(body, X, weights=weights)
+
+
+def test_an_empty_tensor_can_be_rolled():
+    cut = "e = Slice(x, one, one); t = Slice(e, last, far); h = Slice(e, zero, last)"
+    weights = {"zero": ints(0), "one": ints(1), "last": ints(-1), "far": ints(2**62)}
+    agrees(f"{cut}; j = Concat<axis=0>(t, h); y = Concat<axis=0>(j, x)", X, weights=weights)

@@ -21,6 +21,7 @@ from ansorlite.frontend.operators import (  # noqa: F401
     selection,
     sequences,
     shapes,
+    slicing,
     spectra,
     suppression,
     windows,

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from ansorlite.errors import Error
 from ansorlite.frontend.demands import demand_at_most, demand_shape, with_shape
-from ansorlite.frontend.operators.shapes import concat
+from ansorlite.frontend.operators.slicing import concat
 from ansorlite.frontend.registry import lowers
 from ansorlite.frontend.sizes import as_extent
 from ansorlite.ir.checks import bounds_check

@@ -36,7 +36,8 @@ from ansorlite.frontend.operators.counted_loops import (
 )
 from ansorlite.frontend.operators.selection import compress
 from ansorlite.frontend.operators.sequences import Growing, grown_by
-from ansorlite.frontend.operators.shapes import move_dim, scalar, strided_slice
+from ansorlite.frontend.operators.shapes import move_dim, scalar
+from ansorlite.frontend.operators.slicing import strided_slice
 from ansorlite.frontend.padding import Padding
 from ansorlite.frontend.passes import stack
 from ansorlite.frontend.registry import Body, TensorList, lowers
@@ -264,10 +265,18 @@ def _open_loop(
         count = size_from(taken, room, "the number of steps")
         stacks = [strided_slice(y, [0], [count]) for y in stacks]
     last = fixed | dict(zip(carried, padding.unpadded(states) if padding else states, strict=True))
-    chosen, stacks = dict(zip(flags, stacks, strict=False)), stacks[len(flags) :]
-    for (n, x), y in zip(lists.items(), stacks, strict=False):
-        last[n] = grown_by(x, Rows(compress(y, chosen[n], axis=0) if n in chosen else y))
-    return [*(last[n] for n in range(len(initial))), *stacks[len(lists) :]]
+    rows = padding.rows_of(stacks) if padding else list(map(Rows, stacks))
+    chosen, rows = dict(zip(flags, stacks, strict=False)), rows[len(flags) :]
+    for (n, x), own in zip(lists.items(), rows, strict=False):
+        last[n] = grown_by(x, _chosen_rows(own, chosen[n]) if n in chosen else own)
+    if any(own.lengths is not None for own in rows[len(lists) :]):
+        raise Undecided("an output that is collected changes its shape from step to step")
+    return [*(last[n] for n in range(len(initial))), *(own.tensor for own in rows[len(lists) :])]
+
+
+def _chosen_rows(rows: Rows, flags: Tensor) -> Rows:
+    lengths = None if rows.lengths is None else compress(rows.lengths, flags, axis=0)
+    return Rows(compress(rows.tensor, flags, axis=0), rows.dim, lengths)
 
 
 class _Open(Exception):

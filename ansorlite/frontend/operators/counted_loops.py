@@ -13,7 +13,8 @@ from ansorlite.frontend.assumptions import Assumptions
 from ansorlite.frontend.cases import plainest
 from ansorlite.frontend.late_values import is_ragged
 from ansorlite.frontend.operators.sequences import Growing, grown_by
-from ansorlite.frontend.operators.shapes import concat, move_dim
+from ansorlite.frontend.operators.shapes import move_dim
+from ansorlite.frontend.operators.slicing import concat
 from ansorlite.frontend.ragged import end_to_end
 from ansorlite.frontend.registry import Body, TensorList
 from ansorlite.frontend.sizes import as_extent, larger, sizes_in, smaller, tensor_of_sizes

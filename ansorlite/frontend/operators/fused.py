@@ -18,7 +18,8 @@ from ansorlite.frontend.operators.products import (
     transpose_matrices,
 )
 from ansorlite.frontend.operators.reductions import group_norm, layer_norm, rms_norm
-from ansorlite.frontend.operators.shapes import concat, move_dim, scalar, split, static
+from ansorlite.frontend.operators.shapes import move_dim, scalar, static
+from ansorlite.frontend.operators.slicing import concat, split
 from ansorlite.frontend.operators.windows import conv
 from ansorlite.frontend.passes import stack
 from ansorlite.frontend.registry import lowers

@@ -17,7 +17,8 @@ from ansorlite.frontend.operators.fused import rotate_heads
 from ansorlite.frontend.operators.indexing import without_wrapping
 from ansorlite.frontend.operators.products import attend, merged_heads, split_heads
 from ansorlite.frontend.operators.reductions import rms_norm
-from ansorlite.frontend.operators.shapes import scalar, split, static
+from ansorlite.frontend.operators.shapes import scalar, static
+from ansorlite.frontend.operators.slicing import split
 from ansorlite.frontend.registry import lowers
 from ansorlite.frontend.sizes import sizes_in, static_sizes
 from ansorlite.ir.define import equal, tanh

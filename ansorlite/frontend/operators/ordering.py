@@ -9,12 +9,8 @@ from ansorlite.errors import Error
 from ansorlite.frontend.demands import demand_at_most, guarded_read
 from ansorlite.frontend.folding import integers
 from ansorlite.frontend.late_values import is_ragged, size_from
-from ansorlite.frontend.operators.shapes import (
-    at_or,
-    flatten,
-    move_dim,
-    strided_slice,
-)
+from ansorlite.frontend.operators.shapes import at_or, flatten, move_dim
+from ansorlite.frontend.operators.slicing import strided_slice
 from ansorlite.frontend.passes import cumulative, leading_order, scan_by_doubling
 from ansorlite.frontend.registry import lowers
 from ansorlite.frontend.sizes import as_extent, is_equal

@@ -15,7 +15,8 @@ from ansorlite.frontend.demands import (
     with_shape,
 )
 from ansorlite.frontend.operators.indexing import look_up
-from ansorlite.frontend.operators.shapes import at_or, concat, move_dim, reshaped
+from ansorlite.frontend.operators.shapes import at_or, move_dim, reshaped
+from ansorlite.frontend.operators.slicing import concat
 from ansorlite.frontend.registry import lowers
 from ansorlite.frontend.sizes import is_nonzero
 from ansorlite.ir import dtypes

@@ -19,7 +19,8 @@ from ansorlite.frontend.operators.quantized import (
     requantize,
     scaled,
 )
-from ansorlite.frontend.operators.shapes import concat, move_dim
+from ansorlite.frontend.operators.shapes import move_dim
+from ansorlite.frontend.operators.slicing import concat
 from ansorlite.frontend.registry import lowers
 from ansorlite.ir import quantization
 from ansorlite.ir.define import sigmoid, where

@@ -7,12 +7,8 @@ from collections.abc import Sequence
 from ansorlite.errors import Unsupported
 from ansorlite.frontend.assumptions import ASSUMED
 from ansorlite.frontend.late_values import can_count, planning, size_from
-from ansorlite.frontend.operators.shapes import (
-    at_or,
-    move_dim,
-    strided_slice,
-    with_index,
-)
+from ansorlite.frontend.operators.shapes import at_or, move_dim, with_index
+from ansorlite.frontend.operators.slicing import strided_slice
 from ansorlite.frontend.passes import count_up_to, cumulative, sorting_order, stack
 from ansorlite.frontend.registry import lowers
 from ansorlite.ir.define import equal, where

@@ -15,16 +15,8 @@ from ansorlite.frontend.folding import Undecided, extents, fold_constant, intege
 from ansorlite.frontend.late_values import UNBOUNDED, needs_bound, planning, size_from
 from ansorlite.frontend.limits import count_lowered
 from ansorlite.frontend.operators.indexing import gather
-from ansorlite.frontend.operators.shapes import (
-    at_or,
-    concat,
-    move_dim,
-    split,
-    squeeze,
-    strided_slice,
-    unsqueeze,
-    with_index,
-)
+from ansorlite.frontend.operators.shapes import at_or, move_dim, squeeze, unsqueeze, with_index
+from ansorlite.frontend.operators.slicing import concat, split, strided_slice
 from ansorlite.frontend.passes import stack
 from ansorlite.frontend.ragged import end_to_end
 from ansorlite.frontend.registry import Body, TensorList, lowers
