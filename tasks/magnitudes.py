@@ -60,7 +60,8 @@ def cast_weight(values: Array, dtype: str) -> Array:
     """The values in that type and in C order. They are copied only if they are not so already."""
     kind = dtypes.to_numpy(dtype)
     if not (_suits_torch(values) and dtype in dtypes.FLOATS and values.dtype != kind):
-        return values.astype(kind, order="C", copy=False)
+        # NumPy's arithmetic turns an array of no dimensions into a scalar, which is no array.
+        return np.asanyarray(values, kind, order="C")
     return _cast_large(values, dtype)
 
 

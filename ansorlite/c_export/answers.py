@@ -36,11 +36,12 @@ class _Change(NamedTuple):
     #: One in so many floats is kept, and the others are 0.
     sparsity: int = 1
     scale: float = 1.0
-    zeroes_integers: bool = False
+    #: What every integer becomes, if they are changed.
+    integer: int | None = None
 
     def apply(self, x: Array) -> Array:
         if x.dtype.name not in dtypes.FLOATS:
-            return np.zeros_like(x) if self.zeroes_integers else x
+            return x if self.integer is None else np.full_like(x, self.integer)
         is_kept = np.arange(x.size).reshape(x.shape) % self.sparsity == 0
         return np.asarray(np.where(is_kept, x * self.scale + self.shift, 0), x.dtype)
 
@@ -48,7 +49,7 @@ class _Change(NamedTuple):
 #: Made-up inputs may hold a bad index, exceed the bound on a size that data decide, select nothing,
 #: or miss a branch. Each of these is then tried in turn, until all kernels have run.
 _CHANGES = (
-    *(_Change(), _Change(), _Change(zeroes_integers=True)),
+    *(_Change(), _Change(), _Change(integer=0), _Change(integer=1)),
     *(_Change(shift) for shift in (1.0, -1.0, 0.5, -0.5, 4.0, -4.0)),
     *(_Change(scale=scale) for scale in (4.0, 16.0)),
     *(_Change(sparsity=n) for n in (4, 64, 1024)),

@@ -278,6 +278,13 @@ def test_a_stored_call_that_selects_nothing_vouches_for_no_kernel(selection, dri
         assert run_example(tmp_path, stand_in, driver) != 0
 
 
+def test_stored_calls_find_durations_within_a_bound_that_excludes_zero(driver, tmp_path):
+    body = "n = ReduceSum<keepdims=0>(durations); y = Range(zero, n, one)"
+    feed, weights = {"durations": np.ones(24, np.int64)}, {"zero": np.int64(0), "one": np.int64(1)}
+    file = model_of(body, feed, "y", weights)
+    agrees_on(file, [feed], "cpu", driver, tmp_path, shapes={"n": (20, 24)}, inputs=feed)
+
+
 def test_stored_calls_avoid_a_bad_index_and_keep_within_a_bound(device, driver, tmp_path):
     weights = {"step": ints(100), "w": W}
     file = model_of("j = Mul(i, step); y = Gather(w, j)", {"i": ints(0, 0)}, "y", weights)

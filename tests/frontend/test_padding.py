@@ -15,6 +15,7 @@ from support.graphs import ints, launches_of, model_of, normal
 WEIGHTS = {
     "yes": np.array(True), "zero": np.int64(0), "half": np.float32(0.5), "none": normal(0),
     "front": ints(0), "second": ints(1), "far": ints(2**62), "most": np.int64(50),
+    "two": ints(2),
 }  # fmt: skip
 FEEDS, RANGE = [{"x": 2 * normal(n)} for n in (1, 6, 12)], {"n": (1, 12)}
 
@@ -146,3 +147,10 @@ def test_sizes_that_do_not_broadcast_in_a_step_fail_the_run():
     model = al.compile(file_of(DRAIN.replace("STEP", step)), shapes=RANGE, device="cpu")
     with pytest.raises(al.Error, match="Loop"):
         model.run(FEEDS[1])
+
+
+def test_a_zero_that_data_give_to_a_reshape_copies_the_size(saved):
+    step = """at = Unsqueeze(i, front) part = Slice(x, front, at) odd = Mod(at, two)
+        end = Mul(at, odd) like = Slice(x, front, end) size = Shape(like)
+        same = Reshape(part, size) sum = ReduceSum(same) w = Add(v, sum)"""
+    saved(file_of(DRAIN.replace("STEP", step)))

@@ -573,3 +573,14 @@ def test_a_transposed_convolutions_zero_point_needs_no_table_of_places():
     body = """a = DequantizeLinear(x, s, z); b = DequantizeLinear(w, s)
         y = ConvTranspose<strides=[2, 2]>(a, b)"""
     assert weight_bytes(agrees(body, inputs, weights=weights)) < 2 * weights["w"].size
+
+
+@pytest.mark.parametrize("zero", [0, 127, 131])
+def test_a_quantized_table_with_one_zero_point_runs_with_open_dimensions(zero):
+    weights = {"w": np.arange(256, dtype=np.uint8).reshape(32, 8)}
+    weights |= {"s": np.float32(0.1), "z": np.uint8(zero)}
+    feed = {"x": np.int64([1, 30])}
+    file = model_of("g = Gather(w, x); y = DequantizeLinear(g, s, z)", feed, weights=weights)
+    file.graph.input[0].type.tensor_type.shape.dim[0].dim_param = "n"
+    got = al.compile(file, device="cpu").run(feed)["y"]
+    np.testing.assert_allclose(got, (weights["w"][feed["x"]] - np.float32(zero)) * 0.1, 1e-6)

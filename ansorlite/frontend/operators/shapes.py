@@ -35,15 +35,17 @@ from ansorlite.frontend.sizes import (
     tensor_of_sizes,
 )
 from ansorlite.frontend.source import dtype_of
-from ansorlite.frontend.step_sizes import demand_of_step, is_padded, stretched_in_step
+from ansorlite.frontend.step_sizes import is_padded, shortened, stretched_in_step
 from ansorlite.ir import dtypes
 from ansorlite.ir.expr import Apply, Expr, Load, Operand, apply, cast, inside, position
 from ansorlite.ir.index import (
     Ix,
+    bounds,
     highest,
     larger_of,
     product,
     unflatten,
+    with_bounds,
 )
 from ansorlite.ir.index import flatten as flat_position
 from ansorlite.ir.size_text import shape_text
@@ -201,8 +203,10 @@ def reshape(x: Tensor, shape: Tensor, *, allowzero: int = 0) -> Tensor:
     for dim, size in enumerate(() if allowzero else sizes):
         if (own := x.shape[dim : dim + 1]) == (size,):
             continue
-        if is_padded(size):  # A 0 is taken as it is, so the size that it would copy must be 0 too.
-            demand_of_step(*(is_nonzero(size) - is_nonzero(extent) for extent in own))
+        if is_padded(size):  # No case can be split off for a 0, which copies the input's size.
+            copied = sum(own) * (1 - is_nonzero(size))
+            most = max(map(highest, (size, *own)))
+            sizes[dim] = shortened(with_bounds(size + copied, min(bounds(size)[0], 0), most))
         elif is_equal(size, 0):
             sizes[dim] = x.shape[dim]
     return reshaped(x, sizes)
