@@ -1,6 +1,7 @@
 """The export to C. Its answers must be onnxruntime's, and bit for bit those of the Python model."""
 
 import ctypes
+import io
 import shutil
 import subprocess
 from contextlib import closing, contextmanager
@@ -8,6 +9,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 
 import ansorlite as al
 from ansorlite.c_export.folder import package_of
@@ -17,6 +19,7 @@ from ansorlite.sketches.space import Space
 from support.building import model_from, plan_of, program_of
 from support.c_client import STRICT, Client, Failure, StandIn, build_driver, gcc
 from support.graphs import by_onnxruntime, ints, model_of, normal
+from support.modules import Function
 
 W, V = normal(64, 64) / 8, normal(64, 64, seed=1) / 8
 DECODER = model_of(
@@ -278,11 +281,15 @@ def test_a_stored_call_that_selects_nothing_vouches_for_no_kernel(selection, dri
         assert run_example(tmp_path, stand_in, driver) != 0
 
 
-def test_stored_calls_find_durations_within_a_bound_that_excludes_zero(driver, tmp_path):
-    body = "n = ReduceSum<keepdims=0>(durations); y = Range(zero, n, one)"
-    feed, weights = {"durations": np.ones(24, np.int64)}, {"zero": np.int64(0), "one": np.int64(1)}
-    file = model_of(body, feed, "y", weights)
-    agrees_on(file, [feed], "cpu", driver, tmp_path, shapes={"n": (20, 24)}, inputs=feed)
+@pytest.mark.filterwarnings("ignore")
+def test_stored_calls_find_durations_that_a_length_regulator_takes(driver, tmp_path):
+    file, feed = io.BytesIO(), {"x": normal(3, 4), "durations": ints(2, 0, 3)}
+    regulator = Function(lambda x, durations: x.repeat_interleave(durations, 0))
+    options = {"input_names": list(feed), "output_names": ["y"], "dynamo": False}
+    options["dynamic_axes"] = {name: {0: "n"} for name in feed}
+    torch.onnx.export(regulator, tuple(map(torch.from_numpy, feed.values())), file, **options)
+    shapes = {"n": (1, 6), "y": (1, 32)}
+    agrees_on(file.getvalue(), [feed], "cpu", driver, tmp_path, shapes=shapes)
 
 
 def test_stored_calls_avoid_a_bad_index_and_keep_within_a_bound(device, driver, tmp_path):
