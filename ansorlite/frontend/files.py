@@ -22,6 +22,7 @@ from ansorlite.frontend import large_weights
 from ansorlite.frontend.encodings import POINTER, is_text, parse_model
 from ansorlite.frontend.large_weights import Array
 from ansorlite.frontend.limits import check_structure
+from ansorlite.frontend.node_order import in_order
 from ansorlite.frontend.source import input_names
 
 Source: TypeAlias = "str | os.PathLike[str] | bytes | onnx.ModelProto | ModelFile"
@@ -78,7 +79,7 @@ class ModelFile:
         if not model.opset_import:
             raise Error(f"{self._label} names no opset; it may be cut short")
         check_structure(model)
-        _check_order(model.graph)
+        model = in_order(model)
         # What is not inlined is expanded when it is lowered. The inliner drops default attributes,
         # and takes no model of over 2 GB.
         if model.functions and not any(function.attribute_proto for function in model.functions):
@@ -247,19 +248,3 @@ def _tensors(model: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
         yield from in_attributes(function.attribute_proto)
         for node in function.node:
             yield from in_attributes(node.attribute)
-
-
-def _check_order(graph: onnx.GraphProto) -> None:
-    given = {x.name for x in graph.input} | {w.name for w in graph.initializer}
-    makers: dict[str, int] = {}
-    for number, node in enumerate(graph.node):
-        for name in filter(None, node.output):
-            if name in makers or name in given:
-                raise Error(f"the graph defines {name!r} twice")
-            makers[name] = number
-    for number, node in enumerate(graph.node):
-        if late := [name for name in node.input if makers.get(name, -1) >= number]:
-            raise Error(
-                f"{late} is read before any node computes it: "
-                "the graph has a cycle, or its nodes are out of order"
-            )

@@ -45,7 +45,7 @@ class Node:
     @cached_property
     def reads(self) -> tuple[str, ...]:
         """The node's inputs, and the values that its subgraphs take from outside."""
-        return (*filter(None, self.inputs), *_captured_names(self.proto))
+        return (*filter(None, self.inputs), *captured_names(self.proto))
 
     def __str__(self) -> str:
         return f"{self.operator} node {self.name!r}"
@@ -75,11 +75,11 @@ def subgraphs(node: onnx.NodeProto) -> list[onnx.GraphProto]:
     return [attribute.g for attribute in node.attribute if attribute.HasField("g")]
 
 
-def _captured_names(node: onnx.NodeProto) -> Iterator[str]:
+def captured_names(node: onnx.NodeProto) -> Iterator[str]:
     for graph in subgraphs(node):
         own = {"", *weight_names(graph), *(x.name for x in graph.input)}
         for inner in graph.node:
-            yield from (name for name in (*inner.input, *_captured_names(inner)) if name not in own)
+            yield from (name for name in (*inner.input, *captured_names(inner)) if name not in own)
             own.update(inner.output)
         yield from (y.name for y in graph.output if y.name not in own)
 

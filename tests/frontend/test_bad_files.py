@@ -172,3 +172,14 @@ def test_mutated_graphs_compile_or_are_refused():
             al.compile(mutant(seed), device="cpu")
             compiled += 1
     assert 40 < compiled < 360
+
+
+def test_nodes_out_of_order_are_read_as_onnxruntime_reads_them():
+    body = """y = If(c) <then_branch = a () => (t) { t = Neg(u) u = Exp(r) },
+        else_branch = b () => (e) { e = Abs(r) }>; c = Greater(s, zero)
+        s = ReduceSum<keepdims=0>(x); r = Relu(x)"""
+    file = model_of(body, {"x": [2]}, weights={"zero": np.float32(0)})
+    before, model = file.SerializeToString(), al.compile(file, device="cpu")
+    assert file.SerializeToString() == before
+    np.testing.assert_allclose(model(np.float32([2, -1])), -np.exp([2, 0]), 1e-6)
+    np.testing.assert_allclose(model(np.float32([1, -3])), [1, 0])

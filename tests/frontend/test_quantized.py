@@ -584,3 +584,14 @@ def test_a_quantized_table_with_one_zero_point_runs_with_open_dimensions(zero):
     file.graph.input[0].type.tensor_type.shape.dim[0].dim_param = "n"
     got = al.compile(file, device="cpu").run(feed)["y"]
     np.testing.assert_allclose(got, (weights["w"][feed["x"]] - np.float32(zero)) * 0.1, 1e-6)
+
+
+@pytest.mark.parametrize("window", ["kernel_shape=[2,2]", "kernel_shape=[3,3], pads=[1,1,1,1]"])
+@pytest.mark.parametrize("counts_padding", [0, 1])
+def test_a_quantized_pool_counts_an_overhang_as_onnxruntime_does(window, counts_padding):
+    feed = {"x": np.full((1, 2, 5, 6), 108, np.uint8)}
+    options = f"{window}, strides=[2, 2], ceil_mode=1, count_include_pad={counts_padding}"
+    body = f"y = com.microsoft.QLinearAveragePool<{options}>(x, s, z, s, z)"
+    file = model_of(body, feed, weights={"s": np.float32(1), "z": np.uint8(0)})
+    got = al.compile(file, device="cpu").run(feed)["y"]
+    np.testing.assert_array_equal(got, by_onnxruntime(file, feed)["y"], strict=True)

@@ -114,7 +114,9 @@ def quantized_average_pool(
     *, channels_last: int = 0, **window: Any,
 ) -> Tensor:  # fmt: skip
     real = dequantize(x, x_scale, x_zero)
-    means = _on_images(lambda image: windows.average_pool(image, **window), real, channels_last)
+    overhang_counts = window.get("ceil_mode") and window.get("count_include_pad")
+    pool = windows.whole_window_means if overhang_counts else windows.average_pool
+    means = _on_images(lambda image: pool(image, **window), real, channels_last)
     return _like(x, means, scale, zero)
 
 

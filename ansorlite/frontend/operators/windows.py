@@ -420,10 +420,24 @@ def average_pool(
         return sum((apply("where", hit, 1, 0) for hit in hits), position(0))
 
     def element(n: Ix, c: Ix, *place: Ix) -> Expr:
-        total = sum_over(
-            kernel_shape, lambda *tap: at_or(x, [n, c, *taps_at(window, place, tap)], 0)
-        )
+        total = _window_sum(x, window, kernel_shape, n, c, *place)
         counts: Any = map(count_taps, window, x.shape[2:], place, kernel_shape)
         return total / product(counts)
+
+    return _pool_windows(x, window, element)
+
+
+def _window_sum(x: Tensor, window: Sequence[Slide], taps: Sizes, n: Ix, c: Ix, *place: Ix) -> Expr:
+    return sum_over(taps, lambda *tap: at_or(x, [n, c, *taps_at(window, place, tap)], 0))
+
+
+def whole_window_means(x: Tensor, *, kernel_shape: Sizes, **options: Any) -> Tensor:
+    """Taps that overhang count as zeros too, as in onnxruntime's quantized pool."""
+    strides, dilations, pads = map(options.get, ("strides", "dilations", "pads"))
+    window = slides(x, kernel_shape, strides, dilations, pads, options.get("auto_pad", "NOTSET"), 1)
+
+    def element(n: Ix, c: Ix, *place: Ix) -> Expr:
+        total = _window_sum(x, window, kernel_shape, n, c, *place)
+        return total / product(kernel_shape)
 
     return _pool_windows(x, window, element)
