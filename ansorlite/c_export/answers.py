@@ -49,10 +49,11 @@ class _Change(NamedTuple):
 #: Made-up inputs may hold a bad index, exceed the bound on a size that data decide, select nothing,
 #: or miss a branch. Each of these is then tried in turn, until all kernels have run.
 _CHANGES = (
-    *(_Change(), _Change(), _Change(integer=0), _Change(integer=1)),
+    *(_Change(), _Change(), _Change(integer=0)),
     *(_Change(shift) for shift in (1.0, -1.0, 0.5, -0.5, 4.0, -4.0)),
     *(_Change(scale=scale) for scale in (4.0, 16.0)),
     *(_Change(sparsity=n) for n in (4, 64, 1024)),
+    _Change(integer=1),
 )
 
 

@@ -39,7 +39,7 @@ def test_nodes_that_cannot_be_lowered_are_listed_together():
         (model_of("y = Relu(x)", X).SerializeToString()[:-9], "cannot read the model as ONNX"),
         (model_of("y = Add(x, x)", X, opset=6), "the file has opset 6"),
         (model_of("y = Add(x, x)", X, opset=99), "the file has opset 99"),
-        (model_of("a = Relu(y); y = Relu(a)", X), "is read before any node computes it"),
+        (model_of("a = Relu(y); y = Relu(a)", X), "has a cycle, through"),
         (42, "a network is a path, bytes or a ModelProto"),
     ],
     ids=range(8),

@@ -7,7 +7,14 @@ import torch
 import torch.nn.functional as F  # noqa: N812
 
 import ansorlite as al
-from ansorlite.frontend.operators import arithmetic, indexing, products, reductions, shapes, windows
+from ansorlite.frontend.operators import (
+    arithmetic,
+    indexing,
+    products,
+    reductions,
+    slicing,
+    windows,
+)
 
 d = al.define
 _BUILDERS = {}
@@ -44,7 +51,7 @@ def broadcast_map():
 @_entry
 def transposed_concat():
     a, b = half(19, 6), half(6, 11)
-    y = shapes.concat(a.transpose(1, 0), b * 2, axis=1)
+    y = slicing.concat(a.transpose(1, 0), b * 2, axis=1)
     return [a, b], y, lambda a, b: torch.cat([a.T, b * 2], 1)
 
 
